@@ -1,0 +1,24 @@
+"""RL training for language models on Megatron-Core and SGLang.
+
+The names in `__all__` are the whole public Python interface; every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_rl.errors import InputError
+    from megatron_rl.policy.api import Policy, Sample
+    from megatron_rl.tasks.environment import Environment, Outcome, Problem, Response
+
+__all__ = ["Environment", "InputError", "Outcome", "Policy", "Problem", "Response", "Sample"]
+__version__ = "0.1.0"
+
+_HOMES = {"InputError": "errors", "Policy": "policy.api", "Sample": "policy.api"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on demand, so that the command line and reward workers start without torch.
+    if name not in __all__:
+        raise AttributeError(f"module 'megatron_rl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"megatron_rl.{_HOMES.get(name, 'tasks.environment')}"), name)

@@ -1,0 +1,59 @@
+"""torchrun [...] -m megatron_rl CONFIG.yaml [section.key=value ...]"""
+
+import argparse
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+
+from megatron_rl import watchdog
+from megatron_rl.errors import InputError
+
+log = logging.getLogger("megatron_rl")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("torchrun [...] -m megatron_rl", description="Trains a model, or resumes a run.")
+    parser.add_argument("config", type=Path, metavar="CONFIG.yaml")
+    parser.add_argument("overrides", nargs="*", metavar="section.key=value")
+    arguments = parser.parse_args()
+    # SGLang's servers run NCCL this way, and the two sides of a weight sync must match.
+    os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
+    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+    try:
+        run(arguments.config, arguments.overrides)
+    except BaseException as error:
+        watchdog.fail(error)
+    sys.stdout.flush()
+    os._exit(0)  # all is saved, and tearing process groups down can hang
+
+
+def run(config_file: Path, overrides: list[str]) -> None:
+    from megatron_rl.job import Job
+    from megatron_rl.loop import train
+    from megatron_rl.preflight import preflight
+    from megatron_rl.tracking.console import show_log
+    from megatron_rl.world import World
+
+    leads = os.environ.get("RANK", "0") == "0"
+    show_log() if leads else log.addHandler(logging.NullHandler())
+    try:
+        checked = preflight(config_file, overrides, int(os.environ.get("WORLD_SIZE", 1)), read_data=leads)
+    except InputError:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(300)  # rank 0 is about to report this and more, and torchrun then ends the others
+        raise
+    world = World.join(checked.config.run.device, checked.config.run.timeout_seconds)
+    if world.store is not None and "RANK" in os.environ:
+        watchdog.watch_peers(world.store)
+    for label, text in checked.facts:
+        if label != "first prompt":
+            log.info(f"{label}: {text}")
+    for caution in checked.inspection.cautions:
+        log.warning(caution)
+    train(Job(checked, world))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Binds a loss to its `loss_fn_config`, refusing any key that it would ignore."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES
+from megatron_rl.errors import InputError, excerpt, suggestion
+from megatron_rl.imports import import_object
+from megatron_rl.trajectory import is_number
+
+type LossSpec = str | Callable[..., Tensor]
+
+THRESHOLDS, EPSILONS = ("clip_low_threshold", "clip_high_threshold"), ("eps_clip", "eps_clip_higher")
+RETIRED_KEYS = {
+    "clip_ratio": "for clip_ratio, use clip_low_threshold and clip_high_threshold in algorithm.loss_fn_config "
+    "(0.8 and 1.2 for a ratio of 0.2)",
+    "beta": "the loss has no KL term and so no beta; use algorithm.kl_penalty_coef",
+}
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "clip_low_threshold": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "clip_high_threshold": ("of at least 1", lambda value: value >= 1),
+    "eps_clip": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "eps_clip_higher": ("of at least 0", lambda value: value >= 0),
+    "clip_ratio_c": ("above 1", lambda value: value > 1),
+    "tau_pos": ("above 0", lambda value: value > 0),
+    "tau_neg": ("above 0", lambda value: value > 0),
+}
+
+
+@dataclass(frozen=True)
+class Loss:
+    function: Callable[..., Tensor]
+    inputs: tuple[str, ...]
+    settings: dict[str, Any]
+
+    @property
+    def vanishes_without_advantage(self) -> bool:
+        """Nothing is assumed of a user's loss."""
+        return self.function in LOSSES.values() and "advantages" in self.inputs
+
+    def __call__(self, **tensors: Tensor) -> Tensor:
+        losses = self.function(**{name: tensors[name] for name in self.inputs}, **self.settings)
+        if not isinstance(losses, Tensor) or losses.shape != tensors["logprobs"].shape:
+            raise InputError("algorithm.loss_fn must return one loss for each token; leave the sum to `aggregation`")
+        return losses
+
+
+def bind_loss(spec: LossSpec, given: dict[str, Any]) -> Loss:
+    if problems := list(loss_problems(spec, given)):
+        raise InputError("\n".join(f"{key}: {message}" for key, message in problems))
+    function, given = _find(spec), dict(given)
+    inputs, defaults = _parameters(function)
+    if EPSILONS[0] not in defaults and THRESHOLDS[0] in defaults:
+        low, high = given.pop("eps_clip", None), given.pop("eps_clip_higher", None)
+        if low is not None:
+            given |= {"clip_low_threshold": 1 - low, "clip_high_threshold": 1 + (low if high is None else high)}
+    return Loss(function, inputs, defaults | given)
+
+
+def loss_problems(spec: LossSpec, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Pairs of the key at fault and what is wrong."""
+    try:
+        function = _find(spec)
+    except InputError as error:
+        yield "loss_fn", str(error)
+        return
+    name = spec if isinstance(spec, str) else getattr(spec, "__name__", "the loss")
+    inputs, defaults = _parameters(function)
+    if set(inputs) - set(LOSS_INPUTS) or not {"logprobs", "entropy"} & set(inputs):
+        yield "loss_fn", (
+            f"{name} takes ({', '.join(inputs)}); a loss takes logprobs and any of {', '.join(LOSS_INPUTS[1:])}, "
+            "with its settings after a `*`"
+        )
+    allowed = _allowed_keys(function)
+    for key, value in given.items():
+        where = f"loss_fn_config.{key}"
+        if key not in allowed:
+            takers = [other for other, loss in LOSSES.items() if key in _allowed_keys(loss) and other != "regular"]
+            hint = f"; {RETIRED_KEYS[key]}" if key in RETIRED_KEYS else suggestion(key, allowed)
+            hint = f"; {key} belongs to {', '.join(takers)}" if takers else hint
+            yield where, f"{name} does not take {key} (allowed: {', '.join(allowed) or 'no keys'}){hint}"
+        elif key in _RANGES and not (key == "eps_clip_higher" and value is None):
+            if not is_number(value) or not _RANGES[key][1](value):
+                yield where, f"must be a number {_RANGES[key][0]}, not {excerpt(value)}"
+        elif isinstance(value, float) and not is_number(value):
+            yield where, f"must be finite, not {value}"
+    thresholds, epsilons = ([key for key in keys if given.get(key) is not None] for keys in (THRESHOLDS, EPSILONS))
+    if thresholds and epsilons:
+        yield "loss_fn_config", f"{', '.join(epsilons)} and {', '.join(thresholds)} spell the same thing; use one pair"
+    elif epsilons == ["eps_clip_higher"] and "eps_clip_higher" in allowed:
+        yield "loss_fn_config.eps_clip_higher", "needs eps_clip too"
+    for key, default in defaults.items():
+        if default is inspect.Parameter.empty and key not in given:
+            yield f"loss_fn_config.{key}", f"is required by {name}"
+
+
+def _find(spec: LossSpec) -> Callable[..., Tensor]:
+    if not isinstance(spec, str):
+        return spec
+    if spec not in LOSSES and ":" not in spec:
+        raise InputError(f"{spec!r} is none of {', '.join(LOSSES)} or an import path{suggestion(spec, LOSSES)}")
+    return LOSSES.get(spec) or import_object(spec)
+
+
+def _parameters(function: Callable[..., Tensor]) -> tuple[tuple[str, ...], dict[str, Any]]:
+    parameters = inspect.signature(function).parameters.values()
+    settings = {
+        p.name: p.default
+        for p in parameters
+        if p.name not in LOSS_INPUTS and (p.kind is p.KEYWORD_ONLY or p.default is not p.empty)
+    }
+    return tuple(p.name for p in parameters if p.name not in settings), settings
+
+
+def _allowed_keys(function: Callable[..., Tensor]) -> list[str]:
+    keys = list(_parameters(function)[1])
+    return [*keys, *EPSILONS] if set(THRESHOLDS) <= set(keys) else keys

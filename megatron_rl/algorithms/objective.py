@@ -1,0 +1,111 @@
+"""The scalar that is minimised over one microbatch, and the sums behind the logged statistics."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_rl.algorithms.loss_config import Loss
+from megatron_rl.algorithms.losses import cispo, ratio
+
+SUMS = ("loss", "tokens", "entropy", "trained", "low", "high", "dual", "ratio", "ratio_squared", "compared", "gap")
+MAXIMA = ("ratio_max", "negative_ratio_min")
+
+
+@dataclass
+class TokenInputs:
+    """One value for each scored token."""
+
+    advantages: Tensor
+    weights: Tensor
+    scales: Tensor
+    old_logprobs: Tensor | None
+    sampler_logprobs: Tensor | None
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Loss
+    entropy_coef: float = 0.0
+    max_weight: float | None = None
+
+    @property
+    def differentiates_entropy(self) -> bool:
+        return self.entropy_coef != 0 or "entropy" in self.loss.inputs
+
+    def __call__(
+        self, inputs: TokenInputs, rows: slice, logprobs: Tensor, entropy: Tensor, turn_log_ratio: Tensor
+    ) -> Tensor:
+        weights = inputs.weights[rows]
+        active = weights > 0
+        # Masked values are replaced before use: NaN times zero would still reach the gradient.
+        old = logprobs.detach()
+        if inputs.old_logprobs is not None:
+            old = torch.where(active, inputs.old_logprobs[rows], old)
+        if self.max_weight is not None and inputs.sampler_logprobs is not None:
+            weights = weights * (old - inputs.sampler_logprobs[rows]).exp().clamp(max=self.max_weight)
+        losses = self.loss(
+            logprobs=logprobs.where(active, logprobs.detach()),
+            old_logprobs=old,
+            advantages=inputs.advantages[rows].where(active, 0),
+            entropy=entropy.where(active, entropy.detach()),
+            turn_log_ratio=turn_log_ratio.where(active, 0),
+        )
+        losses = weights.where(active, 0) * losses
+        if self.entropy_coef:
+            losses = losses - self.entropy_coef * entropy * (weights > 0)
+        return (losses.where(active, 0) * inputs.scales[rows]).sum()
+
+    def statistics(
+        self,
+        inputs: TokenInputs,
+        loss: Tensor,
+        logprobs: Tensor,
+        entropy: Tensor,
+        turn_log_ratio: Tensor,
+        starting_logprobs: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Values for SUMS and MAXIMA. `starting_logprobs` are the trainer's before the step's first update."""
+        settings, active, advantages = self.loss.settings, inputs.weights > 0, inputs.advantages
+        log_ratio = logprobs - (logprobs if inputs.old_logprobs is None else inputs.old_logprobs)
+        r = ratio(turn_log_ratio if "turn_log_ratio" in self.loss.inputs else log_ratio).double().where(active, 1)
+        either_sign = self.loss.function is cispo
+        sums = {
+            "loss": loss,
+            "tokens": torch.ones_like(active),
+            "entropy": entropy,
+            "trained": active,
+            "low": (r < settings.get("clip_low_threshold", 0)) & ((advantages < 0) | either_sign),
+            "high": (r > settings.get("clip_high_threshold", torch.inf)) & ((advantages > 0) | either_sign),
+            "dual": (r > settings.get("clip_ratio_c", torch.inf)) & (advantages < 0),
+            "ratio": r - 1,
+            "ratio_squared": (r - 1) ** 2,
+            "compared": r[:0],
+            "gap": r[:0],
+        }
+        if starting_logprobs is not None and inputs.sampler_logprobs is not None:
+            sums |= {"compared": sums["tokens"], "gap": (starting_logprobs - inputs.sampler_logprobs).abs()}
+        extremes = torch.stack([r, -r]).where(active, -torch.inf).amax(1)
+        return torch.stack([sums[name].sum(dtype=torch.float64) for name in SUMS]), extremes
+
+
+def summarise(sums: Tensor, maxima: Tensor) -> dict[str, float]:
+    """Metrics from SUMS and MAXIMA that were reduced over microbatches and ranks."""
+    total = dict(zip(SUMS, sums.tolist()))
+    trained = max(total["trained"], 1)
+    highest, negative_lowest = maxima.tolist() if total["trained"] else (1.0, -1.0)
+    shift = total["ratio"] / trained
+    metrics = {
+        "train/loss": total["loss"],
+        "train/entropy": total["entropy"] / max(total["tokens"], 1),
+        "train/scored_tokens": total["tokens"],
+        "train/clip_fraction": (total["low"] + total["high"] + total["dual"]) / trained,
+        **{f"train/clip_fraction_{side}": total[side] / trained for side in ("low", "high", "dual")},
+        "train/ratio_mean": 1 + shift,
+        "train/ratio_std": max(total["ratio_squared"] / trained - shift**2, 0) ** 0.5,
+        "train/ratio_min": -negative_lowest,
+        "train/ratio_max": highest,
+    }
+    if total["compared"]:
+        metrics["rollout/logprob_gap"] = total["gap"] / total["compared"]
+    return metrics

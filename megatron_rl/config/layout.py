@@ -1,0 +1,56 @@
+"""How a model and its servers are laid over ranks and GPUs."""
+
+from megatron_rl.config.architecture import Architecture
+from megatron_rl.config.schema import Config, ParallelConfig
+from megatron_rl.errors import InputError
+
+
+def layers_per_chunk(layers: int, parallel: ParallelConfig) -> list[int]:
+    """In model order. The last chunk also holds the head, so it never takes a spare layer."""
+    chunks = parallel.pipeline * parallel.virtual_pipeline
+    return [layers // chunks + (chunk < layers % chunks) for chunk in range(chunks)]
+
+
+def padded_vocab_size(vocab_size: int, tensor: int) -> int:
+    multiple = 64 * tensor
+    return -(-vocab_size // multiple) * multiple
+
+
+def expert_tensor_size(parallel: ParallelConfig) -> int:
+    """Under expert parallelism each expert stays whole, and tensor ranks hold different experts."""
+    return parallel.tensor if parallel.expert == 1 else 1
+
+
+def uses_sequence_parallel(parallel: ParallelConfig, architecture: Architecture) -> bool:
+    return parallel.tensor > 1 and (parallel.sequence or architecture.experts > 0)
+
+
+def context_tokens(config: Config, architecture: Architecture) -> int:
+    return config.rollout.max_context_tokens or architecture.max_positions
+
+
+def describe_layout(parallel: ParallelConfig, architecture: Architecture | None, ranks: int) -> str:
+    data = ranks // parallel.ranks_per_replica
+    text = f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × context {parallel.context} × data {data}"
+    text += f" = {ranks} rank{'s' * (ranks > 1)}" + (f", expert {parallel.expert}" if parallel.expert > 1 else "")
+    if architecture and uses_sequence_parallel(parallel, architecture):
+        text += ", sequence parallel"
+    if architecture and parallel.pipeline > 1:
+        text += f", layers by chunk {layers_per_chunk(architecture.layers, parallel)}"
+    return text
+
+
+def place_servers(config: Config, gpus: int, trainer_gpus: int) -> tuple[bool, list[range]]:
+    """Whether servers are colocated, and the devices of each. On CPU, `gpus` is 0 and only the lengths matter."""
+    colocate = config.rollout.colocate
+    if colocate is None:
+        colocate = 0 < gpus <= trainer_gpus
+    first, free = (0, trainer_gpus) if colocate else (trainer_gpus, gpus - trainer_gpus)
+    tensor, count = config.server.tensor, config.server.count
+    sizes = tensor if isinstance(tensor, list) else [tensor] * (count or max(free // tensor if gpus else 1, 1))
+    if gpus and sum(sizes) > free:
+        raise InputError(
+            f"server.count and server.tensor ask for {sum(sizes)} GPUs, but this node has {free} for servers; "
+            "lower them, change rollout.colocate, or attach to other nodes with rollout.servers"
+        )
+    return colocate, [range(first + sum(sizes[:i]), first + sum(sizes[: i + 1])) for i in range(len(sizes))]

@@ -1,0 +1,340 @@
+"""Every config key. docs/config.md is generated from the descriptions here."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Natural = Annotated[int, Field(ge=0, le=2**63 - 1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
+HealthCheck = Literal["entropy_collapse", "logprob_gap", "gradient_spike", "tied_groups", "truncated", "rejected"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class RunConfig(Section):
+    dir: Text = "runs/default"
+    """The run folder. Launching again with the same one resumes."""
+    steps: Count = 100
+    """Steps in all, counting those before a resume."""
+    seed: Natural = 0
+    """Decides the prompt order, the samples and which turns are kept."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA where there is a GPU."""
+    timeout_seconds: Seconds = 1800.0
+    """A rank that makes no progress for this long ends the job. Waiting for rollouts counts as progress."""
+
+
+class ModelConfig(Section):
+    path: Text
+    """A Hugging Face hub name, or a folder with config.json and safetensors weights."""
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    """Of weights and activations. Master weights and gradient reduction are always float32."""
+    layers: Literal["auto", "transformer_engine", "local"] = "auto"
+    """Megatron's layer spec. `auto` takes Transformer Engine on CUDA when it is installed."""
+    fp8: bool = False
+    """FP8 matrix products in the layers. Needs Transformer Engine and bfloat16."""
+
+
+class ParallelConfig(Section):
+    tensor: Count = 1
+    """Ranks that split each layer and the vocabulary."""
+    pipeline: Count = 1
+    """Pipeline stages. It need not divide the layer count."""
+    virtual_pipeline: Count = 1
+    """Interleaved model chunks on each stage."""
+    context: Count = 1
+    """Ranks that split each sequence."""
+    expert: Count = 1
+    """Ranks that split the experts of a mixture-of-experts model."""
+    sequence: bool = False
+    """Split norms and residuals over the tensor ranks. Always on for experts under tensor parallelism."""
+    overlap_grad_reduce: bool = False
+    """Reduce gradients during the last backward pass."""
+    overlap_param_gather: bool = False
+    """Gather updated weights during the next forward pass. Needs `overlap_grad_reduce`."""
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor * self.pipeline * self.context
+
+
+class DataConfig(Section):
+    train: Text | None = None
+    """Prompts: a JSONL, JSON, parquet or CSV file."""
+    eval: Text | None = None
+    """Held-out prompts, in any of those formats."""
+    prompt_key: Text | None = None
+    """The prompt's column or dotted path. Usual names are detected."""
+    answer_key: Text | None = None
+    """The answer's column or dotted path. Usual names are detected."""
+    system_prompt: Text | None = None
+    """Put before every prompt that has no system message."""
+    chat_template: bool = True
+    """Apply the tokenizer's chat template. Set false for a base model or for prompts that are already formatted."""
+    chat_template_args: dict[str, Any] = {}
+    """Passed to the template, such as `{enable_thinking: false}`."""
+    max_prompt_tokens: Count | None = None
+    """By default, the context length less `rollout.max_new_tokens`."""
+    overlong: Literal["drop", "error"] = "drop"
+    """What to do with longer prompts. They are counted and reported either way."""
+    shuffle: bool = True
+    """Shuffle each epoch."""
+
+
+class RewardConfig(Section):
+    fn: Text | None = None
+    """`math`, `path/to/file.py:function` or `package.module:function`."""
+    args: dict[str, Any] = {}
+    """Extra keyword arguments. A slime reward finds them on its `args`."""
+    timeout_seconds: Seconds = 60.0
+    """For one call. A worker that passes it is killed and replaced."""
+    workers: Count = 2
+    """Worker processes."""
+    async_calls_per_worker: Count = 32
+    """Concurrent calls in one worker when the function is `async`."""
+    max_failure_rate: Share = 0.1
+    """The run stops when a larger share of a step's episodes fail in their reward or environment."""
+
+
+class EnvironmentConfig(Section):
+    name: Text | None = None
+    """`kernelgym`, or the import path of an environment class. It takes the place of `reward.fn`."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the class."""
+    max_turns: Count = 1
+    """Turns in an episode, at most."""
+    timeout_seconds: Seconds = 3600.0
+    """Time that one episode may spend inside its environment. Past it the episode fails."""
+    history: Literal["template", "keep"] = "template"
+    """When a chat template rewrites earlier turns: follow it, or `keep` every sampled token in the context."""
+
+
+class RolloutConfig(Section):
+    prompts_per_step: Count = 8
+    """Groups in a step."""
+    samples_per_prompt: Count = 8
+    """Trajectories in a group."""
+    max_new_tokens: Count = 256
+    """In one turn's response."""
+    max_context_tokens: Count | None = None
+    """Prompt plus response, in any turn. By default the model's own limit."""
+    temperature: Positive = 1.0
+    """Used by the sampler and by the trainer's logprobs alike."""
+    top_p: TopP = 1.0
+    """Below 1 it biases the gradient."""
+    top_k: Annotated[int, Field(ge=2, le=10**9)] | None = None
+    """Biases the gradient when set."""
+    stop_tokens: list[Text | Natural] = []
+    """Single tokens, as text or ids, that end a response besides the model's own."""
+    servers: list[Text] = []
+    """URLs of SGLang servers to attach to. Empty means that the job starts its own."""
+    colocate: bool | None = None
+    """Trainer and servers take turns on the same GPUs. By default, when the trainer leaves no GPU free."""
+    max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
+    """How many weight versions a trained token may lag. Above 0, generation overlaps training."""
+    keep_cache: bool = False
+    """Generations in flight keep their attention cache across a sync. Needs `max_staleness` above 0."""
+    drop_tied_groups: bool = False
+    """Replace groups whose rewards all tie with new prompts, as DAPO does."""
+    max_sampling_rounds: Count = 4
+    """Rounds of sampling in a step while groups are dropped. After the last, tied groups fill the step."""
+    truncated: Literal["keep", "mask", "penalize"] = "keep"
+    """What happens to a response cut off at the length limit."""
+    truncation_penalty: Positive = 1.0
+    """Taken from the reward under `truncated: penalize`."""
+    max_logprob_gap: Positive | None = None
+    """The run stops above this `rollout/logprob_gap`. By default 0.01 in float32, 0.2 in bfloat16, 0.4 with FP8."""
+    dump: bool = False
+    """Write rollouts.jsonl into the run folder."""
+    replay: Text | None = None
+    """Train from such a file. Needs no server, data, reward or tokenizer."""
+
+
+class EvalConfig(Section):
+    every: Count | None = None
+    """Steps between evaluations. With `data.eval` there is always one before and one after training."""
+    max_prompts: Count | None = None
+    """Use only the first prompts of the file."""
+    samples_per_prompt: Count = 1
+    """Episodes for each prompt."""
+    temperature: NonNegative = 0.0
+    """0 is greedy."""
+    top_p: TopP = 1.0
+    """Nucleus sampling."""
+    top_k: Count | None = None
+    """Top-k sampling."""
+    max_new_tokens: Count | None = None
+    """By default `rollout.max_new_tokens`."""
+
+
+class ServerConfig(Section):
+    count: Count | None = None
+    """Servers that the job starts. By default as many as the GPUs allow, and one on CPU."""
+    tensor: Count | Annotated[list[Count], Field(min_length=1)] = 1
+    """Tensor-parallel size of every server, or a list with one size for each."""
+    command: Annotated[list[Text], Field(min_length=1)] | None = None
+    """Replaces `python -m sglang.launch_server`, for another environment or a container. Flags are appended."""
+    args: list[str | int | float] = []
+    """Any further SGLang flags, such as `[--mem-fraction-static, 0.7]`."""
+    max_concurrent_requests: Count = 256
+    """In flight to one server."""
+    start_timeout_seconds: Seconds = 1800.0
+    """How long to wait for a server to start, or to come back when none is left."""
+    hang_seconds: Seconds = 120.0
+    """A busy server that is silent this long, and then fails a health check as long, counts as dead."""
+    max_restarts: Natural = 8
+    """For each server that the job started."""
+
+
+class SyncConfig(Section):
+    method: Literal["broadcast", "folder"] = "broadcast"
+    """`folder` passes weights through `run.dir`, which servers must then see at the same path."""
+    bucket_mib: Positive | None = None
+    """Weights gathered at a time. By default 512 on CUDA and 16 on CPU. A larger tensor travels alone."""
+    timeout_seconds: Seconds = 300.0
+    """For one bucket or one request to a server."""
+    address: Text | None = None
+    """Where servers reach rank 0. By default, its address on the route to them."""
+
+
+class CorrectionConfig(Section):
+    max_weight: Positive | None = None
+    """Weight each token by the trainer-to-sampler probability ratio, capped here."""
+    reject_level: Literal["token", "turn", "trajectory"] | None = None
+    """Reject a unit whose geometric-mean ratio lies outside the two bounds."""
+    reject_low: Share | None = None
+    """The lower bound."""
+    reject_high: Annotated[float, Field(ge=1)] | None = None
+    """The upper bound."""
+    veto_below: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Reject a turn when any token's ratio is below this."""
+
+    @property
+    def rejects(self) -> bool:
+        return self.reject_level is not None or self.veto_below is not None
+
+    @property
+    def active(self) -> bool:
+        return self.rejects or self.max_weight is not None
+
+
+Aggregation = Literal["token_mean", "seq_mean_token_sum", "seq_mean_token_mean"]
+
+
+class AlgorithmConfig(Section):
+    advantage: Literal["grpo", "dr_grpo", "rloo", "trloo"] = "grpo"
+    """The advantage estimator."""
+    gamma: Share = 1.0
+    """Discount between turns, for `trloo`."""
+    loss_fn: Text = "ppo"
+    """`ppo` (or `regular`), `dual_clip`, `cispo`, `gspo`, `sapo`, `importance_sampling`, `cross_entropy`, or an
+    import path."""
+    loss_fn_config: dict[str, Any] = {}
+    """That loss's own settings; see [Algorithms](algorithms.md)."""
+    aggregation: Aggregation = "token_mean"
+    """What the summed loss is divided by."""
+    minibatches: Count = 1
+    """Optimizer updates in a step."""
+    old_logprobs: Literal["trainer", "rollout"] = "trainer"
+    """Whose logprobs the ratio divides by."""
+    kl_penalty_coef: NonNegative = 0.0
+    """Zero-mean KL adjustment of the advantages, against `model.path`."""
+    entropy_coef: NonNegative = 0.0
+    """Entropy bonus."""
+    correction: CorrectionConfig = CorrectionConfig()
+
+
+class TrainConfig(Section):
+    max_tokens_per_microbatch: Count = 8192
+    """On one context-parallel rank. It changes memory and speed, never the result. A longer sequence goes alone."""
+    share_prefixes: bool = True
+    """Compute a prefix that several sequences share once."""
+    skip_zero_gradient: bool = True
+    """Leave out turns that cannot contribute a gradient."""
+    recompute: Literal["none", "attention", "full"] = "none"
+    """Activations to recompute in the backward pass."""
+    logits_dtype: Literal["model", "float32"] = "model"
+    """`float32` makes bfloat16 logprobs more exact, for three times the head's workspace."""
+    head_chunk_tokens: Count | None = None
+    """Rows that the fused head takes at a time. By default chosen for the device."""
+    profile_steps: list[Count] = []
+    """Steps whose update is written to `profiles/` as a torch profiler trace."""
+
+
+class AdamConfig(Section):
+    lr: NonNegative = 1e-6
+    """The peak learning rate."""
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.95]
+    """AdamW's two decay rates."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegative = 0.0
+    """Norm weights and biases do not decay."""
+    clip_grad: Positive | None = 1.0
+    """Largest global gradient norm. `null` turns clipping off."""
+
+
+class OptimizerConfig(AdamConfig):
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after warm-up."""
+    warmup_steps: Natural = 0
+    """Step s of these uses `lr` × s / `warmup_steps`."""
+    decay_steps: Count | None = None
+    """The step after which the rate is `min_lr`. By default `run.steps`."""
+    min_lr: NonNegative = 0.0
+    """Where a falling schedule ends."""
+
+
+class CheckpointConfig(Section):
+    every: Count | None = 50
+    """Steps between checkpoints; the last step is saved too. With `null`, only a stop request saves."""
+    keep: Count = 3
+    """Newest checkpoints to keep."""
+    background: bool = False
+    """Write from a copy in host memory while training goes on."""
+
+
+class TrackingConfig(Section):
+    samples_every: Count | None = 10
+    """Steps between showing a few responses, which samples.jsonl keeps."""
+    stop_on: list[HealthCheck] = []
+    """Health warnings that save a checkpoint and stop the run."""
+    wandb_project: Text | None = None
+    """Also log to this Weights & Biases project."""
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    model: ModelConfig
+    parallel: ParallelConfig = ParallelConfig()
+    data: DataConfig = DataConfig()
+    reward: RewardConfig = RewardConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    eval: EvalConfig = EvalConfig()
+    server: ServerConfig = ServerConfig()
+    sync: SyncConfig = SyncConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: TrackingConfig = TrackingConfig()
+
+    @property
+    def logprob_gap_limit(self) -> float:
+        usual = 0.4 if self.model.fp8 else 0.2 if self.model.dtype == "bfloat16" else 0.01
+        return self.rollout.max_logprob_gap or usual
+
+    def evaluates_after(self, step: int) -> bool:
+        due = step in (0, self.run.steps) or (self.eval.every is not None and step % self.eval.every == 0)
+        return due and self.data.eval is not None and self.rollout.replay is None

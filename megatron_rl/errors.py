@@ -1,0 +1,28 @@
+"""Errors that are shown as a message, without a traceback."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A config, file or argument is wrong. The message names the place and the mend."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on, for a reason that the message diagnoses."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.7)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that users' text cannot drive a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def excerpt(value: object, limit: int = 80) -> str:
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,45 @@
+"""Users' code, named as `path/to/file.py:name` or `package.module:name`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_rl.errors import InputError, suggestion
+
+
+def import_object(path: str) -> Any:
+    location, _, name = path.rpartition(":")
+    if not location or not name:
+        raise InputError(f"{path!r} is not an import path; write path/to/file.py:name or package.module:name")
+    if location.endswith(".py") and not Path(location).is_file():
+        raise InputError(f"there is no file {location}; paths start from the folder where the command runs")
+    try:
+        module = _import_file(Path(location).resolve()) if location.endswith(".py") else _import_module(location)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing {location} failed with {type(error).__name__}: {error}") from error
+    if not callable(getattr(module, name, None)):
+        raise InputError(f"{location} has no function or class {name}{suggestion(name, vars(module))}")
+    return getattr(module, name)
+
+
+def _import_module(name: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+@functools.cache
+def _import_file(file: Path) -> ModuleType:
+    name = f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(file.parent))  # the file may import its neighbours
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""The fused vocab-parallel head and packed attention."""

@@ -1,0 +1,120 @@
+"""Rotary embeddings by explicit position, and causal attention over segments.
+
+A segment is a run of queries with its own list of keys: everything before it in its sequence, then
+itself. The causal diagonal therefore ends at the bottom right. Flat packing, shared prefixes and
+context slices differ only in those lists.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.config.architecture import Architecture
+from megatron_rl.errors import RunError
+
+
+@dataclass
+class Segments:
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_index: Tensor | None  # the segments' keys, concatenated; None when they are the queries' own tokens
+    device: torch.device
+
+    @cached_property
+    def query_bounds(self) -> Tensor:
+        return self._bounds(self.query_lengths)
+
+    @cached_property
+    def key_bounds(self) -> Tensor:
+        return self.query_bounds if self.key_index is None else self._bounds(self.key_lengths)
+
+    def _bounds(self, lengths: list[int]) -> Tensor:
+        return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
+
+
+def rotary_frequencies(model: Architecture) -> Tensor:
+    frequencies = 1.0 / model.rope_theta ** (torch.arange(0, model.head_size, 2).float() / model.head_size)
+    if model.llama3_rope is None:
+        return frequencies
+    factor, low, high, original_positions = model.llama3_rope
+    turns = original_positions * frequencies / (2 * math.pi)  # over the original context
+    unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
+    return (1 - unscaled_share) * frequencies / factor + unscaled_share * frequencies
+
+
+def rotary_table(frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Cosines and signed sines, [tokens, 1, head size]."""
+    angles = positions[:, None, None].float() * frequencies
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
+
+
+def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    """All tensors are [tokens, heads, head size]."""
+    if segments.key_index is not None:
+        # Through float32, so that the backward pass sums a shared key's many gradients in it.
+        key, value = (x.float().index_select(0, segments.key_index).to(query.dtype) for x in (key, value))
+    flash = query.is_cuda and query.dtype != torch.float32
+    return (_flash_attention if flash else _plain_attention)(query, key, value, segments)
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    if query.is_cuda:  # the memory-efficient kernel, the only fused one for float32, has no grouped heads
+        key, value = _repeat_heads(query, key), _repeat_heads(query, value)
+    outputs = []
+    pieces = zip(query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths))
+    for q, k, v in pieces:
+        length, prefix, mask = len(q), len(k) - len(q), None
+        if prefix > length:
+            mask = torch.ones(length, len(k), dtype=torch.bool, device=q.device).tril_(prefix)
+        elif prefix:  # a few idle queries cost less than a mask, under which no block is skipped
+            q = F.pad(q, (0, 0, 0, 0, prefix, 0))
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+        outputs.append(out[0].transpose(0, 1)[-length:])
+    return torch.cat(outputs)
+
+
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
+    if not grouped:  # torch 2.11
+        key, value = _repeat_heads(query, key), _repeat_heads(query, value)
+    sizes = (segments.query_bounds, segments.key_bounds, max(segments.query_lengths), max(segments.key_lengths))
+    out = varlen_attn(query, key, value.contiguous(), *sizes, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
+    assert isinstance(out, Tensor)
+    return out
+
+
+def _repeat_heads(query: Tensor, x: Tensor) -> Tensor:
+    return x.repeat_interleave(query.shape[1] // x.shape[1], 1)
+
+
+def check_attention(device: torch.device, dtype: torch.dtype, head_size: int, gathers_keys: bool) -> None:
+    """Stops the run unless attention on this device, flat and with a shared prefix, agrees with float32 on CPU."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(340, heads, head_size, generator=generator).to(dtype) for heads in (4, 2, 2, 4)]
+    shared = torch.cat([torch.arange(200), torch.arange(150), torch.arange(200, 340)])
+
+    def run(where: torch.device, precision: torch.dtype, index: Tensor | None) -> Tensor:
+        *leaves, upstream = (x.to(where, precision, copy=True).requires_grad_() for x in inputs)
+        key_lengths = [200, 140 if index is None else 290]
+        segments = Segments([200, 140], key_lengths, None if index is None else index.to(where), where)
+        out = segment_attention(leaves[0], leaves[1], leaves[2], segments)
+        return torch.cat([x.detach().float().cpu().flatten() for x in (out, *torch.autograd.grad(out, leaves, upstream))])
+
+    for index in (None, shared) if gathers_keys else (None,):
+        expected = run(torch.device("cpu"), torch.float32, index)
+        if not (run(device, dtype, index) - expected).norm() <= 0.03 * expected.norm():
+            mend = "set train.share_prefixes=false and parallel.context=1, or " if index is not None else ""
+            raise RunError(f"attention on {device} disagrees with the plain path; {mend}try another torch version")

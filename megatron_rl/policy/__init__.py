@@ -1,0 +1,1 @@
+"""The Megatron-Core policy. Nothing else in the package imports Megatron."""

@@ -1,0 +1,59 @@
+"""Chooses the layer spec and fused extensions, and readies Megatron for the device before it is imported."""
+
+import importlib
+import logging
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from megatron_rl.config.schema import ModelConfig
+from megatron_rl.errors import InputError
+from megatron_rl_patches import megatron_cpu, require_version
+
+
+@dataclass(frozen=True)
+class Backend:
+    transformer_engine: bool
+    fused_weight_gradients: bool
+    description: str
+
+
+def importable(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except Exception:  # a half-installed extension raises anything
+        return False
+    return True
+
+
+def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
+    cuda = device.type == "cuda"
+    has_te = cuda and importable("transformer_engine.pytorch")
+    use_te = has_te and model.layers != "local"
+    if not use_te and (model.layers == "transformer_engine" or model.fp8):
+        raise InputError(
+            "model.layers: transformer_engine and model.fp8 need Transformer Engine on CUDA; "
+            "install the transformer-engine extra, or use launch/Dockerfile"
+        )
+    for noisy in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*global process groups in megatron", FutureWarning)
+    warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed")
+    with warnings.catch_warnings(action="ignore"):
+        require_version("megatron-core")
+        if not cuda:
+            megatron_cpu.install()
+        importlib.import_module("megatron.core.models.gpt")
+    fused = cuda and importable("fused_weight_gradient_mlp_cuda")
+    optimizer = "Transformer Engine's" if has_te else "apex's" if cuda and importable("apex.optimizers") else "torch's"
+    attention = "varlen flash" if cuda and model.dtype == "bfloat16" else "SDPA"
+    parts = [
+        f"Transformer Engine layers{' in FP8' * model.fp8}" if use_te else "local layers",
+        f"its attention ({attention} for shared prefixes and context slices)" if use_te else f"{attention} attention",
+        f"{optimizer} fused AdamW",
+        *["fused weight gradients"] * (fused or use_te),
+        f"{'Triton' if cuda else 'torch'} head",
+    ]
+    return Backend(use_te, fused or use_te, ", ".join(parts))

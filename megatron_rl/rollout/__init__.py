@@ -1,0 +1,1 @@
+"""Trajectories from SGLang servers or from a file. Nothing else in the package speaks to SGLang."""

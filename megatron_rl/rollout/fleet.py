@@ -1,0 +1,135 @@
+"""Routes generation over the servers, and retries what a failed one loses."""
+
+import asyncio
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from megatron_rl.config.schema import Config
+from megatron_rl.errors import RunError
+from megatron_rl.rollout.server import POLL_SECONDS, Server, ServerDown
+from megatron_rl.rollout.server_process import ServerLaunch
+from megatron_rl.trajectory import token_ids
+
+MAX_ATTEMPTS = 8
+
+
+@dataclass
+class Generation:
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    truncated: bool
+    version: int  # of the oldest weights that produced a token
+
+
+@dataclass
+class Route:
+    """Shared by the requests of one group, which then meet in one prefix cache."""
+
+    server: Server | None = None
+
+
+class Fleet:
+    def __init__(self, config: Config, targets: list[str | ServerLaunch], admin_key: str, vocab_size: int) -> None:
+        self.config, self.vocab_size = config, vocab_size
+        # The server closes idle connections after 5 s; reusing one at that moment would look like a death.
+        self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
+        self.servers = [
+            Server(target if isinstance(target, str) else f"server {i}", target, config, self.session, admin_key, self.update)
+            for i, target in enumerate(targets)
+        ]
+        self.label = secrets.token_hex(4)  # tells this launch's weight versions from any other's
+        self.admission = asyncio.Semaphore(len(targets) * config.server.max_concurrent_requests)
+        self.serving = asyncio.Event()
+        self.context_tokens = 0
+        self.supervisors = [asyncio.create_task(server.supervise()) for server in self.servers]
+
+    def update(self) -> None:
+        (self.serving.set if self._ready() else self.serving.clear)()
+
+    def version_name(self, version: int) -> str:
+        return f"{self.label}-{version}"
+
+    async def started(self) -> None:
+        while any(server.incarnation == 0 for server in self.servers):
+            await self._pause()
+        self.context_tokens = min(server.context_tokens for server in self.servers)
+
+    async def wait_for_any(self) -> None:
+        deadline = time.monotonic() + self.config.server.start_timeout_seconds
+        while all(server.state == "down" for server in self.servers):
+            if time.monotonic() > deadline:
+                raise RunError("every server is down, and none came back within server.start_timeout_seconds")
+            await self._pause()
+
+    async def finished(self, work: asyncio.Task[Any]) -> bool:
+        """Waits for `work`. Gives False early when a server has come back and needs weights."""
+        while not work.done():
+            await self.wait_for_any()
+            if any(server.state == "stale" for server in self.servers):
+                return False
+            await self._pause(work)
+        return True
+
+    async def generate(self, prompt: list[int], sampling: dict[str, Any], route: Route) -> Generation:
+        token_ids(prompt, "the prompt", self.vocab_size)  # one bad id would kill the server
+        async with self.admission:
+            for _ in range(MAX_ATTEMPTS):
+                server = await self._choose(route)
+                server.load += 1
+                try:
+                    async with server.slots:
+                        while server.paused and server.state == "ready":
+                            await asyncio.sleep(POLL_SECONDS / 10)
+                        if server.state != "ready":
+                            raise ServerDown(f"{server.name} went down")
+                        return await self._generate_on(server, prompt, sampling)
+                except ServerDown as error:
+                    last_problem = error
+                finally:
+                    server.load -= 1
+        raise RunError(f"a request failed {MAX_ATTEMPTS} times, the last because {last_problem}")
+
+    async def close(self) -> None:
+        for supervisor in self.supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*(asyncio.to_thread(server.stop) for server in self.servers))
+        await self.session.close()
+
+    async def _generate_on(self, server: Server, prompt: list[int], sampling: dict[str, Any]) -> Generation:
+        expected = server.version
+        body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
+            body["extra_key"] = self.version_name(expected)
+        meta = (await server.call("generate", body))["meta_info"]
+        rows, finish = meta.get("output_token_logprobs"), meta["finish_reason"]["type"]
+        if finish not in ("stop", "length") or not rows:
+            raise ServerDown(f"{server.name} aborted it")
+        names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
+        versions = [int(n.rpartition("-")[2]) if str(n).startswith(f"{self.label}-") else -1 for n in names]
+        logprobs = np.array([row[0] for row in rows], dtype=np.float32)
+        if min(versions) < expected or not np.isfinite(logprobs).all():
+            problem = f"it answered from weight version {names[0]!r}, not {self.version_name(expected)!r}"
+            server.fail(problem := problem if min(versions) < expected else "its logprobs are not finite")
+            raise ServerDown(f"{server.name}: {problem}")
+        tokens = token_ids([row[1] for row in rows], f"the reply of {server.name}", self.vocab_size)
+        return Generation(tokens, logprobs, finish == "length", min(versions))
+
+    def _ready(self) -> list[Server]:
+        return [server for server in self.servers if server.state == "ready"]
+
+    async def _choose(self, route: Route) -> Server:
+        while route.server is None or route.server.state != "ready":
+            await self.serving.wait()
+            route.server = min(self._ready(), key=lambda server: server.load, default=None)
+        return route.server
+
+    async def _pause(self, *work: asyncio.Task[Any]) -> None:
+        await asyncio.wait([*self.supervisors, *work], timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        for supervisor in self.supervisors:
+            if supervisor.done():
+                supervisor.result()

@@ -1,0 +1,122 @@
+"""Trajectories from SGLang servers, as the trainer's ranks see them."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from megatron_rl.config.checks import colocation_conflicts
+from megatron_rl.config.layout import place_servers
+from megatron_rl.config.schema import Config
+from megatron_rl.errors import InputError, RunError
+from megatron_rl.policy.update import logprob_gap
+from megatron_rl.rollout.server_process import ServerLaunch
+from megatron_rl.rollout.source import Batch, Source
+from megatron_rl.rollout.weight_sender import WeightSender
+from megatron_rl.tasks.task import Task
+from megatron_rl.workers import Worker
+from megatron_rl.world import World
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.engine import Engine
+
+log = logging.getLogger("megatron_rl")
+
+
+class LiveRollouts(Source):
+    def __init__(self, world: World, config: Config, folder: Path, task: Task | None, prompts_taken: int) -> None:
+        """Starts the servers, and returns while they load. Only rank 0 has the task."""
+        self.world, self.config, self.worker = world, config, None
+        self.version, self.servers_asleep, self.suspect_step = 0, False, 0
+        self.colocated, targets = _plan_servers(world, config, folder)
+        self.colocated = world.broadcast(self.colocated)
+        if world.is_leader:
+            logs = Path(config.run.dir, "logs")
+            where = "attaching to" if config.rollout.servers else "starting colocated" if self.colocated else "starting"
+            log.info(f"{where} SGLang: {len(targets)} server{'s' * (len(targets) > 1)}; logs are in {logs}")
+            with (logs / "rollout.log").open("ab") as output:
+                self.worker = Worker("megatron_rl.rollout.service", f"the rollout process (see {output.name})", output)
+            self.starting = self.worker.call("start", config, folder, targets, task, prompts_taken)
+        if self.colocated:  # servers size their cache from the memory that is free, so they go first
+            self.world.on_leader(lambda: self.starting.result())
+            self._release_servers()
+
+    def connect(self, engine: "Engine") -> None:
+        self.world.on_leader(lambda: self.starting.result())
+        self.engine, self.sender = engine, WeightSender(engine, self.config, self.worker, self.colocated)
+
+    def collect(self, step: int) -> Batch | None:
+        batch = self._sample("collect", step)
+        self.hand_devices_to_trainer()
+        return batch
+
+    def evaluate(self, step: int) -> Batch | None:
+        return self._sample("evaluate")
+
+    def sync(self, version: int) -> None:
+        self.sender.sync(version)
+        self.version, self.servers_asleep = version, False
+        if step := self.suspect_step:
+            self.suspect_step = 0
+            probes = self.world.broadcast(self._sample("probe"))
+            self._require_same_model(step, logprob_gap(self.engine, probes.trajectories))
+
+    def verify(self, step: int, gap: float, staleness: float) -> None:
+        if not staleness:
+            self._require_same_model(step, gap)
+        elif not gap <= self.config.logprob_gap_limit:
+            self.suspect_step = step  # lag can explain this; fresh tokens after the next sync will tell
+
+    def hand_devices_to_trainer(self) -> None:
+        if self.colocated and not self.servers_asleep:
+            self._release_servers()
+            self.engine.onload()
+
+    def close(self) -> None:
+        self.world.on_leader(lambda: self._call("close"))
+        if self.worker:
+            self.worker.kill()
+
+    def _call(self, *arguments: Any) -> Any:
+        assert self.worker
+        return self.worker.call(*arguments).result()
+
+    def _release_servers(self) -> None:
+        self.world.on_leader(lambda: self._call("weights", "release_memory"))
+        self.servers_asleep = True
+
+    def _sample(self, *arguments: Any) -> Batch | None:
+        needs_weights = self.servers_asleep
+        while True:
+            if needs_weights:
+                self.sync(self.version)
+            batch = self.world.on_leader(lambda: self._call("sample", *arguments))
+            if not (needs_weights := not self.world.any(batch is not None)):
+                return batch
+
+    def _require_same_model(self, step: int, gap: float) -> None:
+        if not gap <= (limit := self.config.logprob_gap_limit):
+            raise RunError(
+                f"trainer and sampler hold different models: rollout/logprob_gap is {gap:.3g} at step {step}, over the "
+                f"limit of {limit:g}. Check that the servers run the architecture and config of model.path in "
+                f"{self.config.model.dtype}, unquantised, and that nothing else updates them. SGLang ignores weight "
+                "names that it does not know. If the gap is expected, raise rollout.max_logprob_gap"
+            )
+
+
+def _plan_servers(world: World, config: Config, folder: Path) -> tuple[bool, list[str | ServerLaunch]]:
+    if config.rollout.servers or not world.is_leader:
+        return False, list(config.rollout.servers)
+    on_gpu, local_ranks = world.device.type == "cuda", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    colocated, placement = place_servers(config, torch.cuda.device_count() if on_gpu else 0, local_ranks)
+    if colocated and world.size > local_ranks:
+        raise InputError("rollout.colocate: works on one node; across nodes, start servers and set rollout.servers")
+    if colocated and (findings := list(colocation_conflicts(config))):
+        raise InputError("\n".join(f"{keys}: {message}" for keys, message in findings))
+    logs = Path(config.run.dir, "logs")
+    return colocated, [
+        ServerLaunch(config, folder, on_gpu, devices, logs / f"server-{index}.log", colocated)
+        for index, devices in enumerate(placement)
+    ]

@@ -1,0 +1,159 @@
+"""One SGLang server as the rollout process sees it: its HTTP interface, its state and its supervision."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import aiohttp
+
+from megatron_rl.config.schema import Config
+from megatron_rl.errors import RunError
+from megatron_rl.rollout.server_process import ADMIN_KEY_VARIABLE, ServerLaunch, ServerProcess
+from megatron_rl.workers import tail
+
+log = logging.getLogger("megatron_rl")
+POLL_SECONDS = 0.25
+
+
+class ServerDown(RunError):
+    """The server did not answer, or is no longer to be trusted."""
+
+
+class ServerRefused(RunError):
+    """The server is alive and said no."""
+
+
+class Server:
+    def __init__(
+        self,
+        name: str,
+        target: str | ServerLaunch,
+        config: Config,
+        session: aiohttp.ClientSession,
+        admin_key: str,
+        on_change: Callable[[], None],
+    ) -> None:
+        """`target` is a URL to attach to, or how to start a server of our own."""
+        self.name, self.settings, self.session, self.admin_key = name, config.server, session, admin_key
+        self.launch, self.url = (None, target.rstrip("/")) if isinstance(target, str) else (target, "")
+        self.process: ServerProcess | None = None
+        self.on_change = on_change
+        self.state: Literal["down", "stale", "ready"] = "down"  # only a ready one has the current weights
+        self.incarnation, self.tensor_size, self.context_tokens, self.version = 0, 1, 0, -1
+        self.load, self.slots = 0, asyncio.Semaphore(config.server.max_concurrent_requests)
+        self.requests: set[asyncio.Task[Any]] = set()
+        self.paused, self.last_heard = False, time.monotonic()
+
+    async def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+        """POSTs `body`, or GETs without one. Any failure but a refusal takes the server down."""
+        incarnation = self.incarnation
+        if self.state == "down":
+            raise ServerDown(f"{self.name} is down")
+        request = asyncio.create_task(self._request(path, body, timeout))
+        self.requests.add(request)
+        try:
+            await asyncio.wait([request])
+            if request.cancelled():
+                raise ServerDown(f"{self.name} went down")
+            return request.result()
+        except ServerDown as error:
+            if incarnation == self.incarnation:
+                self.fail(str(error))
+            raise
+        finally:
+            self.requests.discard(request)
+            request.cancel()
+
+    def fail(self, reason: str) -> None:
+        if self.state != "down":
+            log.warning(f"{self.name} is down, and its requests will be sent again: {reason}")
+            self.state = "down"
+            for request in self.requests:
+                request.cancel()
+            self.on_change()
+
+    async def supervise(self) -> None:
+        """Keeps the server up. Raises only when that is hopeless."""
+        for restarts in range(self.settings.max_restarts + 1 if self.launch else 2**62):
+            if await self._come_up(first=restarts == 0):
+                self.state, self.incarnation, self.paused = "stale", self.incarnation + 1, False
+                if restarts:
+                    log.info(f"{self.name} is back, and gets the current weights before any request")
+                self.on_change()
+                await self._watch()
+            await asyncio.to_thread(self.stop) if self.process else await asyncio.sleep(1)
+        raise RunError(f"{self.name} failed more than server.max_restarts times{self._log_tail()}")
+
+    def stop(self) -> None:
+        if self.process:
+            self.process.stop()
+
+    async def _come_up(self, first: bool) -> bool:
+        if self.launch:
+            self.process = ServerProcess(self.launch, self.admin_key)
+            self.url = self.process.url
+        deadline = time.monotonic() + self.settings.start_timeout_seconds
+        while time.monotonic() < deadline and (self.process is None or self.process.running):
+            with contextlib.suppress(ServerDown):
+                return await self._greet()
+            await asyncio.sleep(POLL_SECONDS)
+        if first:
+            alive = self.process is None or self.process.running
+            what = "did not answer within server.start_timeout_seconds" if alive else "ended while starting"
+            raise RunError(f"{self.name} {what}{self._log_tail()}")
+        return False
+
+    async def _greet(self) -> bool:
+        if not self.launch:  # an earlier job, or a broken sync, may have left it paused
+            await self._request("continue_generation", {}, 10)
+            with contextlib.suppress(ServerRefused):
+                await self._request("end_weight_update", {}, 10)
+        await self._request("ready", None, 10)
+        info = await self._request("server_info", None, 30)
+        self.tensor_size, self.context_tokens = info["tp_size"], info["max_req_input_len"]
+        return True
+
+    async def _watch(self) -> None:
+        hang_seconds = self.settings.hang_seconds
+        while self.state != "down":
+            await asyncio.sleep(POLL_SECONDS)
+            if self.process and not self.process.running:
+                self.fail("its process ended")
+            elif self.paused or not self.requests:
+                self.last_heard = time.monotonic()
+            elif time.monotonic() - self.last_heard > hang_seconds:
+                try:
+                    await self._request("health_generate", None, hang_seconds)
+                except (ServerDown, ServerRefused):
+                    if not self.paused and time.monotonic() - self.last_heard > hang_seconds:
+                        self.fail("it hangs")
+
+    async def _request(self, path: str, body: dict[str, Any] | None, timeout: float | None) -> Any:
+        try:
+            async with self.session.request(
+                "GET" if body is None else "POST",
+                f"{self.url}/{path}",
+                json=body,
+                headers={"Authorization": f"Bearer {self.admin_key}"} if self.admin_key else {},
+                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=30),
+            ) as reply:
+                status, data = reply.status, await reply.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerDown(f"/{path} failed with {type(error).__name__}") from None
+        if status in (401, 403):
+            raise RunError(
+                f"{self.name} refused /{path} with {status}; "
+                f"start it with an admin key, and give this job the same one in {ADMIN_KEY_VARIABLE}"
+            )
+        if status != 200:
+            kind = ServerDown if status >= 500 else ServerRefused
+            raise kind(f"{self.name} answered /{path} with {status}: {data[:500].decode(errors='replace')}")
+        self.last_heard = time.monotonic()
+        return json.loads(data) if data.startswith(b"{") else None
+
+    def _log_tail(self) -> str:
+        return f"; {self.launch.log_file} ends with:\n{tail(self.launch.log_file)}" if self.launch else ""

@@ -1,0 +1,85 @@
+"""Starts and stops one SGLang server."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_rl.config.schema import Config
+from megatron_rl.workers import child_environment
+
+ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+LOOPBACK = "127.0.0.1"
+
+
+def free_port(host: str = LOOPBACK) -> int:
+    with socket.create_server((host, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@dataclass
+class ServerLaunch:
+    config: Config
+    model_folder: Path
+    on_gpu: bool
+    devices: range
+    log_file: Path
+    colocated: bool = False
+    host: str = LOOPBACK
+    port: int | None = None  # by default a free one at each start
+
+    def command(self, port: int) -> list[str]:
+        config = self.config
+        module = "sglang.launch_server" if self.on_gpu else "megatron_rl_patches.sglang_cpu"
+        flags = {
+            "--model-path": self.model_folder,
+            "--host": self.host,
+            "--port": port,
+            "--tp-size": len(self.devices),
+            "--dtype": config.model.dtype,
+            "--log-level-http": "warning",
+        }
+        if self.on_gpu:  # by index, not by visibility: CUDA IPC handles name a device by its index
+            flags["--base-gpu-id"] = self.devices[0]
+        switches = ["--skip-tokenizer-init"]
+        if self.on_gpu and self.colocated:
+            flags["--mem-fraction-static"] = 0.6
+            switches.append("--enable-memory-saver")
+        own = [str(part) for pair in flags.items() for part in pair] + switches
+        return [*(config.server.command or [sys.executable, "-m", module]), *own, *map(str, config.server.args)]
+
+
+class ServerProcess:
+    def __init__(self, launch: ServerLaunch, admin_key: str) -> None:
+        port = launch.port or free_port(launch.host)
+        self.url = f"http://{launch.host}:{port}"
+        environment = child_environment() | {ADMIN_KEY_VARIABLE: admin_key, "SGLANG_HOST_IP": launch.host}
+        guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py"))]
+        with launch.log_file.open("ab") as log:
+            self.process = subprocess.Popen(
+                guard + launch.command(port),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+
+    @property
+    def running(self) -> bool:
+        # Without reaping, so that the group's id cannot pass to another process before `stop`.
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return self.process.returncode is None and os.waitid(os.P_PID, self.process.pid, flags) is None
+
+    def stop(self) -> None:
+        if self.process.returncode is None:
+            assert self.process.stdin
+            self.process.stdin.close()
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
+                os.killpg(self.process.pid, signal.SIGKILL)  # in case the guard itself was killed
+            self.process.wait()

@@ -1,0 +1,200 @@
+"""The trainer's side of a weight sync: by broadcast, by shared memory or through a folder."""
+
+import base64
+import logging
+import pickle
+import secrets
+import socket
+from collections.abc import Callable
+from concurrent import futures
+from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.config.schema import Config
+from megatron_rl.errors import RunError
+from megatron_rl.policy.weights import Bucket
+from megatron_rl.rollout.server_process import LOOPBACK
+from megatron_rl.rollout.weight_receiver import Member, SyncInterrupted
+from megatron_rl.workers import Worker
+from megatron_rl.world import in_thread
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.engine import Engine
+
+log = logging.getLogger("megatron_rl")
+MAX_ATTEMPTS = 5
+
+
+class WeightSender:
+    """Every rank calls `sync`. After a failure rank 0 sends nothing more but keeps gathering, so no rank hangs."""
+
+    def __init__(self, engine: "Engine", config: Config, worker: Worker | None, colocated: bool) -> None:
+        self.engine, self.world, self.config, self.worker = engine, engine.world, config, worker
+        self.colocated, self.on_gpu = colocated, engine.world.device.type == "cuda"
+        self.bucket_bytes = (config.sync.bucket_mib or (512 if self.on_gpu else 16)) * 2**20
+        self.last_name = list(engine.weights.shapes)[-1]
+        self.members: list[Member] = []
+        self.group: BroadcastGroup | None = None
+        self.problem: SyncInterrupted | None = None
+
+    def sync(self, version: int) -> None:
+        by_folder = self.config.sync.method == "folder"
+        send = self._send_folder if by_folder else self._send_shared if self.colocated else self._send_broadcast
+        for _ in range(MAX_ATTEMPTS):
+            self.problem = None
+            if self.colocated:
+                self.engine.offload(keep_weights=True)
+            self.members = self.world.on_leader(lambda: self._ask("begin", not by_folder)) or []
+            send(version)
+            if self.colocated:
+                self.engine.offload()
+            self.world.on_leader(lambda: self._ask("finish", version))
+            if not self.world.any(self.problem is not None):
+                return
+            self.world.on_leader(self._abandon)
+        raise RunError(f"the weight sync failed {MAX_ATTEMPTS} times: {self.problem}")
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        assert self.worker
+        worker = self.worker
+        return self._attempt(lambda: worker.call("weights", method, *arguments).result())
+
+    def _attempt(self, action: Callable[[], Any]) -> Any:
+        try:
+            return None if self.problem else action()
+        except SyncInterrupted as error:
+            self.problem = error
+            return None
+
+    def _abandon(self) -> None:
+        assert self.worker
+        log.warning(f"the weight sync was interrupted and starts again: {self.problem}")
+        if self.group:
+            self.group.close()  # frees the servers that still wait in its broadcast
+        self.group = None
+        self.worker.call("weights", "abandon").result()
+
+    def _version_if_last(self, bucket: Bucket, version: int) -> int | None:
+        return version if self.last_name in bucket.shapes else None
+
+    def _send_broadcast(self, version: int) -> None:
+        def transfer(bucket: Bucket) -> None:
+            assert self.group and self.worker
+            arguments = (bucket.shapes, self.config.model.dtype, self._version_if_last(bucket, version))
+            self.group.broadcast(bucket.flat, self.worker.call("weights", "load_broadcast", *arguments))
+
+        def connect() -> None:
+            assert self.worker
+            if self.group is None or self.group.members != self.members:
+                self.group = BroadcastGroup(self.config, self.world.device, self.members, self.worker)
+
+        self.world.on_leader(lambda: self._attempt(connect))
+        sending: futures.Future[Any] | None = None
+        for bucket in self.engine.buckets(self.bucket_bytes, buffers=2):  # gathered while the one before travels
+            if self.world.is_leader:
+                if sending:
+                    sending.result()
+                sending = in_thread(lambda bucket=bucket: self._attempt(lambda: transfer(bucket)))  # type: ignore[misc]
+        self.world.on_leader(lambda: sending and sending.result())
+
+    def _send_shared(self, version: int) -> None:
+        """NCCL cannot join two ranks on one card, so each server rank maps the copy on its own GPU."""
+        for bucket in self.engine.buckets(self.bucket_bytes):
+            if self.on_gpu:
+                bucket = Bucket(bucket.shapes, self._own_copy(bucket))
+                by_device = self.world.all_gather(_payload(bucket))
+            if self.world.is_leader:
+                payloads = [
+                    [by_device[device] for device in member.devices or ()]
+                    if self.on_gpu
+                    else [_payload(bucket)] * member.tensor_size
+                    for member in self.members
+                ]
+                self._ask("load_tensors", payloads, self._version_if_last(bucket, version))
+            self.world.barrier()  # the memory must stay as it is until the servers have read it
+
+    def _own_copy(self, bucket: Bucket) -> torch.Tensor:
+        flat = bucket.flat.clone() if self.world.is_leader else bucket.flat.new_empty(bucket.size)
+        dist.broadcast(flat, 0)
+        torch.cuda.synchronize()
+        return flat
+
+    def _send_folder(self, version: int) -> None:
+        folder = Path(self.config.run.dir).resolve() / "sync"
+        self.engine.export(folder)
+        self.world.on_leader(lambda: self._ask("load_folder", str(folder), version))
+
+
+def _payload(bucket: Bucket) -> str:
+    """A CUDA IPC handle, or on CPU the values themselves."""
+    rows, start = [], 0
+    for name, tensor in bucket.tensors().items():
+        place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
+        rows.append(SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, **place))
+        start += tensor.nbytes
+    flat = bucket.flat.view(torch.uint8)
+    content = {"flattened_tensor": flat if flat.is_cuda else flat.clone(), "metadata": rows}
+    return base64.b64encode(ForkingPickler.dumps(content) if flat.is_cuda else pickle.dumps(content)).decode()
+
+
+class BroadcastGroup:
+    """Rank 0 and every rank of every server, apart from the trainer's own process groups."""
+
+    def __init__(self, config: Config, device: torch.device, members: list[Member], worker: Worker) -> None:
+        self.members, self.device = members, device
+        # Shorter than the servers' own timeout, so that giving up here frees the healthy ones in time.
+        self.seconds = config.sync.timeout_seconds / 2
+        address, name = config.sync.address or _own_address(config.rollout.servers), f"weights-{secrets.token_hex(4)}"
+        size, timeout = 1 + sum(member.tensor_size for member in members), timedelta(seconds=self.seconds)
+        listener = socket.create_server((address, 0))  # TCPStore alone would listen on every interface
+        port, on_gpu = listener.getsockname()[1], device.type == "cuda"
+        store: dist.Store = dist.TCPStore(
+            address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        for prefix in (name, f"{name}/", f"{device.type}/"):  # as torch stacks them on the servers' side
+            store = dist.PrefixStore(prefix, store)
+        self.backend: Any = None
+
+        def create() -> None:
+            options: Any = dist.ProcessGroupNCCL.Options() if on_gpu else dist.ProcessGroupGloo._Options()
+            options._timeout = 4 * timeout if on_gpu else timeout  # NCCL's own timeout would end the process
+            if not on_gpu:
+                options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+            self.backend = (dist.ProcessGroupNCCL if on_gpu else dist.ProcessGroupGloo)(store, 0, size, options)
+
+        self._alongside(create, worker.call("weights", "join_group", address, port, name, "nccl" if on_gpu else "gloo"))
+
+    def broadcast(self, flat: torch.Tensor, receivers: futures.Future[Any]) -> None:
+        self._alongside(lambda: self.backend.broadcast(flat.view(torch.uint8), 0).wait(), receivers)
+
+    def close(self) -> None:
+        self.backend.abort()
+        self.backend = None
+
+    def _alongside(self, own_part: Callable[[], Any], receivers: futures.Future[Any]) -> None:
+        def run() -> None:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            own_part()
+
+        done, waiting = futures.wait([in_thread(run), receivers], self.seconds, futures.FIRST_EXCEPTION)
+        for future in done:
+            if error := future.exception():
+                raise SyncInterrupted(str(error))
+        if waiting:
+            raise SyncInterrupted("a server stalled for half of sync.timeout_seconds; can it reach sync.address?")
+
+
+def _own_address(servers: list[str]) -> str:
+    if not servers:
+        return LOOPBACK
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:  # picks a route and sends nothing
+        probe.connect((urlsplit(servers[0]).hostname, 9))
+        return probe.getsockname()[0]

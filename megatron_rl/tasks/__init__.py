@@ -1,0 +1,1 @@
+"""Prompt files, rewards and environments."""

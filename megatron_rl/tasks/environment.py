@@ -1,0 +1,41 @@
+"""The interface between a task and the rollout loop."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+type Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One row of a prompt file."""
+
+    prompt: str | Messages
+    answer: Any = None  # numbers become text, so that every file format gives the same
+    row: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Response:
+    text: str  # without special tokens
+    tokens: list[int] = field(default_factory=list)
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reward: float | None  # None leaves the episode out of training without counting as a failure
+    feedback: str = ""  # the next user message
+    done: bool = True
+    metrics: dict[str, float] = field(default_factory=dict)  # a later turn's value replaces an earlier one's
+    keep_probability: float = 1.0  # the chance that this turn is trained
+
+
+class Environment(Protocol):
+    """Made anew for each episode, as `cls(problem, **environment.args)`."""
+
+    async def start(self) -> str | Messages:
+        """The first prompt."""
+
+    async def step(self, response: Response) -> Outcome:
+        """Judges one response."""

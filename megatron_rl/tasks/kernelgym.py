@@ -1,0 +1,156 @@
+"""Dr. Kernel's task: write a faster GPU kernel, judged by a KernelGYM server. Generated code is never run here."""
+
+import asyncio
+import functools
+import json
+import re
+import uuid
+from typing import Annotated, Any
+
+import aiohttp
+from pydantic import Field
+
+from megatron_rl.config.schema import Count, Natural, NonNegative, Positive, Section, Share, Text
+from megatron_rl.errors import RunError
+from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response
+from megatron_rl.trajectory import is_number
+
+FAST_AT = (1, 1.2, 1.5, 2, 3)
+CODE_CHARACTERS = range(10, 100_001)
+RETRIED_STATUSES = (429, 500, 502, 503, 504)
+FEEDBACK_ERROR_CHARACTERS = 2000
+
+
+class KernelGymSettings(Section):
+    url: Annotated[str, Field(pattern=r"^https?://.")]
+    entry_point: Text = "Model"
+    backend: Text = "triton"
+    correct_trials: Annotated[int, Field(ge=1, le=20)] = 5
+    perf_trials: Annotated[int, Field(ge=1, le=1000)] = 100
+    kernel_timeout_seconds: Annotated[int, Field(ge=10, le=3600)] = 300
+    deadline_seconds: Positive = 1800.0
+    max_concurrent_requests: Count = 32
+    retries: Natural = 5
+    retry_seconds: Positive = 1.0
+    max_speedup: Positive = 3.0
+    coverage_weight: NonNegative = 0.5
+    profiling_rejection: bool = True
+    rejection_threshold: Share = 0.3
+    rejection_width: Positive = 0.1
+
+
+class KernelGym:
+    """The row's answer is the reference module."""
+
+    settings_schema = KernelGymSettings
+
+    def __init__(self, problem: Problem, **settings: Any) -> None:
+        self.problem, self.settings = problem, KernelGymSettings(**settings)
+        self.speedups: list[float] = []  # by turn; 0 for a kernel that is not correct
+
+    async def start(self) -> str | Messages:
+        if not isinstance(self.problem.answer, str) or len(self.problem.answer) not in CODE_CHARACTERS:
+            raise RunError("the row's answer must be the reference module, of 10 to 100,000 characters")
+        return self.problem.prompt
+
+    async def step(self, response: Response) -> Outcome:
+        code = extract_code(response.text)
+        if code is None or len(code) not in CODE_CHARACTERS:
+            reason = "no Python code block of 10 to 100,000 characters defines ModelNew"
+            return self._outcome({"status": "failed", "error_message": reason})
+        return self._outcome(await evaluate(self.settings, self.problem.answer, code))
+
+    def _outcome(self, result: dict[str, Any]) -> Outcome:
+        settings, decoy = self.settings, bool(result.get("decoy_kernel"))
+        correct = result["status"] == "completed" and result.get("correctness") is True and not decoy
+        speedup = max(result["speedup"], 0) if correct and is_number(result.get("speedup")) else 0.0
+        share = coverage(result) if correct else 0.0
+        reward, keep = 0.0, 1.0
+        if correct:
+            reward = 0.5 + 0.5 * min(speedup, settings.max_speedup) + settings.coverage_weight * share
+        if correct and settings.profiling_rejection:
+            keep = min(max((share - settings.rejection_threshold) / settings.rejection_width, 0.0), 1.0)
+        self.speedups.append(speedup)
+        metrics = {"correct": float(correct), "decoy": float(decoy)} | ({"coverage": share} if correct else {})
+        turn, best = len(self.speedups), max(self.speedups)
+        for p in FAST_AT:
+            views = {f"turn_{turn}": speedup, "last": speedup, f"best_by_turn_{turn}": best, "best": best}
+            metrics |= {f"fast@{p}/{view}": float(value >= p) for view, value in views.items()}
+        return Outcome(reward, _feedback(result, correct, speedup, share), False, metrics, keep)
+
+
+def extract_code(text: str) -> str | None:
+    """The last code block that defines ModelNew, leaving out any reasoning."""
+    blocks = re.findall(r"^[ \t]*```[\w+-]*[ \t]*\r?\n(.*?)^[ \t]*```", text.rpartition("</think>")[2], re.DOTALL | re.M)
+    return next((block for block in reversed(blocks) if re.search(r"\bclass\s+ModelNew\b", block)), None)
+
+
+def coverage(result: dict[str, Any]) -> float:
+    """The generated kernels' share of GPU time."""
+    for source in (result.get("metadata"), result):
+        if isinstance(source, dict):
+            custom = source.get("custom_kernel_cuda_time_in_profiling_us")
+            total = source.get("total_kernel_run_time_in_profiling_us")
+            if custom is not None and total is not None and is_number(custom) and is_number(total) and total > 0:
+                return min(max(custom / total, 0.0), 1.0)
+    return 0.0
+
+
+def _feedback(result: dict[str, Any], correct: bool, speedup: float, share: float) -> str:
+    report = {key: result.get(key) for key in ("status", "compiled", "correctness", "decoy_kernel")}
+    if correct:
+        report |= {"speedup": round(speedup, 3), "share_of_gpu_time_in_your_kernels": round(share, 3)}
+    if result.get("error_message"):
+        report["error"] = str(result["error_message"])[-FEEDBACK_ERROR_CHARACTERS:]
+    return (
+        f"The evaluator reported:\n{json.dumps(report, indent=1, ensure_ascii=False)}\n"
+        f"{'Make it faster' if correct else 'Correct it'}, and answer with one Python block that defines ModelNew."
+    )
+
+
+@functools.cache
+def _slots(loop: asyncio.AbstractEventLoop, url: str, limit: int) -> asyncio.Semaphore:
+    return asyncio.Semaphore(limit)
+
+
+async def evaluate(settings: KernelGymSettings, reference: str, code: str) -> dict[str, Any]:
+    """The evaluator's verdict on the kernel. An outage raises: it says nothing about the kernel."""
+    request = {
+        "task_id": uuid.uuid4().hex,  # a known id returns the stored result, so retries keep it
+        "reference_code": reference,
+        "kernel_code": code,
+        "entry_point": settings.entry_point,
+        "backend": settings.backend,
+        "num_correct_trials": settings.correct_trials,
+        "num_perf_trials": settings.perf_trials,
+        "timeout": settings.kernel_timeout_seconds,
+        "enable_profiling": True,
+        "enable_triton_detection": settings.backend == "triton",
+    }
+    async with _slots(asyncio.get_running_loop(), settings.url, settings.max_concurrent_requests):
+        try:
+            async with asyncio.timeout(settings.deadline_seconds):
+                return await _post_until_settled(settings, request)
+        except TimeoutError:
+            raise RunError(f"the evaluator gave no verdict in deadline_seconds ({settings.deadline_seconds:g})") from None
+
+
+async def _post_until_settled(settings: KernelGymSettings, request: dict[str, Any]) -> dict[str, Any]:
+    failures = 0
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=30)) as session:
+        while True:
+            try:
+                async with session.post(f"{settings.url.rstrip('/')}/evaluate", json=request) as reply:
+                    if reply.status not in (200, *RETRIED_STATUSES):
+                        raise RunError(f"the evaluator refused the request: {reply.status} {(await reply.text())[:300]}")
+                    result = await reply.json() if reply.status == 200 else None
+                    status = result.get("status") if isinstance(result, dict) else None
+                    problem = None if status in ("pending", "processing") else f"HTTP {reply.status}, status {status}"
+                    if isinstance(result, dict) and status in ("completed", "failed", "timeout"):
+                        return result
+            except (aiohttp.ClientError, ValueError) as error:
+                problem = type(error).__name__
+            failures += problem is not None
+            if failures > settings.retries:
+                raise RunError(f"the evaluator is unavailable after {failures} tries ({problem})")
+            await asyncio.sleep(min(settings.retry_seconds * 2 ** max(failures - 1, 0), 60))

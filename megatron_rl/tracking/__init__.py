@@ -1,0 +1,1 @@
+"""Metrics, warnings, comparisons and reports."""

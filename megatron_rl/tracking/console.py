@@ -1,0 +1,58 @@
+"""What the terminal shows: a progress bar, or plain lines when the output is a file."""
+
+import logging
+import sys
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from megatron_rl.errors import printable
+
+COLUMNS = {
+    "reward/mean": "reward {:.3f}",
+    "train/loss": "loss {:.4f}",
+    "train/grad_norm": "grad {:.3g}",
+    "train/entropy": "entropy {:.3f}",
+    "rollout/logprob_gap": "gap {:.1e}",
+    "eval/reward": "eval {:.3f}",
+    "time/step": "{:.1f} s",
+}
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since a live progress bar redirects sys.stdout.
+        print("warning: " * (record.levelno >= logging.WARNING) + printable(record.getMessage()), flush=True)
+
+
+def show_log() -> None:
+    logger = logging.getLogger("megatron_rl")
+    logger.handlers, logger.propagate = [_Lines()], False
+    logger.setLevel(logging.INFO)
+
+
+class StepDisplay:
+    def __init__(self, steps: int, done: int) -> None:
+        self.steps, self.seconds = steps, 0.0
+        self.bar = None
+        if sys.stdout.isatty():
+            self.bar = Progress(BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+            self.task = self.bar.add_task("", total=steps, completed=done)
+
+    def show(self, step: int, metrics: dict[str, Any]) -> None:
+        parts = {name: text.format(metrics[name]) for name, text in COLUMNS.items() if name in metrics}
+        if "time/step" in metrics:
+            self.seconds = 0.7 * (self.seconds or metrics["time/step"]) + 0.3 * metrics["time/step"]
+            parts["left"] = f"{timedelta(seconds=round(self.seconds * (self.steps - step)))} left"
+        if self.bar:
+            brief = [parts[name] for name in ("reward/mean", "train/loss", "left") if name in parts]
+            self.bar.update(self.task, completed=step, description="  ".join(brief))
+            self.bar.start()
+            self.bar.console.show_cursor()  # a failure ends the process without tidying up
+        if not self.bar or "eval/reward" in metrics:
+            print(f"step {step}/{self.steps}  " + "  ".join(parts.values()), flush=True)
+
+    def close(self) -> None:
+        if self.bar:
+            self.bar.stop()

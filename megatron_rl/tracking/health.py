@@ -1,0 +1,101 @@
+"""Warnings for runs that are going wrong. Each is a function of the metrics so far."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean, median
+from typing import Any
+
+from megatron_rl.config.schema import Config
+
+WINDOW = 5
+
+type History = list[dict[str, Any]]
+
+
+def _series(history: History, name: str) -> list[float]:
+    return [row[name] for row in history if row.get(name) is not None and math.isfinite(row[name])]
+
+
+def _early_and_recent(history: History, name: str) -> tuple[float, float] | None:
+    values = _series(history, name)
+    return (fmean(values[:WINDOW]), fmean(values[-WINDOW:])) if len(values) >= 2 * WINDOW else None
+
+
+def _mostly(history: History, name: str, steps: int = WINDOW, share: float = 0.5) -> float | None:
+    values = _series(history[-steps:], name)
+    return fmean(values) if len(values) == steps and fmean(values) > share else None
+
+
+def entropy_collapse(history: History, config: Config) -> str | None:
+    if (pair := _early_and_recent(history, "train/entropy")) and pair[1] < 0.4 * pair[0]:
+        return (
+            f"entropy fell from {pair[0]:.3g} in the first {WINDOW} steps to {pair[1]:.3g} in the last {WINDOW}. Try a "
+            "higher clip_high_threshold, algorithm.entropy_coef, algorithm.kl_penalty_coef or a lower optimizer.lr"
+        )
+    return None
+
+
+def logprob_gap(history: History, config: Config) -> str | None:
+    floor = config.logprob_gap_limit / 10  # rounding noise may triple and mean nothing
+    if (pair := _early_and_recent(history, "rollout/logprob_gap")) and pair[1] > max(3 * pair[0], floor):
+        return (
+            f"the trainer/sampler logprob gap grew from {pair[0]:.3g} to {pair[1]:.3g}. Try "
+            "algorithm.correction.max_weight, train.logits_dtype: float32 or a lower rollout.max_staleness"
+        )
+    return None
+
+
+def gradient_spike(history: History, config: Config) -> str | None:
+    usual = [norm for norm in _series(history[-51:-1], "train/grad_norm") if norm > 0]
+    latest = history[-1].get("train/grad_norm") or 0
+    if len(usual) >= WINDOW and latest > 10 * median(usual):
+        return (
+            f"the gradient norm is {latest:.3g}, against a recent median of {median(usual):.3g}. Try a lower "
+            "optimizer.lr or optimizer.clip_grad, dual_clip, or algorithm.correction.veto_below"
+        )
+    return None
+
+
+def tied_groups(history: History, config: Config) -> str | None:
+    share = _mostly(history, "rollout/tied_group_fraction", share=0.75)
+    if share and config.algorithm.loss_fn != "cross_entropy":
+        return (
+            f"{share:.0%} of the last {WINDOW} steps' groups tied and gave no gradient. The prompts are too easy or "
+            "too hard; try rollout.drop_tied_groups or a higher rollout.samples_per_prompt"
+        )
+    return None
+
+
+def truncated(history: History, config: Config) -> str | None:
+    if share := _mostly(history, "rollout/truncated_fraction"):
+        return (
+            f"{share:.0%} of the last {WINDOW} steps' responses were cut off. Try a higher rollout.max_new_tokens, "
+            "rollout.stop_tokens, or rollout.truncated: penalize"
+        )
+    return None
+
+
+def rejected(history: History, config: Config) -> str | None:
+    if share := _mostly(history, "train/rejected_fraction", steps=1):
+        correction, gap = config.algorithm.correction, history[-1].get("rollout/logprob_gap") or math.nan
+        return (
+            f"{share:.0%} of the tokens were rejected: the logprob gap is {gap:.3g}, with bounds {correction.reject_low} "
+            f"to {correction.reject_high} and veto_below {correction.veto_below}. Widen algorithm.correction's "
+            "reject_low and reject_high, or narrow the gap with train.logits_dtype: float32"
+        )
+    return None
+
+
+CHECKS: list[Callable[[History, Config], str | None]] = [
+    entropy_collapse,
+    logprob_gap,
+    gradient_spike,
+    tied_groups,
+    truncated,
+    rejected,
+]
+
+
+def new_warnings(history: History, config: Config, fired: set[str]) -> dict[str, str]:
+    messages = {check.__name__: check(history, config) for check in CHECKS if check.__name__ not in fired}
+    return {name: message for name, message in messages.items() if message}

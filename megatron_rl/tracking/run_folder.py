@@ -1,0 +1,118 @@
+"""The run folder: its lock, its identity, and logs that hold each step once."""
+
+import fcntl
+import importlib.metadata
+import json
+import logging
+import math
+import mmap
+import os
+import platform
+import re
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_rl import __version__
+from megatron_rl.config.schema import Config
+from megatron_rl.errors import InputError
+from megatron_rl.tracking.redaction import without_secrets
+from megatron_rl.tracking.runs import CONFIG_FILE, VERSIONS_FILE, differences, read_lines, read_mapping
+
+log = logging.getLogger("megatron_rl")
+STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl", "failures.jsonl", "warnings.jsonl")
+PACKAGES = ("torch", "triton", "megatron-core", "sglang", "transformers", "transformer-engine", "apex", "math-verify")
+
+
+def package_versions() -> dict[str, str]:
+    versions = {"megatron-rl": __version__, "python": platform.python_version()}
+    for package in PACKAGES:
+        for found in importlib.metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    return versions
+
+
+class RunFolder:
+    """Rank 0's alone."""
+
+    def __init__(self, config: Config, model_fingerprint: str) -> None:
+        """Locks the folder and checks that it is this run's. Changes nothing that it holds."""
+        self.path, self.config, self.fingerprint = Path(config.run.dir), config, model_fingerprint
+        self.replayed = Path(config.rollout.replay).resolve() if config.rollout.replay else None
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock = (self.path / "lock").open("a+")
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = (self.path / "lock").read_text().strip()
+            raise InputError(f"run.dir: another job ({holder}) is using {self.path}; stop it or choose another") from None
+        except OSError as error:
+            raise InputError(f"run.dir: cannot create and lock {self.path}: {error.strerror}") from None
+        self.lock.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=self.lock, flush=True)
+        known = read_mapping(self.path / "run.json").get("model")
+        if known not in (None, model_fingerprint):
+            raise InputError(f"run.dir: {self.path} is a run of another model than model.path; choose another run.dir")
+        foreign = [file.name for file in (*self._step_logs(), self.path / "hf") if file.exists()]
+        if known is None and foreign and not (self.path / "checkpoints").exists():
+            raise InputError(f"run.dir: {self.path} holds {foreign[0]} from something else; choose another run.dir")
+
+    def begin(self, resumed_step: int, facts: dict[str, Any]) -> list[dict[str, Any]]:
+        """Rewinds the logs to the checkpoint, and returns the metrics that remain."""
+        if not resumed_step and (self.path / "hf").exists():
+            raise InputError(f"run.dir: {self.path} holds a finished run with no checkpoint; choose another run.dir")
+        resolved = without_secrets(self.config.model_dump(mode="json"))
+        if resumed_step and (earlier := read_mapping(self.path / CONFIG_FILE)):
+            for key, (old, new) in differences(earlier, resolved).items():
+                log.info(f"changed since the last launch: {key}, from {old} to {new}")
+        (self.path / "logs").mkdir(exist_ok=True)
+        self.set_status("running")
+        self._replace(CONFIG_FILE, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        self._replace(VERSIONS_FILE, json.dumps(package_versions() | facts, indent=1) + "\n")
+        for file in self._step_logs():
+            self._rewind(file, resumed_step or -1)
+        return read_lines(self.path / "metrics.jsonl")
+
+    def append(self, name: str, lines: Iterable[str]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint must never be on disk before its step's lines
+
+    def record(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
+        """JSON has no NaN or infinity, so those become null."""
+        finite = [{k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in records]
+        if records:
+            self.append(name, (json.dumps({"step": step} | record, default=str) + "\n" for record in finite))
+
+    def set_status(self, status: str) -> None:
+        self._replace("run.json", json.dumps({"model": self.fingerprint, "status": status}) + "\n")
+
+    def _step_logs(self) -> list[Path]:
+        return [self.path / name for name in STEP_LOGS if (self.path / name).resolve() != self.replayed]
+
+    def _replace(self, name: str, text: str) -> None:
+        (partial := self.path / f".{name}.partial").write_text(text, encoding="utf-8")
+        partial.rename(self.path / name)
+
+    def _rewind(self, file: Path, step: int) -> None:
+        """Moves the lines after `step`, and any torn one, into logs/. Reads from the end: rollout files are large."""
+        if not file.exists() or not file.stat().st_size:
+            return
+        with file.open("r+b") as stream:
+            with mmap.mmap(stream.fileno(), 0) as data:
+                end = data.rfind(b"\n") + 1
+                while end:
+                    start = data.rfind(b"\n", 0, end - 1) + 1
+                    found = re.match(rb'\{"step": (\d+)', data[start : start + 32])
+                    if found and int(found[1]) <= step:
+                        break
+                    end = start
+            if end < file.stat().st_size:
+                stream.seek(end)
+                with (self.path / "logs" / f"superseded-{file.name}").open("ab") as kept:
+                    kept.writelines(stream)
+                stream.truncate(end)

@@ -1,0 +1,96 @@
+"""Sends a step's metrics, samples and warnings everywhere they go. Rank 0's alone."""
+
+import hashlib
+import logging
+import math
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from megatron_rl.errors import excerpt
+from megatron_rl.rollout.source import Batch
+from megatron_rl.tracking import health
+from megatron_rl.tracking.console import StepDisplay
+from megatron_rl.tracking.redaction import without_secrets
+from megatron_rl.tracking.run_folder import RunFolder
+from megatron_rl.tracking.runs import read_lines
+
+log = logging.getLogger("megatron_rl")
+
+
+class Tracker:
+    def __init__(self, folder: RunFolder, resumed_step: int, facts: dict[str, Any]) -> None:
+        self.folder, self.config = folder, folder.config
+        self.history = folder.begin(resumed_step, facts)
+        self.fired = {row["name"] for row in read_lines(folder.path / "warnings.jsonl")}
+        self.display = StepDisplay(self.config.run.steps, resumed_step)
+        self.stop_reason: str | None = None
+        # Events cannot be cut short, so they are written anew from the metrics.
+        for stale in (folder.path / "tensorboard").glob("events.out.tfevents.*.megatron-rl"):
+            stale.unlink()
+        self.tensorboard = SummaryWriter(str(folder.path / "tensorboard"), filename_suffix=".megatron-rl")
+        for row in self.history:
+            self._plot(row)
+        self.wandb = self._start_wandb() if self.config.tracking.wandb_project else None
+
+    def log(self, step: int, metrics: dict[str, float], batch: Batch | None, evaluation: Batch | None) -> None:
+        if batch and self.config.rollout.dump:
+            self.folder.append("rollouts.jsonl", (trajectory.to_line(step) for trajectory in batch.trajectories))
+        if evaluation:
+            metrics = metrics | evaluation.evaluation_metrics()
+        self.folder.record("failures.jsonl", step, [f for part in (batch, evaluation) if part for f in part.failures])
+        self.folder.record("metrics.jsonl", step, [metrics])
+        self.history.append({"step": step} | metrics)
+        self._plot(self.history[-1])
+        self.tensorboard.flush()
+        if self.wandb:
+            self.wandb.log(metrics, step=step)
+        self.display.show(step, metrics)
+        if batch:
+            self._show_samples(step, batch)
+        self._warn(step, metrics)
+
+    def close(self, status: str) -> None:
+        self.display.close()
+        self.tensorboard.close()
+        if self.wandb:
+            self.wandb.finish()
+        self.folder.set_status(status)
+        self.folder.lock.close()
+
+    def _plot(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if name != "step":
+                self.tensorboard.add_scalar(name, math.nan if value is None else value, row["step"])
+
+    def _show_samples(self, step: int, batch: Batch) -> None:
+        every = self.config.tracking.samples_every
+        if every and (step % every == 0 or step in (1, self.config.run.steps)):
+            self.folder.record("samples.jsonl", step, batch.samples)
+            for sample in batch.samples:
+                log.info(f"  reward {sample['reward']:g}: ...{sample['prompt'][-50:]!r} -> {excerpt(sample['response'], 120)}")
+
+    def _warn(self, step: int, metrics: dict[str, float]) -> None:
+        if skipped := metrics.get("train/skipped_updates"):
+            log.warning(f"step {step}: the gradient was not finite, so all ranks skipped {skipped:g} of its updates")
+        for name, message in health.new_warnings(self.history, self.config, self.fired).items():
+            self.fired.add(name)
+            self.folder.record("warnings.jsonl", step, [{"name": name, "message": message}])
+            log.warning(f"{name} at step {step}: {message}")
+            if name in self.config.tracking.stop_on:
+                self.stop_reason = f"tracking.stop_on has {name}"
+
+    def _start_wandb(self) -> Any:
+        import wandb
+
+        identity = f"{self.folder.path.resolve()} {self.folder.fingerprint}"
+        return wandb.init(
+            project=self.config.tracking.wandb_project,
+            name=self.folder.path.resolve().name,
+            id=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            resume="allow",
+            dir=self.folder.path,
+            config=without_secrets(self.config.model_dump(mode="json")),
+            # Its metadata would hold the command line, and any secret on it.
+            settings=wandb.Settings(silent=True, console="off", x_disable_meta=True, x_disable_machine_info=True),
+        )

@@ -1,0 +1,143 @@
+"""Helper processes that serve an object's async methods, and never outlive their parent."""
+
+import asyncio
+import contextlib
+import ctypes
+import itertools
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from concurrent.futures import Future, InvalidStateError
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any
+
+from megatron_rl.errors import InputError, RunError
+
+log = logging.getLogger("megatron_rl")
+_TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "ROLE_", "GROUP_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_PR_SET_PDEATHSIG = 1
+
+
+class WorkerDied(RunError):
+    pass
+
+
+def child_environment() -> dict[str, str]:
+    """Without torchrun's variables, which would make a child take itself for a rank."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("RANK", "WORLD_SIZE") and not name.startswith(_TORCHRUN_VARIABLES)
+    }
+
+
+def tail(file: Path, lines: int = 20) -> str:
+    with file.open("rb") as stream:
+        stream.seek(max(file.stat().st_size - 8192, 0))
+        return "\n".join(stream.read().decode(errors="replace").splitlines()[-lines:])
+
+
+class Worker:
+    """The parent's side. Start it from a thread that lasts: Linux ties the child's life to that thread."""
+
+    def __init__(self, module: str, name: str, output: IO[Any] | None = None) -> None:
+        self.name = name
+        self.connection, theirs = Pipe()
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=child_environment(),
+            start_new_session=True,
+        )
+        theirs.close()
+        self.alive = True
+        self.waiting: dict[int, Future[Any]] = {}
+        self.numbers, self.sending = itertools.count(), threading.Lock()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self.sending:
+            if not self.alive:
+                future.set_exception(self._death())
+                return future
+            self.waiting[number := next(self.numbers)] = future
+            with contextlib.suppress(OSError):  # the reader reports the death
+                self.connection.send((number, method, arguments))
+        return future
+
+    def kill(self) -> None:
+        """Along with any process that it started in its group."""
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        self.alive = False
+
+    def _death(self) -> WorkerDied:
+        return WorkerDied(f"{self.name} ended with exit code {self.process.returncode}")
+
+    def _read(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                number, error, value = self.connection.recv()
+                if number is None:
+                    log.log(*value)
+                else:
+                    _settle(self.waiting.pop(number), error, value)
+        self.kill()
+        with self.sending:
+            self.connection.close()
+            while self.waiting:
+                _settle(self.waiting.popitem()[1], self._death(), None)
+
+
+def _settle(future: Future[Any], error: Exception | None, value: Any) -> None:
+    with contextlib.suppress(InvalidStateError):  # the caller gave up
+        future.set_exception(error) if error else future.set_result(value)
+
+
+def serve(service: object) -> None:
+    """The child's side, as its main program. Calls run concurrently on the main thread's event loop."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # works even while user code holds the GIL
+    connection, sending = Connection(int(sys.argv[1])), threading.Lock()
+    os.set_inheritable(connection.fileno(), False)
+    loop = asyncio.new_event_loop()
+
+    def send(*message: Any) -> None:
+        with sending:
+            connection.send(message)
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            send(None, None, (record.levelno, record.getMessage()))
+
+    async def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            send(number, None, await getattr(service, method)(*arguments))
+        except (InputError, RunError) as error:
+            send(number, error, None)
+        except BaseException:
+            send(number, RunError(traceback.format_exc()), None)
+
+    def read() -> None:
+        try:
+            while True:
+                asyncio.run_coroutine_threadsafe(answer(*connection.recv()), loop)
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+    log.addHandler(Forward())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    threading.Thread(target=read, daemon=True).start()
+    loop.run_forever()

@@ -1,0 +1,114 @@
+"""Runs the unmodified SGLang server on a plain x86 CPU:  python -m megatron_rl_patches.sglang_cpu [SGLang flags]
+
+SGLang spawns its workers, and multiprocessing imports the main module again in each, which is how the
+adaptations reach every process. Never import this into a trainer.
+"""
+
+import importlib.util
+import os
+import pkgutil
+import sys
+import tempfile
+import types
+from typing import Any
+
+import numpy as np
+
+from megatron_rl_patches import require_version
+
+DEFAULT_FLAGS = [  # flags on the command line come later and win
+    "--device=cpu",
+    "--attention-backend=torch_native",
+    "--host=127.0.0.1",
+    "--dtype=float32",
+    "--max-total-tokens=16384",  # otherwise the cache is sized from free memory
+    "--disable-custom-all-reduce",
+    "--sleep-on-idle",  # otherwise the idle scheduler spins on a core
+]
+MODEL_MODULES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+
+
+def set_environment() -> None:
+    spec = importlib.util.find_spec("sglang")
+    assert spec and spec.submodule_search_locations
+    shipped = pkgutil.iter_modules([os.path.join(spec.submodule_search_locations[0], "srt", "models")])
+    os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_NCCL_SO_PATH=os.devnull, CUDA_VISIBLE_DEVICES="")
+    defaults = {
+        "SGLANG_HOST_IP": "127.0.0.1",  # skips address discovery through a public address
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TORCHDYNAMO_DISABLE": "1",  # no C++ compile in mid-request
+        "OMP_NUM_THREADS": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * 8),  # allows more tensor ranks than NUMA nodes
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(m.name for m in shipped if m.name not in MODEL_MODULES),
+    }
+    os.environ.update(defaults | dict(os.environ))
+    sys.modules["megatron"] = None  # type: ignore[assignment]  # a debug helper would import it, slowly
+
+
+def stub_kernel_package() -> None:
+    def lookup(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def unavailable(*args: Any, **kwargs: Any) -> None:
+            raise NotImplementedError(f"sgl_kernel.{name} has no build for this CPU")
+
+        return unavailable
+
+    # Not a package on purpose: SGLang has fallbacks for when a submodule fails to import.
+    stub = types.ModuleType("sgl_kernel")
+    vars(stub).update(__spec__=importlib.util.spec_from_loader("sgl_kernel", loader=None), __getattr__=lookup)
+    sys.modules["sgl_kernel"] = stub
+
+
+def register_seed_hash() -> None:
+    import torch
+
+    def rotate(x: np.ndarray, bits: int) -> np.ndarray:
+        return (x << bits) | (x >> (32 - bits))
+
+    def murmur3(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        """MurmurHash3 x86_32 of the 16 bytes (seed, position, column)."""
+        seed = seeds.numpy().astype(np.uint64)[:, None]
+        h: np.ndarray = np.zeros((1, 1), np.uint32)
+        for word in (seed, seed >> 32, positions.numpy()[:, None], columns.numpy()[None]):
+            h = h ^ (rotate(word.astype(np.uint32) * 0xCC9E2D51, 15) * 0x1B873593)
+            h = rotate(h, 13) * 5 + 0xE6546B64
+        h ^= 16
+        h = (h ^ (h >> 16)) * 0x85EBCA6B
+        h = (h ^ (h >> 13)) * 0xC2B2AE35
+        return torch.from_numpy(h ^ (h >> 16))
+
+    name = "sgl_kernel::murmur_hash32_cpu"
+    torch.library.define(name, "(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
+    torch.library.impl(name, "cpu", murmur3)
+
+
+def skip_cuda_synchronize() -> None:
+    import torch
+
+    torch.cuda.synchronize = torch.cpu.synchronize
+
+
+def main() -> None:
+    from sglang.launch_server import run_server
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils import kill_process_tree
+
+    with tempfile.TemporaryDirectory(prefix="sglang-cpu-") as folder:
+        # Rendezvous through a file, since torch's TCP store listens on every interface.
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
+        try:
+            run_server(prepare_server_args(DEFAULT_FLAGS + sys.argv[1:]))
+        finally:
+            kill_process_tree(os.getpid(), include_parent=False)
+
+
+if __name__ in ("__main__", "__mp_main__"):
+    require_version("sglang")
+    set_environment()
+    stub_kernel_package()
+    register_seed_hash()
+    skip_cuda_synchronize()
+if __name__ == "__main__":
+    main()
