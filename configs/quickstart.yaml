@@ -1,13 +1,18 @@
-# Teaches a 135M model to answer sums, on CPU:
+# Teaches a 135M model to answer sums briefly, on CPU:
 #   launch/run torchrun --nproc-per-node 2 launch/train.py configs/quickstart.yaml
-run: {dir: runs/quickstart, steps: 12, seed: 0, device: cpu}
+run: {dir: runs/quickstart, steps: 10, seed: 0, device: cpu}
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, dtype: float32}
 data:
   train: examples/arithmetic/train.jsonl
   eval: examples/arithmetic/eval.jsonl
   system_prompt: You are a helpful assistant.
 reward: {fn: math, workers: 1}
-rollout: {prompts_per_step: 6, samples_per_prompt: 8, max_new_tokens: 12, temperature: 1.0}
-eval: {every: 6, temperature: 1.0, samples_per_prompt: 2}
+rollout:
+  prompts_per_step: 6
+  samples_per_prompt: 8
+  max_new_tokens: 12
+  truncated: penalize
+  truncation_penalty: 0.5
+eval: {every: 5, temperature: 1.0, samples_per_prompt: 2}
 algorithm: {advantage: grpo, loss_fn: ppo}
 optimizer: {lr: 2e-5}

@@ -76,7 +76,9 @@ class Job:
             log.info(f"step {step}: sharing prefixes would save under 5% of the tokens, so sequences are packed flat")
         return metrics | {"perf/tokens_per_second": metrics["rollout/tokens"] / seconds}
 
-    def log(self, step: int, metrics: dict[str, float], batch: Batch | None = None, evaluation: Batch | None = None) -> None:
+    def log(
+        self, step: int, metrics: dict[str, float], batch: Batch | None = None, evaluation: Batch | None = None
+    ) -> None:
         self.checkpoints.raise_failure()
         if self.tracker:
             self.tracker.log(step, metrics, batch, evaluation)

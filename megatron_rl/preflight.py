@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_rl.config.layout import describe_layout
+from megatron_rl.config.layout import describe_layout, fewest_ranks
 from megatron_rl.config.load import Inspection, inspect_config
+from megatron_rl.config.memory import CARD_GIB, stage_memory
 from megatron_rl.config.schema import Config
 from megatron_rl.policy.checkpoint_folder import complete_checkpoints, step_of
 from megatron_rl.policy.hf_folder import WeightFiles
@@ -30,12 +31,17 @@ class Preflight:
 
 
 def preflight(
-    path: Path, overrides: Sequence[str], ranks: int | None, read_data: bool = True, hub_optional: bool = False
+    path: Path,
+    overrides: Sequence[str],
+    ranks: int | None,
+    read_data: bool = True,
+    hub_optional: bool = False,
+    card: str | None = None,
 ) -> Preflight:
     """Raises one InputError with every problem."""
     result = Preflight(inspect_config(path, overrides, ranks, hub_optional))
     inspection, config, model = result.inspection, result.config, result.inspection.architecture
-    ranks = ranks or config.parallel.ranks_per_replica
+    ranks = ranks or fewest_ranks(config.parallel)
     if model:
         shape = f"{model.layers} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size:,}"
         result.facts.append(("model", f"{config.model.path} ({model.family}, {shape}) in {config.model.dtype}"))
@@ -45,6 +51,14 @@ def preflight(
     inspection.raise_problems()
     if config.rollout.replay is None:
         result.facts.insert(2, ("batch", _batch_arithmetic(config, ranks // config.parallel.ranks_per_replica)))
+    if model and card and config.run.device != "cpu":
+        stages = stage_memory(config, model, ranks)
+        result.facts.insert(2, ("rank memory", "\n".join(f"stage {i}: {stage}" for i, stage in enumerate(stages))))
+        if (most := max(stage.total_gib for stage in stages)) > CARD_GIB[card]:
+            inspection.cautions.append(
+                f"this layout will not fit: about {most:.0f} GiB on a rank, and an {card} has {CARD_GIB[card]:.0f}. Use "
+                "more ranks or more parallelism, train.recompute, or a lower train.max_tokens_per_microbatch"
+            )
     return result
 
 
@@ -67,7 +81,9 @@ def _inspect_files(result: Preflight) -> None:
             if inspection.sound("run.steps algorithm.minibatches"):
                 file.require(range(done + 1, config.run.steps + 1), config.algorithm.minibatches)
             lines, updates = sum(map(len, file.offsets.values())), config.algorithm.minibatches
-            result.facts.append(("batch", f"{lines:,} replayed trajectories in {len(file.offsets)} steps; updates a step: {updates}"))
+            result.facts.append(
+                ("batch", f"{lines:,} replayed trajectories in {len(file.offsets)} steps; updates a step: {updates}")
+            )
 
 
 def _batch_arithmetic(config: Config, replicas: int) -> str:

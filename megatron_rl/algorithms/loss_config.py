@@ -71,9 +71,12 @@ def loss_problems(spec: LossSpec, given: dict[str, Any]) -> Iterator[tuple[str, 
     name = spec if isinstance(spec, str) else getattr(spec, "__name__", "the loss")
     inputs, defaults = _parameters(function)
     if set(inputs) - set(LOSS_INPUTS) or not {"logprobs", "entropy"} & set(inputs):
-        yield "loss_fn", (
-            f"{name} takes ({', '.join(inputs)}); a loss takes logprobs and any of {', '.join(LOSS_INPUTS[1:])}, "
-            "with its settings after a `*`"
+        yield (
+            "loss_fn",
+            (
+                f"{name} takes ({', '.join(inputs)}); a loss takes logprobs and any of {', '.join(LOSS_INPUTS[1:])}, "
+                "with its settings after a `*`"
+            ),
         )
     allowed = _allowed_keys(function)
     for key, value in given.items():

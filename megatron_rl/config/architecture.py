@@ -73,11 +73,12 @@ def model_folder(path: str, patterns: tuple[str, ...] = ("config.json",)) -> Pat
         return Path(path).resolve()
     if path.startswith(("/", ".", "~")) or path.count("/") > 1 or Path(path).exists():
         raise InputError(f"{path} is not a folder; give a Hugging Face model folder or a hub name")
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
+    disable_progress_bars()
     try:
-        return Path(huggingface_hub.snapshot_download(path, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        return Path(snapshot_download(path, allow_patterns=list(patterns), ignore_patterns="*/*"))
     except Exception as error:
         raise HubUnavailable(
             f"{path} is not a folder, and the hub did not give it ({type(error).__name__}); "

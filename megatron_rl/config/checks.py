@@ -38,7 +38,10 @@ def conflicts(config: Config, architecture: Architecture | None, ranks: int | No
     if config.rollout.replay is None:
         yield from _task_conflicts(config, architecture)
         yield from _server_conflicts(config, architecture)
-    elif config.rollout.dump and Path(config.rollout.replay).resolve() == Path(config.run.dir, "rollouts.jsonl").resolve():
+    elif (
+        config.rollout.dump
+        and Path(config.rollout.replay).resolve() == Path(config.run.dir, "rollouts.jsonl").resolve()
+    ):
         yield Finding("rollout.dump run.dir", "would overwrite the file being replayed; choose another run.dir")
 
 

@@ -1,5 +1,7 @@
 """How a model and its servers are laid over ranks and GPUs."""
 
+import math
+
 from megatron_rl.config.architecture import Architecture
 from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.errors import InputError
@@ -23,6 +25,10 @@ def expert_tensor_size(parallel: ParallelConfig) -> int:
 
 def uses_sequence_parallel(parallel: ParallelConfig, architecture: Architecture) -> bool:
     return parallel.tensor > 1 and (parallel.sequence or architecture.experts > 0)
+
+
+def fewest_ranks(parallel: ParallelConfig) -> int:
+    return math.lcm(parallel.ranks_per_replica, parallel.pipeline * parallel.expert)
 
 
 def context_tokens(config: Config, architecture: Architecture) -> int:

@@ -10,9 +10,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from megatron_rl.algorithms.loss_config import RETIRED_KEYS
-from megatron_rl.config.architecture import Architecture, HubUnavailable, model_folder, read_architecture
+from megatron_rl.config.architecture import (
+    Architecture,
+    HubUnavailable,
+    model_folder,
+    parse_architecture,
+    read_architecture,
+)
 from megatron_rl.config.checks import Finding, cautions, conflicts
 from megatron_rl.config.document import Document, read_document
+from megatron_rl.config.published import PUBLISHED_CONFIGS
 from megatron_rl.config.schema import Config, Section
 from megatron_rl.errors import InputError, excerpt, suggestion
 
@@ -27,6 +34,7 @@ class Inspection:
     refused: set[str]
     problems: list[str]
     cautions: list[str] = field(default_factory=list)
+    has_model_files: bool = True
 
     def sound(self, keys: str) -> bool:
         """Whether none of these keys, nor a section around or a key inside them, was refused."""
@@ -65,13 +73,15 @@ def inspect_config(path: Path, overrides: Sequence[str], ranks: int | None, hub_
     for finding in findings:
         inspection.report(*finding)
     if inspection.sound("model.path"):
+        name = inspection.config.model.path
         with inspection.checking("model.path"):
             try:
-                inspection.architecture = read_architecture(model_folder(inspection.config.model.path))
-            except HubUnavailable as error:
-                if not hub_optional:
+                inspection.architecture = read_architecture(model_folder(name))
+            except HubUnavailable:
+                if not hub_optional or name not in PUBLISHED_CONFIGS:
                     raise
-                inspection.cautions.append(f"not checked against the model: {error}")
+                inspection.architecture, inspection.has_model_files = parse_architecture(PUBLISHED_CONFIGS[name]), False
+                inspection.cautions.append(f"the hub did not give {name}: its known shape was checked, but no prompt")
     inspection.cautions += cautions(inspection.config)
     for keys, message in conflicts(inspection.config, inspection.architecture, ranks):
         if inspection.sound(keys):

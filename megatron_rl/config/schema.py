@@ -206,6 +206,9 @@ class SyncConfig(Section):
     address: Text | None = None
     """Where servers reach rank 0. By default, its address on the route to them."""
 
+    def bucket_bytes(self, on_gpu: bool) -> float:
+        return (self.bucket_mib or (512 if on_gpu else 16)) * 2**20
+
 
 class CorrectionConfig(Section):
     max_weight: Positive | None = None

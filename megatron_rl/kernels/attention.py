@@ -71,7 +71,9 @@ def _plain_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     if query.is_cuda:  # the memory-efficient kernel, the only fused one for float32, has no grouped heads
         key, value = _repeat_heads(query, key), _repeat_heads(query, value)
     outputs = []
-    pieces = zip(query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths))
+    pieces = zip(
+        query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
+    )
     for q, k, v in pieces:
         length, prefix, mask = len(q), len(k) - len(q), None
         if prefix > length:
@@ -111,7 +113,9 @@ def check_attention(device: torch.device, dtype: torch.dtype, head_size: int, ga
         key_lengths = [200, 140 if index is None else 290]
         segments = Segments([200, 140], key_lengths, None if index is None else index.to(where), where)
         out = segment_attention(leaves[0], leaves[1], leaves[2], segments)
-        return torch.cat([x.detach().float().cpu().flatten() for x in (out, *torch.autograd.grad(out, leaves, upstream))])
+        return torch.cat(
+            [x.detach().float().cpu().flatten() for x in (out, *torch.autograd.grad(out, leaves, upstream))]
+        )
 
     for index in (None, shared) if gathers_keys else (None,):
         expected = run(torch.device("cpu"), torch.float32, index)

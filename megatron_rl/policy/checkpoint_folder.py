@@ -42,7 +42,9 @@ def partial_folder(root: Path, step: int) -> Path:
 
 def complete_checkpoints(root: Path) -> list[Path]:
     """Oldest first."""
-    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and (path / MANIFEST).exists()]
+    found = [
+        path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and (path / MANIFEST).exists()
+    ]
     return sorted(found, key=step_of)
 
 

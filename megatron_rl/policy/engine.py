@@ -36,7 +36,6 @@ from megatron_rl.policy.weights import Bucket, ShardedWeights
 from megatron_rl.world import World
 
 
-
 @dataclass
 class Work:
     """What this replica has computed."""
@@ -95,7 +94,7 @@ class Engine:
     @torch.no_grad()
     def logprobs(self, turns: list[TrainTurn]) -> list[np.ndarray]:
         """Of each turn's response, on every rank of the replica."""
-        microbatches, device = self._microbatches(turns, passes=1), self.world.device
+        microbatches, device = self.microbatches(turns, passes=1), self.world.device
         values = torch.zeros(sum(len(turn.response) for turn in turns), device=device)
         parts = dict(zip(map(id, microbatches), values.split([batch.turn_bounds[-1] for batch in microbatches])))
 
@@ -104,7 +103,7 @@ class Engine:
             return values.new_zeros(())
 
         self.settle_weights()
-        self._run_schedule(microbatches, score, forward_only=True)
+        self.run_schedule(microbatches, score, forward_only=True)
         for group in (parallel_state.get_context_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
             if group.size() > 1:
                 dist.all_reduce(values, group=group)
@@ -125,11 +124,13 @@ class Engine:
                 turn = microbatch.turns[0]
                 starting = inputs.old_logprobs if turn.old_logprobs is not turn.sampler_logprobs else None
                 starting = out.logprobs if turn.minibatch == 0 else starting
-                statistics.add(*objective.statistics(inputs, out.loss, out.logprobs, out.entropy, turn_log_ratio, starting))
+                statistics.add(
+                    *objective.statistics(inputs, out.loss, out.logprobs, out.entropy, turn_log_ratio, starting)
+                )
             return AttachGradient.apply(head.hidden, head.weight, out, self.parallel.overlap_grad_reduce)
 
         with torch.enable_grad():
-            self._run_schedule(self._microbatches(turns, passes=3), score, forward_only=False)
+            self.run_schedule(self.microbatches(turns, passes=3), score, forward_only=False)
         self.has_gradient, self.gather_pending = True, False
 
     def optim_step(self, lr: float) -> float:
@@ -215,7 +216,7 @@ class Engine:
             dtype = getattr(torch, self.model.dtype)
             attention.check_attention(self.world.device, dtype, self.architecture.head_size, gathers_keys)
 
-    def _microbatches(self, turns: list[TrainTurn], passes: int) -> list[Microbatch]:
+    def microbatches(self, turns: list[TrainTurn], passes: int) -> list[Microbatch]:
         parallel = self.parallel
         multiple = parallel.pipeline if parallel.virtual_pipeline > 1 else 1  # the interleaved schedule's rule
         budget = self.train.max_tokens_per_microbatch * parallel.context
@@ -232,7 +233,7 @@ class Engine:
         contents = [bundle.turns for bundle in bundles] + [[]] * (count - len(bundles))
         return [build_microbatch(content, share, padding, parallel.context, context_rank) for content in contents]
 
-    def _run_schedule(
+    def run_schedule(
         self, microbatches: list[Microbatch], score: Callable[[Microbatch, HeadInputs], Tensor], forward_only: bool
     ) -> None:
         def forward_step(iterator: Iterator[Microbatch], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
@@ -262,4 +263,6 @@ class Engine:
         key_index = None if microbatch.key_index is None else on_device(microbatch.key_index, device)
         segments = attention.Segments(microbatch.query_lengths, microbatch.key_lengths, key_index, device)
         positions = on_device(microbatch.positions, device)
-        return AttentionInputs.of(segments, attention.rotary_table(self.frequencies, positions, self.config.params_dtype))
+        return AttentionInputs.of(
+            segments, attention.rotary_table(self.frequencies, positions, self.config.params_dtype)
+        )

@@ -17,7 +17,9 @@ from megatron_rl.policy.hf_folder import EXPORT_BYTES, require_empty, write_fold
 
 def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES) -> Path:
     """`source` is a checkpoint, or a run folder for its newest. Returns the checkpoint that was used."""
-    found = checkpoint_folder.complete_checkpoints(source / "checkpoints") or checkpoint_folder.complete_checkpoints(source)
+    found = checkpoint_folder.complete_checkpoints(source / "checkpoints") or checkpoint_folder.complete_checkpoints(
+        source
+    )
     if not found and not (source / checkpoint_folder.MANIFEST).exists():
         raise InputError(f"{source} holds no complete checkpoint; give a run folder or one of its checkpoints/step-*")
     folder = found[-1] if found else source

@@ -48,7 +48,14 @@ class PackedAttention(torch.nn.Module):
         self.flat = flat_attention(config=config, pg_collection=pg_collection, **kwargs) if flat_attention else None
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: AttentionInputs, **kwargs: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None,
+        *,
+        packed_seq_params: AttentionInputs,
+        **kwargs: Any,
     ) -> Tensor:
         segments, rotary = packed_seq_params.segments, packed_seq_params.rotary
         assert segments is not None and rotary is not None

@@ -14,7 +14,7 @@ from megatron_rl.algorithms.objective import Objective
 from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.policy.packing import deal_to_replicas
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.trajectory import Trajectory
+from megatron_rl.trajectory import Trajectory, Turn
 
 if TYPE_CHECKING:
     from megatron_rl.policy.engine import Engine
@@ -99,8 +99,7 @@ class Updater:
         return total / count
 
 
-def logprob_gap(engine: "Engine", trajectories: list[Trajectory]) -> float:
+def logprob_gap(engine: "Engine", sampled: list[Turn]) -> float:
     """The worst turn's mean absolute trainer-minus-sampler logprob, over a few that every rank has."""
-    sampled = [turn for trajectory in trajectories for turn in trajectory.turns]
     scored = engine.logprobs([TrainTurn(turn.prompt, turn.response) for turn in sampled])
     return engine.world.maximum(max(float(np.abs(own - turn.logprobs).mean()) for own, turn in zip(scored, sampled)))

@@ -69,7 +69,9 @@ class Player:
 
         settings, turns = self.config.environment, episode.trajectory.turns
         environment, prompt = await self._guarded(episode, start)
-        conversation = Conversation(self.chat, checked_prompt(prompt, "the first prompt"), settings.history == "template")
+        conversation = Conversation(
+            self.chat, checked_prompt(prompt, "the first prompt"), settings.history == "template"
+        )
         while (room := self.context_tokens - len(conversation.tokens)) > 0:
             parameters = {
                 "max_new_tokens": min(sampling.max_new_tokens or self.config.rollout.max_new_tokens, room),
@@ -91,14 +93,18 @@ class Player:
             reward = float(outcome.reward) - self.config.rollout.truncation_penalty * (cut == "penalize")
             keep = cut != "mask" and derive_seed(seed, len(turns), "keep") / 2**31 < float(outcome.keep_probability)
             seen = np.array(conversation.tokens, dtype=np.int32)
-            turns.append(Turn(seen, generation.tokens, generation.logprobs, reward, keep, response.truncated, generation.version))
+            turns.append(
+                Turn(seen, generation.tokens, generation.logprobs, reward, keep, response.truncated, generation.version)
+            )
             extras = {str(name): float(value) for name, value in outcome.metrics.items()}
             episode.trajectory.metrics |= {name: value for name, value in extras.items() if is_number(value)}
             if outcome.done or len(turns) == settings.max_turns:
                 return
             conversation.advance(response, outcome.feedback)
         if not turns:
-            raise EpisodeFailed(f"its prompt of {len(conversation.tokens)} tokens fills the {self.context_tokens}-token context")
+            raise EpisodeFailed(
+                f"its prompt of {len(conversation.tokens)} tokens fills the {self.context_tokens}-token context"
+            )
 
     async def _guarded(self, episode: Episode, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         settings, started = self.config.environment, time.monotonic()

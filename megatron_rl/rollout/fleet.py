@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.errors import RunError
 from megatron_rl.rollout.server import POLL_SECONDS, Server, ServerDown
 from megatron_rl.rollout.server_process import ServerLaunch
-from megatron_rl.trajectory import token_ids
+from megatron_rl.trajectory import Turn, token_ids
 
 MAX_ATTEMPTS = 8
 
@@ -39,13 +40,21 @@ class Fleet:
         # The server closes idle connections after 5 s; reusing one at that moment would look like a death.
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
         self.servers = [
-            Server(target if isinstance(target, str) else f"server {i}", target, config, self.session, admin_key, self.update)
+            Server(
+                target if isinstance(target, str) else f"server {i}",
+                target,
+                config,
+                self.session,
+                admin_key,
+                self.update,
+            )
             for i, target in enumerate(targets)
         ]
         self.label = secrets.token_hex(4)  # tells this launch's weight versions from any other's
         self.admission = asyncio.Semaphore(len(targets) * config.server.max_concurrent_requests)
         self.serving = asyncio.Event()
         self.context_tokens = 0
+        self.interrupted: asyncio.Task[Any] | None = None
         self.supervisors = [asyncio.create_task(server.supervise()) for server in self.servers]
 
     def update(self) -> None:
@@ -74,6 +83,21 @@ class Fleet:
                 return False
             await self._pause(work)
         return True
+
+    async def side_work[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
+        """Gives None when `finished` gives False. The next call then goes on waiting for the same work."""
+        work = self.interrupted = self.interrupted or asyncio.create_task(start())
+        if not await self.finished(work):
+            return None
+        self.interrupted = None
+        return work.result()
+
+    async def probe(self) -> list[Turn]:
+        """A few tokens from each server, under its current weights alone."""
+        prompt = np.arange(8, dtype=np.int32) * (self.vocab_size // 9)
+        sampling = {"max_new_tokens": 16, "temperature": self.config.rollout.temperature, "ignore_eos": True}
+        replies = await asyncio.gather(*(self.generate(prompt.tolist(), sampling, Route(s)) for s in self.servers))
+        return [Turn(prompt, reply.tokens, reply.logprobs, 0.0) for reply in replies]
 
     async def generate(self, prompt: list[int], sampling: dict[str, Any], route: Route) -> Generation:
         token_ids(prompt, "the prompt", self.vocab_size)  # one bad id would kill the server

@@ -38,13 +38,15 @@ class LiveRollouts(Source):
             log.info(f"{where} SGLang: {len(targets)} server{'s' * (len(targets) > 1)}; logs are in {logs}")
             with (logs / "rollout.log").open("ab") as output:
                 self.worker = Worker("megatron_rl.rollout.service", f"the rollout process (see {output.name})", output)
-            self.starting = self.worker.call("start", config, folder, targets, task, prompts_taken)
+            self.starting = [self.worker.call("start_servers", config, folder, targets)]
+            if task:
+                self.starting.append(self.worker.call("start_sampling", task, prompts_taken))
         if self.colocated:  # servers size their cache from the memory that is free, so they go first
-            self.world.on_leader(lambda: self.starting.result())
+            self.world.on_leader(lambda: [call.result() for call in self.starting])
             self._release_servers()
 
     def connect(self, engine: "Engine") -> None:
-        self.world.on_leader(lambda: self.starting.result())
+        self.world.on_leader(lambda: [call.result() for call in self.starting])
         self.engine, self.sender = engine, WeightSender(engine, self.config, self.worker, self.colocated)
 
     def collect(self, step: int) -> Batch | None:
@@ -60,8 +62,13 @@ class LiveRollouts(Source):
         self.version, self.servers_asleep = version, False
         if step := self.suspect_step:
             self.suspect_step = 0
-            probes = self.world.broadcast(self._sample("probe"))
-            self._require_same_model(step, logprob_gap(self.engine, probes.trajectories))
+            self._require_same_model(step, self.fresh_gap())
+
+    def fresh_gap(self) -> float:
+        """The worst server's logprob gap on a few tokens sampled now."""
+        probes = self.world.broadcast(self._sample("probe"))
+        self.hand_devices_to_trainer()
+        return logprob_gap(self.engine, probes)
 
     def verify(self, step: int, gap: float, staleness: float) -> None:
         if not staleness:
@@ -87,12 +94,12 @@ class LiveRollouts(Source):
         self.world.on_leader(lambda: self._call("weights", "release_memory"))
         self.servers_asleep = True
 
-    def _sample(self, *arguments: Any) -> Batch | None:
+    def _sample(self, *arguments: Any) -> Any:
         needs_weights = self.servers_asleep
         while True:
             if needs_weights:
                 self.sync(self.version)
-            batch = self.world.on_leader(lambda: self._call("sample", *arguments))
+            batch = self.world.on_leader(lambda: self._call(*arguments))
             if not (needs_weights := not self.world.any(batch is not None)):
                 return batch
 

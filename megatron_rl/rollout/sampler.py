@@ -6,8 +6,6 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from megatron_rl.config.schema import EvalConfig, RolloutConfig
 from megatron_rl.errors import RunError, excerpt
 from megatron_rl.rollout.episode import Episode, Player, derive_seed
@@ -16,11 +14,10 @@ from megatron_rl.rollout.source import Batch
 from megatron_rl.tasks.environment import Environment, Problem
 from megatron_rl.tasks.prompts import PromptSet
 from megatron_rl.tasks.task import Task
-from megatron_rl.trajectory import Trajectory, Turn, is_tied
+from megatron_rl.trajectory import Trajectory, is_tied
 
 log = logging.getLogger("megatron_rl")
 SAMPLES_SHOWN = 3
-PROBE_TOKENS = 16
 
 type Group = list[tuple[Problem, Episode]]
 
@@ -32,7 +29,6 @@ class Sampler:
         self.player, self.config, self.task, self.make = player, player.config, task, make
         self.prompts_taken = prompts_taken
         self.steps: dict[int, tuple[int, asyncio.Task[Batch]]] = {}  # step -> its first prompt and its work
-        self.side_work: asyncio.Task[Batch] | None = None
 
     async def collect(self, step: int) -> Batch | None:
         """None asks for a sync and another call. The servers hold version `step` − 1, which bounds the staleness."""
@@ -48,18 +44,7 @@ class Sampler:
         return batch
 
     async def evaluate(self) -> Batch | None:
-        return await self._on_the_side(self._sample_evaluation)
-
-    async def probe(self) -> Batch | None:
-        """A few tokens from each server, under its current weights alone."""
-        return await self._on_the_side(self._sample_probes)
-
-    async def _on_the_side(self, sample: Callable[[], Any]) -> Batch | None:
-        work = self.side_work = self.side_work or asyncio.create_task(sample())
-        if not await self.player.fleet.finished(work):
-            return None
-        self.side_work = None
-        return work.result()
+        return await self.player.fleet.side_work(self._sample_evaluation)
 
     def _take(self, count: int) -> range:
         self.prompts_taken += count
@@ -69,7 +54,10 @@ class Sampler:
         rollout, prompts, wanted = self.config.rollout, self.task.train, len(positions)
         groups: list[Group] = []
         for rounds_left in reversed(range(rollout.max_sampling_rounds if rollout.drop_tied_groups else 1)):
-            rows = {position: prompts.index_at(position, self.config.run.seed, self.config.data.shuffle) for position in positions}
+            rows = {
+                position: prompts.index_at(position, self.config.run.seed, self.config.data.shuffle)
+                for position in positions
+            }
             groups += await asyncio.gather(*(self._group(prompts, row, f"p{p}", rollout) for p, row in rows.items()))
             useful = [group for group in groups if not is_tied(_finished(group))]
             if len(useful) >= wanted or not rounds_left:
@@ -92,25 +80,24 @@ class Sampler:
         groups = await asyncio.gather(*(self._group(prompts, row, f"eval{row}", settings) for row in rows))
         return self._batch(groups, groups)
 
-    async def _sample_probes(self) -> Batch:
-        chat, fleet = self.player.chat, self.player.fleet
-        prompt = chat.encode_first(chat.render(chat.messages(self.task.train[0].prompt)))[-128:]
-        sampling = {"max_new_tokens": PROBE_TOKENS, "temperature": self.config.rollout.temperature, "ignore_eos": True}
-        replies = await asyncio.gather(*(fleet.generate(prompt, sampling, Route(server)) for server in fleet.servers))
-        turns = [Turn(np.array(prompt, np.int32), reply.tokens, reply.logprobs, 0.0) for reply in replies]
-        return Batch([Trajectory("probe", turns)])
-
     async def _group(self, prompts: PromptSet, row: int, name: str, sampling: RolloutConfig | EvalConfig) -> Group:
         route, problem = Route(), prompts[row]
         seeds = [derive_seed(self.config.run.seed, name, sample) for sample in range(sampling.samples_per_prompt)]
         # Each episode gets a copy of the row, which its environment may change.
-        plays = (self.player.play(lambda: self.make(prompts[row], prompts), name, seed, route, sampling) for seed in seeds)
+        plays = (
+            self.player.play(lambda: self.make(prompts[row], prompts), name, seed, route, sampling) for seed in seeds
+        )
         return [(problem, episode) for episode in await asyncio.gather(*plays)]
 
     def _batch(self, kept: list[Group], sampled: list[Group]) -> Batch:
         episodes = [pair for group in sampled for pair in group]
         failures = [
-            {"group": episode.trajectory.group, "prompt": problem.prompt, "response": episode.response, "error": episode.error}
+            {
+                "group": episode.trajectory.group,
+                "prompt": problem.prompt,
+                "response": episode.response,
+                "error": episode.error,
+            }
             for problem, episode in episodes
             if episode.error is not None
         ]
@@ -136,7 +123,11 @@ class Sampler:
 
     def _as_text(self, trajectory: Trajectory) -> dict[str, Any]:
         last, decode = trajectory.turns[-1], self.player.chat.decode
-        return {"prompt": decode(last.prompt.tolist()), "response": decode(last.response.tolist()), "reward": trajectory.reward}
+        return {
+            "prompt": decode(last.prompt.tolist()),
+            "response": decode(last.response.tolist()),
+            "reward": trajectory.reward,
+        }
 
 
 def _finished(group: Group) -> list[Trajectory]:

@@ -16,42 +16,57 @@ from megatron_rl.rollout.episode import Player
 from megatron_rl.rollout.fleet import Fleet
 from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.rollout.server_process import ADMIN_KEY_VARIABLE, ServerLaunch
+from megatron_rl.rollout.source import Batch
 from megatron_rl.rollout.weight_receiver import WeightReceiver
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.environment import Environment, Problem
 from megatron_rl.tasks.prompts import PromptSet
 from megatron_rl.tasks.reward_pool import RewardEnvironment, RewardPool
 from megatron_rl.tasks.task import Task, environment_class
+from megatron_rl.trajectory import Turn
 from megatron_rl.workers import serve
 
 log = logging.getLogger("megatron_rl")
 
 
 class RolloutService:
-    async def start(
-        self, config: Config, folder: Path, targets: list[str | ServerLaunch], task: Task, prompts_taken: int
-    ) -> None:
+    pool: RewardPool | None = None
+
+    async def start_servers(self, config: Config, folder: Path, targets: list[str | ServerLaunch]) -> None:
         with contextlib.suppress(ValueError):  # every request in flight is a socket
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         # Taken out of the environment, so that no reward or its subprocess sees it.
-        admin_key = os.environ.pop(ADMIN_KEY_VARIABLE, "") or ("" if config.rollout.servers else secrets.token_urlsafe(32))
-        model, self.config = read_architecture(folder), config
-        self.fleet = Fleet(config, targets, admin_key, model.vocab_size)
+        admin_key = os.environ.pop(ADMIN_KEY_VARIABLE, "") or (
+            "" if config.rollout.servers else secrets.token_urlsafe(32)
+        )
+        self.config, self.folder, self.model = config, folder, read_architecture(folder)
+        self.fleet = Fleet(config, targets, admin_key, self.model.vocab_size)
         self.receiver = WeightReceiver(self.fleet)
+        await self.fleet.started()
+
+    async def start_sampling(self, task: Task, prompts_taken: int) -> None:
+        """May be called while the servers are still starting."""
+        config = self.config
         self.pool = RewardPool(config.reward) if config.reward.fn else None
-        await asyncio.sleep(0)  # the servers start before the slow imports below
         self.environment = None if self.pool else environment_class(config.environment)
-        chat = await asyncio.to_thread(Chat, folder, config.data, config.rollout.stop_tokens)
+        chat = await asyncio.to_thread(Chat, self.folder, config.data, config.rollout.stop_tokens)
         if self.pool:
             await self.pool.start()
         await self.fleet.started()
-        context = min(context_tokens(config, model), self.fleet.context_tokens)
-        if context < min(context_tokens(config, model), model.max_positions - 16):
+        wanted = context_tokens(config, self.model)
+        context = min(wanted, self.fleet.context_tokens)
+        if context < min(wanted, self.model.max_positions - 16):  # SGLang always holds a few positions back
             log.warning(f"a server takes only {context} tokens of context, so responses are cut off there")
         self.sampler = Sampler(Player(config, self.fleet, chat, context), task, self._make_environment, prompts_taken)
 
-    async def sample(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self.sampler, method)(*arguments)
+    async def collect(self, step: int) -> Batch | None:
+        return await self.sampler.collect(step)
+
+    async def evaluate(self) -> Batch | None:
+        return await self.sampler.evaluate()
+
+    async def probe(self) -> list[Turn] | None:
+        return await self.fleet.side_work(self.fleet.probe)
 
     async def weights(self, method: str, *arguments: Any) -> Any:
         return await getattr(self.receiver, method)(*arguments)

@@ -40,7 +40,9 @@ class WeightReceiver:
         if session:
             self.in_session = True
             await self._all("begin_weight_update", {})
-        return [Member(s.name, s.incarnation, s.tensor_size, s.launch.devices if s.launch else None) for s in self.members]
+        return [
+            Member(s.name, s.incarnation, s.tensor_size, s.launch.devices if s.launch else None) for s in self.members
+        ]
 
     async def join_group(self, address: str, port: int, name: str, backend: str) -> None:
         await self.leave_group()
@@ -111,7 +113,9 @@ class WeightReceiver:
     async def _all(self, path: str, body: dict[str, Any] | Callable[[int], dict[str, Any]]) -> None:
         """Raises at the first failure, since the others may be stuck in a broadcast that waits for that server."""
         self.calls = [
-            asyncio.create_task(server.call(path, body(i) if callable(body) else body, self.config.sync.timeout_seconds))
+            asyncio.create_task(
+                server.call(path, body(i) if callable(body) else body, self.config.sync.timeout_seconds)
+            )
             for i, server in enumerate(self.members)
         ]
         try:

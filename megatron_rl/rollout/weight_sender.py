@@ -38,7 +38,7 @@ class WeightSender:
     def __init__(self, engine: "Engine", config: Config, worker: Worker | None, colocated: bool) -> None:
         self.engine, self.world, self.config, self.worker = engine, engine.world, config, worker
         self.colocated, self.on_gpu = colocated, engine.world.device.type == "cuda"
-        self.bucket_bytes = (config.sync.bucket_mib or (512 if self.on_gpu else 16)) * 2**20
+        self.bucket_bytes = config.sync.bucket_bytes(self.on_gpu)
         self.last_name = list(engine.weights.shapes)[-1]
         self.members: list[Member] = []
         self.group: BroadcastGroup | None = None

@@ -28,8 +28,12 @@ class Chat:
             raise InputError(f"the tokenizer in {folder} has no chat template; set data.chat_template=false")
         self.data = data
         added = self.tokenizer.added_tokens_decoder.values()
-        self.special = sorted({token.content for token in added if token.special} | {*self.tokenizer.all_special_tokens})
-        self.stop_ids = sorted({*_end_ids(folder), self.tokenizer.eos_token_id, *map(self._stop_id, stop_tokens)} - {None})
+        self.special = sorted(
+            {token.content for token in added if token.special} | {*self.tokenizer.all_special_tokens}
+        )
+        self.stop_ids = sorted(
+            {*_end_ids(folder), self.tokenizer.eos_token_id, *map(self._stop_id, stop_tokens)} - {None}
+        )
         self._template_bytes = len(self.render(self.messages("x")).encode())
 
     def messages(self, prompt: str | Messages) -> Messages:
@@ -105,7 +109,9 @@ class Conversation:
         rewritten = not (text.startswith(self.text) and text[len(self.text) :].lstrip().startswith(spoken.strip()))
         self.text = text
         marker = uuid.uuid4().hex
-        _, found, between = self.chat.render([*earlier, {"role": "assistant", "content": marker}, asked]).partition(marker)
+        _, found, between = self.chat.render([*earlier, {"role": "assistant", "content": marker}, asked]).partition(
+            marker
+        )
         if not found or (rewritten and self.follow_template):
             self.tokens = self._encode(text)
             return

@@ -81,7 +81,9 @@ class KernelGym:
 
 def extract_code(text: str) -> str | None:
     """The last code block that defines ModelNew, leaving out any reasoning."""
-    blocks = re.findall(r"^[ \t]*```[\w+-]*[ \t]*\r?\n(.*?)^[ \t]*```", text.rpartition("</think>")[2], re.DOTALL | re.M)
+    blocks = re.findall(
+        r"^[ \t]*```[\w+-]*[ \t]*\r?\n(.*?)^[ \t]*```", text.rpartition("</think>")[2], re.DOTALL | re.M
+    )
     return next((block for block in reversed(blocks) if re.search(r"\bclass\s+ModelNew\b", block)), None)
 
 
@@ -132,7 +134,9 @@ async def evaluate(settings: KernelGymSettings, reference: str, code: str) -> di
             async with asyncio.timeout(settings.deadline_seconds):
                 return await _post_until_settled(settings, request)
         except TimeoutError:
-            raise RunError(f"the evaluator gave no verdict in deadline_seconds ({settings.deadline_seconds:g})") from None
+            raise RunError(
+                f"the evaluator gave no verdict in deadline_seconds ({settings.deadline_seconds:g})"
+            ) from None
 
 
 async def _post_until_settled(settings: KernelGymSettings, request: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +146,9 @@ async def _post_until_settled(settings: KernelGymSettings, request: dict[str, An
             try:
                 async with session.post(f"{settings.url.rstrip('/')}/evaluate", json=request) as reply:
                     if reply.status not in (200, *RETRIED_STATUSES):
-                        raise RunError(f"the evaluator refused the request: {reply.status} {(await reply.text())[:300]}")
+                        raise RunError(
+                            f"the evaluator refused the request: {reply.status} {(await reply.text())[:300]}"
+                        )
                     result = await reply.json() if reply.status == 200 else None
                     status = result.get("status") if isinstance(result, dict) else None
                     problem = None if status in ("pending", "processing") else f"HTTP {reply.status}, status {status}"

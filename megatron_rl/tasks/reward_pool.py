@@ -33,7 +33,9 @@ class RewardPool:
             await asyncio.shield(loaded)  # importing does not count against the timeout
             limit = self.settings.timeout_seconds
             try:
-                return await asyncio.wait_for(asyncio.wrap_future(worker.call("score", call)), limit + KILL_GRACE_SECONDS)
+                return await asyncio.wait_for(
+                    asyncio.wrap_future(worker.call("score", call)), limit + KILL_GRACE_SECONDS
+                )
             except TimeoutError:
                 worker.kill()
                 raise RunError(f"the reward passed reward.timeout_seconds ({limit:g}); its worker was killed") from None

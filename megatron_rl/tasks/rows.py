@@ -106,7 +106,9 @@ def _csv_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
             raise InputError(f'{where}: not valid CSV ({error}); close the quote, and write a quote as ""') from None
 
 
-def _find_header(lines: Iterable[str], is_header: Callable[[list[str]], bool], path: Path) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: Iterable[str], is_header: Callable[[list[str]], bool], path: Path
+) -> tuple[int, str, list[str]]:
     candidates = [
         (number, delimiter, cells)
         for number, line in enumerate(lines, 1)
@@ -114,7 +116,9 @@ def _find_header(lines: Iterable[str], is_header: Callable[[list[str]], bool], p
         if is_header(cells := [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])])
     ]
     if not candidates:
-        raise InputError(f"{path}: no header in the first {MAX_TITLE_ROWS + 1} lines names a prompt; set data.prompt_key")
+        raise InputError(
+            f"{path}: no header in the first {MAX_TITLE_ROWS + 1} lines names a prompt; set data.prompt_key"
+        )
     # A title may be a column's name too, but has fewer cells.
     number, delimiter, header = max(candidates, key=lambda candidate: sum(map(bool, candidate[2])))
     names = [name.lower() for name in header if name]

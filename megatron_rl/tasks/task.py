@@ -43,7 +43,7 @@ def inspect_task(inspection: Inspection) -> tuple[Task | None, list[tuple[str, s
     """Adds its problems to `inspection`. Also returns labelled facts for `megatron-rl check`."""
     config, facts = inspection.config, []
     chat, limit = None, 0
-    if inspection.architecture:
+    if inspection.architecture and inspection.has_model_files:
         limit = context_tokens(config, inspection.architecture) - config.rollout.max_new_tokens
         limit = config.data.max_prompt_tokens or limit
         with inspection.checking("model.path"):
@@ -76,7 +76,9 @@ def inspect_task(inspection: Inspection) -> tuple[Task | None, list[tuple[str, s
 
 def _load(path: Path, config: Config, chat: Chat | None, limit: int) -> PromptSet:
     needs_answer = config.reward.fn == "math" or config.environment.name == "kernelgym"
-    prompts = load_prompts(path, config.data, needs_answer, lambda problem: not chat or chat.fits(problem.prompt, limit))
+    prompts = load_prompts(
+        path, config.data, needs_answer, lambda problem: not chat or chat.fits(problem.prompt, limit)
+    )
     if prompts.overlong and (config.data.overlong == "error" or not len(prompts)):
         raise InputError(f"{_overlong(prompts, limit)}; shorten them, or raise data.max_prompt_tokens")
     return prompts

@@ -1,6 +1,8 @@
 """Keeps secrets out of run folders, and places out of reports."""
 
 import re
+import socket
+from collections.abc import Iterable
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -23,7 +25,9 @@ def without_secrets(value: Any) -> Any:
             for key, item in value.items()
         }
     if isinstance(value, list):
-        flags = [isinstance(item, str) and re.fullmatch(r"-[\w-]+", item) and _SECRET_NAME.search(item) for item in value]
+        flags = [
+            isinstance(item, str) and re.fullmatch(r"-[\w-]+", item) and _SECRET_NAME.search(item) for item in value
+        ]
         return [HIDDEN if after_flag else without_secrets(item) for item, after_flag in zip(value, [False, *flags])]
     if not isinstance(value, str):
         return value
@@ -39,3 +43,31 @@ def secrets_in(value: Any, cleaned: Any = None) -> list[str]:
     if isinstance(value, dict):
         return [secret for key in value for secret in secrets_in(value[key], cleaned[key])]
     return [s for pair in zip(value, cleaned) for s in secrets_in(*pair)] if isinstance(value, list) else []
+
+
+_PLACE_KEYS = ("rollout.servers", "sync.address", "server.command", "tracking.wandb_project")
+_URL = re.compile(r"\b([a-z][a-z0-9+]{1,15}://)[^\s'\"<>,\]]+", re.IGNORECASE)
+_HOME = re.compile(r"(?:/home|/Users|[A-Z]:\\Users)[/\\][^/\\\s'\"]+|/root\b")
+_PATH = re.compile(r"(?<![\w.)\]<:/])(?:~?/(?:[\w.@+-]+/)+)(?=[\w.@+-])")
+_HOST = re.compile(
+    r"\b\d{1,3}(\.\d{1,3}){3}\b|\b[a-z][\w-]{0,62}(\.[\w-]{1,63}){0,8}:\d{4,5}\b"
+    r"|\b([\w-]{1,63}\.){1,8}(com|org|net|edu|gov|io|ai|internal|local|lan|corp|cluster)\b",
+    re.IGNORECASE,
+)
+
+
+def without_places(text: str, hosts: Iterable[str] = ()) -> str:
+    """For text that will be published: no secret, host or folder. A path keeps its last name."""
+    text = _URL.sub(rf"\1{HIDDEN}", without_secrets(text))
+    text = _HOST.sub(HIDDEN, _PATH.sub("…/", _HOME.sub("~", text)))
+    for host in sorted({socket.gethostname(), *hosts} - {""}, key=len, reverse=True):
+        text = re.sub(rf"(?<![a-zA-Z0-9]){re.escape(host)}(?![a-zA-Z0-9])", HIDDEN, text)
+    return text
+
+
+def public_setting(key: str, value: Any) -> Any:
+    """A config value under its dotted key, before `without_places`."""
+    name = key.rpartition(".")[2]
+    if value and (key in _PLACE_KEYS or re.search("host|addr|endpoint", name, re.IGNORECASE)):
+        return HIDDEN
+    return without_secrets({name: value})[name]

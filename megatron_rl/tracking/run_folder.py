@@ -48,7 +48,9 @@ class RunFolder:
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             holder = (self.path / "lock").read_text().strip()
-            raise InputError(f"run.dir: another job ({holder}) is using {self.path}; stop it or choose another") from None
+            raise InputError(
+                f"run.dir: another job ({holder}) is using {self.path}; stop it or choose another"
+            ) from None
         except OSError as error:
             raise InputError(f"run.dir: cannot create and lock {self.path}: {error.strerror}") from None
         self.lock.truncate(0)
@@ -84,7 +86,9 @@ class RunFolder:
 
     def record(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
         """JSON has no NaN or infinity, so those become null."""
-        finite = [{k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in records]
+        finite = [
+            {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in records
+        ]
         if records:
             self.append(name, (json.dumps({"step": step} | record, default=str) + "\n" for record in finite))
 

@@ -8,4 +8,6 @@ WRITTEN_FOR = {"megatron-core": "0.21.0", "sglang": "1.0.1"}
 def require_version(package: str) -> None:
     found, wanted = version(package), WRITTEN_FOR[package]
     if found.split("+")[0] != wanted:
-        raise ImportError(f"megatron-rl adapts {package} {wanted}, but {found} is installed; install {package}=={wanted}")
+        raise ImportError(
+            f"megatron-rl adapts {package} {wanted}, but {found} is installed; install {package}=={wanted}"
+        )

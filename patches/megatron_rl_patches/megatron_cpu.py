@@ -76,7 +76,9 @@ def random_state() -> None:
         return torch.get_rng_state()
 
     _replace(torch.cuda, manual_seed=torch.default_generator.manual_seed, get_rng_state=get_state)
-    _replace(random, _get_cuda_rng_state=get_state, _set_cuda_rng_state=lambda state, *_, **__: torch.set_rng_state(state))
+    _replace(
+        random, _get_cuda_rng_state=get_state, _set_cuda_rng_state=lambda state, *_, **__: torch.set_rng_state(state)
+    )
 
 
 class _InOrder:

@@ -1,0 +1,132 @@
+"""Times contenders in interleaved repeats, with their peak memory, and prints tables and JSON."""
+
+import ctypes
+import dataclasses
+import gc
+import importlib
+import json
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_rl.errors import InputError, RunError
+from megatron_rl.tracking.performance import device_name
+from megatron_rl.tracking.run_folder import package_versions
+from megatron_rl.world import World
+
+
+@dataclass
+class Timing:
+    median_seconds: float
+    min_seconds: float
+    max_seconds: float
+    peak_mib: float  # beyond what was allocated before the call
+
+
+@dataclass
+class Table:
+    """Ratios are to the first row."""
+
+    title: str
+    rows: dict[str, Timing]
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        first = next(iter(self.rows.values())).median_seconds
+        lines = [self.title, f"{'':46}{'median s':>10}{'min to max':>20}{'× first':>9}{'peak MiB':>10}"]
+        for name, row in self.rows.items():
+            spread = f"{row.min_seconds:.3g} to {row.max_seconds:.3g}"
+            lines.append(
+                f"{name:46}{row.median_seconds:10.3g}{spread:>20}{row.median_seconds / first:9.2f}{row.peak_mib:10.0f}"
+            )
+        return "\n".join([*lines, *self.notes, ""])
+
+
+@dataclass
+class Bench:
+    world: World
+    repeats: int
+    shapes: Sequence[str]
+    small: bool
+    scratch: Path
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.world.device.type == "cuda"
+
+    @property
+    def dtype(self) -> Any:
+        return "bfloat16" if self.on_gpu else "float32"
+
+    def measure(self, contenders: dict[str, Callable[[], object]], memory: bool = True) -> dict[str, Timing]:
+        """Warm the contenders up first, which checking their results does. Memory is that of the first repeat."""
+        seconds: dict[str, list[float]] = {name: [] for name in contenders}
+        peaks: dict[str, float] = {}
+        for repeat in range(self.repeats):
+            for name, run in contenders.items():
+                peak = watch_memory(self.on_gpu) if memory and repeat == 0 else lambda: 0
+                started = self._now()
+                run()
+                seconds[name].append(self._now() - started)
+                peaks.setdefault(name, peak() / 2**20)
+        return {name: summarise_times(times, peaks[name]) for name, times in seconds.items()}
+
+    def require_close(self, name: str, got: Sequence[Any], expected: Sequence[Any]) -> None:
+        for one, other in zip(map(torch.as_tensor, got), map(torch.as_tensor, expected)):
+            error = (one.float() - other.float()).norm() / other.float().norm().clamp(min=1e-3)
+            if not error <= (0.05 if self.on_gpu else 1e-3):
+                raise RunError(f"{name} differs from the baseline by {error:.1e}, so it is not timed")
+
+    def _now(self) -> float:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def summarise_times(seconds: list[float], peak_mib: float = 0.0) -> Timing:
+    return Timing(statistics.median(seconds), min(seconds), max(seconds), peak_mib)
+
+
+def watch_memory(on_gpu: bool = False, process: str | int = "self") -> Callable[[], int]:
+    """Returns a function that gives the most bytes that have been in use beyond today's."""
+    gc.collect()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
+        return lambda: torch.cuda.max_memory_allocated() - allocated
+
+    def high_water() -> int:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path(f"/proc/{process}/clear_refs").write_text("5")  # resets the high-water mark
+    resident = high_water()
+    return lambda: high_water() - resident
+
+
+def run_benchmarks(
+    names: Sequence[str], device: str, repeats: int, shapes: Sequence[str], small: bool, json_file: Path | None
+) -> None:
+    if json_file and not json_file.parent.is_dir():
+        raise InputError(f"--json: there is no folder {json_file.parent}")
+    world = World.join(device)
+    if world.size > 1:
+        raise InputError("the benchmarks are one process; run them without torchrun")
+    hardware = f"{device_name(world.device)}, {torch.get_num_threads()} CPU threads"
+    results: dict[str, Any] = {"hardware": hardware, "versions": package_versions(), "repeats": repeats, "tables": []}
+    print(f"{hardware}, torch {torch.__version__}, {repeats} interleaved repeats\n")
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+            module = importlib.import_module(f"megatron_rl.benchmarks.{name}")
+            for table in module.run(Bench(world, repeats, shapes, small, Path(scratch))):
+                print(table, flush=True)
+                results["tables"].append({"benchmark": name} | dataclasses.asdict(table))
+                if json_file:
+                    json_file.write_text(json.dumps(results, indent=1) + "\n")

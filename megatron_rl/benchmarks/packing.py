@@ -1,0 +1,34 @@
+"""How batch preparation grows: advantages, dealing to replicas, packing and building every microbatch."""
+
+import functools
+from collections.abc import Iterator
+
+from megatron_rl.algorithms.batch import training_turns
+from megatron_rl.benchmarks.harness import Bench, Table
+from megatron_rl.benchmarks.synthetic import random_trajectories
+from megatron_rl.config.architecture import parse_architecture
+from megatron_rl.config.published import PUBLISHED_CONFIGS
+from megatron_rl.config.schema import AlgorithmConfig
+from megatron_rl.errors import RunError
+from megatron_rl.policy.microbatch import build_microbatch
+from megatron_rl.policy.packing import deal_to_replicas, pack
+from megatron_rl.trajectory import Trajectory
+
+REPLICAS, BUDGET = 16, 32768
+
+
+def run(bench: Bench) -> Iterator[Table]:
+    model = parse_architecture(PUBLISHED_CONFIGS["Qwen/Qwen3-8B"])
+
+    def prepare(batch: list[Trajectory]) -> None:
+        targets = 0
+        for share in deal_to_replicas(training_turns(batch, AlgorithmConfig()), REPLICAS, model, True):
+            bundles, shared = pack(share, BUDGET, model, True)
+            targets += sum(len(build_microbatch(bundle.turns, shared).targets) for bundle in bundles)
+        if targets != sum(len(trajectory.turns[0].response) for trajectory in batch):
+            raise RunError("packing lost or repeated tokens")
+
+    sizes, (prompt, response) = ((16, 64), (20, 60)) if bench.small else ((512, 2048, 8192), (2000, 6000))
+    batch = random_trajectories(model.vocab_size, sizes[-1] // 8, 8, prompt, response)
+    rows = bench.measure({f"{size:,} trajectories": functools.partial(prepare, batch[:size]) for size in sizes})
+    yield Table(f"packing: trajectories of about {prompt + response:,} tokens, for {REPLICAS} replicas", rows)

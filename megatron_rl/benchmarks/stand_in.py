@@ -1,0 +1,96 @@
+"""Stands for SGLang servers where a benchmark needs many, or ones of a known speed. It runs no model.
+
+As a program it is a worker that serves them on loopback.
+"""
+
+import asyncio
+import json
+import resource
+import socket
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_byte_tokenizer, write_random_model
+from megatron_rl.tasks.environment import Outcome, Problem, Response
+from megatron_rl.workers import serve
+
+
+class StandIn:
+    def __init__(self) -> None:
+        self.version, self.seconds_per_request, self.served = "default", 0.0, 0
+        self.device = asyncio.Lock()  # requests take turns, as they would share a GPU
+
+    async def start(self) -> str:
+        application = web.Application()
+        application.router.add_route("*", "/{path}", self.handle)
+        self.runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+        await self.runner.setup()
+        listener = socket.create_server(("127.0.0.1", 0))
+        await web.SockSite(self.runner, listener, backlog=1024).start()
+        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    async def handle(self, request: web.Request) -> web.Response:
+        body = await request.json() if request.can_read_body else {}
+        if request.match_info["path"] == "generate":
+            return web.json_response(await self.generate(body))
+        self.version = body.get("weight_version", self.version)
+        return web.json_response({"success": True, "tp_size": 1, "max_req_input_len": 2**20})
+
+    async def generate(self, body: dict[str, Any]) -> dict[str, Any]:
+        version, sampling = self.version, body["sampling_params"]
+        async with self.device:
+            await asyncio.sleep(self.seconds_per_request)
+        self.served += 1
+        rows = [[-5.5, (sampling.get("sampling_seed", 0) + i) % 90, None] for i in range(sampling["max_new_tokens"])]
+        meta = {"output_token_logprobs": rows, "finish_reason": {"type": "stop"}, "weight_version": version}
+        return {"meta_info": meta}
+
+
+def write_task(folder: Path, model: dict[str, Any], urls: list[str], **rollout: Any) -> Path:
+    """A config that trains a random model against stand-ins."""
+    if not (folder / "model").exists():
+        write_random_model(folder / "model", TINY_CONFIG | model)
+        write_byte_tokenizer(folder / "model")
+        (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": f"Case {i}"}) + "\n" for i in range(2048)))
+    config = {
+        "run": {"dir": str(folder / "run")},
+        "model": {"path": str(folder / "model"), "dtype": "float32"},
+        "data": {"train": str(folder / "prompts.jsonl")},
+        "environment": {"name": "megatron_rl.benchmarks.stand_in:OneTurn"},
+        "rollout": {"servers": urls, "max_logprob_gap": 100.0} | rollout,  # their logprobs are made up
+        "sync": {"method": "folder"},
+        "checkpoint": {"every": None},
+        "tracking": {"samples_every": None},
+    }
+    (file := folder / "config.yaml").write_text(json.dumps(config))
+    return file
+
+
+class OneTurn:
+    """An environment that costs nothing and seldom ties."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    async def start(self) -> Any:
+        return self.problem.prompt
+
+    async def step(self, response: Response) -> Outcome:
+        return Outcome(response.tokens[0] / 90)
+
+
+class _Service:
+    async def start(self, count: int) -> list[str]:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self.servers = [StandIn() for _ in range(count)]
+        return [await server.start() for server in self.servers]
+
+    async def set_delay(self, seconds_per_request: float) -> None:
+        for server in self.servers:
+            server.seconds_per_request = seconds_per_request
+
+
+if __name__ == "__main__":
+    serve(_Service())

@@ -1,0 +1,95 @@
+"""A weight sync into a real SGLang server, beside a bare broadcast of the same bytes."""
+
+import asyncio
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.benchmarks.harness import Bench, Table
+from megatron_rl.benchmarks.synthetic import TINY_CONFIG
+from megatron_rl.benchmarks.update import SHAPES, SMOLLM2_135M, random_engine
+from megatron_rl.config.schema import Config, TrainConfig
+from megatron_rl.errors import RunError
+from megatron_rl.workers import Worker, serve
+
+
+def run(bench: Bench) -> Iterator[Table]:
+    shape = TINY_CONFIG if bench.small else SHAPES["qwen3-0.6b"].model if bench.on_gpu else SMOLLM2_135M
+    engine = random_engine(bench, shape, TrainConfig())
+    config = Config.model_validate({"run": {"dir": str(bench.scratch)}, "model": engine.model, "server": {"count": 1}})
+    bucket_bytes = config.sync.bucket_bytes(bench.on_gpu)
+    flat = torch.cat([bucket.flat.clone() for bucket in engine.buckets(bucket_bytes)])
+    title = f"sync: {flat.nbytes / 2**20:,.0f} MiB in buckets of {bucket_bytes / 2**20:g}"
+
+    def gather() -> None:
+        for _ in engine.buckets(bucket_bytes, buffers=2):
+            pass
+
+    if not importlib.util.find_spec("sglang") or (bench.on_gpu and torch.cuda.device_count() < 2):
+        rows = bench.measure({"copy of the same bytes": flat.clone, "gather and convert": gather})
+        yield Table(title, rows, ["transfer and load need SGLang, and on CUDA a second GPU"])
+    else:
+        yield _against_server(bench, engine, config, flat, title, gather)
+    engine.close()
+
+
+def _against_server(
+    bench: Bench, engine: Any, config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
+) -> Table:
+    from megatron_rl.rollout.live import LiveRollouts
+    from megatron_rl.rollout.weight_receiver import Member
+    from megatron_rl.rollout.weight_sender import BroadcastGroup
+
+    (bench.scratch / "logs").mkdir()
+    live = LiveRollouts(bench.world, config, engine.folder, None, 0)
+    receiver = Worker("megatron_rl.benchmarks.sync", "the bare receiver")
+    receiver.call("allocate", flat.nbytes, bench.on_gpu).result()
+    group = BroadcastGroup(config, bench.world.device, [Member("bare", 1, 1, None)], receiver)
+    live.connect(engine)
+    with torch.no_grad():  # the server must not already hold the right weights
+        for parameter, _ in engine.weights.held:
+            parameter *= 1.25
+    live.sync(0)
+    if not (gap := live.fresh_gap()) <= config.logprob_gap_limit:
+        raise RunError(f"the server's logprobs differ by {gap:.1e} after a sync, so it is not timed")
+
+    def bare() -> None:
+        group.broadcast(flat, receiver.call("receive"))
+
+    def in_buckets() -> None:
+        for part in flat.split(int(config.sync.bucket_bytes(bench.on_gpu)) // flat.itemsize):
+            group.broadcast(part, receiver.call("receive", part.nbytes))
+
+    bare()
+    contenders = {"bare broadcast": bare, "whole sync": lambda: live.sync(0), "  gather and convert": gather}
+    rows = bench.measure(contenders | {"  transfer in buckets": in_buckets}, memory=False)
+    live.close()
+    receiver.kill()
+    _, whole, *parts = (row.median_seconds for row in rows.values())
+    return Table(title, rows, [f"the rest, SGLang's requests, allocation and loading: {whole - sum(parts):.3g} s"])
+
+
+class _BareReceiver:
+    """Joins the group as a server would, and receives into memory that it has already touched."""
+
+    async def allocate(self, size: int, on_gpu: bool) -> None:
+        self.buffer = torch.zeros(size, dtype=torch.uint8, device="cuda:1" if on_gpu else "cpu")
+
+    async def weights(self, _: str, address: str, port: int, name: str, backend: str) -> None:
+        store: dist.Store = dist.TCPStore(address, port, 2)
+        for prefix in (name, f"{name}/", f"{self.buffer.device.type}/"):
+            store = dist.PrefixStore(prefix, store)
+        kind: Any = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
+        self.group = await asyncio.to_thread(kind, store, 1, 2)
+
+    async def receive(self, size: int | None = None) -> None:
+        self.group.broadcast(self.buffer[:size], 0).wait()
+        if self.buffer.is_cuda:
+            torch.cuda.synchronize(self.buffer.device)
+
+
+if __name__ == "__main__":
+    serve(_BareReceiver())

@@ -1,0 +1,79 @@
+"""Random models, a byte tokenizer and random rollouts, for benchmarks, the doctor and tests."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from megatron_rl.config.architecture import parse_architecture
+from megatron_rl.policy.mapping import tensor_shapes
+from megatron_rl.trajectory import Trajectory, Turn
+
+TINY_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 259,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": True,
+    "bos_token_id": 256,
+    "eos_token_id": 258,
+}
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def write_random_model(folder: Path, config: dict[str, Any], dtype: torch.dtype = torch.float32, seed: int = 0) -> None:
+    """Norms and biases are random too, since constant ones would hide a mix-up."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, shape in tensor_shapes(parse_architecture(config)).items():
+        values = torch.randn(shape, generator=generator)
+        tensors[name] = (values * 0.1 + ("norm" in name) if len(shape) == 1 else values * 0.8 / shape[1] ** 0.5).to(
+            dtype
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    classes = [config["model_type"].title().replace("_", "") + "ForCausalLM"]
+    (folder / "config.json").write_text(json.dumps({"architectures": classes} | config, indent=1) + "\n")
+
+
+def write_byte_tokenizer(folder: Path) -> None:
+    """256 bytes and three special tokens, to go with TINY_CONFIG."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|bos|>", "<|start|>", "<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | settings))
+
+
+def random_trajectories(
+    vocab_size: int, groups: int, samples: int, prompt: int, response: int, tied_groups: int = 0, seed: int = 0
+) -> list[Trajectory]:
+    """Lengths lie within a tenth of `prompt` and `response`."""
+    rng = np.random.default_rng(seed)
+
+    def tokens(length: int) -> np.ndarray:
+        return rng.integers(
+            vocab_size, size=rng.integers(length - length // 10, length + length // 10 + 1), dtype=np.int32
+        )
+
+    trajectories = []
+    for group in range(groups):
+        question = tokens(prompt)
+        for _ in range(samples):
+            answer, reward = tokens(response), 1.0 if group < tied_groups else round(rng.random(), 3)
+            logprobs = np.full(len(answer), -np.log(vocab_size), dtype=np.float32)
+            trajectories.append(Trajectory(f"g{group}", [Turn(question, answer, logprobs, reward)]))
+    return trajectories

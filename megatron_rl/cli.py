@@ -1,0 +1,238 @@
+"""The `megatron-rl` command. Each subcommand imports what it needs, so that `--help` loads no torch."""
+
+import argparse
+import dataclasses
+import json
+import math
+import os
+import socket
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_rl import __version__
+from megatron_rl.errors import InputError, RunError, printable
+
+BENCHMARKS = ("head", "update", "sync", "packing", "fleet", "overlap")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(item.startswith("-") for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # overrides that come after an option
+        arguments.overrides += rest
+    from megatron_rl.tracking.console import show_log
+
+    if os.environ.get("RANK", "0") == "0":
+        show_log()
+    try:
+        return arguments.run(arguments) or 0
+    except (InputError, RunError, OSError) as error:
+        if getattr(arguments, "json", None) is True:
+            print(json.dumps({"verdict": "cannot compare", "error": str(error)}))
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def check(arguments: Namespace) -> None:
+    from megatron_rl.preflight import preflight
+
+    checked = preflight(arguments.config, arguments.overrides, arguments.ranks, hub_optional=True, card=arguments.card)
+    for label, text in checked.facts:
+        print(printable(f"{label + ':':14}" + text.replace("\n", "\n" + " " * 14)))
+    for caution in checked.inspection.cautions:
+        print(printable(f"warning: {caution}"))
+    print("ok")
+
+
+def compare(arguments: Namespace) -> int:
+    from megatron_rl.tracking.compare import compare
+
+    run, *baselines = _runs([arguments.judged, *arguments.baselines], arguments)
+    result = compare(run, baselines, _options(arguments))
+    if arguments.json:
+        verdict = "differ" if result.differences else "agree"
+        print(json.dumps({"verdict": verdict} | dataclasses.asdict(result), indent=1, default=str))
+    else:
+        lines = [result.verdict, *(f"  step {d.step}, {d.metric}: {d.detail}" for d in result.differences)]
+        for kind, varying in (("config", result.config), ("version", result.versions)):
+            lines += [
+                f"{kind} {key}: {own} against {', '.join(map(str, rest))}" for key, (own, *rest) in varying.items()
+            ]
+        print(printable("\n".join(lines)))
+    return int(bool(result.differences))
+
+
+def report(arguments: Namespace) -> None:
+    from megatron_rl.tracking.report import render_report
+
+    if arguments.output.exists() and arguments.output.suffix not in (".html", ".htm"):
+        raise InputError(f"{arguments.output} exists and is no report; name a .html file")
+    page = render_report(_runs(arguments.runs, arguments), _options(arguments))
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    arguments.output.write_text(page, encoding="utf-8")
+    print(f"wrote {arguments.output}")
+
+
+def regress(arguments: Namespace) -> int:
+    from megatron_rl.tracking.regression import run_suite
+
+    curves, options = arguments.curves or arguments.suite / "curves", _options(arguments)
+    return int(not run_suite(arguments.suite, curves, arguments.case, arguments.overrides, arguments.update, options))
+
+
+def export(arguments: Namespace) -> None:
+    from megatron_rl.policy.export import export_checkpoint
+
+    if (arguments.target is None) == (arguments.output is None):
+        raise InputError("name one new folder for the model: megatron-rl export CHECKPOINT FOLDER")
+    target = arguments.target or arguments.output
+    print(f"wrote {target} from {export_checkpoint(arguments.source, target)}")
+
+
+def doctor(arguments: Namespace) -> int:
+    from megatron_rl.doctor import examine
+
+    return int(not examine(arguments.device, arguments.layers))
+
+
+def bench(arguments: Namespace) -> None:
+    from megatron_rl.benchmarks.harness import run_benchmarks
+
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        raise InputError(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    names = arguments.names or BENCHMARKS[:3]
+    run_benchmarks(names, arguments.device, arguments.repeats, arguments.shape, arguments.small, arguments.json)
+
+
+def serve(arguments: Namespace) -> None:
+    import torch
+
+    from megatron_rl.preflight import preflight
+    from megatron_rl.rollout.serve import node_placement, serve_forever
+
+    config = preflight(arguments.config, arguments.overrides, None, read_data=False).config
+    if arguments.count:
+        print(len(node_placement(config, torch.cuda.device_count())))
+    else:
+        serve_forever(config, torch.cuda.device_count(), arguments.host, arguments.port, arguments.name)
+
+
+def get(arguments: Namespace) -> None:
+    from megatron_rl.preflight import preflight
+    from megatron_rl.tracking.runs import flatten
+
+    values = flatten(preflight(arguments.config, arguments.overrides, None, read_data=False).config.model_dump())
+    if arguments.key not in values:
+        raise InputError(f"there is no config key {arguments.key}; see docs/config.md")
+    value = values[arguments.key]
+    print(value if isinstance(value, str) else json.dumps(value))
+
+
+def _runs(paths: list[Path], arguments: Namespace) -> list[Any]:
+    from megatron_rl.tracking.runs import read_run
+
+    if malformed := [pair for pair in arguments.map if "=" not in pair]:
+        raise InputError(f"--map {malformed[0]}: write THEIRS=OURS, such as actor/pg_loss=train/loss")
+    return [read_run(path, dict(pair.rsplit("=", 1) for pair in arguments.map)) for path in paths]
+
+
+def _options(arguments: Namespace) -> Any:
+    from megatron_rl.tracking.compare import Options
+
+    return Options(arguments.metric, arguments.rtol, arguments.atol, arguments.steps)
+
+
+def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {least} or more")
+        return kind(text)
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "megatron-rl", description="Tools around a training run. To train: torchrun [...] -m megatron_rl CONFIG.yaml"
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[Namespace], int | None], summary: str) -> Callable[..., Any]:
+        sub = commands.add_parser(run.__name__, help=summary, description=summary)
+        sub.set_defaults(run=run)
+        return sub.add_argument
+
+    def add_config(add: Callable[..., Any]) -> None:
+        add("config", type=Path, metavar="CONFIG.yaml")
+        add("overrides", nargs="*", default=[], metavar="section.key=value")
+
+    def add_judging(add: Callable[..., Any], renames: bool = True) -> None:
+        add(
+            "--metric",
+            action="append",
+            default=[],
+            help="judge this one; by default loss, gradient norm, entropy, reward",
+        )
+        add("--rtol", type=_at_least(0, float), default=1e-3, help="relative tolerance (default %(default)s)")
+        add("--atol", type=_at_least(0, float), default=1e-5, help="absolute tolerance (default %(default)s)")
+        add("--steps", type=_at_least(1), help="judge only up to this step")
+        if renames:
+            add("--map", action="append", default=[], metavar="THEIRS=OURS", help="rename another trainer's metric")
+
+    devices = {"choices": ("auto", "cpu", "cuda"), "default": "auto"}
+    add = command(check, "check a config, its data and its reward; exit 0, or 2 with every problem")
+    add_config(add)
+    add("--ranks", type=_at_least(1), help="trainer ranks; by default the fewest that the layout allows")
+    add("--card", type=str.upper, choices=("H100", "H200"), default="H100", help="for the memory estimate")
+    add = command(compare, "compare curves; exit 0 if they agree, 1 if they differ, 2 if they cannot be compared")
+    add("judged", type=Path, metavar="RUN", help="a run folder, a metrics file or a folder of TensorBoard events")
+    add("baselines", type=Path, nargs="+", metavar="BASELINE", help="one is matched step by step; several are seeds")
+    add("--json", action="store_true", help="print the result as JSON")
+    add_judging(add)
+    add = command(report, "write one self-contained HTML page; the first run is judged against the others")
+    add("runs", type=Path, nargs="+", metavar="RUN")
+    add("-o", "--output", type=Path, default=Path("report.html"))
+    add_judging(add)
+    add = command(regress, "train a suite of replayed configs and compare each with its stored curve")
+    add("suite", type=Path, metavar="FOLDER")
+    add("overrides", nargs="*", default=[], metavar="section.key=value")
+    add("--case", action="append", default=[], help="run only this one")
+    add("--curves", type=Path, help="where the curves are stored (default FOLDER/curves)")
+    add("--update", action="store_true", help="store the new curves in place of comparing")
+    add_judging(add, renames=False)
+    add = command(export, "turn a checkpoint into a Hugging Face folder, on CPU")
+    add("source", type=Path, metavar="CHECKPOINT", help="or a run folder, for its newest")
+    add("target", type=Path, nargs="?", metavar="FOLDER")
+    add("-o", "--output", type=Path, help="the same as FOLDER")
+    add = command(doctor, "report versions and back ends, and check a training step against transformers")
+    add("--device", **devices)
+    add("--layers", choices=("auto", "transformer_engine", "local"), default="auto")
+    add = command(bench, "run benchmarks; by default head, update and sync")
+    add("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    add("--device", **devices)
+    add("--repeats", type=_at_least(1), default=3)
+    add("--shape", action="append", default=[], help="of the update benchmark; see docs/performance.md")
+    add("--small", action="store_true", help="tiny sizes, which only show that the benchmarks work")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add = command(serve, "keep this node's SGLang servers running, for a job that attaches with rollout.servers")
+    add_config(add)
+    add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
+    add("--port", type=_at_least(1), default=30000, help="of the first server; the others follow it")
+    add("--name", default=socket.gethostname().split(".")[0], help="for the log files (default: the host's)")
+    add("--count", action="store_true", help="only print how many servers this node would run")
+    add = command(get, "print one resolved config value, for scripts")
+    add("key", metavar="section.key")
+    add_config(add)
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())
