@@ -1,8 +1,13 @@
-"""Rejection for sampler/trainer mismatch. The capped weight is applied per token, in objective.py."""
+"""The KL adjustment, and rejection for sampler/trainer mismatch. objective.py applies the capped weight."""
 
 import numpy as np
 
 from megatron_rl.config.schema import CorrectionConfig
+
+
+def kl_adjustment(coefficient: float, drift: np.ndarray, mean_drift: float) -> np.ndarray:
+    """Added to advantages. `drift` is old minus reference logprobs, and its mean covers the whole step."""
+    return coefficient * (mean_drift - drift)
 
 
 def accepted_tokens(correction: CorrectionConfig, log_ratios: list[np.ndarray]) -> list[np.ndarray]:

@@ -40,11 +40,11 @@ class Table:
 
     def __str__(self) -> str:
         first = next(iter(self.rows.values())).median_seconds
-        lines = [self.title, f"{'':46}{'median s':>10}{'min to max':>20}{'× first':>9}{'peak MiB':>10}"]
+        lines = [self.title, f"{'':46}{'median s':>10}{'min to max':>22}{'× first':>9}{'peak MiB':>10}"]
         for name, row in self.rows.items():
             spread = f"{row.min_seconds:.3g} to {row.max_seconds:.3g}"
             lines.append(
-                f"{name:46}{row.median_seconds:10.3g}{spread:>20}{row.median_seconds / first:9.2f}{row.peak_mib:10.0f}"
+                f"{name:46}{row.median_seconds:10.3g}{spread:>22}{row.median_seconds / first:9.2f}{row.peak_mib:10.0f}"
             )
         return "\n".join([*lines, *self.notes, ""])
 

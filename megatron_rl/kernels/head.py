@@ -32,7 +32,7 @@ class HeadSettings:
         if self.chunk_rows:
             return self.chunk_rows
         # Every chunk reads the weight twice and rewrites its gradient, which large chunks amortise.
-        return 4096 if weight.is_cuda else max(384, min(4096, 2**25 // len(weight) // 128 * 128))
+        return 4096 if weight.is_cuda else 512
 
 
 @dataclass
@@ -79,15 +79,16 @@ def fused_head(
     )
     largest = max(end - start for start, end in pairwise(bounds))
     wide_logits = settings.float32_logits or not hidden.is_cuda  # torch's row passes work in place
-    logits_buffer = hidden.new_empty(largest, width, dtype=exact if wide_logits else hidden.dtype)
+    stride = (width // 64 + 1) * 64  # aligned, and off the powers of two at which rows evict each other from cache
+    logits_buffer = hidden.new_empty(largest, stride, dtype=exact if wide_logits else hidden.dtype)
     same_buffer = loss_fn is None or logits_buffer.dtype == hidden.dtype
-    grad_buffer = logits_buffer if same_buffer else hidden.new_empty(largest, width)
+    grad_buffer = logits_buffer if same_buffer else hidden.new_empty(largest, stride)
 
     for rows in (slice(start, end) for start, end in pairwise(bounds) if end > start):
         x = hidden[rows]
-        logits, logits_grad = logits_buffer[: len(x)], grad_buffer[: len(x)]
-        _product(x, weight.T, logits, accumulate=False)
-        local = kernels.statistics(logits, columns[rows], scale, entropy_grad) if width else _no_columns(len(x), logits)
+        logits, logits_grad = logits_buffer[: len(x), :width], grad_buffer[: len(x), :width]
+        _product(x, weight.T, scale, logits)
+        local = kernels.statistics(logits, columns[rows], entropy_grad) if width else _no_columns(len(x), logits)
         offset, result.logprobs[rows], result.entropy[rows] = _combine(local, settings.group)
         if loss_fn is None:
             continue
@@ -99,9 +100,9 @@ def fused_head(
         result.loss += loss
         if width:
             row_state = torch.stack([local[0], offset, result.entropy[rows], *grads])
-            kernels.gradient(logits, logits_grad, columns[rows], row_state, scale, entropy_grad)
-            _product(logits_grad.T, x, weight_grad[:width], accumulate=True)
-        torch.mm(logits_grad, weight, out=result.hidden_grad[rows])
+            kernels.gradient(logits, logits_grad, columns[rows], row_state, entropy_grad)
+            _product(logits_grad.T, x, scale, weight_grad[:width], accumulate=True)
+        _product(logits_grad, weight, scale, result.hidden_grad[rows])
     return result
 
 
@@ -113,12 +114,12 @@ def _row_kernels(device: torch.device) -> ModuleType:
     return rows_triton
 
 
-def _product(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
+def _product(left: Tensor, right: Tensor, scale: float, out: Tensor, accumulate: bool = False) -> None:
     """`out` may be float32 for bfloat16 factors."""
     if left.dtype != out.dtype and out.is_cuda:
-        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(accumulate), out=out)
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
     else:
-        out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(accumulate))
+        out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(accumulate), alpha=scale)
 
 
 def _no_columns(rows: int, like: Tensor) -> Tensor:

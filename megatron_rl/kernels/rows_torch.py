@@ -1,41 +1,38 @@
 """The head's two passes over a chunk of logits, in torch, a cache-sized block of rows at a time.
 
-rows_triton.py has the same two functions. With z the scaled logits of one shard and m their maximum,
+rows_triton.py has the same two functions. With z one shard's logits, after temperature, and m their maximum,
 `statistics` gives m, Σ exp(z − m), Σ exp(z − m)(z − m) and the target's z (0 if it is on another shard).
 """
 
 import torch
 from torch import Tensor
 
-BLOCK_ELEMENTS = 2**19
+BLOCK_ELEMENTS = 2**20
 
 
-def statistics(logits: Tensor, columns: Tensor, scale: float, entropy_grad: bool) -> Tensor:
+def statistics(logits: Tensor, columns: Tensor, entropy_grad: bool) -> Tensor:
     """Returns [4, rows]. Leaves in `logits` what `gradient` needs: z − m, or without `entropy_grad` its exp."""
     out = logits.new_empty(4, len(logits))
     peak, mass, moment, target = out
     index, here = _own_columns(columns, logits)
-    target.copy_(logits.gather(1, index)[:, 0].where(here, 0) * scale)
+    target.copy_(logits.gather(1, index)[:, 0].where(here, 0))
     for rows, block, scratch in _blocks(logits):
         shifted, exponential = (block, scratch) if entropy_grad else (scratch, block)
         torch.amax(block, 1, out=peak[rows])
         torch.sub(block, peak[rows, None], out=shifted)
-        if scale != 1:
-            shifted *= scale
         torch.sum(torch.exp(shifted, out=exponential), 1, out=mass[rows])
         torch.sum(scratch.mul_(block), 1, out=moment[rows])
-    peak *= scale
     return out
 
 
-def gradient(logits: Tensor, out: Tensor, columns: Tensor, row_state: Tensor, scale: float, entropy_grad: bool) -> None:
-    """Writes the loss's gradient with respect to the unscaled logits into `out`, which may be `logits`.
+def gradient(logits: Tensor, out: Tensor, columns: Tensor, row_state: Tensor, entropy_grad: bool) -> None:
+    """Writes the loss's gradient with respect to z into `out`, which may be `logits`.
 
     `row_state` [5, rows] holds m, the logprob at m, the entropy, and the loss's derivatives g by the target's
-    logprob and h by the entropy. The gradient is scale × (g·onehot − p·(g + h·(log p + entropy))).
+    logprob and h by the entropy. The gradient is g·onehot − p·(g + h·(log p + entropy)).
     """
     _, offset, entropy, by_logprob, by_entropy = row_state[:, :, None]
-    factor = -scale * offset.exp()
+    factor = -offset.exp()
     if entropy_grad:
         constant, slope = factor * (by_logprob + by_entropy * (offset + entropy)), factor * by_entropy
         for rows, block, scratch in _blocks(logits):
@@ -44,7 +41,7 @@ def gradient(logits: Tensor, out: Tensor, columns: Tensor, row_state: Tensor, sc
     else:
         logits *= factor * by_logprob
     index, here = _own_columns(columns, logits)
-    logits.scatter_add_(1, index, by_logprob.where(here[:, None], 0) * scale)
+    logits.scatter_add_(1, index, by_logprob.where(here[:, None], 0))
     if out.data_ptr() != logits.data_ptr():
         out.copy_(logits)
 

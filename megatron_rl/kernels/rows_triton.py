@@ -15,15 +15,15 @@ def statistics_kernel(
     out: tl.tensor,
     rows: tl.int32,
     width: tl.int32,
-    scale: tl.float32,
+    stride: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    logits += row.to(tl.int64) * width  # rows × vocabulary passes 2**31
+    logits += row.to(tl.int64) * stride  # rows × vocabulary passes 2**31
     peak, mass, moment = -1e30, 0.0, 0.0
     for start in range(0, width, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        z = tl.load(logits + column, mask=column < width, other=0.0).to(tl.float32) * scale
+        z = tl.load(logits + column, mask=column < width, other=0.0).to(tl.float32)
         z = tl.where(column < width, z, -1e30)
         new_peak = tl.maximum(peak, tl.max(z, 0))
         rescale = tl.exp(peak - new_peak)
@@ -36,7 +36,7 @@ def statistics_kernel(
     tl.store(out + row, peak)
     tl.store(out + rows + row, mass)
     tl.store(out + 2 * rows + row, moment)
-    tl.store(out + 3 * rows + row, target_logit.to(tl.float32) * scale)
+    tl.store(out + 3 * rows + row, target_logit.to(tl.float32))
 
 
 @triton.jit
@@ -47,30 +47,30 @@ def gradient_kernel(
     row_state: tl.tensor,
     rows: tl.int32,
     width: tl.int32,
-    scale: tl.float32,
+    stride: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    place = row.to(tl.int64) * width + column
+    place = row.to(tl.int64) * stride + column
     peak, offset = tl.load(row_state + row), tl.load(row_state + rows + row)
     entropy = tl.load(row_state + 2 * rows + row)
     by_logprob, by_entropy = tl.load(row_state + 3 * rows + row), tl.load(row_state + 4 * rows + row)
-    z = tl.load(logits + place, mask=column < width, other=0.0).to(tl.float32) * scale
+    z = tl.load(logits + place, mask=column < width, other=0.0).to(tl.float32)
     logprob = tl.where(column < width, z - peak + offset, 0.0)
     grad = tl.where(column == tl.load(columns + row), by_logprob, 0.0)
     grad -= tl.exp(logprob) * (by_logprob + by_entropy * (logprob + entropy))
-    tl.store(out + place, (grad * scale).to(out.dtype.element_ty), mask=column < width)
+    tl.store(out + place, grad.to(out.dtype.element_ty), mask=column < width)
 
 
-def statistics(logits: Tensor, columns: Tensor, scale: float, entropy_grad: bool) -> Tensor:
+def statistics(logits: Tensor, columns: Tensor, entropy_grad: bool) -> Tensor:
     rows, width = logits.shape
     out = logits.new_empty(4, rows, dtype=torch.float32)
-    statistics_kernel[(rows,)](logits, columns, out, rows, width, scale, BLOCK=BLOCK, num_warps=WARPS)
+    statistics_kernel[(rows,)](logits, columns, out, rows, width, logits.stride(0), BLOCK=BLOCK, num_warps=WARPS)
     return out
 
 
-def gradient(logits: Tensor, out: Tensor, columns: Tensor, row_state: Tensor, scale: float, entropy_grad: bool) -> None:
+def gradient(logits: Tensor, out: Tensor, columns: Tensor, row_state: Tensor, entropy_grad: bool) -> None:
     rows, width = logits.shape
     grid = (rows, triton.cdiv(width, BLOCK))
-    gradient_kernel[grid](logits, out, columns, row_state, rows, width, scale, BLOCK=BLOCK, num_warps=WARPS)
+    gradient_kernel[grid](logits, out, columns, row_state, rows, width, logits.stride(0), BLOCK=BLOCK, num_warps=WARPS)

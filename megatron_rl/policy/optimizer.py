@@ -8,11 +8,13 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from megatron_rl.config.schema import AdamConfig
+from megatron_rl_patches import megatron_norm
 
 
 class Optimizer:
     def __init__(self, chunks: list[Any], adam: AdamConfig) -> None:
         """Call after the weights are loaded: the float32 master copy is taken here."""
+        megatron_norm.install()
         self.adam, self.updates = adam, 0
         config = OptimizerConfig(
             lr=adam.lr,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from megatron_rl.algorithms.batch import TrainTurn, has_gradient, training_turns, worth_scoring
-from megatron_rl.algorithms.corrections import accepted_tokens
+from megatron_rl.algorithms.corrections import accepted_tokens, kl_adjustment
 from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.config.schema import AlgorithmConfig
@@ -75,7 +75,7 @@ class Updater:
             gaps = [turn.old_logprobs - reference for turn, reference in zip(turns, self.engine.logprobs(turns))]
         mean = self._token_mean(gaps)
         for turn, gap in zip(turns, gaps):
-            turn.advantage = turn.advantage + self.algorithm.kl_penalty_coef * (mean - gap)
+            turn.advantage = turn.advantage + kl_adjustment(self.algorithm.kl_penalty_coef, gap, mean)
         return {"train/kl": mean}
 
     def _reject(self, turns: list[TrainTurn]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -57,6 +58,7 @@ class RolloutService:
         context = min(wanted, self.fleet.context_tokens)
         if context < min(wanted, self.model.max_positions - 16):  # SGLang always holds a few positions back
             log.warning(f"a server takes only {context} tokens of context, so responses are cut off there")
+        gc.freeze()  # or every full collection would walk all of transformers
         self.sampler = Sampler(Player(config, self.fleet, chat, context), task, self._make_environment, prompts_taken)
 
     async def collect(self, step: int) -> Batch | None:

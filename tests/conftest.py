@@ -1,0 +1,111 @@
+import functools
+import os
+import sys
+import urllib.request
+
+os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
+os.environ |= {"SGLANG_ADMIN_API_KEY": "key-for-the-tests-only", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+import hypothesis
+import pytest
+
+import reference
+from megatron_rl.benchmarks.synthetic import write_byte_tokenizer
+from ranks import Ranks
+from support import ROOT, wait_until, write_config, write_lines
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def from_the_root(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """ranks(n) gives n live ranks, shared by all tests."""
+    pools = {}
+    yield lambda size: pools.get(size) or pools.setdefault(size, Ranks(size, tmp_path_factory.mktemp(f"ranks{size}")))
+    for pool in pools.values():
+        pool.stop()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """model(family) gives a tiny model's folder, with a byte tokenizer."""
+
+    @functools.cache
+    def folder(family="llama", seed=0):
+        path = reference.write_model(tmp_path_factory.mktemp(family), family, seed)
+        write_byte_tokenizer(path)
+        return path
+
+    return folder
+
+
+@pytest.fixture
+def replay_config(model, tmp_path):
+    """replay_config(changes) writes a config that replays rollouts of the tiny model."""
+
+    def write(changes=None, family="llama", lines=None, steps=3):
+        file = write_lines(tmp_path / "replay.jsonl", lines or reference.rollouts(model(family), steps))
+        base = {
+            "run": {"steps": steps},
+            "model": {"path": model(family)},
+            "rollout": {"replay": file, "temperature": 0.7},
+            "algorithm": {"minibatches": 2},
+            "train": {"max_tokens_per_microbatch": 48},
+            "optimizer": {"lr": 0.1, "eps": 1.0, "clip_grad": 2.0},
+            "checkpoint": {"every": None},
+        }
+        return write_config(tmp_path, base, changes or {})
+
+    return write
+
+
+@pytest.fixture
+def live_config(model, tmp_path):
+    """live_config(changes) writes a config that samples from the tiny model."""
+
+    def write(*changes, family="llama"):
+        prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": f"Say {i}", "answer": i} for i in range(10)])
+        base = {
+            "run": {"steps": 3},
+            "model": {"path": model(family)},
+            "data": {"train": prompts},
+            "reward": {"fn": f"{ROOT}/tests/user_code.py:letters", "workers": 1},
+            "rollout": {"prompts_per_step": 4, "samples_per_prompt": 3, "max_new_tokens": 6, "temperature": 0.8, "dump": True},
+            "optimizer": {"lr": 0.01},
+            "checkpoint": {"every": None},
+        }
+        return write_config(tmp_path, base, *changes)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def sglang(model, tmp_path_factory):
+    """The URL of a real SGLang server for the tiny Llama. It starts with other weights than the trainer's."""
+    from megatron_rl.config.schema import Config
+    from megatron_rl.rollout.server_process import ServerLaunch, ServerProcess
+
+    log, folder = tmp_path_factory.mktemp("sglang") / "server.log", model("llama", seed=1)
+    config = Config.model_validate({"model": {"path": str(folder), "dtype": "float32"}})
+    server = ServerProcess(ServerLaunch(config, folder, False, range(1), log), os.environ["SGLANG_ADMIN_API_KEY"])
+
+    def ready():
+        assert server.running, log.read_text()
+        try:
+            return urllib.request.urlopen(f"{server.url}/ready", timeout=5).status == 200
+        except OSError:
+            return False
+
+    try:
+        wait_until(ready, 300, "SGLang's start", poll=0.5)
+        yield server.url
+    finally:
+        server.stop()

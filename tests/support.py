@@ -1,0 +1,143 @@
+"""Small helpers shared by the tests."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def torchrun(ranks, *program, options=()):
+    from megatron_rl.rollout.server_process import free_port
+
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *options, *map(str, program)]
+
+
+def write_lines(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def read_lines(file):
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def metrics(run, name=None):
+    rows = [row for row in read_lines(Path(run) / "metrics.jsonl") if row["step"] > 0]
+    return [row[name] for row in rows] if name else rows
+
+
+def logged_steps(run):
+    file = Path(run) / "metrics.jsonl"
+    return file.read_text().count('"train/loss"') if file.exists() else 0
+
+
+def merged(base, extra):
+    return base | {k: merged(base[k], v) if isinstance(base.get(k), dict) and isinstance(v, dict) else v for k, v in extra.items()}
+
+
+def write_config(folder, *layers):
+    config = {"run": {"dir": str(folder / "run"), "device": "cpu"}, "model": {"dtype": "float32"}}
+    for layer in layers:
+        config = merged(config, layer)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(config, default=str))))
+    return folder / "config.yaml"
+
+
+def weights(folder):
+    from safetensors.torch import load_file
+
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def assert_same_weights(first, second):
+    one, other = weights(first), weights(second)
+    assert one.keys() == other.keys() and one
+    assert [name for name in one if not one[name].equal(other[name])] == []
+
+
+def wait_until(condition, seconds=180, what="the condition", poll=0.05):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"{what} did not come about in {seconds} s"
+        time.sleep(poll)
+    return result
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if running(process)]
+
+
+class Launch:
+    """`torchrun launch/train.py` as a user runs it. Remembers every process that it has seen below it."""
+
+    def __init__(self, config, *overrides, ranks=1, options=()):
+        self.log = Path(config).parent / f"launch-{time.monotonic_ns()}.log"
+        with self.log.open("w") as log:
+            command = torchrun(ranks, ROOT / "launch/train.py", config, *overrides, options=options)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT)
+        self.top, self.seen = psutil.Process(self.process.pid), set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        self.kill()
+        if kind:
+            print(self.output)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def descendants(self, containing=""):
+        found = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in self.top.children(recursive=True):
+                self.seen.add(process)
+                with contextlib.suppress(psutil.Error):
+                    found += [process] * (containing in " ".join(process.cmdline()))
+        return found
+
+    def workers(self):
+        return sorted(self.top.children(), key=lambda process: int(process.environ()["RANK"]))
+
+    def until(self, condition, seconds=300, poll=0.05):
+        def reached():
+            result = condition()
+            assert result or self.process.poll() is None, "the job ended early"
+            return result
+
+        result = wait_until(reached, seconds, poll=poll)
+        self.descendants()
+        return result
+
+    def finish(self, seconds=300):
+        wait_until(lambda: (self.descendants(), self.process.poll() is not None)[1], seconds, "the job's end", poll=0.3)
+        return self.process.returncode
+
+    def assert_nothing_left(self):
+        assert self.seen
+        wait_until(lambda: not alive(self.seen), 30, f"the end of {alive(self.seen)}")
+
+    def kill(self):
+        self.descendants()
+        for process in [self.top, *self.seen]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()

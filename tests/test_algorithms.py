@@ -1,0 +1,94 @@
+"""The objectives against values that AReaL, SkyRL, ART, verl and Dr. Kernel compute."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_rl.algorithms.advantages import group_advantages
+from megatron_rl.algorithms.batch import training_turns, worth_scoring
+from megatron_rl.algorithms.corrections import accepted_tokens, kl_adjustment
+from megatron_rl.algorithms.loss_config import bind_loss
+from megatron_rl.algorithms.objective import Objective, TokenInputs, summarise
+from megatron_rl.algorithms.schedule import learning_rate
+from megatron_rl.benchmarks.synthetic import random_trajectories
+from megatron_rl.config.schema import AlgorithmConfig, CorrectionConfig, OptimizerConfig
+
+GOLDEN = json.loads(Path(__file__).with_name("golden_objectives.json").read_text())
+
+
+@pytest.mark.parametrize("case", GOLDEN["losses"], ids=lambda case: f"{case['loss_fn']} by {case['computed_by']}")
+def test_losses(case):
+    given = {name: torch.tensor(np.concatenate(turns)) for name, turns in GOLDEN["inputs"].items()}
+    lengths = [len(turn) for turn in GOLDEN["inputs"]["logprobs"]]
+    new, old = given["logprobs"].requires_grad_(), given["old_logprobs"]
+    drift = (old - given["reference_logprobs"]).numpy()
+    advantages = given["advantages"] + torch.tensor(kl_adjustment(case["kl_penalty_coef"], drift, drift.mean()))
+    turn_means = torch.cat([part.mean().expand(len(part)) for part in (new - old).detach().split(lengths)])
+    inputs = TokenInputs(advantages, torch.ones_like(old), torch.ones_like(old) / len(old), old, None)
+    loss = Objective(bind_loss(case["loss_fn"], case["loss_fn_config"]))(inputs, slice(None), new, 0 * old, turn_means)
+    assert loss.item() == pytest.approx(case["loss"], abs=1e-8)
+    assert torch.autograd.grad(loss, new)[0].tolist() == pytest.approx(np.concatenate(case["dloss_dlogprob"]), abs=1e-8)
+
+
+@pytest.mark.parametrize("case", GOLDEN["advantages"], ids=lambda case: case["advantage"])
+def test_advantages(case):
+    got = group_advantages(case["advantage"], case["rewards"], case["gamma"])
+    assert got == [pytest.approx(row, abs=1e-6) for row in case["expected"]]
+
+
+@pytest.mark.parametrize("case", GOLDEN["rejection"]["cases"], ids=lambda case: case["correction"]["reject_level"])
+def test_rejection(case):
+    for turns, kept in zip(GOLDEN["rejection"]["log_old_over_rollout_by_trajectory"], case["kept"], strict=True):
+        masks = accepted_tokens(CorrectionConfig(**case["correction"]), [np.array(turn) for turn in turns])
+        assert [mask.tolist() for mask in masks] == kept
+
+
+def test_a_veto_takes_only_its_own_turn():
+    masks = accepted_tokens(CorrectionConfig(veto_below=0.5), [np.array([0.0, -1.0]), np.array([-0.5])])
+    assert [mask.tolist() for mask in masks] == [[False, False], [True]]
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "dr_grpo", "rloo", "trloo"])
+def test_ties_are_exactly_zero_and_groups_of_one_have_no_baseline(estimator):
+    assert group_advantages(estimator, [[0.1]] * 3) == [[0.0]] * 3
+    assert group_advantages(estimator, [[0.7]]) == [[0.7 if estimator == "trloo" else 0.0]]
+
+
+def test_nan_under_the_mask_reaches_neither_loss_nor_gradient():
+    nan = torch.tensor([0.5, math.nan])
+    inputs = TokenInputs(nan, torch.tensor([1.0, 0.0]), torch.ones(2), -nan, -nan)
+    new = torch.tensor([-0.5, -1.0], requires_grad=True)
+    loss = Objective(bind_loss("ppo", {}), max_weight=2.0)(inputs, slice(None), new, torch.ones(2), nan)
+    assert (loss.item(), torch.autograd.grad(loss, new)[0].tolist()) == (-0.5, [-0.5, 0.0])
+
+
+def test_clip_fractions_count_tokens_that_lost_their_gradient():
+    ratios, advantages = torch.tensor([0.5, 0.5, 1.5, 1.5, 4.0, 9.0]), torch.tensor([-1.0, 1, 1, -1, -1, 1])
+    inputs = TokenInputs(advantages, torch.tensor([1.0, 1, 1, 1, 1, 0]), torch.ones(6), torch.zeros(6), None)
+    sums = Objective(bind_loss("dual_clip", {})).statistics(inputs, ratios[0], ratios.log(), ratios, ratios, None)
+    got = summarise(*sums)
+    assert [got[f"train/clip_fraction{side}"] for side in ("_low", "_high", "_dual", "")] == [0.2, 0.2, 0.2, 0.6]
+    assert [got[f"train/ratio_{name}"] for name in ("min", "mean", "max")] == pytest.approx([0.5, 1.6, 4.0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "scored"),
+    [({}, 6), ({"entropy_coef": 0.1}, 12), ({"kl_penalty_coef": 0.1}, 12), ({"loss_fn": "cross_entropy"}, 12)],
+)
+def test_tied_groups_are_skipped_only_when_no_term_needs_them(settings, scored):
+    algorithm = AlgorithmConfig(**settings)
+    turns = training_turns(random_trajectories(50, 4, 3, 5, 5, tied_groups=2), algorithm)
+    assert len(worth_scoring(turns, bind_loss(algorithm.loss_fn, {}), algorithm)) == scored
+
+
+def test_schedules():
+    def rates(**settings):
+        return [learning_rate(OptimizerConfig(lr=1.0, warmup_steps=2, **settings), step, 6) for step in range(1, 9)]
+
+    assert rates() == [0.5, 1, 1, 1, 1, 1, 1, 1]
+    assert rates(schedule="linear", min_lr=0.2) == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4, 0.2, 0.2])
+    assert rates(schedule="cosine", decay_steps=4) == pytest.approx([0.5, 1, 1, 0.5, 0, 0, 0, 0])

@@ -1,0 +1,47 @@
+"""What a new user does: the quickstart, the regression suite, and installing outside the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from megatron_rl.cli import main
+from support import ROOT, Launch, logged_steps, metrics, read_lines, torchrun
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.timeout(900)
+def test_the_quickstart_learns(tmp_path):
+    (config := tmp_path / "config.yaml").write_text(f"extends: {ROOT}/configs/quickstart.yaml\nrun: {{dir: {tmp_path}/run}}")
+    with Launch(config, "checkpoint.every=null", ranks=2) as job:
+        assert job.finish(850) == 0
+        job.assert_nothing_left()
+    before, *_, after = (row["eval/reward"] for row in read_lines(tmp_path / "run/metrics.jsonl") if "eval/reward" in row)
+    assert after - before >= 0.3
+    assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-3
+
+
+def test_the_regression_suite():
+    assert main(["regress", "configs/regression", "run.device=cpu"]) == 0
+
+
+def test_the_wheel_trains_outside_the_checkout(live_config, sglang, tmp_path):
+    uv = [f"{sys.prefix}/bin/uv", "-q"]
+    subprocess.check_call([*uv, "build", "--wheel", "--out-dir", tmp_path, ROOT])
+    subprocess.check_call([*uv, "venv", "--python", sys.executable, tmp_path / "env"])
+    python = tmp_path / "env/bin/python"
+    subprocess.check_call([*uv, "pip", "install", "--python", python, "--no-deps", *tmp_path.glob("*.whl")])
+    # The dependencies are borrowed. A folder named in a .pth file does not bring its own editable install along.
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    config = live_config({"rollout": {"servers": [sglang]}, "reward": {"fn": "math"}})
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    for command in (
+        [python, "-c", f"import megatron_rl_patches as p; assert p.__file__.startswith('{tmp_path}')"],
+        [python, *torchrun(1, "-m", "megatron_rl", config)[1:]],
+        [tmp_path / "env/bin/megatron-rl", "report", "run"],
+    ):
+        subprocess.check_call(command, cwd=tmp_path, env=environment)
+    assert logged_steps(tmp_path / "run") == 3 and (tmp_path / "report.html").exists()

@@ -1,0 +1,117 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatron_rl.kernels.head import HeadSettings, fused_head
+from ranks import world
+
+
+def head_errors(vocab, shard_rows, entropy_grad, kernels=None, dtype=torch.float64, group=None, device="cpu", **options):
+    """Relative errors against float64 autograd, with peaked logits near −20 and targets at shard edges."""
+    rank, size = (group.rank(), group.size()) if group else (0, 1)
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = torch.randn(11, 16, generator=generator), torch.randn(size * shard_rows, 16, generator=generator)
+    hidden[:, 0], weight[:vocab, 0], weight[vocab:] = 4, -5, 0
+    hidden, weight, pull = hidden.to(dtype), weight.to(dtype), torch.randn(11, generator=generator).to(device)
+    targets = torch.tensor([0, vocab - 1, shard_rows - 1, shard_rows, 5, 6, 7, 8, 9, 9, 9]).clamp(max=vocab - 1)
+
+    def loss(rows, logprobs, entropy):
+        return (pull[rows] * logprobs + (0.3 * entropy**2 if entropy_grad else 0)).sum()
+
+    exact = [x.double().to(device).requires_grad_() for x in (hidden, weight)]
+    distribution = torch.distributions.Categorical(logits=exact[0] @ exact[1][:vocab].T / 0.7)
+    expected = [distribution.log_prob(targets.to(device)), distribution.entropy()]
+    expected += torch.autograd.grad(loss(slice(None), *expected), exact)
+
+    own = slice(rank * shard_rows, (rank + 1) * shard_rows)
+    grad = torch.ones(size * shard_rows, 16, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    settings = HeadSettings(vocab, 0.7, group, chunk_rows=4, row_kernels=kernels, **options)
+    inputs = (x.to(device) for x in (hidden, weight[own], targets))
+    out = fused_head(*inputs, settings, loss, grad[own], entropy_grad=entropy_grad)
+    got = [out.logprobs, out.entropy, out.hidden_grad, grad - 1]
+    for part in got[2:] if group else ():
+        torch.distributed.all_reduce(part, group=group)
+    return max(float(((a - b).norm() / b.norm()).detach()) for a, b in zip(got, expected))
+
+
+@pytest.mark.parametrize("entropy_grad", [False, True])
+def test_matches_autograd(entropy_grad):
+    assert head_errors(257, 320, entropy_grad) < 1e-12
+    assert head_errors(257, 320, entropy_grad, dtype=torch.bfloat16) < 1e-2
+
+
+def sharded_errors():
+    return [head_errors(vocab, 192, grad, group=world().control) for vocab in (257, 100) for grad in (False, True)]
+
+
+def test_sharded_vocabulary_with_a_shard_of_padding_only(ranks):
+    assert max(max(errors) for errors in ranks(2).run(sharded_errors)) < 1e-12
+
+
+def test_three_products_a_chunk_and_never_all_logits():
+    products, sizes = [], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            products.extend([function] * ("mm" in str(function)))
+            sizes.extend([result.numel()] if torch.is_tensor(result) else [])
+            return result
+
+    hidden, weight = torch.randn(64, 4), torch.randn(1000, 4)
+    with Watch():
+        settings = HeadSettings(1000, chunk_rows=16)
+        fused_head(hidden, weight, torch.arange(64), settings, lambda _, p, h: p.sum(), torch.zeros_like(weight))
+    assert len(products) == 3 * 4
+    assert max(sizes) <= 16 * 1024
+
+
+def in_own_process(function, **environment):
+    program = f"import test_head; test_head.{function.__name__}()"
+    result = subprocess.run([sys.executable, "-c", program], cwd="tests", env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def interpret_kernels():
+    from megatron_rl.kernels import rows_triton
+    from megatron_rl.kernels.head import check_row_kernels
+
+    check_row_kernels(rows_triton, torch.device("cpu"))
+    print(max(head_errors(5000, 5056, grad, rows_triton, torch.float32) for grad in (False, True)))
+
+
+def test_triton_kernels_in_the_interpreter():
+    assert float(in_own_process(interpret_kernels, TRITON_INTERPRET="1")) < 2e-5
+
+
+def compile_kernels():
+    import tempfile
+
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from megatron_rl.kernels import rows_triton as kernels
+
+    variants = [(kernels.statistics_kernel, f"*{z} *i64 *fp32") for z in ("bf16", "fp32")]
+    variants += [(kernels.gradient_kernel, f"{z} *i64 *fp32") for z in ("*bf16 *bf16", "*fp32 *bf16", "*fp32 *fp32")]
+    for kernel, pointers in variants:
+        signature = dict(zip(kernel.arg_names, [*pointers.split(), "i32", "i32", "i32", "constexpr"], strict=True))
+        aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(signature) if name not in ("rows", "BLOCK")}
+        source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": kernels.BLOCK}, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": kernels.WARPS})
+        assert ".v4." in compiled.asm["ptx"], "loads are not vectorised"
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            print(subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True))
+
+
+def test_triton_kernels_compile_for_sm_90_without_spills():
+    usage = in_own_process(compile_kernels)
+    assert re.findall(r"STACK:(\d+)", usage) == re.findall(r"LOCAL:(\d+)", usage) == ["0"] * 5

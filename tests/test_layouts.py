@@ -1,0 +1,207 @@
+"""Every parameter's gradient against single-process transformers, in every layout and family."""
+
+import math
+import os
+import re
+from collections import defaultdict
+from unittest import mock
+
+import pytest
+import torch
+
+import reference
+from megatron_rl import InputError, Policy, Sample
+from ranks import world
+from support import REAL_MODEL, ROOT, weights
+
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
+CASES = [  # family, ranks, parallel, train
+    ("llama", 1, {}, {}),
+    ("llama", 1, {}, {"share_prefixes": False, "max_tokens_per_microbatch": 4096}),
+    ("llama", 2, {"tensor": 2}, {"max_tokens_per_microbatch": 1}),
+    ("llama", 2, OVERLAP, {}),
+    ("llama", 8, {"tensor": 2, "pipeline": 2}, {}),
+    ("llama", 8, {"tensor": 4, "sequence": True, "context": 2}, {}),
+    ("llama", 8, {"pipeline": 2, "virtual_pipeline": 2, "context": 2} | OVERLAP, {"recompute": "full"}),
+    ("llama3", 1, {}, {"head_chunk_tokens": 7}),
+    ("llama3", 2, {"pipeline": 2, "virtual_pipeline": 2}, {}),
+    ("llama3", 8, {"pipeline": 4, "context": 2}, {"recompute": "attention"}),
+    ("mistral", 2, {"context": 2}, {"share_prefixes": False}),
+    ("mistral", 8, {"tensor": 2, "sequence": True, "pipeline": 2} | OVERLAP, {}),
+    ("qwen2", 2, {"tensor": 2, "sequence": True}, {"recompute": "full"}),
+    ("qwen2", 8, {"tensor": 4, "pipeline": 2}, {}),
+    ("qwen2", 8, {"overlap_grad_reduce": True}, {}),
+    ("qwen3", 2, {"pipeline": 2}, {}),
+    ("qwen3", 8, {"tensor": 4}, {}),
+    ("qwen3", 8, {"tensor": 2, "sequence": True, "pipeline": 2, "virtual_pipeline": 2, "context": 2}, {}),
+    ("qwen3-moe", 1, {}, {}),
+    ("qwen3-moe", 2, {"expert": 2}, {}),
+    ("qwen3-moe", 8, {"tensor": 2, "pipeline": 2, "expert": 2} | OVERLAP, {"recompute": "full"}),
+    ("qwen3-moe", 8, {"tensor": 2, "context": 2, "expert": 4}, {}),
+    ("qwen3-moe-unnormalised", 2, {"tensor": 2}, {}),
+    ("qwen3-moe-unnormalised", 8, {"pipeline": 2, "virtual_pipeline": 2, "expert": 2}, {}),
+]
+# With these the first update is −SCALE × gradient, which dwarfs the weights, so `save` exposes the gradient.
+SCALE = 1e4
+REVEALING = {"lr": SCALE * 1e8, "eps": 1e8, "clip_grad": None}
+
+
+def describe(settings):
+    return ", ".join(key if value is True else f"{key} {str(value).lower()}" for key, value in settings.items())
+
+
+def table_row(family, size, parallel, train):
+    return f"| {family} | {size} | {describe(parallel)} | {describe(train)} |"
+
+
+def samples():
+    return [Sample(*row) for row in reference.gradient_batch()]
+
+
+def held_copies(policy):
+    policy._engine.settle_weights()
+    return [
+        (piece[:4], parameter.detach().narrow(piece.dim, piece.offset, piece.length).float().numpy().tobytes())
+        for parameter, pieces in policy._engine.weights.held
+        for piece in pieces
+    ]
+
+
+def drifted(copies_by_rank):
+    versions = defaultdict(set)
+    for piece, values in (pair for copies in copies_by_rank for pair in copies):
+        versions[piece].add(values)
+    return [piece for piece, values in versions.items() if len(values) > 1]
+
+
+def one_step(folder, target, parallel, train, dtype="float32", finalise=True):
+    world()
+    train = {"max_tokens_per_microbatch": 64} | train
+    policy = Policy(folder, dtype=dtype, device="cpu", temperature=0.7, parallel=parallel, optimizer=REVEALING, train=train)
+    logprobs = policy.logprobs(samples())
+    result = policy.forward_backward(samples(), "ppo", entropy_coef=0.05)
+    with mock.patch("megatron_rl.policy.engine.finalize_model_grads") if not finalise else torch.enable_grad():
+        result |= policy.optim_step()
+    policy.save(target)
+    copies = held_copies(policy)
+    policy.close()
+    return result, [value for values in logprobs for value in values], copies
+
+
+def gradient_errors(folder, target):
+    expected = reference.gradients(folder)[0]
+    before, after = (dict(reference.load(path).named_parameters()) for path in (folder, target))
+    return {
+        name: float(((before[name] - after[name]).detach() / SCALE - gradient).norm() / gradient.norm())
+        for name, gradient in expected.items()
+    }
+
+
+@pytest.mark.parametrize(("family", "size", "parallel", "train"), CASES, ids=[table_row(*case) for case in CASES])
+def test_gradients_match_transformers(family, size, parallel, train, model, ranks, tmp_path):
+    results = ranks(size).run(one_step, model(family), tmp_path / "out", parallel, train)
+    gradients, loss, logprobs = reference.gradients(model(family))
+    norm = math.sqrt(sum(gradient.square().sum() for gradient in gradients.values()))
+    for result, own_logprobs, _ in results:
+        assert (result["loss"], result["grad_norm"]) == pytest.approx((loss, norm), rel=1e-4)
+        assert own_logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
+    errors = gradient_errors(model(family), tmp_path / "out")
+    assert max(errors.values()) < 1e-4, errors
+    assert drifted(copies for *_, copies in results) == []
+    if table := os.environ.get("LAYOUT_TABLE"):
+        with open(table, "a") as file:
+            print(f"{table_row(family, size, parallel, train)} {max(errors.values()):.0e} |", file=file)
+
+
+def test_the_documented_table_lists_these_cases():
+    documented = re.findall(r"^(\|.*\|) \de-\d+ \|$", (ROOT / "docs/layouts.md").read_text(), re.MULTILINE)
+    assert documented == [table_row(*case) for case in CASES]
+
+
+def test_the_comparison_fails_without_gradient_finalisation(model, ranks, tmp_path):
+    ranks(8).run(one_step, model("llama"), tmp_path / "out", {"tensor": 2, "pipeline": 2}, {}, "float32", False)
+    assert min(gradient_errors(model("llama"), tmp_path / "out").values()) > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "parallel"),
+    [("llama", 8, {"tensor": 2, "sequence": True, "pipeline": 2}), ("qwen2", 2, {"context": 2}), ("qwen3-moe", 2, {"expert": 2})],
+)
+def test_bfloat16_is_as_exact_as_transformers_own(family, size, parallel, model, ranks, tmp_path):
+    _, logprobs, _ = ranks(size).run(one_step, model(family), tmp_path / "out", parallel, {}, "bfloat16")[0]
+    exact, _, exact_logprobs = reference.gradients(model(family))
+    theirs, _, their_logprobs = reference.gradients(model(family), torch.bfloat16)
+    their_errors = [float((theirs[name] - exact[name]).norm() / exact[name].norm()) for name in exact]
+    errors = list(gradient_errors(model(family), tmp_path / "out").values())
+    assert sum(errors) <= 1.5 * sum(their_errors)
+    assert (torch.tensor(logprobs) - exact_logprobs).norm() <= 1.5 * (their_logprobs - exact_logprobs).norm()
+    assert {tensor.dtype for tensor in weights(tmp_path / "out").values()} == {torch.bfloat16}
+
+
+def several_steps(folder, parallel, dtype):
+    policy = Policy(folder, dtype=dtype, device="cpu", parallel=parallel, optimizer={"lr": 0.01, "weight_decay": 0.1})
+    start, outcomes = held_copies(policy), []
+    for batch in (samples(), samples()[:1], samples()[4:]):  # the second leaves a replica with nothing to do
+        policy.forward_backward(batch)
+        outcomes.append(policy.optim_step()["skipped"])
+    trained = held_copies(policy)
+    policy.forward_backward([*samples(), Sample([1], [2], math.nan, [-1.0])])
+    outcomes.append(policy.optim_step()["skipped"])
+    untouched = held_copies(policy) == trained != start
+    policy.forward_backward(samples())
+    outcomes.append(policy.optim_step()["skipped"])
+    copies = held_copies(policy)
+    policy.close()
+    return outcomes, untouched, copies
+
+
+@pytest.mark.parametrize(("dtype", "overlap"), [("float32", {}), ("bfloat16", OVERLAP)])
+def test_replicas_stay_bit_equal_and_all_skip_a_non_finite_gradient(dtype, overlap, model, ranks):
+    results = ranks(8).run(several_steps, model("qwen3"), {"tensor": 2, "pipeline": 2} | overlap, dtype)
+    assert [result[:2] for result in results] == [([False, False, False, True, False], True)] * 8
+    assert drifted(copies for *_, copies in results) == []
+
+
+def accumulate_and_decay(folder, target):
+    policy = Policy(folder, dtype="float32", device="cpu", optimizer={"lr": 0.0, "weight_decay": 0.5})
+    norms = []
+    for calls in (1, 2):
+        for _ in range(calls):
+            policy.forward_backward(samples(), "cross_entropy")
+        norms.append(policy.optim_step()["grad_norm"])
+    with pytest.raises(InputError, match=r"batch\[0\].response holds token id 259"):
+        policy.logprobs([Sample([1], [259])])
+    policy.close()
+    policy = Policy(folder, dtype="float32", device="cpu", optimizer={"lr": 1.0, "weight_decay": 0.5})
+    policy.forward_backward([Sample([1], [2], advantage=0.0)])
+    policy.optim_step()
+    policy.save(target)
+    policy.close()
+    return norms
+
+
+def test_calls_accumulate_and_only_matrices_decay(model, ranks, tmp_path):
+    once, twice = ranks(2).run(accumulate_and_decay, model("qwen2"), tmp_path / "out")[0]
+    assert twice == pytest.approx(2 * once, rel=1e-5)
+    before, after = weights(model("qwen2")), weights(tmp_path / "out")
+    assert all(after[name].equal(tensor * (0.5 if tensor.dim() == 2 else 1)) for name, tensor in before.items())
+
+
+def real_checkpoint(prompt, response):
+    policy = Policy(REAL_MODEL, dtype="float32", device="cpu", parallel={"pipeline": 2}, optimizer={"lr": 0.0})
+    logprobs = policy.logprobs([Sample(prompt, response)])[0]
+    policy.forward_backward([Sample(prompt, response)], "cross_entropy")
+    norm = policy.optim_step()["grad_norm"]
+    policy.close()
+    if world().is_leader:  # in this process, so that the patches would show if they broke from_pretrained
+        theirs = reference.load(REAL_MODEL)
+        expected = reference.score(theirs, prompt, response, 1.0)[0]
+        (-expected.mean()).backward()
+        assert logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+        assert norm == pytest.approx(math.sqrt(sum(p.grad.double().square().sum() for p in theirs.parameters())), rel=1e-4)
+    return logprobs
+
+
+def test_a_real_checkpoint(ranks):
+    capital_of_france, is_paris = [504, 3575, 282, 4649], [314, 7042, 28]
+    assert ranks(2).run(real_checkpoint, capital_of_france, is_paris)[0][1] > -3

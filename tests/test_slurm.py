@@ -1,0 +1,82 @@
+"""The batch scripts on the real two-node Slurm that .ci/slurm starts."""
+
+import contextlib
+import os
+import subprocess
+
+import psutil
+import pytest
+
+from support import alive, logged_steps, metrics, wait_until
+from test_faults import gated
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not os.environ.get("MEGATRON_RL_TEST_SLURM"), reason="needs the private Slurm of .ci/slurm"),
+]
+
+
+@pytest.fixture
+def sbatch(tmp_path, monkeypatch):
+    monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
+
+    def submit(*arguments, nodes=2):
+        command = ["sbatch", "--parsable", f"--nodes={nodes}", f"--output={tmp_path}/job.out", *map(str, arguments)]
+        return subprocess.check_output(command, text=True).strip()
+
+    yield submit
+    subprocess.run(["scancel", "--partition=p"])
+    for file in [*tmp_path.glob("job.out"), *tmp_path.glob("run/logs/[st]*-n?.log")]:
+        print(file.name, file.read_text()[-3000:], sep="\n")
+
+
+def processes_of(job):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (process.environ().get("SLURM_JOB_ID") == job)
+    return alive(found)
+
+
+def queued(job):
+    return subprocess.check_output(["squeue", "-h", "-j", job], text=True).strip()
+
+
+def test_a_signalled_job_is_requeued_and_logs_each_step_once(sbatch, live_config, tmp_path):
+    gate, changes = gated(tmp_path)
+    job, run = sbatch("launch/slurm/train.sbatch", live_config(changes)), tmp_path / "run"
+    wait_until(lambda: (tmp_path / "gate.reached").exists() or not queued(job), 300, poll=0.5)
+    subprocess.check_call(["scancel", "--batch", "--signal=USR1", job])
+    wait_until((run / "STOP").exists, 30)
+    gate.unlink()
+    wait_until(lambda: not queued(job), 400, poll=1)
+    assert metrics(run, "step") == [1, 2, 3] and (run / "hf").exists()
+    assert max(metrics(run, "rollout/logprob_gap")) < 1e-5
+    assert "resumed from" in (run / "logs/trainer-n1.log").read_text() and (run / "logs/server-n2-0.log").exists()
+    wait_until(lambda: not processes_of(job), 30)
+
+
+def test_sbatch_wait_trains_with_a_server_on_the_other_node(sbatch, live_config, tmp_path):
+    sbatch("--wait", "launch/slurm/train.sbatch", live_config())
+    assert logged_steps(tmp_path / "run") == 3
+
+
+def test_two_nodes_train_one_pipeline(sbatch, replay_config, tmp_path):
+    sbatch("--wait", "launch/slurm/train.sbatch", replay_config(), "parallel.pipeline=2")
+    assert logged_steps(tmp_path / "run") == 3 and (tmp_path / "run/logs/trainer-n2.log").exists()
+
+
+def test_scancel_leaves_no_process(sbatch, live_config, tmp_path):
+    job = sbatch("launch/slurm/train.sbatch", live_config(gated(tmp_path)[1]))
+    wait_until(lambda: (tmp_path / "gate.reached").exists() or not queued(job), 300, poll=0.5)
+    assert len(processes_of(job)) > 5
+    subprocess.check_call(["scancel", job])
+    wait_until(lambda: not processes_of(job), 60, poll=0.5)
+
+
+def test_the_regression_script_stores_and_compares_a_users_curves(sbatch, tmp_path):
+    arguments = ("--wait", "launch/slurm/regress.sbatch", "configs/regression", "--case=ppo", f"--curves={tmp_path}/curves")
+    sbatch(*arguments, "--update", nodes=1)
+    with pytest.raises(subprocess.CalledProcessError):
+        sbatch(*arguments, "rollout.temperature=0.5", nodes=1)
+    assert "differ: first at step 1" in (tmp_path / "job.out").read_text()

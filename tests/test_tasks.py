@@ -1,0 +1,95 @@
+"""Rewards and conversations."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from megatron_rl import Problem, Response
+from megatron_rl.config.architecture import model_folder
+from megatron_rl.config.schema import DataConfig, RewardConfig
+from megatron_rl.errors import RunError
+from megatron_rl.tasks.chat import TOKENIZER_FILES, Chat, Conversation
+from megatron_rl.tasks.math_reward import math_reward
+from megatron_rl.tasks.reward_pool import RewardPool
+from megatron_rl.tasks.rewards import RewardCall
+from support import REAL_MODEL
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "score"),
+    [
+        ("13 + 3 = 16", "16", 1),
+        ("13 + 3 = 17", "16", 0),
+        ("It costs $1,200.", "First 3 * 400 = <<3*400=1200>>1200\n#### 1,200", 1),
+        ("So 4 * 2 = 8 in all.\n#### 72", "72", 1),
+        ("#### Step 1\nWe get $\\boxed{\\frac{1}{2}}$", "So it is \\boxed{0.5}.", 1),
+        ("\\boxed{x^2+2x+1}", "(x+1)^2", 1),
+        ("-3", "3", 0),
+        ("", "0", 0),
+    ],
+)
+def test_math(response, answer, score):
+    assert math_reward(response, answer) == score
+
+
+@pytest.mark.parametrize(
+    ("function", "troubles"),
+    [
+        ("troubled", {"raise": "no such thing", "hang": "timeout_seconds", "exit": "exit code 3", "text": "a number", "none": "a number"}),
+        ("troubled_async", {"hang": "timeout_seconds"}),
+    ],
+)
+def test_a_failing_reward_is_an_error_and_the_pool_goes_on(function, troubles):
+    async def scenario():
+        pool = RewardPool(RewardConfig(fn=f"tests/user_code.py:{function}", workers=1, timeout_seconds=0.5))
+        await pool.start()
+        for answer, message in troubles.items():
+            with pytest.raises(RunError, match=message):
+                await pool.score(RewardCall(Problem("p", answer), Response("a"), None))
+            assert (await pool.score(RewardCall(Problem("p", "fine"), Response("a"), None))).reward > 0
+        pool.close()
+
+    asyncio.run(scenario())
+
+
+def test_an_odd_split_is_carried_over_and_the_rest_follows_the_template():
+    chat = Chat(model_folder(REAL_MODEL, TOKENIZER_FILES), DataConfig())
+    odd = [token for letter in "Paris" for token in chat.encode(letter)]
+    assert odd != chat.encode("Paris")
+    for ending in ([], [chat.tokenizer.eos_token_id]):
+        conversation = Conversation(chat, "Capital?")
+        first = conversation.tokens
+        conversation.advance(Response("Paris", odd + ending), "Sure?")
+        assert conversation.tokens[: len(first) + len(odd)] == first + odd
+        assert chat.decode(conversation.tokens, special=True) == chat.render(conversation.messages)
+
+
+def chat_with(template, model, folder, **settings):
+    shutil.copytree(model(), folder, dirs_exist_ok=True)
+    (folder / "chat_template.jinja").write_text(template)
+    return Chat(folder, DataConfig(**settings))
+
+
+FORGETFUL = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.content.split('</think>')[-1] | trim }}<|end|>{% endfor %}"
+    "<|start|>{% if enable_thinking is false %}</think>{% endif %}"
+)
+
+
+@pytest.mark.parametrize(("follow", "kept"), [(True, "4"), (False, "hm</think>4")])
+def test_a_template_that_rewrites_history(follow, kept, model, tmp_path):
+    chat = chat_with(FORGETFUL, model, tmp_path)
+    conversation = Conversation(chat, "Q", follow)
+    conversation.advance(Response("hm</think>4", [*chat.encode("hm</think>4"), 258]), "No<|end|>")
+    expected = f"<|bos|><|start|>Q<|end|><|start|>{kept}<|end|><|start|>No<|end|><|end|><|start|>"
+    assert chat.decode(conversation.tokens, special=True) == expected
+    assert (conversation.tokens.count(256), conversation.tokens.count(258)) == (1, 3)
+
+
+def test_trimming_is_no_rewrite_and_template_arguments_arrive(model, tmp_path):
+    chat = chat_with(FORGETFUL, model, tmp_path)
+    conversation = Conversation(chat, "Q")
+    conversation.advance(Response(" 4\n", chat.encode(" 4\n")), "No")
+    assert " 4\n<|end|>" in chat.decode(conversation.tokens, special=True)
+    assert Conversation(chat_with(FORGETFUL, model, tmp_path, chat_template_args={"enable_thinking": False}), "Q").text.endswith("</think>")
