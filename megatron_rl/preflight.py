@@ -56,8 +56,8 @@ def preflight(
         result.facts.insert(2, ("rank memory", "\n".join(f"stage {i}: {stage}" for i, stage in enumerate(stages))))
         if (most := max(stage.total_gib for stage in stages)) > CARD_GIB[card]:
             inspection.cautions.append(
-                f"this layout will not fit: about {most:.0f} GiB on a rank, and an {card} has {CARD_GIB[card]:.0f}. Use "
-                "more ranks or more parallelism, train.recompute, or a lower train.max_tokens_per_microbatch"
+                f"this layout will not fit: about {most:.0f} GiB on a rank, and an {card} has {CARD_GIB[card]:.0f}. "
+                "Use more ranks or more parallelism, train.recompute, or a lower train.max_tokens_per_microbatch"
             )
     return result
 
@@ -90,8 +90,8 @@ def _batch_arithmetic(config: Config, replicas: int) -> str:
     rollout, updates = config.rollout, config.algorithm.minibatches
     trajectories = rollout.prompts_per_step * rollout.samples_per_prompt
     return (
-        f"{rollout.prompts_per_step} prompts × {rollout.samples_per_prompt} samples = {trajectories} trajectories a step, "
-        f"for {config.run.steps} steps\n"
+        f"{rollout.prompts_per_step} prompts × {rollout.samples_per_prompt} samples = {trajectories} trajectories "
+        f"a step, for {config.run.steps} steps\n"
         f"{updates} update{'s' * (updates > 1)} a step, each with about {trajectories / updates / replicas:.3g} "
         f"trajectories on a replica, in microbatches of up to {config.train.max_tokens_per_microbatch:,} tokens"
     )

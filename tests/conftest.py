@@ -4,7 +4,11 @@ import sys
 import urllib.request
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
-os.environ |= {"SGLANG_ADMIN_API_KEY": "key-for-the-tests-only", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {
+    "SGLANG_ADMIN_API_KEY": "key-for-the-tests-only",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
@@ -78,7 +82,13 @@ def live_config(model, tmp_path):
             "model": {"path": model(family)},
             "data": {"train": prompts},
             "reward": {"fn": f"{ROOT}/tests/user_code.py:letters", "workers": 1},
-            "rollout": {"prompts_per_step": 4, "samples_per_prompt": 3, "max_new_tokens": 6, "temperature": 0.8, "dump": True},
+            "rollout": {
+                "prompts_per_step": 4,
+                "samples_per_prompt": 3,
+                "max_new_tokens": 6,
+                "temperature": 0.8,
+                "dump": True,
+            },
             "optimizer": {"lr": 0.01},
             "checkpoint": {"every": None},
         }

@@ -27,7 +27,13 @@ LLAMA3_ROPE = {
     "high_freq_factor": 6.0,
     "original_max_position_embeddings": 64,
 }
-MOE = {"model_type": "qwen3_moe", "head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MOE = {
+    "model_type": "qwen3_moe",
+    "head_dim": 16,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+}
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True},
     "llama3": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE, "num_hidden_layers": 5},
@@ -36,6 +42,8 @@ FAMILIES = {
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "qwen3-moe": MOE | {"norm_topk_prob": True},
     "qwen3-moe-unnormalised": MOE | {"norm_topk_prob": False, "tie_word_embeddings": True},
+    # Rounding cannot change which experts a token takes, which would swamp a comparison in bfloat16.
+    "qwen3-moe-all-experts": MOE | {"norm_topk_prob": True, "num_experts_per_tok": 4},
 }
 
 
@@ -77,14 +85,15 @@ def gradient_batch():
 
 
 @functools.cache
-def gradients(folder, dtype=torch.float32, temperature=0.7, entropy_coef=0.05):
-    """Of PPO with an entropy bonus on `gradient_batch`. Also the loss and the logprobs."""
+def gradients(folder, dtype=torch.float32, loss_fn="ppo", temperature=0.7, entropy_coef=0.05):
+    """Of PPO, or of its unclipped form, with an entropy bonus. Also the loss and the logprobs."""
     model, batch = load(folder, dtype), gradient_batch()
     total, logprobs = 0, []
     for prompt, response, advantage, old in batch:
         new, entropy = score(model, prompt, response, temperature)
         ratio = (new - torch.tensor(old)).exp()
-        total += -(torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + entropy_coef * entropy).sum()
+        clipped = ratio.clamp(0.8, 1.2) if loss_fn == "ppo" else ratio
+        total += -(torch.minimum(ratio * advantage, clipped * advantage) + entropy_coef * entropy).sum()
         logprobs.append(new.detach())
     loss = total / sum(map(len, logprobs))
     loss.backward()
@@ -105,13 +114,27 @@ def rollouts(folder, steps=3, turns=1, noise=0.3, temperature=0.7):
                     response = [rng.randrange(259) for _ in range(rng.choice([1, 2, 7, 15]))]
                     logprobs = score(model, prompt, response, temperature)[0] + noise * torch.randn(len(response))
                     reward = rng.random() if group else 0.1
-                    played.append({"prompt": prompt, "response": response, "logprobs": logprobs.tolist(), "reward": reward})
+                    played.append(
+                        {"prompt": prompt, "response": response, "logprobs": logprobs.tolist(), "reward": reward}
+                    )
                     prompt = [*prompt, *response, 5, 6]
                 lines.append({"step": step, "group": f"g{group}", "turns": played})
     return lines
 
 
-def train(folder, lines, token_loss, advantages, *, parts=2, kl=0.0, entropy_coef=0.0, weights=None, divisor=None, own_old=True):
+def train(
+    folder,
+    lines,
+    token_loss,
+    advantages,
+    *,
+    parts=2,
+    kl=0.0,
+    entropy_coef=0.0,
+    weights=None,
+    divisor=None,
+    own_old=True,
+):
     """AdamW at rate 0.1 and epsilon 1 on the given formulas. Returns the model and each step's loss and norm."""
     model = load(folder)
     frozen, adam = copy.deepcopy(model), torch.optim.AdamW(model.parameters(), 0.1, (0.9, 0.95), 1.0, 0.0)
@@ -125,7 +148,9 @@ def train(folder, lines, token_loss, advantages, *, parts=2, kl=0.0, entropy_coe
                     sampled = [torch.tensor(turn["logprobs"]) for turn in turns]
                     olds = [score(model, t["prompt"], t["response"], 0.7)[0] for t in turns] if own_old else sampled
                     rhos = [old - logprobs for old, logprobs in zip(olds, sampled)]
-                    for turn, old, value, weight in zip(turns, olds, values, weights(rhos) if weights else [1] * len(turns)):
+                    for turn, old, value, weight in zip(
+                        turns, olds, values, weights(rhos) if weights else [1] * len(turns)
+                    ):
                         drift = old - score(frozen, turn["prompt"], turn["response"], 0.7)[0]
                         weight = torch.ones_like(old) * weight * turn.get("keep", True)
                         rows.append((group * parts // 4, turn, old, value, weight, drift))
@@ -134,7 +159,9 @@ def train(folder, lines, token_loss, advantages, *, parts=2, kl=0.0, entropy_coe
             chosen, loss = [row[1:] for row in rows if row[0] == part], 0
             for turn, old, value, weight, drift in chosen:
                 new, entropy = score(model, turn["prompt"], turn["response"], 0.7)
-                each = weight * token_loss(new, old, value + kl * (mean_drift - drift)) - entropy_coef * entropy * (weight > 0)
+                each = weight * token_loss(new, old, value + kl * (mean_drift - drift)) - entropy_coef * entropy * (
+                    weight > 0
+                )
                 loss += each.sum() / (divisor(len(chosen), len(old)) if divisor else sum(len(row[1]) for row in chosen))
             adam.zero_grad()
             loss.backward()

@@ -18,7 +18,15 @@ def torchrun(ranks, *program, options=()):
     from megatron_rl.rollout.server_process import free_port
 
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *options, *map(str, program)]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        *address,
+        *options,
+        *map(str, program),
+    ]
 
 
 def write_lines(file, rows):
@@ -41,7 +49,9 @@ def logged_steps(run):
 
 
 def merged(base, extra):
-    return base | {k: merged(base[k], v) if isinstance(base.get(k), dict) and isinstance(v, dict) else v for k, v in extra.items()}
+    return base | {
+        k: merged(base[k], v) if isinstance(base.get(k), dict) and isinstance(v, dict) else v for k, v in extra.items()
+    }
 
 
 def write_config(folder, *layers):

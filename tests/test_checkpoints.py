@@ -32,7 +32,10 @@ def tensorboard_steps(run):
     ("dtype", "extra"),
     [
         ("float32", ["parallel.tensor=2"]),
-        ("bfloat16", ["checkpoint.background=true", "parallel.overlap_grad_reduce=true", "parallel.overlap_param_gather=true"]),
+        (
+            "bfloat16",
+            ["checkpoint.background=true", "parallel.overlap_grad_reduce=true", "parallel.overlap_param_gather=true"],
+        ),
     ],
 )
 def test_six_steps_equal_three_and_three_bit_for_bit(dtype, extra, ranks, replay_config, tmp_path):

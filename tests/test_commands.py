@@ -19,10 +19,16 @@ def in_ranks(*arguments):
 
 
 def test_the_documented_script_trains(model, tmp_path):
-    (tmp_path / "script.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1])
-    result = subprocess.run(torchrun(2, tmp_path / "script.py", model(), tmp_path / "out"), capture_output=True, text=True)
+    (tmp_path / "script.py").write_text(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    )
+    result = subprocess.run(
+        torchrun(2, tmp_path / "script.py", model(), tmp_path / "out"), capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
-    before, after = (reference.score(reference.load(f), [5, 6, 7], [8, 9], 1.0)[0].sum() for f in (model(), tmp_path / "out"))
+    before, after = (
+        reference.score(reference.load(f), [5, 6, 7], [8, 9], 1.0)[0].sum() for f in (model(), tmp_path / "out")
+    )
     assert after > before + 0.1
 
 
@@ -32,7 +38,9 @@ def test_doctor(ranks):
 
 def test_benchmarks_check_their_results_and_write_json(ranks, tmp_path):
     names = [name for name in BENCHMARKS if name != "sync"]
-    assert ranks(1).run(in_ranks, "bench", *names, "--small", "--repeats", 1, "--device", "cpu", "--json", tmp_path / "b.json") == [0]
+    assert ranks(1).run(
+        in_ranks, "bench", *names, "--small", "--repeats", 1, "--device", "cpu", "--json", tmp_path / "b.json"
+    ) == [0]
     tables = json.loads((tmp_path / "b.json").read_text())["tables"]
     assert {table["benchmark"] for table in tables} == set(names)
     assert "Megatron cross-entropy with entropy" in tables[0]["rows"]
@@ -40,7 +48,9 @@ def test_benchmarks_check_their_results_and_write_json(ranks, tmp_path):
 
 def test_a_failure_on_one_rank_ends_the_job_with_its_cause_last(replay_config, tmp_path):
     (tmp_path / "loss.py").write_text("def loss(logprobs):\n    raise ZeroDivisionError('only the last stage')\n")
-    with Launch(replay_config({"algorithm": {"loss_fn": f"{tmp_path}/loss.py:loss"}, "parallel": {"pipeline": 2}}), ranks=2) as job:
+    with Launch(
+        replay_config({"algorithm": {"loss_fn": f"{tmp_path}/loss.py:loss"}, "parallel": {"pipeline": 2}}), ranks=2
+    ) as job:
         assert job.finish() != 0
         assert "only the last stage" in job.output.rstrip("=\n").splitlines()[-1]
         assert "Warning" not in job.output
@@ -56,7 +66,9 @@ def test_more_ranks_than_gpus_is_a_clear_error(monkeypatch):
 def test_every_patch_is_listed_with_its_reason():
     listed = (ROOT / "patches/README.md").read_text()
     modules = [file for file in (ROOT / "patches/megatron_rl_patches").glob("*.py") if file.stem != "__init__"]
-    assert [file.name for file in modules if file.stem not in listed or "require_version(" not in file.read_text()] == []
+    assert [
+        file.name for file in modules if file.stem not in listed or "require_version(" not in file.read_text()
+    ] == []
 
 
 def test_links_in_the_docs_lead_somewhere():

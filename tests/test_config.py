@@ -9,7 +9,7 @@ from megatron_rl.cli import main
 from megatron_rl.config.layout import place_servers
 from megatron_rl.config.reference import render_reference
 from megatron_rl.preflight import preflight
-from megatron_rl.tracking.redaction import without_secrets
+from megatron_rl.tracking.redaction import strike_secrets, without_secrets
 from support import ROOT
 
 RANKS = {"qwen3-8b": 8, "qwen3-32b": 16, "qwen3-30b-a3b": 16, "dr-kernel-8b": 16, "dr-kernel-14b": 16}
@@ -77,11 +77,18 @@ def test_a_bad_setting_is_refused_with_its_mend(overrides, words, live_config):
 def test_all_problems_come_at_once_with_their_lines(model, tmp_path):
     (file := tmp_path / "c.yaml").write_text(
         f"model: {{path: {model()}}}\nrun:\n  steps: 1\n  steps: 2\noptimizer: {{lr: -1}}\n"
-        "parallel: {pipeline: 8}\nalgorithm: {loss_fn_config: {tau_pos: 1}}\ndata: {train: nowhere.csv}\nreward: {fn: math}\n"
+        "parallel: {pipeline: 8}\nalgorithm: {loss_fn_config: {tau_pos: 1}}\n"
+        "data: {train: nowhere.csv}\nreward: {fn: math}\n"
     )
     message = refusal(file, ranks=8)
     assert message.startswith("5 problems")
-    for expected in ("4: run.steps: duplicate", "5: optimizer.lr", "6: parallel.pipeline", "7: algorithm", "8: data.train"):
+    for expected in (
+        "4: run.steps: duplicate",
+        "5: optimizer.lr",
+        "6: parallel.pipeline",
+        "7: algorithm",
+        "8: data.train",
+    ):
         assert f"c.yaml:{expected}" in message
 
 
@@ -106,10 +113,16 @@ def test_a_file_that_is_no_config(text, words, tmp_path):
 def test_extending_and_overriding(live_config, tmp_path):
     live_config({"algorithm": {"loss_fn_config": {"eps_clip": 0.1}}})
     (tmp_path / "below").mkdir()
-    text = "\ufeffextends: ../config.yaml\r\noptimizer: {lr: 3e-6}\r\nalgorithm: {loss_fn: sapo, loss_fn_config: {}}\r\ntrain:\r\n"
+    text = "\ufeffextends: ../config.yaml\r\noptimizer: {lr: 3e-6}\r\n"
+    text += "algorithm: {loss_fn: sapo, loss_fn_config: {}}\r\ntrain:\r\n"
     (file := tmp_path / "below/c.yaml").write_text(text)
     config = preflight(file, ["run.steps=010", "optimizer.eps=1E-9"], 1).config
-    assert (config.optimizer.lr, config.optimizer.eps, config.run.steps, config.rollout.max_new_tokens) == (3e-6, 1e-9, 10, 6)
+    assert (config.optimizer.lr, config.optimizer.eps, config.run.steps, config.rollout.max_new_tokens) == (
+        3e-6,
+        1e-9,
+        10,
+        6,
+    )
 
 
 @pytest.mark.parametrize("file", sorted(Path(ROOT, "configs").rglob("*.yaml")), ids=lambda file: file.stem)
@@ -122,7 +135,9 @@ def test_check_prints_layout_batch_prompt_and_warnings(live_config, capsys):
     assert main(["check", str(live_config()), "--ranks", "4", "parallel.tensor=2", "rollout.max_staleness=1"]) == 0
     output = capsys.readouterr().out
     assert all(part in output for part in ("data 2", "4 prompts × 3 samples = 12", "Say 0<|end|>", "nothing corrects"))
-    assert main(["check", "configs/recipes/qwen3-8b.yaml", "--ranks", "1", "parallel={tensor: 1, sequence: false}"]) == 0
+    assert (
+        main(["check", "configs/recipes/qwen3-8b.yaml", "--ranks", "1", "parallel={tensor: 1, sequence: false}"]) == 0
+    )
     assert "will not fit" in capsys.readouterr().out
     assert main(["check", str(live_config()), "run.steps=0"]) == 2
 
@@ -148,6 +163,7 @@ def test_secrets_are_hidden_and_token_counts_are_not():
         settings | {"api_key": "<hidden>", "hf_token": "<hidden>", "url": "http://<hidden>@h/?token=<hidden>"},
         *("--secret", "<hidden>", "HF_TOKEN=<hidden>"),
     ]
+    assert strike_secrets("401 for hunter2", [{"judge": {"password": "hunter2"}}]) == "401 for <hidden>"
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,15 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.timeout(900)
 def test_the_quickstart_learns(tmp_path):
-    (config := tmp_path / "config.yaml").write_text(f"extends: {ROOT}/configs/quickstart.yaml\nrun: {{dir: {tmp_path}/run}}")
+    (config := tmp_path / "config.yaml").write_text(
+        f"extends: {ROOT}/configs/quickstart.yaml\nrun: {{dir: {tmp_path}/run}}"
+    )
     with Launch(config, "checkpoint.every=null", ranks=2) as job:
         assert job.finish(850) == 0
         job.assert_nothing_left()
-    before, *_, after = (row["eval/reward"] for row in read_lines(tmp_path / "run/metrics.jsonl") if "eval/reward" in row)
+    before, *_, after = (
+        row["eval/reward"] for row in read_lines(tmp_path / "run/metrics.jsonl") if "eval/reward" in row
+    )
     assert after - before >= 0.3
     assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-3
 

@@ -18,11 +18,17 @@ def gated(tmp_path):
     """Config changes for a reward that holds the step up while the gate file exists."""
     gate = tmp_path / "gate"
     gate.touch()
-    return gate, {"reward": {"fn": f"{ROOT}/tests/user_code.py:gated", "args": {"gate": str(gate)}, "timeout_seconds": 300}}
+    return gate, {
+        "reward": {"fn": f"{ROOT}/tests/user_code.py:gated", "args": {"gate": str(gate)}, "timeout_seconds": 300}
+    }
 
 
 def test_sigkill_at_ten_moments_always_resumes_to_the_same_weights(ranks, replay_config, tmp_path):
-    config, run, rng = replay_config({"checkpoint": {"every": 1, "keep": 2}, "rollout": {"dump": True}}, steps=24), tmp_path / "run", random.Random(0)
+    config, run, rng = (
+        replay_config({"checkpoint": {"every": 1, "keep": 2}, "rollout": {"dump": True}}, steps=24),
+        tmp_path / "run",
+        random.Random(0),
+    )
     ranks(2).run(train_here, config, f"run.dir={tmp_path / 'whole'}", "checkpoint.every=null")
     kills_in_a_save = 0
     for moment in range(10):
@@ -32,7 +38,9 @@ def test_sigkill_at_ten_moments_always_resumes_to_the_same_weights(ranks, replay
             job.until(lambda: "back end" in job.output)
             workers = job.workers()
             if moment < 6:
-                wait_until(lambda p=partial, n=next_step: any(p.glob("*.distcp")) or logged_steps(run) > n + 1, poll=0.001)
+                wait_until(
+                    lambda p=partial, n=next_step: any(p.glob("*.distcp")) or logged_steps(run) > n + 1, poll=0.001
+                )
             else:
                 time.sleep(rng.uniform(0, 0.6))
             for worker in workers:
@@ -54,7 +62,11 @@ def test_a_hung_rank_ends_the_job_with_every_stack_and_torchrun_resumes_it(repla
         "        time.sleep(3600)\n"
         "    return -logprobs\n"
     )
-    changes = {"algorithm": {"loss_fn": f"{tmp_path}/loss.py:hanging_loss"}, "checkpoint": {"every": 1}, "run": {"timeout_seconds": 20}}
+    changes = {
+        "algorithm": {"loss_fn": f"{tmp_path}/loss.py:hanging_loss"},
+        "checkpoint": {"every": 1},
+        "run": {"timeout_seconds": 20},
+    }
     with Launch(replay_config(changes), ranks=2, options=["--max-restarts=1"]) as job:
         assert job.finish(200) == 0 and "resumed from" in job.output
     assert metrics(tmp_path / "run", "step") == [1, 2, 3]

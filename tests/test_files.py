@@ -98,7 +98,9 @@ def test_long_prompts_are_counted_and_reported(live_config, tmp_path):
 
 
 def test_prompts_take_memory_in_proportion_to_the_file(tmp_path):
-    file = write_lines(tmp_path / "d.jsonl", ({"prompt": f"What is {i} plus {i}?" * 3, "answer": i} for i in range(20_000)))
+    file = write_lines(
+        tmp_path / "d.jsonl", ({"prompt": f"What is {i} plus {i}?" * 3, "answer": i} for i in range(20_000))
+    )
     tracemalloc.start()
     prompts = load_prompts(file, DataConfig())
     peak = tracemalloc.get_traced_memory()[1]
@@ -132,7 +134,11 @@ def test_a_malformed_rollout_is_refused_with_its_line(line, turn, message, model
 
 
 def test_rollouts_may_come_in_any_order_from_windows(model, tmp_path):
-    lines = [json.dumps({"step": step, "group": group, "turns": [TURN], "note": 1}) for step, group in ("2a", "1b", "2c") for step in [int(step)]]
+    lines = [
+        json.dumps({"step": step, "group": group, "turns": [TURN], "note": 1})
+        for step, group in ("2a", "1b", "2c")
+        for step in [int(step)]
+    ]
     (file := tmp_path / "r.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
     rollouts = RolloutFile(file, read_architecture(model()))
     assert [[t.group for t in rollouts.read(step)] for step in (1, 2)] == [["b"], ["a", "c"]]

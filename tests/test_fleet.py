@@ -129,9 +129,15 @@ def test_an_id_outside_the_vocabulary_is_never_sent(with_service):
 @pytest.mark.parametrize(("rounds", "tied"), [(8, False), (1, True)])
 def test_tied_groups_are_replaced_up_to_a_bound(rounds, tied, with_service):
     rollout = {"drop_tied_groups": True, "max_sampling_rounds": rounds, "samples_per_prompt": 6}
-    changes = {"rollout": rollout, "data": {"shuffle": False}, "reward": {"fn": f"{ROOT}/tests/user_code.py:odd_prompts_tie"}}
+    changes = {
+        "rollout": rollout,
+        "data": {"shuffle": False},
+        "reward": {"fn": f"{ROOT}/tests/user_code.py:odd_prompts_tie"},
+    }
     batch = with_service(lambda service, _: collect(service), changes)
-    assert [t.group for t in batch.trajectories[::6]] == (["p0", "p2", "p1", "p3"] if tied else ["p0", "p2", "p4", "p6"])
+    assert [t.group for t in batch.trajectories[::6]] == (
+        ["p0", "p2", "p1", "p3"] if tied else ["p0", "p2", "p4", "p6"]
+    )
     assert batch.prompts_taken == (4 if tied else 7)
 
 
@@ -140,12 +146,16 @@ def test_cut_off_responses_are_masked_or_penalised(with_service):
         servers[0].faults = [{"finish_reason": {"type": "length"}}] * 12
         return (await collect(service)).trajectories[0].turns[0]
 
-    kept, masked, penalised = (with_service(first_turn, {"rollout": {"truncated": way}}, 1) for way in ("keep", "mask", "penalize"))
+    kept, masked, penalised = (
+        with_service(first_turn, {"rollout": {"truncated": way}}, 1) for way in ("keep", "mask", "penalize")
+    )
     assert [(turn.keep, turn.reward) for turn in (masked, penalised)] == [(False, kept.reward), (True, kept.reward - 1)]
 
 
 def task(tmp_path, answers, **changes):
-    file = write_lines(tmp_path / "troubled.jsonl", [{"prompt": f"Case {answer}", "answer": answer} for answer in answers])
+    file = write_lines(
+        tmp_path / "troubled.jsonl", [{"prompt": f"Case {answer}", "answer": answer} for answer in answers]
+    )
     return {"data": {"train": file, "shuffle": False}} | changes
 
 
@@ -168,4 +178,7 @@ def test_episodes_end_and_fail_independently(with_service, tmp_path):
     batch = with_service(lambda service, _: collect(service), changes | {"rollout": {"max_context_tokens": 150}})
     assert {(t.group, len(t.turns), t.metrics["turn"]) for t in batch.trajectories} == {("p0", 1, 1), ("p3", 3, 3)}
     assert all(len(turn.prompt) + len(turn.response) <= 150 for t in batch.trajectories for turn in t.turns)
-    assert [("tool broke" in f["error"], "timeout_seconds" in f["error"]) for f in batch.failures[::3]] == [(True, False), (False, True)]
+    assert [("tool broke" in f["error"], "timeout_seconds" in f["error"]) for f in batch.failures[::3]] == [
+        (True, False),
+        (False, True),
+    ]

@@ -11,7 +11,9 @@ from megatron_rl.kernels.head import HeadSettings, fused_head
 from ranks import world
 
 
-def head_errors(vocab, shard_rows, entropy_grad, kernels=None, dtype=torch.float64, group=None, device="cpu", **options):
+def head_errors(
+    vocab, shard_rows, entropy_grad, kernels=None, dtype=torch.float64, group=None, device="cpu", **options
+):
     """Relative errors against float64 autograd, with peaked logits near −20 and targets at shard edges."""
     rank, size = (group.rank(), group.size()) if group else (0, 1)
     generator = torch.Generator().manual_seed(0)
@@ -73,7 +75,9 @@ def test_three_products_a_chunk_and_never_all_logits():
 
 def in_own_process(function, **environment):
     program = f"import test_head; test_head.{function.__name__}()"
-    result = subprocess.run([sys.executable, "-c", program], cwd="tests", env=os.environ | environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd="tests", env=os.environ | environment, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 

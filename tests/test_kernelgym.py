@@ -24,7 +24,11 @@ ANSWER = Response("Here:\n```python\nclass ModelNew: pass\n```")
 
 def verdict(speedup=2.0, share=0.5, **changes):
     times = {"custom_kernel_cuda_time_in_profiling_us": 100 * share, "total_kernel_run_time_in_profiling_us": 100}
-    return NULLS | {"status": "completed", "compiled": True, "correctness": True, "speedup": speedup, "metadata": times} | changes
+    return (
+        NULLS
+        | {"status": "completed", "compiled": True, "correctness": True, "speedup": speedup, "metadata": times}
+        | changes
+    )
 
 
 @pytest.fixture
@@ -124,7 +128,11 @@ def test_concurrency_is_bounded_and_unusable_answers_are_not_sent(evaluator):
 
 
 def test_the_last_block_outside_the_reasoning_is_taken():
-    draft, final, usage = "```\nclass ModelNew: draft\n```\n", "```py\nclass ModelNew: final\n```\n", "```\nModelNew()\n```"
+    draft, final, usage = (
+        "```\nclass ModelNew: draft\n```\n",
+        "```py\nclass ModelNew: final\n```\n",
+        "```\nModelNew()\n```",
+    )
     assert extract_code(draft + final + usage) == "class ModelNew: final\n"
     assert extract_code(f"<think>{draft}</think>None") is None
 
@@ -144,11 +152,22 @@ def test_the_recipe_runs_end_to_end(evaluator, model, ranks, sglang, tmp_path):
         "model": {"path": str(model()), "dtype": "float32"},
         "parallel": {"tensor": 2},
         "data": {"train": str(tmp_path / "prompts.jsonl"), "max_prompt_tokens": 100},
-        "environment": {"name": f"{tmp_path}/wrapped.py:Wrapped", "args": evaluator.settings | {"deadline_seconds": 2.0}},
+        "environment": {
+            "name": f"{tmp_path}/wrapped.py:Wrapped",
+            "args": evaluator.settings | {"deadline_seconds": 2.0},
+        },
         "reward": {"max_failure_rate": 0.5},
-        "rollout": {"servers": [sglang], "prompts_per_step": 2, "samples_per_prompt": 4, "max_new_tokens": 4, "dump": True},
+        "rollout": {
+            "servers": [sglang],
+            "prompts_per_step": 2,
+            "samples_per_prompt": 4,
+            "max_new_tokens": 4,
+            "dump": True,
+        },
     }
-    ranks(2).run(train_here, ROOT / "configs/recipes/dr-kernel-8b.yaml", *(f"{k}={json.dumps(v)}" for k, v in changes.items()))
+    ranks(2).run(
+        train_here, ROOT / "configs/recipes/dr-kernel-8b.yaml", *(f"{k}={json.dumps(v)}" for k, v in changes.items())
+    )
     rows = metrics(tmp_path / "run")
     assert len(rows) == 2 and all(row["train/grad_norm"] > 0 and row["train/rejected_fraction"] == 0 for row in rows)
     assert rows[0]["reward/fast@1/best"] > 0 and rows[0]["rollout/dropped_turn_fraction"] > 0

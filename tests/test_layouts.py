@@ -74,12 +74,14 @@ def drifted(copies_by_rank):
     return [piece for piece, values in versions.items() if len(values) > 1]
 
 
-def one_step(folder, target, parallel, train, dtype="float32", finalise=True):
+def one_step(folder, target, parallel, train, dtype="float32", loss_fn="ppo", finalise=True):
     world()
     train = {"max_tokens_per_microbatch": 64} | train
-    policy = Policy(folder, dtype=dtype, device="cpu", temperature=0.7, parallel=parallel, optimizer=REVEALING, train=train)
+    policy = Policy(
+        folder, dtype=dtype, device="cpu", temperature=0.7, parallel=parallel, optimizer=REVEALING, train=train
+    )
     logprobs = policy.logprobs(samples())
-    result = policy.forward_backward(samples(), "ppo", entropy_coef=0.05)
+    result = policy.forward_backward(samples(), loss_fn, entropy_coef=0.05)
     with mock.patch("megatron_rl.policy.engine.finalize_model_grads") if not finalise else torch.enable_grad():
         result |= policy.optim_step()
     policy.save(target)
@@ -88,8 +90,8 @@ def one_step(folder, target, parallel, train, dtype="float32", finalise=True):
     return result, [value for values in logprobs for value in values], copies
 
 
-def gradient_errors(folder, target):
-    expected = reference.gradients(folder)[0]
+def gradient_errors(folder, target, loss_fn="ppo"):
+    expected = reference.gradients(folder, loss_fn=loss_fn)[0]
     before, after = (dict(reference.load(path).named_parameters()) for path in (folder, target))
     return {
         name: float(((before[name] - after[name]).detach() / SCALE - gradient).norm() / gradient.norm())
@@ -119,20 +121,25 @@ def test_the_documented_table_lists_these_cases():
 
 
 def test_the_comparison_fails_without_gradient_finalisation(model, ranks, tmp_path):
-    ranks(8).run(one_step, model("llama"), tmp_path / "out", {"tensor": 2, "pipeline": 2}, {}, "float32", False)
+    ranks(8).run(one_step, model("llama"), tmp_path / "out", {"tensor": 2, "pipeline": 2}, {}, "float32", "ppo", False)
     assert min(gradient_errors(model("llama"), tmp_path / "out").values()) > 1e-2
 
 
 @pytest.mark.parametrize(
     ("family", "size", "parallel"),
-    [("llama", 8, {"tensor": 2, "sequence": True, "pipeline": 2}), ("qwen2", 2, {"context": 2}), ("qwen3-moe", 2, {"expert": 2})],
+    [
+        ("llama", 8, {"tensor": 2, "sequence": True, "pipeline": 2}),
+        ("qwen2", 2, {"context": 2}),
+        ("qwen3-moe-all-experts", 2, {"expert": 2}),
+    ],
 )
 def test_bfloat16_is_as_exact_as_transformers_own(family, size, parallel, model, ranks, tmp_path):
-    _, logprobs, _ = ranks(size).run(one_step, model(family), tmp_path / "out", parallel, {}, "bfloat16")[0]
-    exact, _, exact_logprobs = reference.gradients(model(family))
-    theirs, _, their_logprobs = reference.gradients(model(family), torch.bfloat16)
+    smooth = "importance_sampling"  # under a clip, whose rounding happens to cross the edge would decide the test
+    _, logprobs, _ = ranks(size).run(one_step, model(family), tmp_path / "out", parallel, {}, "bfloat16", smooth)[0]
+    exact, _, exact_logprobs = reference.gradients(model(family), loss_fn=smooth)
+    theirs, _, their_logprobs = reference.gradients(model(family), torch.bfloat16, smooth)
     their_errors = [float((theirs[name] - exact[name]).norm() / exact[name].norm()) for name in exact]
-    errors = list(gradient_errors(model(family), tmp_path / "out").values())
+    errors = list(gradient_errors(model(family), tmp_path / "out", smooth).values())
     assert sum(errors) <= 1.5 * sum(their_errors)
     assert (torch.tensor(logprobs) - exact_logprobs).norm() <= 1.5 * (their_logprobs - exact_logprobs).norm()
     assert {tensor.dtype for tensor in weights(tmp_path / "out").values()} == {torch.bfloat16}
@@ -198,7 +205,9 @@ def real_checkpoint(prompt, response):
         expected = reference.score(theirs, prompt, response, 1.0)[0]
         (-expected.mean()).backward()
         assert logprobs == pytest.approx(expected.tolist(), abs=2e-4)
-        assert norm == pytest.approx(math.sqrt(sum(p.grad.double().square().sum() for p in theirs.parameters())), rel=1e-4)
+        assert norm == pytest.approx(
+            math.sqrt(sum(p.grad.double().square().sum() for p in theirs.parameters())), rel=1e-4
+        )
     return logprobs
 
 

@@ -1,6 +1,7 @@
 """Jobs against a real SGLang server, which all of these share."""
 
 import json
+from itertools import pairwise
 from unittest import mock
 
 import pyarrow
@@ -19,7 +20,11 @@ def attached(live_config, sglang):
 
 
 def test_a_sync_from_tp2_pp2_gives_the_server_the_trainers_logprobs(attached, model, ranks, tmp_path):
-    changes = {"parallel": {"tensor": 2, "pipeline": 2}, "sync": {"bucket_mib": 0.01}, "data": {"eval": tmp_path / "prompts.jsonl"}}
+    changes = {
+        "parallel": {"tensor": 2, "pipeline": 2},
+        "sync": {"bucket_mib": 0.01},
+        "data": {"eval": tmp_path / "prompts.jsonl"},
+    }
     ranks(8).run(train_here, attached(changes | {"eval": {"every": 2}, "train": {"skip_zero_gradient": False}}))
     run = tmp_path / "run"
     assert max(metrics(run, "rollout/logprob_gap")) < 1e-5
@@ -82,13 +87,22 @@ def test_staleness_is_bounded_also_after_a_resume_and_lag_is_no_broken_sync(keep
 
 
 def test_top_p_leaves_the_reported_logprobs_untruncated(attached, ranks, tmp_path):
-    ranks(1).run(train_here, attached({"run": {"steps": 1}, "rollout": {"top_p": 0.5, "top_k": 20, "temperature": 0.5}}))
+    ranks(1).run(
+        train_here, attached({"run": {"steps": 1}, "rollout": {"top_p": 0.5, "top_k": 20, "temperature": 0.5}})
+    )
     assert metrics(tmp_path / "run", "rollout/logprob_gap")[0] < 1e-5
 
 
 def test_three_turns_carry_the_sampled_ids_and_replay_exactly(attached, model, ranks, tmp_path):
     environment = {"name": f"{ROOT}/tests/user_code.py:Chatter", "max_turns": 3, "args": {"keep": 0.5}}
-    config = attached({"run": {"steps": 1}, "reward": {"fn": None, "workers": 2}, "environment": environment, "algorithm": {"advantage": "trloo"}})
+    config = attached(
+        {
+            "run": {"steps": 1},
+            "reward": {"fn": None, "workers": 2},
+            "environment": environment,
+            "algorithm": {"advantage": "trloo"},
+        }
+    )
     ranks(1).run(train_here, config)
     from transformers import AutoTokenizer
 
@@ -98,12 +112,14 @@ def test_three_turns_carry_the_sampled_ids_and_replay_exactly(attached, model, r
     assert any(tokenizer.encode(tokenizer.decode(turns[0]["response"])) != turns[0]["response"] for turns in episodes)
     assert {turn["keep"] for turns in episodes for turn in turns} == {True, False}
     for turns in episodes:
-        for turn, following in zip(turns, turns[1:]):
+        for turn, following in pairwise(turns):
             carried = turn["prompt"] + turn["response"]
             assert following["prompt"][: len(carried)] == carried
             assert following["prompt"][len(carried) :].count(257) == 2  # the feedback's own <|start|> stays text
         for turn in turns:
-            assert reference.score(policy, turn["prompt"], turn["response"], 0.8)[0].tolist() == pytest.approx(turn["logprobs"], abs=1e-4)
+            assert reference.score(policy, turn["prompt"], turn["response"], 0.8)[0].tolist() == pytest.approx(
+                turn["logprobs"], abs=1e-4
+            )
     assert metrics(tmp_path / "run", "rollout/logprob_gap")[0] < 1e-5
     ranks(1).run(train_here, config, f"run.dir={tmp_path / 'again'}", f"rollout.replay={tmp_path}/run/rollouts.jsonl")
     assert_same_weights(tmp_path / "again/hf", tmp_path / "run/hf")
@@ -113,17 +129,23 @@ def test_three_turns_carry_the_sampled_ids_and_replay_exactly(attached, model, r
 def test_other_trainers_files_and_rewards_train_unedited(trainer, attached, ranks, tmp_path):
     messages = [[{"role": "user", "content": f"Say {i}"}] for i in range(4)]
     if trainer == "verl":
-        rows = [{"data_source": "s", "prompt": m, "reward_model": {"ground_truth": 5}, "extra_info": None} for m in messages]
+        rows = [
+            {"data_source": "s", "prompt": m, "reward_model": {"ground_truth": 5}, "extra_info": None} for m in messages
+        ]
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "train.parquet")
         function, expected = "verl_score", {"reward/truth": 5}
     elif trainer == "slime":
-        file = write_lines(tmp_path / "train.jsonl", [{"input": f"Say {i}", "label": 2, "metadata": {"level": 1}} for i in range(4)])
+        file = write_lines(
+            tmp_path / "train.jsonl", [{"input": f"Say {i}", "label": 2, "metadata": {"level": 1}} for i in range(4)]
+        )
         function, expected = "slime_reward", {"reward/label": 3}
     else:
         rows = [{"prompt": m, "solution": "x" if i else "skip"} for i, m in enumerate(messages)]
         (file := tmp_path / "train.json").write_text(json.dumps(rows))
         function, expected = "trl_reward", {"rollout/skipped_episodes": 3, "rollout/trajectories": 9}
-    config = attached({"run": {"steps": 1}, "data": {"train": file}, "reward": {"fn": f"{ROOT}/tests/user_code.py:{function}"}})
+    config = attached(
+        {"run": {"steps": 1}, "data": {"train": file}, "reward": {"fn": f"{ROOT}/tests/user_code.py:{function}"}}
+    )
     assert ranks(1).run(train_here, config) == [None]
     (row,) = metrics(tmp_path / "run")
     assert row["train/grad_norm"] > 0 and row.items() >= expected.items()

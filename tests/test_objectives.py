@@ -38,7 +38,12 @@ def trajectory_rejection(rhos):
     return [(abs(torch.cat(rhos).mean().exp() - 1) <= 0.1) & (rho.exp().min() >= 0.55) for rho in rhos]
 
 
-GSPO = {"loss_fn": "gspo", "old_logprobs": "rollout", "loss_fn_config": {"eps_clip": 0.1}, "aggregation": "seq_mean_token_mean"}
+GSPO = {
+    "loss_fn": "gspo",
+    "old_logprobs": "rollout",
+    "loss_fn_config": {"eps_clip": 0.1},
+    "aggregation": "seq_mean_token_mean",
+}
 GSPO_FORMULAS = {"token_loss": gspo, "own_old": False, "divisor": lambda turns, length: turns * length}
 CASES = {  # ranks, config, the reference's formulas
     "one minibatch needs no old pass": (
@@ -60,7 +65,12 @@ CASES = {  # ranks, config, the reference's formulas
             "parallel": {"pipeline": 2, "context": 2, "overlap_grad_reduce": True, "overlap_param_gather": True},
             "train": {"head_chunk_tokens": 3},
         },
-        {"token_loss": ppo, "kl": 0.5, "entropy_coef": 0.1, "weights": lambda rhos: [abs(r.mean().exp() - 1) <= 0.15 for r in rhos]},
+        {
+            "token_loss": ppo,
+            "kl": 0.5,
+            "entropy_coef": 0.1,
+            "weights": lambda rhos: [abs(r.mean().exp() - 1) <= 0.15 for r in rhos],
+        },
     ),
     "trloo with trajectory rejection and a veto": (
         2,
@@ -109,7 +119,9 @@ def test_dual_clip_is_ppo_until_a_ratio_passes_the_cap(ranks, replay_config, tmp
 
     plain = curve("ppo")
     highest = max(row["train/ratio_max"] for row in plain)
-    uncapped = curve("uncapped", "algorithm.loss_fn=dual_clip", f"algorithm.loss_fn_config.clip_ratio_c={highest + 0.01}")
+    uncapped = curve(
+        "uncapped", "algorithm.loss_fn=dual_clip", f"algorithm.loss_fn_config.clip_ratio_c={highest + 0.01}"
+    )
     capped = curve("capped", "algorithm.loss_fn=dual_clip", "algorithm.loss_fn_config.clip_ratio_c=1.3")
     assert [row["train/loss"] for row in uncapped] == [row["train/loss"] for row in plain]
     assert capped[0]["train/clip_fraction_dual"] > 0
@@ -120,8 +132,12 @@ def test_dual_clip_is_ppo_until_a_ratio_passes_the_cap(ranks, replay_config, tmp
 def test_a_step_with_no_gradient_still_updates_and_logs(cause, model, ranks, replay_config, tmp_path):
     lines = reference.rollouts(model(), steps=2)
     for line in lines[12:]:
-        line["turns"][0] |= {"reward": 1.0} if cause == "ties" else {"logprobs": [0.0] * len(line["turns"][0]["response"])}
-    config = replay_config({"algorithm": {"correction": {"veto_below": 0.3}}, "train": {"profile_steps": [1]}}, lines=lines, steps=2)
+        line["turns"][0] |= (
+            {"reward": 1.0} if cause == "ties" else {"logprobs": [0.0] * len(line["turns"][0]["response"])}
+        )
+    config = replay_config(
+        {"algorithm": {"correction": {"veto_below": 0.3}}, "train": {"profile_steps": [1]}}, lines=lines, steps=2
+    )
     ranks(2).run(train_here, config)
     ranks(2).run(train_here, config, f"run.dir={tmp_path / 'unskipped'}", "train.skip_zero_gradient=false")
     skipping, unskipped = (metrics(tmp_path / name)[1] for name in ("run", "unskipped"))

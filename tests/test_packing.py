@@ -43,7 +43,9 @@ def test_every_scored_row_sees_exactly_its_own_history(turns, share, multiple, c
 def test_attention_ends_its_diagonal_at_the_bottom_right(prefix):
     query, key, value = (torch.randn(prefix + 4, heads, 8) for heads in (4, 2, 2))
     whole = segment_attention(query, key, value, Segments([prefix + 4], [prefix + 4], None, query.device))
-    last = segment_attention(query[prefix:], key, value, Segments([4], [prefix + 4], torch.arange(prefix + 4), query.device))
+    last = segment_attention(
+        query[prefix:], key, value, Segments([4], [prefix + 4], torch.arange(prefix + 4), query.device)
+    )
     torch.testing.assert_close(last, whole[prefix:])
 
 

@@ -75,7 +75,13 @@ def test_scancel_leaves_no_process(sbatch, live_config, tmp_path):
 
 
 def test_the_regression_script_stores_and_compares_a_users_curves(sbatch, tmp_path):
-    arguments = ("--wait", "launch/slurm/regress.sbatch", "configs/regression", "--case=ppo", f"--curves={tmp_path}/curves")
+    arguments = (
+        "--wait",
+        "launch/slurm/regress.sbatch",
+        "configs/regression",
+        "--case=ppo",
+        f"--curves={tmp_path}/curves",
+    )
     sbatch(*arguments, "--update", nodes=1)
     with pytest.raises(subprocess.CalledProcessError):
         sbatch(*arguments, "rollout.temperature=0.5", nodes=1)

@@ -36,7 +36,16 @@ def test_math(response, answer, score):
 @pytest.mark.parametrize(
     ("function", "troubles"),
     [
-        ("troubled", {"raise": "no such thing", "hang": "timeout_seconds", "exit": "exit code 3", "text": "a number", "none": "a number"}),
+        (
+            "troubled",
+            {
+                "raise": "no such thing",
+                "hang": "timeout_seconds",
+                "exit": "exit code 3",
+                "text": "a number",
+                "none": "a number",
+            },
+        ),
         ("troubled_async", {"hang": "timeout_seconds"}),
     ],
 )
@@ -92,4 +101,6 @@ def test_trimming_is_no_rewrite_and_template_arguments_arrive(model, tmp_path):
     conversation = Conversation(chat, "Q")
     conversation.advance(Response(" 4\n", chat.encode(" 4\n")), "No")
     assert " 4\n<|end|>" in chat.decode(conversation.tokens, special=True)
-    assert Conversation(chat_with(FORGETFUL, model, tmp_path, chat_template_args={"enable_thinking": False}), "Q").text.endswith("</think>")
+    assert Conversation(
+        chat_with(FORGETFUL, model, tmp_path, chat_template_args={"enable_thinking": False}), "Q"
+    ).text.endswith("</think>")

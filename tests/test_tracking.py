@@ -53,7 +53,10 @@ def judge(capsys, *arguments):
     ],
 )
 def test_verdicts(run, expected, baselines, tmp_path, capsys):
-    assert judge(capsys, curve(tmp_path / "run", **run), *(curve(tmp_path / f"base{i}") for i in range(baselines))) == expected
+    assert (
+        judge(capsys, curve(tmp_path / "run", **run), *(curve(tmp_path / f"base{i}") for i in range(baselines)))
+        == expected
+    )
 
 
 def test_nan_on_both_sides_and_a_torn_file_never_pass(tmp_path, capsys):
@@ -77,7 +80,9 @@ def test_another_trainers_events_and_names(tmp_path, capsys):
 
 def test_rates_against_five_simulated_seeds():
     rng = np.random.default_rng(1)
-    false_alarms, *detections = seed_rates.alarm_rates(lambda: [seed_rates.simulated(rng) for _ in range(6)], 300).values()
+    false_alarms, *detections = seed_rates.alarm_rates(
+        lambda: [seed_rates.simulated(rng) for _ in range(6)], 300
+    ).values()
     assert false_alarms < 0.05 and min(detections) >= 0.95
 
 
@@ -90,7 +95,9 @@ def train_with_fault(config, fault, *overrides):
         finalise(chunks)
         chunks[0].scale_gradients(2.0)
 
-    with mock.patch.object(engine, "finalize_model_grads", {"doubled": doubled, "unsynced": lambda chunks: None}[fault]):
+    with mock.patch.object(
+        engine, "finalize_model_grads", {"doubled": doubled, "unsynced": lambda chunks: None}[fault]
+    ):
         train_here(config, *overrides)
 
 
@@ -117,22 +124,44 @@ def test_layouts_agree_and_planted_faults_show_at_the_first_step(ranks, replay_c
 
 
 def test_a_report_is_self_contained_escaped_and_private(tmp_path):
-    private = ["/home/ada/data", "gpu-node-17", "10.1.2.3", "hf_abcdefghijklmnopqrstu", "s3cr3t", socket.gethostname() + " "]
+    private = [
+        "/home/ada/data",
+        "gpu-node-17",
+        "10.1.2.3",
+        "hf_abcdefghijklmnopqrstu",
+        "s3cr3t",
+        socket.gethostname() + " ",
+    ]
     config = {
         "run": {"seed": 0, "dir": str(tmp_path)},
         "data": {"train": "/home/ada/data/train.jsonl"},
         "rollout": {"servers": ["http://gpu-node-17:30000"]},
         "reward": {"args": {"api_key": "s3cr3t", "url": "http://10.1.2.3/x"}},
     }
-    runs = [curve(tmp_path / name, config=config | {"optimizer": {"lr": lr}}) for name, lr in (("<i>a", 1), ("b", 2), ("c", 2))]
-    sample = {"step": 1, "reward": 0, "prompt": " ".join(private[:4] + private[5:]), "response": "<script>alert(1)</script> 3/4"}
+    runs = [
+        curve(tmp_path / name, config=config | {"optimizer": {"lr": lr}})
+        for name, lr in (("<i>a", 1), ("b", 2), ("c", 2))
+    ]
+    sample = {
+        "step": 1,
+        "reward": 0,
+        "prompt": " ".join(private[:4] + private[5:]),
+        "response": "<script>alert(1)</script> 3/4",
+    }
     write_lines(tmp_path / "b/samples.jsonl", [sample])
     write_lines(tmp_path / "b/warnings.jsonl", [{"step": 2, "name": "truncated", "message": "<b>most</b>"}])
     assert main(["report", *runs, "-o", str(tmp_path / "report.html")]) == 0
     page = (tmp_path / "report.html").read_text()
     absent = [*private, str(tmp_path), "ada", "<script", "<i>a", "<b>most", "src=", 'href="http', "@import"]
     assert [text for text in absent if text in page.replace("metadata", "")] == []
-    present = ["&lt;script&gt;alert(1)&lt;/script&gt; 3/4", "agree", "optimizer.lr", "train.jsonl", "mean and range", "<svg"]
+    present = [
+        "&lt;script&gt;alert(1)&lt;/script&gt; 3/4",
+        "agree",
+        "optimizer.lr",
+        "train.jsonl",
+        "mean and range",
+        "<svg",
+    ]
     assert [text for text in present if text not in page] == []
 
 
@@ -161,7 +190,12 @@ def test_each_health_warning_fires_once_and_alone(name, metric, value):
 def test_a_warning_can_stop_the_run_and_wandb_logs_offline(model, ranks, replay_config, tmp_path):
     correction = {"reject_level": "trajectory", "reject_low": 0.999, "reject_high": 1.001}
     tracking = {"stop_on": ["rejected"], "wandb_project": "tests"}
-    config, run = replay_config({"algorithm": {"correction": correction}, "tracking": tracking}, lines=reference.rollouts(model())), tmp_path / "run"
+    config, run = (
+        replay_config(
+            {"algorithm": {"correction": correction}, "tracking": tracking}, lines=reference.rollouts(model())
+        ),
+        tmp_path / "run",
+    )
     ranks(1).run(train_here, config)
     assert metrics(run, "step") == [1] and (run / "checkpoints/step-000001").exists()
     assert "0.999" in read_lines(run / "warnings.jsonl")[0]["message"]

@@ -23,7 +23,13 @@ from support import assert_same_weights, weights
 # How Transformer Engine's spec names the parameters of a layer.
 TE_ATTENTION = [
     f"self_attention.{name}"
-    for name in ("linear_qkv.layer_norm_weight", "linear_qkv.weight", "linear_proj.weight", "q_layernorm.weight", "k_layernorm.weight")
+    for name in (
+        "linear_qkv.layer_norm_weight",
+        "linear_qkv.weight",
+        "linear_proj.weight",
+        "q_layernorm.weight",
+        "k_layernorm.weight",
+    )
 ]
 TE_NAMES = {
     "qwen3": [*TE_ATTENTION, "mlp.linear_fc1.layer_norm_weight", "mlp.linear_fc1.weight", "mlp.linear_fc2.weight"],
@@ -66,7 +72,13 @@ def test_the_table_names_exactly_what_transformers_saves(family, model):
 
 def test_published_shapes_have_the_published_sizes():
     shapes = [mapping.tensor_shapes(parse_architecture(config)) for config in PUBLISHED_CONFIGS.values()]
-    assert [round(sum(torch.Size(s).numel() for s in each.values()) / 1e9, 1) for each in shapes] == [0.6, 8.2, 14.8, 32.8, 30.5]
+    assert [round(sum(torch.Size(s).numel() for s in each.values()) / 1e9, 1) for each in shapes] == [
+        0.6,
+        8.2,
+        14.8,
+        32.8,
+        30.5,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -125,11 +137,15 @@ def moving_peaks(folder, target, bucket_bytes):
 
 
 def test_moving_weights_takes_a_shard_and_a_few_buckets(ranks, tmp_path):
-    write_random_model(tmp_path / "model", TINY_CONFIG | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 20})
+    write_random_model(
+        tmp_path / "model", TINY_CONFIG | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 20}
+    )
     whole, bucket = (tmp_path / "model/model.safetensors").stat().st_size, 4 * 2**20
     assert whole > 40 * bucket
     for shard, peaks in ranks(2).run(moving_peaks, tmp_path / "model", tmp_path / "out", bucket):
-        print(f"model {whole >> 20} MiB, shard {shard >> 20} MiB, peaks {[round(peak / 2**20, 1) for peak in peaks]} MiB")
+        print(
+            f"model {whole >> 20} MiB, shard {shard >> 20} MiB, peaks {[round(peak / 2**20, 1) for peak in peaks]} MiB"
+        )
         assert shard < 0.51 * whole
         assert max(peaks) <= 6 * bucket
     assert_same_weights(tmp_path / "model", tmp_path / "out")

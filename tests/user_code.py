@@ -23,7 +23,10 @@ async def slime_reward(args, sample, **kwargs):
 
 def trl_reward(prompts, completions, completion_ids, solution, **kwargs):
     texts = [completion[0]["content"] for completion in completions]
-    return [None if truth == "skip" else letters(text) + len(ids) for text, ids, truth in zip(texts, completion_ids, solution)]
+    return [
+        None if truth == "skip" else letters(text) + len(ids)
+        for text, ids, truth in zip(texts, completion_ids, solution)
+    ]
 
 
 def troubled(response, answer):

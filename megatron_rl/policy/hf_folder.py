@@ -100,7 +100,7 @@ def write_folder(target: Path, source: Path, dtype: str, buckets: Iterable[dict[
         shutil.rmtree(leftover, ignore_errors=True)
     copy_companions(source, partial, dtype)
     files = list(_write_shards(partial, buckets))
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (file, names, _) in enumerate(files, 1):
         final = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         file.rename(partial / final)

@@ -18,6 +18,7 @@ from megatron_rl.rollout.fleet import Fleet, Route
 from megatron_rl.tasks.chat import Chat, Conversation
 from megatron_rl.tasks.environment import Environment, Outcome, Response
 from megatron_rl.tasks.prompts import checked_prompt
+from megatron_rl.tracking.redaction import strike_secrets
 from megatron_rl.trajectory import Trajectory, Turn, is_number
 
 
@@ -52,7 +53,7 @@ class Player:
         try:
             await self._play(episode, make, seed, route, sampling)
         except (EpisodeFailed, InputError) as error:
-            episode.error = str(error)
+            episode.error = strike_secrets(str(error), [self.config.reward.args, self.config.environment.args])
         return episode
 
     async def _play(

@@ -5,23 +5,22 @@ Start it as the leader of a new session, with a pipe as standard input.
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
-import threading
 
 GRACE_SECONDS = 5  # a container runtime needs a moment to pass SIGTERM on
 
 
 def main() -> None:
-    ending = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: ending.set())
+    terminated: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
     try:
         child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
     except OSError as error:
         sys.exit(f"cannot run {sys.argv[1]}: {error.strerror}; check server.command")
-    threading.Thread(target=lambda: (os.read(0, 1), ending.set()), daemon=True).start()
-    while child.poll() is None and not ending.wait(0.1):
+    while child.poll() is None and not select.select([0], [], [], 0.1)[0] and not terminated:
         pass
     os.killpg(0, signal.SIGTERM)
     with contextlib.suppress(subprocess.TimeoutExpired):

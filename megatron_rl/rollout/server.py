@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Literal
@@ -39,7 +40,8 @@ class Server:
     ) -> None:
         """`target` is a URL to attach to, or how to start a server of our own."""
         self.name, self.settings, self.session, self.admin_key = name, config.server, session, admin_key
-        self.launch, self.url = (None, target.rstrip("/")) if isinstance(target, str) else (target, "")
+        self.launch = target if isinstance(target, ServerLaunch) else None
+        self.url = target.rstrip("/") if isinstance(target, str) else ""
         self.process: ServerProcess | None = None
         self.on_change = on_change
         self.state: Literal["down", "stale", "ready"] = "down"  # only a ready one has the current weights
@@ -85,7 +87,8 @@ class Server:
                     log.info(f"{self.name} is back, and gets the current weights before any request")
                 self.on_change()
                 await self._watch()
-            await asyncio.to_thread(self.stop) if self.process else await asyncio.sleep(1)
+            await asyncio.to_thread(self.stop)
+            await asyncio.sleep(1)
         raise RunError(f"{self.name} failed more than server.max_restarts times{self._log_tail()}")
 
     def stop(self) -> None:
@@ -97,7 +100,11 @@ class Server:
             self.process = ServerProcess(self.launch, self.admin_key)
             self.url = self.process.url
         deadline = time.monotonic() + self.settings.start_timeout_seconds
+        patience = time.monotonic() + 20 if first and not self.launch else math.inf
         while time.monotonic() < deadline and (self.process is None or self.process.running):
+            if time.monotonic() > patience:
+                log.info(f"{self.name} does not answer yet; waiting for up to server.start_timeout_seconds")
+                patience = math.inf
             with contextlib.suppress(ServerDown):
                 return await self._greet()
             await asyncio.sleep(POLL_SECONDS)

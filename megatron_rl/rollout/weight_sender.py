@@ -163,11 +163,12 @@ class BroadcastGroup:
         self.backend: Any = None
 
         def create() -> None:
-            options: Any = dist.ProcessGroupNCCL.Options() if on_gpu else dist.ProcessGroupGloo._Options()
+            kind: Any = dist.ProcessGroupNCCL if on_gpu else dist.ProcessGroupGloo
+            options = kind.Options() if on_gpu else kind._Options()
             options._timeout = 4 * timeout if on_gpu else timeout  # NCCL's own timeout would end the process
             if not on_gpu:
-                options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-            self.backend = (dist.ProcessGroupNCCL if on_gpu else dist.ProcessGroupGloo)(store, 0, size, options)
+                options._devices = [kind.create_device(hostname=address)]
+            self.backend = kind(store, 0, size, options)
 
         self._alongside(create, worker.call("weights", "join_group", address, port, name, "nccl" if on_gpu else "gloo"))
 

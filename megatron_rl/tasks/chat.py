@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.errors import InputError
@@ -83,7 +84,7 @@ class Chat:
 
 
 def _end_ids(folder: Path) -> list[int]:
-    ids = []
+    ids: list[Any] = []
     for file in (folder / "config.json", folder / "generation_config.json"):
         value = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
         ids += value if isinstance(value, list) else [value]

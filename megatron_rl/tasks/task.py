@@ -86,4 +86,5 @@ def _load(path: Path, config: Config, chat: Chat | None, limit: int) -> PromptSe
 
 def _overlong(prompts: PromptSet, limit: int) -> str:
     total = len(prompts) + prompts.overlong
-    return f"{prompts.overlong:,} of {total:,} prompts are too long, over {limit} tokens (first at {prompts.first_overlong})"
+    share = f"{prompts.overlong:,} of {total:,} prompts"
+    return f"{share} are too long, over {limit} tokens (first at {prompts.first_overlong})"

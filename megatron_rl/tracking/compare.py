@@ -56,8 +56,9 @@ def compare(run: Run, baselines: list[Run], options: Options | None = None) -> C
     if not metrics or (options.metrics and len(metrics) < len(options.metrics)):
         name = next(name for name in options.metrics or DEFAULT_METRICS if name not in metrics)
         lacking = next(each for each in runs if name not in each.curves)
+        held = ", ".join(list(lacking.curves)[:12]) or "no metrics at all"
         raise InputError(
-            f"cannot compare: {lacking.path} has no {name}, only {', '.join(list(lacking.curves)[:12]) or 'no metrics'}; "
+            f"cannot compare: {lacking.path} has no {name} (it has {held}); "
             "translate another trainer's names with --map THEIRS=OURS"
         )
     total_weight = sum(METRIC_WEIGHTS.get(name, 1) for name in metrics)
@@ -122,7 +123,8 @@ def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float,
         allowed = max(stdtrit(seeds - 1, 1 - rate * weight / 2) * spread, floor)
         if abs(means[0] - centre) > allowed:
             first, last = round(start * len(steps)), round(end * len(steps))
-            detail = f"mean {means[0]:.4g} over steps {steps[first]} to {steps[last - 1]}, outside {centre:.4g} ± {allowed:.2g}"
+            span = f"steps {steps[first]} to {steps[last - 1]}"
+            detail = f"mean {means[0]:.4g} over {span}, outside {centre:.4g} ± {allowed:.2g}"
             found.append(Difference(steps[_onset(values[:, :last], means[0] - centre)], name, detail))
     return sorted(found)[:1]
 

@@ -79,9 +79,9 @@ def rejected(history: History, config: Config) -> str | None:
     if share := _mostly(history, "train/rejected_fraction", steps=1):
         correction, gap = config.algorithm.correction, history[-1].get("rollout/logprob_gap") or math.nan
         return (
-            f"{share:.0%} of the tokens were rejected: the logprob gap is {gap:.3g}, with bounds {correction.reject_low} "
-            f"to {correction.reject_high} and veto_below {correction.veto_below}. Widen algorithm.correction's "
-            "reject_low and reject_high, or narrow the gap with train.logits_dtype: float32"
+            f"{share:.0%} of the tokens were rejected: the logprob gap is {gap:.3g}, with bounds "
+            f"{correction.reject_low} to {correction.reject_high} and veto_below {correction.veto_below}. Widen "
+            "algorithm.correction's reject_low and reject_high, or narrow the gap with train.logits_dtype: float32"
         )
     return None
 

@@ -35,14 +35,19 @@ def without_secrets(value: Any) -> Any:
     return _SECRET_TEXT.sub(HIDDEN, text)
 
 
-def secrets_in(value: Any, cleaned: Any = None) -> list[str]:
-    """The strings that `without_secrets` hides whole, so that they can be struck from error messages too."""
-    cleaned = without_secrets(value) if cleaned is None else cleaned
+def strike_secrets(text: str, settings: Any) -> str:
+    """For an error message, which may quote a secret from `settings` without its name."""
+    for secret in _hidden_values(settings, without_secrets(settings)):
+        text = text.replace(secret, HIDDEN)
+    return without_secrets(text)
+
+
+def _hidden_values(value: Any, cleaned: Any) -> list[str]:
     if cleaned == HIDDEN:
         return [value] if isinstance(value, str) and len(value) >= 4 else []
     if isinstance(value, dict):
-        return [secret for key in value for secret in secrets_in(value[key], cleaned[key])]
-    return [s for pair in zip(value, cleaned) for s in secrets_in(*pair)] if isinstance(value, list) else []
+        value, cleaned = list(value.values()), list(cleaned.values())
+    return [found for pair in zip(value, cleaned) for found in _hidden_values(*pair)] if isinstance(value, list) else []
 
 
 _PLACE_KEYS = ("rollout.servers", "sync.address", "server.command", "tracking.wandb_project")

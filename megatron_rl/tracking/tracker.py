@@ -68,9 +68,8 @@ class Tracker:
         if every and (step % every == 0 or step in (1, self.config.run.steps)):
             self.folder.record("samples.jsonl", step, batch.samples)
             for sample in batch.samples:
-                log.info(
-                    f"  reward {sample['reward']:g}: ...{sample['prompt'][-50:]!r} -> {excerpt(sample['response'], 120)}"
-                )
+                prompt, response = sample["prompt"][-50:], excerpt(sample["response"], 120)
+                log.info(f"  reward {sample['reward']:g}: ...{prompt!r} -> {response}")
 
     def _warn(self, step: int, metrics: dict[str, float]) -> None:
         if skipped := metrics.get("train/skipped_updates"):
