@@ -4,6 +4,7 @@ The names in `__all__` are the whole public Python interface; every submodule is
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Environment", "InputError", "Outcome", "Policy", "Problem", "Response", "Sample"]
 __version__ = "0.1.0"
+
+# SGLang's servers run NCCL this way, and both sides of a weight sync must match. torch reads it on import.
+os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
+os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
 
 _HOMES = {"InputError": "errors", "Policy": "policy.api", "Sample": "policy.api"}
 

@@ -18,9 +18,6 @@ def main() -> None:
     parser.add_argument("config", type=Path, metavar="CONFIG.yaml")
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     arguments = parser.parse_args()
-    # SGLang's servers run NCCL this way, and the two sides of a weight sync must match.
-    os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
-    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
     try:
         run(arguments.config, arguments.overrides)
     except BaseException as error:

@@ -13,6 +13,12 @@ class RunError(RuntimeError):
     """The run cannot go on, for a reason that the message diagnoses."""
 
 
+class RolloutFailed(RunError):
+    """Sampling cannot go on. The trainer is sound, and every rank raises this, so the last step can be saved."""
+
+    failures: list[dict[str, object]] = []
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.7)
     return f"; did you mean {close[0]}?" if close else ""

@@ -3,8 +3,7 @@
 import logging
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from megatron_rl import watchdog
 from megatron_rl.algorithms.schedule import learning_rate
 from megatron_rl.config.architecture import download_model, read_architecture
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, RolloutFailed
 from megatron_rl.policy import checkpoint_folder
 from megatron_rl.policy.checkpoint_folder import Manifest
 from megatron_rl.policy.hf_folder import EXPORT_BYTES, WeightFiles
@@ -33,6 +32,7 @@ class Job:
     def __init__(self, checked: Preflight, world: World) -> None:
         config = self.config = checked.config
         self.world, self.path, self.signalled, self.told_of_sharing = world, Path(config.run.dir), False, False
+        self.unsaved: Manifest | None = None  # set while the weights are those of a logged step with no checkpoint
         signal.signal(signal.SIGTERM, self._on_sigterm)
         world.on_leader(lambda: download_model(config.model.path))
         folder = download_model(config.model.path)  # cached by now, unless this node has a disk of its own
@@ -62,7 +62,7 @@ class Job:
         self.source.connect(self.engine)
 
     def update(self, step: int, batch: Batch | None) -> dict[str, float]:
-        config, started = self.config, time.perf_counter()
+        config, started, self.unsaved = self.config, time.perf_counter(), None
         torch.manual_seed((config.run.seed + step * 1_000_003) % 2**63)  # a user's loss may draw random numbers
         trace_file = self.path / "profiles" / f"step-{step}-rank-{self.world.rank}.json"
         with performance.trace(trace_file) if step in config.train.profile_steps else nullcontext():
@@ -82,6 +82,9 @@ class Job:
         self.checkpoints.raise_failure()
         if self.tracker:
             self.tracker.log(step, metrics, batch, evaluation)
+        if step:
+            config, updates, taken = self.config, self.engine.optimizer.updates, batch.prompts_taken if batch else 0
+            self.unsaved = Manifest(step, updates, taken, config.run.seed, self.fingerprint, config.model.dtype)
 
     def stop_reason(self) -> str | None:
         reason = "SIGTERM arrived" if self.world.any(self.signalled) else None
@@ -89,10 +92,20 @@ class Job:
             reason = "the STOP file appeared" if (self.path / "STOP").exists() else self.tracker.stop_reason or reason
         return self.world.broadcast(reason)
 
-    def save(self, step: int, batch: Batch | None) -> None:
-        self.source.hand_devices_to_trainer()
-        config, updates, taken = self.config, self.engine.optimizer.updates, batch.prompts_taken if batch else 0
-        self.checkpoints.save(Manifest(step, updates, taken, config.run.seed, self.fingerprint, config.model.dtype))
+    def save(self) -> None:
+        """The last logged step, unless it is saved already."""
+        manifest, self.unsaved = self.unsaved, None
+        if manifest:
+            self.source.hand_devices_to_trainer()
+            self.checkpoints.save(manifest)
+
+    def save_before_failing(self, error: RolloutFailed) -> None:
+        if self.tracker:
+            self.tracker.log_failures(error.failures)
+        if self.unsaved:
+            log.info(f"sampling failed; saving step {self.unsaved.step} first, so that a new launch resumes there")
+        self.save()
+        self.checkpoints.wait()
 
     def export(self) -> None:
         self.source.hand_devices_to_trainer()
@@ -100,19 +113,13 @@ class Job:
         self.engine.export(self.path / "hf", bucket_mib * 2**20 if bucket_mib else EXPORT_BYTES)
 
     def close(self, status: str) -> None:
-        self.checkpoints.wait()
+        self.checkpoints.close()
         self.source.close()
         if self.tracker:
             (self.path / "STOP").unlink(missing_ok=True)
             self.tracker.close(status)
         self.engine.close()
         watchdog.stop_watching_progress()
-
-    @contextmanager
-    def timed(self, times: dict[str, float], name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        times[name] = time.perf_counter() - started
 
     def _on_sigterm(self, *_: object) -> None:
         self.signalled = True
@@ -131,6 +138,8 @@ class Job:
                 raise InputError(f"run.dir: {folder} is from another model than model.path; choose another run.dir")
             if manifest.step > self.config.run.steps:
                 raise InputError(f"run.steps: {folder} is already past step {self.config.run.steps}; raise it")
+            if manifest.seed != self.config.run.seed:
+                log.warning(f"run.seed was {manifest.seed}, so the prompts of this epoch come in another order")
             checkpoint_folder.verify(folder, manifest, self.world.rank, self.world.size)
         self.world.barrier()
         return folder, manifest

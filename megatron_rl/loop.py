@@ -2,12 +2,30 @@
 
 import logging
 
+from megatron_rl.errors import RolloutFailed
 from megatron_rl.job import Job
+from megatron_rl.tracking.performance import timed
 
 log = logging.getLogger("megatron_rl")
 
 
 def train(job: Job) -> None:
+    try:
+        stop_reason = run_steps(job)
+    except RolloutFailed as error:
+        job.save_before_failing(error)
+        raise
+    if stop_reason:
+        job.close("stopped")
+        log.info(f"stopped, since {stop_reason}; launch again to resume")
+    else:
+        job.export()
+        job.close("finished")
+        log.info(f"finished; the weights are in {job.path / 'hf'}")
+
+
+def run_steps(job: Job) -> str | None:
+    """Returns the reason for stopping early, if there is one."""
     config, source = job.config, job.source
     source.sync(job.resumed_step)
     if job.resumed_step == 0 and config.evaluates_after(0):
@@ -15,29 +33,25 @@ def train(job: Job) -> None:
 
     for step in range(job.resumed_step + 1, config.run.steps + 1):
         times: dict[str, float] = {}
-        with job.timed(times, "time/step"):
-            with job.timed(times, "time/rollout"):
-                # With rollout.max_staleness above 0, this also sets later steps sampling.
-                batch = source.collect(step)
-            with job.timed(times, "time/train"):
+        with timed(times, "time/step"):
+            with timed(times, "time/rollout"):
+                batch = source.collect(step)  # with rollout.max_staleness, this also sets later steps sampling
+            with timed(times, "time/train"):
                 metrics = job.update(step, batch)
             source.verify(step, metrics["rollout/logprob_gap"], metrics["rollout/staleness"])
-            with job.timed(times, "time/sync"):
+            with timed(times, "time/sync"):
                 source.sync(step)
         evaluation = None
-        if config.evaluates_after(step):
-            with job.timed(times, "time/eval"):
-                evaluation = source.evaluate(step)
-        job.log(step, metrics | times, batch, evaluation)
+        try:
+            if config.evaluates_after(step):
+                with timed(times, "time/eval"):
+                    evaluation = source.evaluate(step)
+        finally:
+            job.log(step, metrics | times, batch, evaluation)
 
         last, stop_reason = step == config.run.steps, job.stop_reason()
         if stop_reason or (config.checkpoint.every and (last or step % config.checkpoint.every == 0)):
-            job.save(step, batch)
+            job.save()
         if stop_reason and not last:
-            job.close("stopped")
-            log.info(f"stopped after step {step}, since {stop_reason}; launch again to resume")
-            return
-
-    job.export()
-    job.close("finished")
-    log.info(f"finished; the weights are in {job.path / 'hf'}")
+            return stop_reason
+    return None

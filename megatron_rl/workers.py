@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import itertools
 import logging
 import os
@@ -21,7 +20,6 @@ from megatron_rl.errors import InputError, RunError
 
 log = logging.getLogger("megatron_rl")
 _TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "ROLE_", "GROUP_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-_PR_SET_PDEATHSIG = 1
 
 
 class WorkerDied(RunError):
@@ -44,15 +42,15 @@ def tail(file: Path, lines: int = 20) -> str:
 
 
 class Worker:
-    """The parent's side. Start it from a thread that lasts: Linux ties the child's life to that thread."""
+    """The parent's side."""
 
     def __init__(self, module: str, name: str, output: IO[Any] | None = None) -> None:
         self.name = name
         self.connection, theirs = Pipe()
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            [sys.executable, "-uP", "-m", module, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             env=child_environment(),
@@ -81,6 +79,8 @@ class Worker:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
         self.alive = False
 
     def _death(self) -> WorkerDied:
@@ -108,7 +108,10 @@ def _settle(future: Future[Any], error: Exception | None, value: Any) -> None:
 
 def serve(service: object) -> None:
     """The child's side, as its main program. Calls run concurrently on the main thread's event loop."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # works even while user code holds the GIL
+    # The parent's death closes standard input. A process of its own then ends our whole group, users' subprocesses
+    # included, even while their code holds the GIL.
+    subprocess.Popen(["sh", "-c", "read _; kill -KILL 0"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     connection, sending = Connection(int(sys.argv[1])), threading.Lock()
     os.set_inheritable(connection.fileno(), False)
     loop = asyncio.new_event_loop()

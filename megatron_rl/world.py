@@ -152,9 +152,11 @@ def _rendezvous() -> tuple[dist.Store, int, int]:
         return dist.HashStore(), 0, 1
     store, rank, size = next(dist.rendezvous("env://", timeout=LONGEST_STARTUP))
     # torchrun may keep one store across restarts, with the dead attempt's addresses in it.
-    attempt, place = divmod(store.add("megatron-rl/arrivals", 1) - 1, size)
+    attempt = (store.add("megatron-rl/arrivals", 1) - 1) // size
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # exact, but nodes need not agree on it
+        attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", attempt))
     store = dist.PrefixStore(f"megatron-rl/{attempt}", store)
-    if place == size - 1:
+    if store.add("arrivals", 1) == size:
         store.set("all-arrived", "")
     store.wait(["all-arrived"], LONGEST_STARTUP)  # rank 0 checks the data first, which can take minutes
     return store, rank, size

@@ -1,6 +1,7 @@
 """Ranks under torchrun that stay up between tests and run the functions sent to them. As a program, one rank."""
 
 import functools
+import gc
 import os
 import signal
 import subprocess
@@ -62,8 +63,6 @@ def world():
 
 def train_here(config, *overrides):
     """A whole job on the ranks that are up. Returns the message of a refusal or diagnosis, if any."""
-    import gc
-
     from megatron_rl.errors import InputError, RunError
     from megatron_rl.job import Job
     from megatron_rl.loop import train
@@ -80,8 +79,6 @@ def train_here(config, *overrides):
         return str(error)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the handler would keep the job, and so its lock
-        job = None
-        gc.collect()
     return None
 
 
@@ -95,5 +92,7 @@ if __name__ == "__main__":
                     parent.send((None, function(*arguments)))
                 except BaseException:
                     parent.send((f"rank {os.environ['RANK']}: {traceback.format_exc()}", None))
+                gc.collect()  # a finished job's process groups keep polling until they are collected
+                gc.freeze()
         finally:
             os._exit(0)

@@ -60,6 +60,7 @@ def refusal(config, *overrides, ranks=1):
         ("rollout.servers=[localhost:30000]", "http://host:port"),
         ("server.args=[--api-key,x]", "SGLANG_ADMIN_API_KEY"),
         ("rollout.stop_tokens=[several]", "single token"),
+        ("data.chat_template_args.add_generation_promt=false", "never reads add_generation_prompt"),
         ("model.fp8=true", "bfloat16"),
         ("model.path=/no/such/folder", "not a folder"),
         ("data.train=missing.jsonl", "data.train missing.jsonl"),
@@ -116,7 +117,8 @@ def test_extending_and_overriding(live_config, tmp_path):
     text = "\ufeffextends: ../config.yaml\r\noptimizer: {lr: 3e-6}\r\n"
     text += "algorithm: {loss_fn: sapo, loss_fn_config: {}}\r\ntrain:\r\n"
     (file := tmp_path / "below/c.yaml").write_text(text)
-    config = preflight(file, ["run.steps=010", "optimizer.eps=1E-9"], 1).config
+    config = preflight(file, ["run.steps=010", "optimizer.eps=1E-9", "data.system_prompt=End with #### 5"], 1).config
+    assert config.data.system_prompt == "End with #### 5"
     assert (config.optimizer.lr, config.optimizer.eps, config.run.steps, config.rollout.max_new_tokens) == (
         3e-6,
         1e-9,
@@ -163,7 +165,7 @@ def test_secrets_are_hidden_and_token_counts_are_not():
         settings | {"api_key": "<hidden>", "hf_token": "<hidden>", "url": "http://<hidden>@h/?token=<hidden>"},
         *("--secret", "<hidden>", "HF_TOKEN=<hidden>"),
     ]
-    assert strike_secrets("401 for hunter2", [{"judge": {"password": "hunter2"}}]) == "401 for <hidden>"
+    assert strike_secrets("401 for hunter2", [{"judge_keys": ["hunter2"]}]) == "401 for <hidden>"
 
 
 @pytest.mark.parametrize(

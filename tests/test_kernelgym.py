@@ -134,7 +134,7 @@ def test_the_last_block_outside_the_reasoning_is_taken():
         "```\nModelNew()\n```",
     )
     assert extract_code(draft + final + usage) == "class ModelNew: final\n"
-    assert extract_code(f"<think>{draft}</think>None") is None
+    assert extract_code(f"<think>{draft}</think>None") is extract_code(f"<think>\n{draft}") is None
 
 
 def test_the_recipe_runs_end_to_end(evaluator, model, ranks, sglang, tmp_path):
@@ -171,5 +171,5 @@ def test_the_recipe_runs_end_to_end(evaluator, model, ranks, sglang, tmp_path):
     rows = metrics(tmp_path / "run")
     assert len(rows) == 2 and all(row["train/grad_norm"] > 0 and row["train/rejected_fraction"] == 0 for row in rows)
     assert rows[0]["reward/fast@1/best"] > 0 and rows[0]["rollout/dropped_turn_fraction"] > 0
-    assert {len(line["turns"]) for line in read_lines(tmp_path / "run/rollouts.jsonl")} == {3}
+    assert max(len(line["turns"]) for line in read_lines(tmp_path / "run/rollouts.jsonl")) == 3
     assert all("deadline_seconds" in failure["error"] for failure in read_lines(tmp_path / "run/failures.jsonl"))

@@ -75,7 +75,7 @@ def test_a_name_that_the_server_ignores_is_diagnosed(staleness, attached, ranks)
     assert "hold different models" in ranks(1).run(train_with_a_tensor_left_out, config)[0]
 
 
-@pytest.mark.parametrize("keep_cache", [False, True])
+@pytest.mark.parametrize("keep_cache", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_staleness_is_bounded_also_after_a_resume_and_lag_is_no_broken_sync(keep_cache, attached, ranks, tmp_path):
     rollout = {"max_staleness": 2, "keep_cache": keep_cache, "max_new_tokens": 24}
     config = attached({"rollout": rollout, "algorithm": {"old_logprobs": "rollout"}, "checkpoint": {"every": 4}})
@@ -84,6 +84,15 @@ def test_staleness_is_bounded_also_after_a_resume_and_lag_is_no_broken_sync(keep
     assert {line["step"] - 1 - line["turns"][0]["version"] for line in lines} == {0, 1, 2}
     assert [line["group"] for line in lines[::3]] == [f"p{i}" for i in range(28)]
     assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) > 0.01
+
+
+def test_the_last_step_is_saved_when_sampling_fails(attached, ranks, tmp_path):
+    rows = [{"prompt": "Go", "answer": "fine" if index < 4 else "raise"} for index in range(8)]
+    data = {"train": write_lines(tmp_path / "troubled.jsonl", rows), "shuffle": False}
+    config = attached({"data": data, "reward": {"fn": f"{ROOT}/tests/user_code.py:troubled"}})
+    assert "no such thing" in ranks(1).run(train_here, config)[0]
+    assert metrics(tmp_path / "run", "step") == [1] and (tmp_path / "run/checkpoints/step-000001").exists()
+    assert [failure["step"] for failure in read_lines(tmp_path / "run/failures.jsonl")] == [2] * 12
 
 
 def test_top_p_leaves_the_reported_logprobs_untruncated(attached, ranks, tmp_path):

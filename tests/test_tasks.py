@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from megatron_rl import Problem, Response
-from megatron_rl.config.architecture import model_folder
+from megatron_rl.config.architecture import TOKENIZER_FILES, model_folder
 from megatron_rl.config.schema import DataConfig, RewardConfig
 from megatron_rl.errors import RunError
-from megatron_rl.tasks.chat import TOKENIZER_FILES, Chat, Conversation
+from megatron_rl.tasks.chat import Chat, Conversation
 from megatron_rl.tasks.math_reward import math_reward
 from megatron_rl.tasks.reward_pool import RewardPool
 from megatron_rl.tasks.rewards import RewardCall
@@ -60,6 +60,22 @@ def test_a_failing_reward_is_an_error_and_the_pool_goes_on(function, troubles):
         pool.close()
 
     asyncio.run(scenario())
+
+
+def test_an_async_reward_that_blocks_costs_only_the_call_that_hangs():
+    async def scenario():
+        pool = RewardPool(RewardConfig(fn="tests/user_code.py:troubled_async", workers=1, timeout_seconds=0.5))
+        await pool.start()
+
+        def together(answers):
+            calls = (pool.score(RewardCall(Problem("p", answer), Response("a"), None)) for answer in answers)
+            return asyncio.gather(*calls, return_exceptions=True)
+
+        results = await together(["block", "fine", "fine"])
+        pool.close()
+        return [isinstance(result, RunError) for result in results]
+
+    assert asyncio.run(scenario()) == [True, False, False]
 
 
 def test_an_odd_split_is_carried_over_and_the_rest_follows_the_template():

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
+import subprocess
 import time
-from pathlib import Path
 
 from megatron_rl import Outcome
 
@@ -41,6 +41,7 @@ def troubled(response, answer):
 
 async def troubled_async(response, answer):
     await asyncio.sleep(3600 if answer == "hang" else 0)
+    time.sleep(3600 if answer == "block" else 0)
     return 1.0
 
 
@@ -49,10 +50,8 @@ def odd_prompts_tie(response, answer):
 
 
 def gated(response, gate):
-    """Announces itself, then waits for as long as the gate file exists."""
-    Path(f"{gate}.reached").touch()
-    while Path(gate).exists():
-        time.sleep(0.05)
+    """Announces itself, then waits in a subprocess for as long as the gate file exists."""
+    subprocess.run(["sh", "-c", 'touch "$0.reached"; while [ -e "$0" ]; do sleep 0.5; done', gate])
     return letters(response)
 
 

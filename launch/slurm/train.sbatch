@@ -59,7 +59,14 @@ echo "training on ${nodes[*]:0:trainers}; each node's output is in $run_dir/logs
   --master-addr "$(address_of "${nodes[0]}")" --master-port "$port" launch/train.py "$@" "${overrides[@]}" &
 trainer=$!
 children+=("$trainer")
-while kill -0 "$trainer" 2>/dev/null; do wait "$trainer" || true; done  # a signal interrupts `wait`
+running() { for child in "$@"; do if kill -0 "$child" 2>/dev/null; then return 0; fi; done; return 1; }
+while running "$trainer"; do
+  sleep 1
+  if [ "$SERVER_NODES" -gt 0 ] && ! running "${children[@]:0:SERVER_NODES}"; then
+    tail -n 25 "$run_dir/logs/serve-${nodes[-1]}.log"
+    fail "no server node is left"
+  fi
+done
 code=0
 wait "$trainer" || code=$?
 tail -n 25 "$run_dir/logs/trainer-${nodes[0]}.log"

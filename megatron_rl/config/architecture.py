@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_rl.errors import InputError
 
+TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 LLAMA3_ROPE_FIELDS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -87,7 +88,7 @@ def model_folder(path: str, patterns: tuple[str, ...] = ("config.json",)) -> Pat
 
 
 def download_model(path: str) -> Path:
-    return model_folder(path, ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"))
+    return model_folder(path, (*TOKENIZER_FILES, "*.safetensors"))
 
 
 class HubUnavailable(InputError):

@@ -33,6 +33,11 @@ class Segments:
     def key_bounds(self) -> Tensor:
         return self.query_bounds if self.key_index is None else self._bounds(self.key_lengths)
 
+    @property
+    def longest(self) -> tuple[int, int]:
+        """Of queries and of keys. An upper bound is enough, and cuDNN's backward pass refuses 1."""
+        return max(2, *self.query_lengths), max(2, *self.key_lengths)
+
     def _bounds(self, lengths: list[int]) -> Tensor:
         return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
 
@@ -92,7 +97,7 @@ def _flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     if not grouped:  # torch 2.11
         key, value = _repeat_heads(query, key), _repeat_heads(query, value)
-    sizes = (segments.query_bounds, segments.key_bounds, max(segments.query_lengths), max(segments.key_lengths))
+    sizes = (segments.query_bounds, segments.key_bounds, *segments.longest)
     out = varlen_attn(query, key, value.contiguous(), *sizes, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
     assert isinstance(out, Tensor)
     return out

@@ -147,16 +147,23 @@ def _combine(local: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Te
 def check_row_kernels(kernels: ModuleType, device: torch.device) -> None:
     """Stops the run unless `kernels` agree with the torch path on this device."""
     generator = torch.Generator().manual_seed(0)
-    hidden, weight = (torch.randn(rows, 32, generator=generator).to(device) for rows in (9, 4200))
+    hidden, weight = (torch.randn(rows, 32, generator=generator).bfloat16().to(device) for rows in (9, 4200))
     targets = torch.tensor([0, 1, 77, 2048, 4095, 4096, 4097, 4189, 4190], device=device)
 
-    def run(row_kernels: ModuleType) -> list[Tensor]:
-        grad = torch.zeros_like(weight)
-        settings = HeadSettings(4191, temperature=2.0, chunk_rows=5, row_kernels=row_kernels)
-        out = fused_head(hidden, weight, targets, settings, lambda _, p, h: (p + h).sum(), grad, entropy_grad=True)
+    def run(row_kernels: ModuleType, dtype: torch.dtype, float32_logits: bool) -> list[Tensor]:
+        grad = torch.zeros_like(weight, dtype=torch.float32)
+        settings = HeadSettings(4191, 4.0, float32_logits=float32_logits, chunk_rows=5, row_kernels=row_kernels)
+        inputs = (hidden.to(dtype), weight.to(dtype), targets)
+        out = fused_head(*inputs, settings, lambda _, p, h: (p + h).sum(), grad, entropy_grad=True)
         assert out.hidden_grad is not None
         return [out.logprobs, out.entropy, out.hidden_grad, grad]
 
-    for got, expected in zip(run(kernels), run(rows_torch)):
-        if not (got - expected).norm() <= 2e-3 * expected.norm():  # wide enough for TF32 products
-            raise RunError("the head's Triton kernels disagree with torch here; check the Triton and driver versions")
+    # The float32 limit leaves room for TF32 products.
+    for dtype, wide, limit in (
+        (torch.float32, True, 2e-3),
+        (torch.bfloat16, True, 0.03),
+        (torch.bfloat16, False, 0.03),
+    ):
+        for got, expected in zip(run(kernels, dtype, wide), run(rows_torch, torch.float32, True)):
+            if not (got - expected).norm() <= limit * expected.norm():
+                raise RunError(f"the head's Triton kernels disagree with torch in {dtype}; check Triton and the driver")

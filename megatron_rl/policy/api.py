@@ -1,5 +1,6 @@
 """The policy for use from Python, without the rest of the training job."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ from megatron_rl.policy.startup import start_engine
 from megatron_rl.policy.statistics import Statistics
 from megatron_rl.trajectory import token_ids
 from megatron_rl.world import World
+
+_join_once = functools.cache(World.join)
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Policy:
         if not 0 < temperature < math.inf:
             raise InputError(f"temperature must be above 0, not {temperature}")
         folder = download_model(model.path)
-        world = World.join(parse_section(RunConfig, "", {"device": device}).device)
+        world = _join_once(parse_section(RunConfig, "", {"device": device}).device)
         if findings := list(layout_conflicts(layout, read_architecture(folder), world.size)):
             raise InputError("\n".join(f"{keys.split()[0]}: {message}" for keys, message in findings))
         if Policy._open:

@@ -49,11 +49,14 @@ def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
     fused = cuda and importable("fused_weight_gradient_mlp_cuda")
     optimizer = "Transformer Engine's" if has_te else "apex's" if cuda and importable("apex.optimizers") else "torch's"
     attention = "varlen flash" if cuda and model.dtype == "bfloat16" else "SDPA"
+    own_attention = use_te and model.dtype == "bfloat16"
     parts = [
         f"Transformer Engine layers{' in FP8' * model.fp8}" if use_te else "local layers",
-        f"its attention ({attention} for shared prefixes and context slices)" if use_te else f"{attention} attention",
+        f"its attention ({attention} for shared prefixes and context slices)"
+        if own_attention
+        else f"{attention} attention",
         f"{optimizer} fused AdamW",
-        *["fused weight gradients"] * (fused or use_te),
+        *["fused weight gradients"] * fused,
         f"{'Triton' if cuda else 'torch'} head",
     ]
-    return Backend(use_te, fused or use_te, ", ".join(parts))
+    return Backend(use_te, fused, ", ".join(parts))

@@ -72,6 +72,10 @@ class Checkpoints:
             pending.result()
         self.pending = None
 
+    def close(self) -> None:
+        self.wait()
+        dist.destroy_process_group(self.writer_group)
+
     def _sharded_state(self, loading: bool) -> dict[str, Any]:
         """Tensors only: hyperparameters come from the config, and their layout differs with expert parallelism."""
         metadata = {

@@ -27,7 +27,7 @@ from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.hf_folder import EXPORT_BYTES, WeightFiles, write_folder
 from megatron_rl.policy.layers import AttentionInputs
 from megatron_rl.policy.microbatch import Microbatch, build_microbatch
-from megatron_rl.policy.offload import Parking, host_copy
+from megatron_rl.policy.offload import HostCopy, Parking
 from megatron_rl.policy.optimizer import Optimizer
 from megatron_rl.policy.packing import pack
 from megatron_rl.policy.scoring import AttachGradient, HeadInputs, on_device, token_inputs, train_head
@@ -83,7 +83,7 @@ class Engine:
         replica_of = world.all_gather(self.replica)
         self.replica_ranks = [[r for r, own in enumerate(replica_of) if own == i] for i in range(max(replica_of) + 1)]
         self.work = Work()
-        self.reference: list[Tensor] = []
+        self.reference: list[HostCopy] = []
         self.parked_state, self.parked_weights = Parking(), Parking()
         self.has_gradient, self.gather_pending = False, parallel.overlap_param_gather
 
@@ -170,19 +170,21 @@ class Engine:
 
     def freeze_reference(self) -> None:
         """Keeps today's weights in host memory."""
-        self.reference = [host_copy(buffer.param_data) for buffer in self._buffers()]
+        self.reference = [HostCopy(buffer.param_data) for buffer in self._buffers()]
 
     @contextmanager
     def reference_weights(self) -> Iterator[None]:
         """Swaps the reference into the policy's own memory, so that it never takes any of the GPU's."""
         self.settle_weights()
         live = [buffer.param_data for buffer in self._buffers()]
-        current = [host_copy(values) for values in live]
-        torch._foreach_copy_(live, self.reference)
+        current = [HostCopy(values) for values in live]
+        for values, reference in zip(live, self.reference):
+            reference.write_to(values)
         try:
             yield
         finally:
-            torch._foreach_copy_(live, current)
+            for values, own in zip(live, current):
+                own.write_to(values)
 
     def offload(self, keep_weights: bool = False) -> None:
         """Frees the device for colocated servers. Call between optimizer steps."""

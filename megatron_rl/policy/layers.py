@@ -24,7 +24,7 @@ class AttentionInputs(PackedSeqParams):
         # Transformer Engine's attention reads these, and is only given flat microbatches.
         inputs.qkv_format = "thd"
         inputs.cu_seqlens_q = inputs.cu_seqlens_kv = segments.query_bounds
-        inputs.max_seqlen_q = inputs.max_seqlen_kv = max(segments.query_lengths)
+        inputs.max_seqlen_q = inputs.max_seqlen_kv = segments.longest[0]
         return inputs
 
 

@@ -108,7 +108,7 @@ def layer_spec(config: TransformerConfig) -> tuple[Any, Any]:
 
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(moe_grouped_gemm=True, **shape)
         attention = spec.submodules.self_attention.submodules
-        flat = attention.core_attention if config.context_parallel_size == 1 else None
+        flat = attention.core_attention if config.context_parallel_size == 1 and config.bf16 else None
         attention.core_attention = functools.partial(PackedAttention, flat_attention=flat)
         return spec, TENorm
     spec = gpt_layer_specs.get_gpt_layer_local_spec(moe_grouped_gemm=False, normalization="RMSNorm", **shape)

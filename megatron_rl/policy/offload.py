@@ -5,21 +5,36 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+PIECE_BYTES = 2**28  # pinned allocations are rounded up to a power of two
 
-def host_copy(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor)
+
+class HostCopy:
+    """Of a flat tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.length = PIECE_BYTES // tensor.itemsize
+        self.pieces = [
+            torch.empty(piece.shape, dtype=piece.dtype, pin_memory=piece.is_cuda).copy_(piece)
+            for piece in tensor.split(self.length)
+        ]
+
+    def write_to(self, tensor: Tensor) -> None:
+        for target, piece in zip(tensor.split(self.length), self.pieces):
+            target.copy_(piece)
 
 
 class Parking:
     def __init__(self) -> None:
-        self.parked: list[tuple[torch.UntypedStorage, int, Tensor | None]] = []
+        self.parked: list[tuple[torch.UntypedStorage, int, HostCopy | None]] = []
 
     def park(self, tensors: Iterable[Tensor], keep_values: bool = True) -> None:
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if size := storage.nbytes():
-                self.parked.append((storage, size, host_copy(_bytes(storage)) if keep_values else None))
+                self.parked.append((storage, size, HostCopy(_bytes(storage)) if keep_values else None))
                 storage.resize_(0)
-        torch.cuda.empty_cache()
+        if torch.cuda.is_initialized():
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
 
     def restore(self) -> None:
         """Tensors whose values were not kept come back as zeros."""
@@ -29,7 +44,7 @@ class Parking:
             if values is None:
                 _bytes(storage).zero_()
             else:
-                _bytes(storage).copy_(values)
+                values.write_to(_bytes(storage))
 
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import RunError
-from megatron_rl.rollout.server import POLL_SECONDS, Server, ServerDown
+from megatron_rl.rollout.server import POLL_SECONDS, Server, ServerBusy, ServerDown
 from megatron_rl.rollout.server_process import ServerLaunch
 from megatron_rl.trajectory import Turn, token_ids
 
@@ -102,7 +102,7 @@ class Fleet:
     async def generate(self, prompt: list[int], sampling: dict[str, Any], route: Route) -> Generation:
         token_ids(prompt, "the prompt", self.vocab_size)  # one bad id would kill the server
         async with self.admission:
-            for _ in range(MAX_ATTEMPTS):
+            for attempt in range(MAX_ATTEMPTS):
                 server = await self._choose(route)
                 server.load += 1
                 try:
@@ -112,8 +112,11 @@ class Fleet:
                         if server.state != "ready":
                             raise ServerDown(f"{server.name} went down")
                         return await self._generate_on(server, prompt, sampling)
-                except ServerDown as error:
+                except (ServerDown, ServerBusy) as error:
                     last_problem = error
+                    if isinstance(error, ServerBusy):
+                        route.server = None
+                        await asyncio.sleep(2**attempt)
                 finally:
                     server.load -= 1
         raise RunError(f"a request failed {MAX_ATTEMPTS} times, the last because {last_problem}")
@@ -121,7 +124,7 @@ class Fleet:
     async def close(self) -> None:
         for supervisor in self.supervisors:
             supervisor.cancel()
-        await asyncio.gather(*(asyncio.to_thread(server.stop) for server in self.servers))
+        await asyncio.gather(*(server.stop() for server in self.servers))
         await self.session.close()
 
     async def _generate_on(self, server: Server, prompt: list[int], sampling: dict[str, Any]) -> Generation:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import torch
 from megatron_rl.config.checks import colocation_conflicts
 from megatron_rl.config.layout import place_servers
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import InputError, RunError
+from megatron_rl.errors import InputError, RolloutFailed, RunError
 from megatron_rl.policy.update import logprob_gap
 from megatron_rl.rollout.server_process import ServerLaunch
 from megatron_rl.rollout.source import Batch, Source
@@ -41,6 +42,7 @@ class LiveRollouts(Source):
             self.starting = [self.worker.call("start_servers", config, folder, targets)]
             if task:
                 self.starting.append(self.worker.call("start_sampling", task, prompts_taken))
+            self.worker.call("watch_event_loop", config.run.timeout_seconds + 60)
         if self.colocated:  # servers size their cache from the memory that is free, so they go first
             self.world.on_leader(lambda: [call.result() for call in self.starting])
             self._release_servers()
@@ -85,6 +87,7 @@ class LiveRollouts(Source):
         self.world.on_leader(lambda: self._call("close"))
         if self.worker:
             self.worker.kill()
+            shutil.rmtree(self.sender.folder, ignore_errors=True)
 
     def _call(self, *arguments: Any) -> Any:
         assert self.worker
@@ -95,13 +98,21 @@ class LiveRollouts(Source):
         self.servers_asleep = True
 
     def _sample(self, *arguments: Any) -> Any:
-        needs_weights = self.servers_asleep
+        def ask() -> Any:
+            try:
+                return self._call(*arguments)
+            except RunError as error:
+                return error if isinstance(error, RolloutFailed) else RolloutFailed(str(error))
+
+        if self.servers_asleep:
+            self.sync(self.version)
         while True:
-            if needs_weights:
-                self.sync(self.version)
-            batch = self.world.on_leader(lambda: self._call(*arguments))
-            if not (needs_weights := not self.world.any(batch is not None)):
-                return batch
+            result = self.world.on_leader(ask)
+            if self.world.any(isinstance(result, RolloutFailed)):
+                raise self.world.broadcast(result)
+            if self.world.any(result is not None):
+                return result
+            self.sync(self.version)  # a server has come back
 
     def _require_same_model(self, step: int, gap: float) -> None:
         if not gap <= (limit := self.config.logprob_gap_limit):

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
+from megatron_rl.algorithms.advantages import group_advantages
 from megatron_rl.config.schema import EvalConfig, RolloutConfig
-from megatron_rl.errors import RunError, excerpt
+from megatron_rl.errors import RolloutFailed, RunError, excerpt
 from megatron_rl.rollout.episode import Episode, Player, derive_seed
 from megatron_rl.rollout.fleet import Route
 from megatron_rl.rollout.source import Batch
@@ -59,19 +60,26 @@ class Sampler:
                 for position in positions
             }
             groups += await asyncio.gather(*(self._group(prompts, row, f"p{p}", rollout) for p, row in rows.items()))
-            useful = [group for group in groups if not is_tied(_finished(group))]
+            useful = [group for group in groups if self._teaches(_finished(group))]
             if len(useful) >= wanted or not rounds_left:
                 break
             positions = self._take(wanted - len(useful))
         if not rollout.drop_tied_groups:
             return self._batch(groups, groups)
-        tied = [group for group in groups if _finished(group) and is_tied(_finished(group))]
+        tied = [group for group in groups if _finished(group) and not self._teaches(_finished(group))]
         batch = self._batch((useful + tied)[:wanted], groups)
         batch.sampling_metrics |= {
             "rollout/dropped_groups": len(groups) - wanted,
             "reward/mean_sampled": fmean(member.reward for group in groups for member in _finished(group)),
         }
         return batch
+
+    def _teaches(self, group: list[Trajectory]) -> bool:
+        algorithm = self.config.algorithm
+        if algorithm.advantage != "trloo" or not group:
+            return not is_tied(group)
+        rewards = [[turn.reward for turn in member.turns] for member in group]  # equal totals may differ by turn
+        return any(map(any, group_advantages("trloo", rewards, algorithm.gamma)))
 
     async def _sample_evaluation(self) -> Batch:
         prompts, settings = self.task.eval, self.config.eval
@@ -91,7 +99,7 @@ class Sampler:
 
     def _batch(self, kept: list[Group], sampled: list[Group]) -> Batch:
         episodes = [pair for group in sampled for pair in group]
-        failures = [
+        failures: list[dict[str, Any]] = [
             {
                 "group": episode.trajectory.group,
                 "prompt": problem.prompt,
@@ -110,7 +118,9 @@ class Sampler:
                 f"{excerpt(first['response'], 200)}:\n{first['error']}"
             )
             if len(failures) > self.config.reward.max_failure_rate * len(episodes) or not trajectories:
-                raise RunError(f"more than reward.max_failure_rate allows: {report}")
+                error = RolloutFailed(f"more than reward.max_failure_rate allows: {report}")
+                error.failures = list(failures)
+                raise error
             log.warning(report)
         if not trajectories:
             raise RunError("the reward returned None for every sample, so there is nothing to train on")

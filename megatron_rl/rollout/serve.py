@@ -1,8 +1,12 @@
 """`megatron-rl serve`: keeps this node's SGLang servers running for a job that attaches to them."""
 
+import contextlib
+import functools
+import http.client
 import logging
 import os
 import time
+from concurrent import futures
 from pathlib import Path
 
 from megatron_rl.config.architecture import download_model
@@ -11,6 +15,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.rollout.server_process import ADMIN_KEY_VARIABLE, ServerLaunch, ServerProcess
 from megatron_rl.workers import tail
+from megatron_rl.world import in_thread
 
 log = logging.getLogger("megatron_rl")
 
@@ -32,17 +37,33 @@ def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: s
         ServerLaunch(config, folder, on_gpu, devices, logs / f"server-{name}-{i}.log", host=host, port=first_port + i)
         for i, devices in enumerate(node_placement(config, gpus))
     ]
-    servers, restarts = [ServerProcess(launch, admin_key) for launch in launches], [0] * len(launches)
-    log.info(f"starting {', '.join(server.url for server in servers)}; logs are in {logs}")
-    while True:
-        time.sleep(1)
-        for index, launch in enumerate(launches):
-            if not servers[index].running:
-                servers[index].stop()
-                restarts[index] += 1
-                if restarts[index] > config.server.max_restarts:
-                    raise RunError(
-                        f"{servers[index].url} ended more than server.max_restarts times:\n{tail(launch.log_file)}"
-                    )
-                log.warning(f"{servers[index].url} ended, and starts again")
-                servers[index] = ServerProcess(launch, admin_key)
+    log.info(f"starting servers at {host} from port {first_port}: {len(launches)}; logs are in {logs}")
+    keepers = [in_thread(functools.partial(_keep_running, launch, admin_key)) for launch in launches]
+    futures.wait(keepers)
+    raise RunError(f"every server failed more than server.max_restarts times:\n{tail(launches[0].log_file)}")
+
+
+def _keep_running(launch: ServerLaunch, admin_key: str) -> None:
+    settings = launch.config.server
+    for _ in range(settings.max_restarts + 1):
+        server, last_healthy = ServerProcess(launch, admin_key), time.monotonic()
+        while server.running and time.monotonic() - last_healthy < 2 * settings.hang_seconds:
+            time.sleep(min(settings.hang_seconds / 4, 5))
+            if not _seems_hung(launch, settings.hang_seconds):
+                last_healthy = time.monotonic()
+        log.warning(f"{server.url} {'hangs' if server.running else 'ended'}; see {launch.log_file}")
+        server.stop()
+
+
+def _seems_hung(launch: ServerLaunch, seconds: float) -> bool:
+    """One that is starting or paused is not ready, and cannot be judged."""
+
+    def status(path: str) -> int:
+        with contextlib.closing(http.client.HTTPConnection(launch.host, launch.port, timeout=seconds)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status
+
+    try:
+        return status("/ready") == 200 and status("/health_generate") != 200
+    except (OSError, http.client.HTTPException) as error:
+        return isinstance(error, TimeoutError)

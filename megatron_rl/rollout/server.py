@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import aiohttp
@@ -26,6 +27,10 @@ class ServerDown(RunError):
 
 class ServerRefused(RunError):
     """The server is alive and said no."""
+
+
+class ServerBusy(ServerRefused):
+    """Its queue is full."""
 
 
 class Server:
@@ -87,13 +92,14 @@ class Server:
                     log.info(f"{self.name} is back, and gets the current weights before any request")
                 self.on_change()
                 await self._watch()
-            await asyncio.to_thread(self.stop)
+            await self.stop()
             await asyncio.sleep(1)
         raise RunError(f"{self.name} failed more than server.max_restarts times{self._log_tail()}")
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         if self.process:
-            self.process.stop()
+            with ThreadPoolExecutor(1) as own_thread:  # environments may have filled the shared ones
+                await asyncio.wrap_future(own_thread.submit(self.process.stop))
 
     async def _come_up(self, first: bool) -> bool:
         if self.launch:
@@ -157,7 +163,8 @@ class Server:
                 f"start it with an admin key, and give this job the same one in {ADMIN_KEY_VARIABLE}"
             )
         if status != 200:
-            kind = ServerDown if status >= 500 else ServerRefused
+            busy = path == "generate" and status in (429, 503)
+            kind = ServerBusy if busy else ServerDown if status >= 500 else ServerRefused
             raise kind(f"{self.name} answered /{path} with {status}: {data[:500].decode(errors='replace')}")
         self.last_heard = time.monotonic()
         return json.loads(data) if data.startswith(b"{") else None

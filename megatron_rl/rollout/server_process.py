@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.config.schema import Config
+from megatron_rl.errors import InputError
 from megatron_rl.workers import child_environment
 
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
@@ -31,6 +32,11 @@ class ServerLaunch:
     colocated: bool = False
     host: str = LOOPBACK
     port: int | None = None  # by default a free one at each start
+
+    def __post_init__(self) -> None:
+        chose_attention = any(str(flag).startswith("--attention-backend") for flag in self.config.server.args)
+        if self.on_gpu and self.config.model.dtype == "float32" and not chose_attention:
+            raise InputError("model.dtype: SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu")
 
     def command(self, port: int) -> list[str]:
         config = self.config

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import faulthandler
 import gc
 import logging
 import os
@@ -50,9 +51,10 @@ class RolloutService:
         config = self.config
         self.pool = RewardPool(config.reward) if config.reward.fn else None
         self.environment = None if self.pool else environment_class(config.environment)
-        chat = await asyncio.to_thread(Chat, self.folder, config.data, config.rollout.stop_tokens)
+        loading = asyncio.create_task(asyncio.to_thread(Chat, self.folder, config.data, config.rollout.stop_tokens))
         if self.pool:
             await self.pool.start()
+        chat = await loading
         await self.fleet.started()
         wanted = context_tokens(config, self.model)
         context = min(wanted, self.fleet.context_tokens)
@@ -72,6 +74,11 @@ class RolloutService:
 
     async def weights(self, method: str, *arguments: Any) -> Any:
         return await getattr(self.receiver, method)(*arguments)
+
+    async def watch_event_loop(self, seconds: float) -> None:
+        """An environment that blocks the loop also stops its own timeout. This ends the process with its stack."""
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        asyncio.get_running_loop().call_later(1, lambda: asyncio.ensure_future(self.watch_event_loop(seconds)))
 
     async def close(self) -> None:
         if self.config.rollout.servers:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import RunError
+from megatron_rl.errors import InputError, RunError
 from megatron_rl.policy.weights import Bucket
 from megatron_rl.rollout.server_process import LOOPBACK
 from megatron_rl.rollout.weight_receiver import Member, SyncInterrupted
@@ -39,6 +39,7 @@ class WeightSender:
         self.engine, self.world, self.config, self.worker = engine, engine.world, config, worker
         self.colocated, self.on_gpu = colocated, engine.world.device.type == "cuda"
         self.bucket_bytes = config.sync.bucket_bytes(self.on_gpu)
+        self.folder = Path(config.run.dir).resolve() / "weights-in-transit"
         self.last_name = list(engine.weights.shapes)[-1]
         self.members: list[Member] = []
         self.group: BroadcastGroup | None = None
@@ -49,17 +50,20 @@ class WeightSender:
         send = self._send_folder if by_folder else self._send_shared if self.colocated else self._send_broadcast
         for _ in range(MAX_ATTEMPTS):
             self.problem = None
-            if self.colocated:
-                self.engine.offload(keep_weights=True)
+            self._make_room(keep_weights=True)
             self.members = self.world.on_leader(lambda: self._ask("begin", not by_folder)) or []
             send(version)
-            if self.colocated:
-                self.engine.offload()
+            self._make_room(keep_weights=False)
             self.world.on_leader(lambda: self._ask("finish", version))
             if not self.world.any(self.problem is not None):
                 return
             self.world.on_leader(self._abandon)
         raise RunError(f"the weight sync failed {MAX_ATTEMPTS} times: {self.problem}")
+
+    def _make_room(self, keep_weights: bool) -> None:
+        if self.colocated:
+            self.engine.offload(keep_weights)
+            self.world.barrier()  # servers allocate on every rank's GPU as soon as rank 0 asks
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         assert self.worker
@@ -77,7 +81,7 @@ class WeightSender:
         assert self.worker
         log.warning(f"the weight sync was interrupted and starts again: {self.problem}")
         if self.group:
-            self.group.close()  # frees the servers that still wait in its broadcast
+            self.group.close()
         self.group = None
         self.worker.call("weights", "abandon").result()
 
@@ -109,7 +113,10 @@ class WeightSender:
         for bucket in self.engine.buckets(self.bucket_bytes):
             if self.on_gpu:
                 bucket = Bucket(bucket.shapes, self._own_copy(bucket))
-                by_device = self.world.all_gather(_payload(bucket))
+                # A handle that no server opens would keep its memory for ever.
+                readers = [] if self.problem else [device for m in self.members for device in m.devices or ()]
+                is_read = self.world.rank in self.world.broadcast(readers)
+                by_device = self.world.all_gather(_payload(bucket) if is_read else "")
             if self.world.is_leader:
                 payloads = [
                     [by_device[device] for device in member.devices or ()]
@@ -127,9 +134,8 @@ class WeightSender:
         return flat
 
     def _send_folder(self, version: int) -> None:
-        folder = Path(self.config.run.dir).resolve() / "sync"
-        self.engine.export(folder)
-        self.world.on_leader(lambda: self._ask("load_folder", str(folder), version))
+        self.engine.export(self.folder)
+        self.world.on_leader(lambda: self._ask("load_folder", str(self.folder), version))
 
 
 def _payload(bucket: Bucket) -> str:
@@ -153,7 +159,11 @@ class BroadcastGroup:
         self.seconds = config.sync.timeout_seconds / 2
         address, name = config.sync.address or _own_address(config.rollout.servers), f"weights-{secrets.token_hex(4)}"
         size, timeout = 1 + sum(member.tensor_size for member in members), timedelta(seconds=self.seconds)
-        listener = socket.create_server((address, 0))  # TCPStore alone would listen on every interface
+        try:
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, 0), family=family)  # TCPStore alone takes every interface
+        except OSError as error:
+            raise InputError(f"sync.address: cannot listen on {address} ({error}); give one of rank 0's") from None
         port, on_gpu = listener.getsockname()[1], device.type == "cuda"
         store: dist.Store = dist.TCPStore(
             address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -173,10 +183,15 @@ class BroadcastGroup:
         self._alongside(create, worker.call("weights", "join_group", address, port, name, "nccl" if on_gpu else "gloo"))
 
     def broadcast(self, flat: torch.Tensor, receivers: futures.Future[Any]) -> None:
-        self._alongside(lambda: self.backend.broadcast(flat.view(torch.uint8), 0).wait(), receivers)
+        try:
+            self._alongside(lambda: self.backend.broadcast(flat.view(torch.uint8), 0).wait(), receivers)
+        except SyncInterrupted:
+            self.close()  # frees the servers that still wait in it, and on CUDA this rank's own stream
+            raise
 
     def close(self) -> None:
-        self.backend.abort()
+        if self.backend is not None:
+            self.backend.abort()
         self.backend = None
 
     def _alongside(self, own_part: Callable[[], Any], receivers: futures.Future[Any]) -> None:
@@ -196,6 +211,8 @@ class BroadcastGroup:
 def _own_address(servers: list[str]) -> str:
     if not servers:
         return LOOPBACK
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:  # picks a route and sends nothing
-        probe.connect((urlsplit(servers[0]).hostname, 9))
+    routes = socket.getaddrinfo(urlsplit(servers[0]).hostname, 9, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = min(routes)  # IPv4 first
+    with socket.socket(family, kind) as probe:  # picks a route and sends nothing
+        probe.connect(target)
         return probe.getsockname()[0]

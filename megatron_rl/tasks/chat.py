@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.schema import DataConfig
-from megatron_rl.errors import InputError
+from megatron_rl.errors import InputError, suggestion
 from megatron_rl.tasks.environment import Messages, Response
-
-TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 
 
 class Chat:
@@ -27,6 +25,10 @@ class Chat:
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
         if data.chat_template and not self.tokenizer.chat_template:
             raise InputError(f"the tokenizer in {folder} has no chat template; set data.chat_template=false")
+        read = {*re.findall(r"\w+", str(self.tokenizer.chat_template)), "chat_template", "tools", "documents"}
+        if "chat_template" not in data.chat_template_args and (unread := sorted(set(data.chat_template_args) - read)):
+            hint = suggestion(unread[0], read) or "; remove it"
+            raise InputError(f"data.chat_template_args: this model's template never reads {unread[0]}{hint}")
         self.data = data
         added = self.tokenizer.added_tokens_decoder.values()
         self.special = sorted(

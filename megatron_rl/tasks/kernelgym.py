@@ -81,9 +81,8 @@ class KernelGym:
 
 def extract_code(text: str) -> str | None:
     """The last code block that defines ModelNew, leaving out any reasoning."""
-    blocks = re.findall(
-        r"^[ \t]*```[\w+-]*[ \t]*\r?\n(.*?)^[ \t]*```", text.rpartition("</think>")[2], re.DOTALL | re.M
-    )
+    answer = text.rpartition("</think>")[2].partition("<think>")[0]
+    blocks = re.findall(r"^[ \t]*```[\w+-]*[ \t]*\r?\n(.*?)^[ \t]*```", answer, re.DOTALL | re.M)
     return next((block for block in reversed(blocks) if re.search(r"\bclass\s+ModelNew\b", block)), None)
 
 

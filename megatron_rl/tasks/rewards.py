@@ -31,12 +31,13 @@ class RewardFunction:
         if ":" not in name and name not in BUILT_IN:
             raise InputError(f"{name!r} is neither math nor path/to/file.py:function{suggestion(name, BUILT_IN)}")
         self.function: Callable[..., Any] = import_object(BUILT_IN.get(name, name))
-        self.name, self.settings = name, settings
+        self.name, self.reward_key = name, settings.get("reward_key")
+        self.settings = {key: value for key, value in settings.items() if key != "reward_key"}
         self.parameters = inspect.signature(self.function).parameters
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
         self.is_async = inspect.iscoroutinefunction(self.function)
         self.convention = self._convention(list(self.parameters))
-        unused = [key for key in settings if key not in self.parameters]
+        unused = [key for key in self.settings if key not in self.parameters]
         if unused and not self.takes_any and self.convention != "slime":
             raise InputError(f"{name} does not take {', '.join(unused)}; remove that from reward.args")
 
@@ -62,7 +63,7 @@ class RewardFunction:
                 raise ValueError(f"expected a list with one reward for one completion, got {excerpt(result)}")
             if (result := result[0]) is None:
                 return Outcome(None)
-        return _outcome(result, self.settings.get("reward_key"))
+        return _outcome(result, self.reward_key)
 
     def _convention(self, names: list[str]) -> str:
         if "solution_str" in names:
@@ -90,7 +91,10 @@ class RewardFunction:
                 metadata=call.column("metadata", {}),
                 response_length=len(call.response.tokens),
             )
-            return [SimpleNamespace(**self.settings), [sample] if "samples" in self.parameters else sample], {}
+            return [
+                SimpleNamespace(**self.settings, reward_key=self.reward_key),
+                [sample] if "samples" in self.parameters else sample,
+            ], {}
         if self.convention == "verl":
             offered = {
                 "data_source": call.column("data_source"),

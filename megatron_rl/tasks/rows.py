@@ -119,8 +119,9 @@ def _find_header(
         raise InputError(
             f"{path}: no header in the first {MAX_TITLE_ROWS + 1} lines names a prompt; set data.prompt_key"
         )
-    # A title may be a column's name too, but has fewer cells.
-    number, delimiter, header = max(candidates, key=lambda candidate: sum(map(bool, candidate[2])))
+    # A title may be a column's name too, but stands alone on its line.
+    wide = [candidate for candidate in candidates if sum(map(bool, candidate[2])) > 1]
+    number, delimiter, header = (wide or candidates)[0]
     names = [name.lower() for name in header if name]
     if len(set(names)) < len(names):
         raise InputError(f"{path}:{number}: two columns have the same name; rename one")

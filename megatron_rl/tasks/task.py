@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config.architecture import model_folder
+from megatron_rl.config.architecture import TOKENIZER_FILES, model_folder
 from megatron_rl.config.layout import context_tokens
 from megatron_rl.config.load import Inspection, parse_section
 from megatron_rl.config.schema import Config, EnvironmentConfig
 from megatron_rl.errors import InputError
 from megatron_rl.imports import import_object
-from megatron_rl.tasks.chat import TOKENIZER_FILES, Chat
+from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.environment import Problem, Response
 from megatron_rl.tasks.prompts import PromptSet, load_prompts
 from megatron_rl.tasks.rewards import RewardCall, RewardFunction

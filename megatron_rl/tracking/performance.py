@@ -1,6 +1,7 @@
 """Throughput, memory and profiler traces."""
 
 import resource
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +36,13 @@ def update_performance(engine: "Engine", seconds: float) -> dict[str, float]:
         if peak := next((peak for name, peak in PEAK_FLOPS.items() if name in device_name(world.device)), None):
             metrics["perf/mfu"] = flops / seconds / (peak * world.size)
     return metrics | {"perf/peak_memory_gib": world.maximum(peak_bytes) / 2**30}
+
+
+@contextmanager
+def timed(times: dict[str, float], name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    times[name] = time.perf_counter() - started
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(
     r"(api|admin|access|secret|private|auth|license)[-_]?key|secret|passw(or)?d|credential|authorization|cookie"
+    r"|(?<!prompt)(?<!answer)(?<!reward)[-_]keys?$"
     r"|^(key|auth|bearer)$|(^|[-_])(?<!stop.)(?<!eos.)(?<!pad.)(?<!bos.)token$|(auth|access|api)token$",
     re.IGNORECASE,
 )
@@ -43,11 +44,12 @@ def strike_secrets(text: str, settings: Any) -> str:
 
 
 def _hidden_values(value: Any, cleaned: Any) -> list[str]:
-    if cleaned == HIDDEN:
-        return [value] if isinstance(value, str) and len(value) >= 4 else []
-    if isinstance(value, dict):
-        value, cleaned = list(value.values()), list(cleaned.values())
-    return [found for pair in zip(value, cleaned) for found in _hidden_values(*pair)] if isinstance(value, list) else []
+    if isinstance(value, dict | list):
+        keys = value if isinstance(value, dict) else range(len(value))
+        return [
+            found for key in keys for found in _hidden_values(value[key], HIDDEN if cleaned == HIDDEN else cleaned[key])
+        ]
+    return [value] if cleaned == HIDDEN and isinstance(value, str) and len(value) >= 4 else []
 
 
 _PLACE_KEYS = ("rollout.servers", "sync.address", "server.command", "tracking.wandb_project")

@@ -90,7 +90,7 @@ def _metrics_file(file: Path, renames: dict[str, str]) -> tuple[dict[str, Curve]
             for name, value in row.items():
                 if (number_value := _as_number(value)) is None:
                     continue
-                if int(step) in curves[name]:
+                if int(step) in curves[name] and renames.get(name, name).startswith(("train/", "reward/")):
                     raise InputError(f"{where}: step {step} logs {name} a second time; keep the lines of one run")
                 curves[name][int(step)] = number_value
     return dict(curves), False

@@ -50,6 +50,10 @@ class Tracker:
             self._show_samples(step, batch)
         self._warn(step, metrics)
 
+    def log_failures(self, failures: list[dict[str, Any]]) -> None:
+        """Those that ended the run, before their step could be logged."""
+        self.folder.record("failures.jsonl", self.history[-1]["step"] + 1 if self.history else 0, failures)
+
     def close(self, status: str) -> None:
         self.display.close()
         self.tensorboard.close()
