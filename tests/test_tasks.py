@@ -25,6 +25,8 @@ from support import REAL_MODEL
         ("So 4 * 2 = 8 in all.\n#### 72", "72", 1),
         ("#### Step 1\nWe get $\\boxed{\\frac{1}{2}}$", "So it is \\boxed{0.5}.", 1),
         ("\\boxed{x^2+2x+1}", "(x+1)^2", 1),
+        ("It is 2.5", "2,5", 1),
+        ("It is 1001", "1\xa0001", 1),
         ("-3", "3", 0),
         ("", "0", 0),
     ],

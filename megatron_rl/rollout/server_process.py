@@ -64,7 +64,8 @@ class ServerProcess:
         port = launch.port or free_port(launch.host)
         self.url = f"http://{launch.host}:{port}"
         environment = child_environment() | {ADMIN_KEY_VARIABLE: admin_key, "SGLANG_HOST_IP": launch.host}
-        guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py"))]
+        grace_seconds = "5" if launch.config.server.command else "0"  # a container runtime must pass the signal on
+        guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), grace_seconds]
         with launch.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 guard + launch.command(port),

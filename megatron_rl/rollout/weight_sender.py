@@ -2,7 +2,6 @@
 
 import base64
 import logging
-import pickle
 import secrets
 import socket
 from collections.abc import Callable
@@ -24,6 +23,7 @@ from megatron_rl.rollout.server_process import LOOPBACK
 from megatron_rl.rollout.weight_receiver import Member, SyncInterrupted
 from megatron_rl.workers import Worker
 from megatron_rl.world import in_thread
+from megatron_rl_patches import megatron_pickle
 
 if TYPE_CHECKING:
     from megatron_rl.policy.engine import Engine
@@ -147,7 +147,7 @@ def _payload(bucket: Bucket) -> str:
         start += tensor.nbytes
     flat = bucket.flat.view(torch.uint8)
     content = {"flattened_tensor": flat if flat.is_cuda else flat.clone(), "metadata": rows}
-    return base64.b64encode(ForkingPickler.dumps(content) if flat.is_cuda else pickle.dumps(content)).decode()
+    return base64.b64encode(ForkingPickler.dumps(content) if flat.is_cuda else megatron_pickle.dumps(content)).decode()
 
 
 class BroadcastGroup:

@@ -8,7 +8,7 @@ from typing import Any
 import math_verify
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
-_GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}([,\s]\d{3})+(\.\d+)?")
 
 
 def math_reward(response: str, answer: str) -> float:
@@ -28,7 +28,9 @@ def _parse_answer(answer: str) -> list[Any]:
         return _parse(answer)
     value = answer.rpartition("####")[2].strip()
     if _GROUPED_NUMBER.fullmatch(value):
-        value = value.replace(",", "")
+        value = re.sub(r"[,\s]", "", value)
+    if re.fullmatch(r"-?\d+,\d+", value):  # a pair, or a spreadsheet's decimal comma
+        return _parse(f"${value}$") + _parse(value.replace(",", "."))
     return _parse(value if value.count("$") > 1 else f"${value}$") or _parse(value)
 
 

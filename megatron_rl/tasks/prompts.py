@@ -129,6 +129,8 @@ def _detect_columns(row: dict[str, Any], data: DataConfig, needs_answer: bool) -
 
 
 def _as_text(answer: Any) -> Any:
+    if isinstance(answer, str):
+        return answer.strip()
     if isinstance(answer, bool) or not isinstance(answer, int | float | Decimal):
         return answer
     if isinstance(answer, int):

@@ -1,5 +1,6 @@
 """What the terminal shows: a progress bar, or plain lines when the output is a file."""
 
+import io
 import logging
 import sys
 from datetime import timedelta
@@ -27,6 +28,8 @@ class _Lines(logging.Handler):
 
 
 def show_log() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     logger = logging.getLogger("megatron_rl")
     logger.handlers, logger.propagate = [_Lines()], False
     logger.setLevel(logging.INFO)
