@@ -61,7 +61,7 @@ def test_six_steps_equal_three_and_three_bit_for_bit(dtype, extra, ranks, replay
         ("llama", (8, "tensor: 4, pipeline: 2, virtual_pipeline: 2"), (2, "")),
         ("qwen2", (1, ""), (8, "tensor: 2, context: 2, pipeline: 2")),
         ("qwen3-moe", (2, "expert: 2"), (1, "")),
-        ("qwen3-moe", (2, "tensor: 2"), (8, "pipeline: 2, expert: 4")),
+        ("qwen3-moe-unnormalised", (2, "tensor: 2"), (8, "pipeline: 2, expert: 4")),
     ],
 )
 def test_resuming_in_another_layout_and_exporting(family, first, second, model, ranks, replay_config, tmp_path):
@@ -72,7 +72,7 @@ def test_resuming_in_another_layout_and_exporting(family, first, second, model, 
         assert main(["export", str(run), str(tmp_path / f"export{steps}")]) == 0
         assert_same_weights(tmp_path / f"export{steps}", run / "hf")
     before, whole, resumed = (weights(folder) for folder in (model(family), tmp_path / "whole/hf", run / "hf"))
-    for name in whole:
+    for name in before:
         assert (resumed[name] - whole[name]).norm() <= 1e-4 * (whole[name] - before[name]).norm(), name
     assert (tmp_path / "export6/tokenizer.json").read_bytes() == (model(family) / "tokenizer.json").read_bytes()
     assert main(["export", str(run), str(tmp_path / "export6")]) == 2

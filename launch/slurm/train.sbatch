@@ -34,7 +34,6 @@ if $signalled; then touch "$run_dir/STOP"; else rm -f "$run_dir/STOP"; fi
 address_of() { scontrol show node "$1" | grep -oP 'NodeAddr=\K\S+'; }
 # Below the ephemeral range, and different for neighbouring jobs.
 port=$((20000 + (SLURM_JOB_ID * 131 + ${SLURM_RESTART_COUNT:-0} * 17) % 10000))
-logs=${run_dir//%/%%}/logs
 
 children=() overrides=()
 trap 'kill "${children[@]}" 2>/dev/null || true; wait' EXIT
@@ -44,7 +43,7 @@ if [ "$SERVER_NODES" -gt 0 ]; then
   for ((index = trainers; index < ${#nodes[@]}; index++)); do
     node=${nodes[index]} first=$((port + 1 + (index - trainers) * count % 2000))
     address=$(address_of "$node")
-    "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$node" --output="$logs/serve-$node.log" \
+    "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$node" --output="${run_dir//%/%%}/logs/serve-$node.log" \
       "${environment[@]}" "${tool[@]}" serve "$@" --host "$address" --port "$first" --name "$node" &
     children+=($!)
     for ((server = 0; server < count; server++)); do urls+="\"http://$address:$((first + server))\","; done
@@ -54,8 +53,9 @@ fi
 
 echo "training on ${nodes[*]:0:trainers}; each node's output is in $run_dir/logs"
 "${step[@]}" --nodes="$trainers" --ntasks="$trainers" --nodelist="$(IFS=,; echo "${nodes[*]:0:trainers}")" \
-  --kill-on-bad-exit=1 --output="$logs/trainer-%N.log" "${environment[@]}" \
-  bash -c 'exec torchrun --node-rank "$SLURM_PROCID" "$@"' torchrun --nnodes "$trainers" --nproc-per-node "$ranks" \
+  --kill-on-bad-exit=1 "${environment[@]}" \
+  bash -c 'exec torchrun --node-rank "$SLURM_PROCID" "$@" >>"$0/trainer-$SLURMD_NODENAME.log" 2>&1' "$run_dir/logs" \
+  --nnodes "$trainers" --nproc-per-node "$ranks" \
   --master-addr "$(address_of "${nodes[0]}")" --master-port "$port" launch/train.py "$@" "${overrides[@]}" &
 trainer=$!
 children+=("$trainer")
@@ -69,7 +69,7 @@ while running "$trainer"; do
 done
 code=0
 wait "$trainer" || code=$?
-tail -n 25 "$run_dir/logs/trainer-${nodes[0]}.log"
+tail -n 25 "$run_dir/logs/trainer-${nodes[0]}.log" || true
 
 if [ "$code" = 0 ] && $signalled && ! grep -q '"finished"' "$run_dir/run.json"; then
   scontrol requeue "$SLURM_JOB_ID"

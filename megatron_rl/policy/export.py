@@ -33,7 +33,7 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
 
 def _read_tensors(folder: Path, model: Architecture) -> Iterator[tuple[str, Tensor]]:
     reader, shapes = checkpoint.FileSystemReader(folder), mapping.tensor_shapes(model)
-    stored = reader.read_metadata()
+    stored, copies = reader.read_metadata(), mapping.outgoing_copies(model)
     reader.read_metadata = lambda *args, **kwargs: stored  # type: ignore[method-assign]  # large, so read once
     for key, same_key in groupby(mapping.places(model), lambda place: place.checkpoint_key):
         entry = stored.state_dict_metadata[key]
@@ -48,6 +48,7 @@ def _read_tensors(folder: Path, model: Architecture) -> Iterator[tuple[str, Tens
             for name, dim, start, length, offset in pieces:
                 tensors[name].narrow(dim, start, length).copy_(whole.narrow(dim, offset, length))
             yield from tensors.items()
+            yield from ((copy, tensors[name].clone()) for name, copy in copies.items() if name in tensors)
 
 
 def _in_buckets(tensors: Iterator[tuple[str, Tensor]], bucket_bytes: float) -> Iterator[dict[str, Tensor]]:

@@ -90,6 +90,11 @@ def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: _shape(name, model) for place in places(model) for name in _entry(place)[1]}
 
 
+def outgoing_copies(model: Architecture) -> dict[str, str]:
+    """Tensors to send and export under a second name too. SGLang's Qwen3-MoE ignores tie_word_embeddings."""
+    return {"model.embed_tokens.weight": "lm_head.weight"} if model.experts and model.tied_embeddings else {}
+
+
 def pieces(place: Place, model: Architecture, shard_shape: tuple[int, ...], shard_index: int) -> list[Piece]:
     """What one tensor rank's shard holds. Rows past the real vocabulary belong to no piece."""
     split, tensors = _entry(place)

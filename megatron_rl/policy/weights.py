@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_rl import watchdog
 from megatron_rl.config.architecture import Architecture
 from megatron_rl.policy.hf_folder import WeightFiles
-from megatron_rl.policy.mapping import Piece, tensor_shapes
+from megatron_rl.policy.mapping import Piece, outgoing_copies, tensor_shapes
 from megatron_rl.world import World
 
 
@@ -49,6 +49,10 @@ class ShardedWeights:
         self.world, self.held, self.shapes = world, held, tensor_shapes(model)
         self.dtype = held[0][0].dtype
         self.parameter_of = {piece: parameter for parameter, pieces in held for piece in pieces}
+        for name, copy in outgoing_copies(model).items():
+            self.shapes[copy] = self.shapes[name]
+            originals = [piece for piece in self.parameter_of if piece.tensor == name]
+            self.parameter_of |= {piece._replace(tensor=copy): self.parameter_of[piece] for piece in originals}
         owners: dict[tuple[str, int], tuple[int, Piece]] = {}
         for rank, pieces in enumerate(world.all_gather(list(self.parameter_of))):
             for piece in pieces:
