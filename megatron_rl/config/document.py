@@ -49,7 +49,7 @@ def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
         try:
             # In a bare value, # is the user's text and no comment.
             bare_text = "#" in text and not text.lstrip().startswith(("'", '"', "[", "{"))
-            value = text if bare_text else _parse(document, text, "command line", key)
+            value: Any = text if bare_text else _parse(document, text, "command line", key)
         except InputError as error:
             document.problems.append(f"{error} (in the value of {key}; put text in quotes)")
             continue
