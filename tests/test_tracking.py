@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 import reference
@@ -93,7 +94,7 @@ def train_with_fault(config, fault, *overrides):
 
     def doubled(chunks):
         finalise(chunks)
-        chunks[0].scale_gradients(2.0)
+        chunks[0].scale_gradients(torch.tensor(2.0))
 
     with mock.patch.object(
         engine, "finalize_model_grads", {"doubled": doubled, "unsynced": lambda chunks: None}[fault]
@@ -125,7 +126,7 @@ def test_layouts_agree_and_planted_faults_show_at_the_first_step(ranks, replay_c
 
 def test_a_report_is_self_contained_escaped_and_private(tmp_path):
     private = [
-        "/home/ada/data",
+        "/home/someone/data",
         "gpu-node-17",
         "10.1.2.3",
         "hf_abcdefghijklmnopqrstu",
@@ -134,7 +135,7 @@ def test_a_report_is_self_contained_escaped_and_private(tmp_path):
     ]
     config = {
         "run": {"seed": 0, "dir": str(tmp_path)},
-        "data": {"train": "/home/ada/data/train.jsonl"},
+        "data": {"train": "/home/someone/data/train.jsonl"},
         "rollout": {"servers": ["http://gpu-node-17:30000"]},
         "reward": {"args": {"api_key": "s3cr3t", "url": "http://10.1.2.3/x"}},
     }
@@ -152,8 +153,8 @@ def test_a_report_is_self_contained_escaped_and_private(tmp_path):
     write_lines(tmp_path / "b/warnings.jsonl", [{"step": 2, "name": "truncated", "message": "<b>most</b>"}])
     assert main(["report", *runs, "-o", str(tmp_path / "report.html")]) == 0
     page = (tmp_path / "report.html").read_text()
-    absent = [*private, str(tmp_path), "ada", "<script", "<i>a", "<b>most", "src=", 'href="http', "@import"]
-    assert [text for text in absent if text in page.replace("metadata", "")] == []
+    absent = [*private, str(tmp_path), "someone", "<script", "<i>a", "<b>most", "src=", 'href="http', "@import"]
+    assert [text for text in absent if text in page] == []
     present = [
         "&lt;script&gt;alert(1)&lt;/script&gt; 3/4",
         "agree",
