@@ -45,12 +45,13 @@ class Job:
         self.tracker = Tracker(run_folder, self.resumed_step, facts) if run_folder else None
         world.barrier()
         (self.path / "logs").mkdir(parents=True, exist_ok=True)
-        watchdog.watch_progress(self.path / "logs" / f"rank-{world.rank}.log", config.run.timeout_seconds)
 
         self.source = self._start_source(checked, folder, manifest.prompts_taken if manifest else 0)
         self.engine = start_engine(
             world, folder, config.model, config.parallel, config.train, config.optimizer, config.rollout.temperature
         )
+        # Only now: importing Megatron on a cold file system can outlast a short timeout.
+        watchdog.watch_progress(self.path / "logs" / f"rank-{world.rank}.log", config.run.timeout_seconds)
         log.info(f"back end: {world.device.type}, {self.engine.backend.description}")
         self.updater = Updater(self.engine, config.algorithm)
         from megatron_rl.policy.checkpoint import Checkpoints  # imports Megatron, which the engine has readied
