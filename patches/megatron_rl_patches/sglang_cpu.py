@@ -1,10 +1,11 @@
 """Runs the unmodified SGLang server on a plain x86 CPU:  python -m megatron_rl_patches.sglang_cpu [SGLang flags]
 
-SGLang spawns its workers, and multiprocessing imports the main module again in each, which is how the
-adaptations reach every process. Never import this into a trainer.
+The workers are forked, and so inherit the adaptations. Never import this into a trainer.
 """
 
+import gc
 import importlib.util
+import multiprocessing
 import os
 import pkgutil
 import sys
@@ -38,6 +39,7 @@ def set_environment() -> None:
         "GLOO_SOCKET_IFNAME": "lo",
         "TORCHDYNAMO_DISABLE": "1",  # no C++ compile in mid-request
         "OMP_NUM_THREADS": "1",
+        "THP_MEM_ALLOC_ENABLE": "1",  # every bucket of a sync lands in fresh memory, and huge pages fault less
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * 8),  # allows more tensor ranks than NUMA nodes
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(m.name for m in shipped if m.name not in MODEL_MODULES),
     }
@@ -90,6 +92,24 @@ def skip_cuda_synchronize() -> None:
     torch.cuda.synchronize = torch.cpu.synchronize
 
 
+def fork_workers() -> None:
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
+
+
+def sleep_while_paused() -> None:
+    from sglang.srt.managers.scheduler import Scheduler
+
+    record = Scheduler._record_scheduler_state_for_paused_engine
+
+    def record_and_sleep(scheduler: Any) -> None:
+        record(scheduler)
+        if not scheduler.deferred_responses.has_pending():
+            scheduler.maybe_sleep_on_idle()  # until a request arrives
+
+    Scheduler._record_scheduler_state_for_paused_engine = record_and_sleep
+
+
 def main() -> None:
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
@@ -104,11 +124,15 @@ def main() -> None:
             kill_process_tree(os.getpid(), include_parent=False)
 
 
-if __name__ in ("__main__", "__mp_main__"):
+if __name__ == "__main__":
+    gc.disable()  # imports leave little garbage, and looking for it slows them by a fifth
     require_version("sglang")
     set_environment()
     stub_kernel_package()
     register_seed_hash()
     skip_cuda_synchronize()
-if __name__ == "__main__":
+    fork_workers()
+    sleep_while_paused()
+    gc.freeze()
+    gc.enable()
     main()
