@@ -66,7 +66,8 @@ class Server:
             await asyncio.wait([request])
             if request.cancelled():
                 raise ServerDown(f"{self.name} went down")
-            return request.result()
+            # Parsed only now, and so one at a time: thousands of parsed replies keep the garbage collector busy.
+            return json.loads(data) if (data := request.result()).startswith(b"{") else None
         except ServerDown as error:
             if incarnation == self.incarnation:
                 self.fail(str(error))
@@ -126,7 +127,7 @@ class Server:
             with contextlib.suppress(ServerRefused):
                 await self._request("end_weight_update", {}, 10)
         await self._request("ready", None, 10)
-        info = await self._request("server_info", None, 30)
+        info = json.loads(await self._request("server_info", None, 30))
         self.tensor_size, self.context_tokens = info["tp_size"], info["max_req_input_len"]
         return True
 
@@ -145,7 +146,7 @@ class Server:
                     if not self.paused and time.monotonic() - self.last_heard > hang_seconds:
                         self.fail("it hangs")
 
-    async def _request(self, path: str, body: dict[str, Any] | None, timeout: float | None) -> Any:
+    async def _request(self, path: str, body: dict[str, Any] | None, timeout: float | None) -> bytes:
         try:
             async with self.session.request(
                 "GET" if body is None else "POST",
@@ -167,7 +168,7 @@ class Server:
             kind = ServerBusy if busy else ServerDown if status >= 500 else ServerRefused
             raise kind(f"{self.name} answered /{path} with {status}: {data[:500].decode(errors='replace')}")
         self.last_heard = time.monotonic()
-        return json.loads(data) if data.startswith(b"{") else None
+        return data
 
     def _log_tail(self) -> str:
         return f"; {self.launch.log_file} ends with:\n{tail(self.launch.log_file)}" if self.launch else ""

@@ -61,6 +61,7 @@ class RolloutService:
         if context < min(wanted, self.model.max_positions - 16):  # SGLang always holds a few positions back
             log.warning(f"a server takes only {context} tokens of context, so responses are cut off there")
         gc.freeze()  # or every full collection would walk all of transformers
+        gc.set_threshold(50_000)  # and every few replies would start one, over all the episodes in flight
         self.sampler = Sampler(Player(config, self.fleet, chat, context), task, self._make_environment, prompts_taken)
 
     async def collect(self, step: int) -> Batch | None:
