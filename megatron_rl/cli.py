@@ -129,10 +129,11 @@ def get(arguments: Namespace) -> None:
     from megatron_rl.tracking.runs import flatten
 
     values = flatten(preflight(arguments.config, arguments.overrides, None, read_data=False).config.model_dump())
-    if arguments.key not in values:
-        raise InputError(f"there is no config key {arguments.key}; see docs/config.md")
-    value = values[arguments.key]
-    print(value if isinstance(value, str) else json.dumps(value))
+    keys = arguments.key.split(",")
+    if unknown := [key for key in keys if key not in values]:
+        raise InputError(f"there is no config key {unknown[0]}; see docs/config.md")
+    for key in keys:
+        print(values[key] if isinstance(values[key], str) else json.dumps(values[key]))
 
 
 def _runs(paths: list[Path], arguments: Namespace) -> list[Any]:
@@ -228,8 +229,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=_at_least(1), default=30000, help="of the first server; the others follow it")
     add("--name", default=socket.gethostname().split(".")[0], help="for the log files (default: the host's)")
     add("--count", action="store_true", help="only print how many servers this node would run")
-    add = command(get, "print one resolved config value, for scripts")
-    add("key", metavar="section.key")
+    add = command(get, "print resolved config values, one a line, for scripts")
+    add("key", metavar="section.key[,...]")
     add_config(add)
     return parser
 

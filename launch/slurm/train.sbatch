@@ -17,12 +17,12 @@ signalled=false run_dir=
 request_stop() { signalled=true; if [ -n "$run_dir" ]; then touch "$run_dir/STOP"; fi; }
 trap request_stop USR1
 
-setting() { on_node "${nodes[0]}" "${tool[@]}" get "$@"; }
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-run_dir=$(setting run.dir "$@")
+settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,rollout.replay,rollout.servers "$@")
+{ IFS= read -r run_dir; read -r replay; read -r servers; } <<<"$settings"
 if [ -z "${SERVER_NODES:-}" ]; then
   SERVER_NODES=$((${#nodes[@]} / 2))
-  if [ "$(setting rollout.replay "$@")$(setting rollout.servers "$@")" != "null[]" ]; then SERVER_NODES=0; fi
+  if [ "$replay$servers" != "null[]" ]; then SERVER_NODES=0; fi
 fi
 trainers=$((${#nodes[@]} - SERVER_NODES))
 [ "$trainers" -ge 1 ] || fail "SERVER_NODES=$SERVER_NODES leaves none of the ${#nodes[@]} nodes to train on"
