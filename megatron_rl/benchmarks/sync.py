@@ -15,6 +15,8 @@ from megatron_rl.config.schema import Config, TrainConfig
 from megatron_rl.errors import RunError
 from megatron_rl.workers import Worker, serve
 
+FINAL_NORM = "model.norm.weight"
+
 
 def run(bench: Bench) -> Iterator[Table]:
     shape = TINY_CONFIG if bench.small else SHAPES["qwen3-0.6b"].model if bench.on_gpu else SMOLLM2_135M
@@ -59,17 +61,39 @@ def _against_server(
     def bare() -> None:
         group.broadcast(flat, receiver.call("receive"))
 
+    sizes = [bucket.flat.nbytes for bucket in engine.buckets(config.sync.bucket_bytes(bench.on_gpu))]
+    spare, norm = flat.clone(), _final_norm(engine)
+
     def in_buckets() -> None:
-        for part in flat.split(int(config.sync.bucket_bytes(bench.on_gpu)) // flat.itemsize):
+        for part in flat.view(torch.uint8).split(sizes):
             group.broadcast(part, receiver.call("receive", part.nbytes))
 
+    def requests_alone() -> None:
+        assert live.worker and live.sender.group
+        live.worker.call("weights", "begin", True).result()
+        for _ in sizes:
+            request = live.worker.call("weights", "load_broadcast", {FINAL_NORM: norm.shape}, bench.dtype, None)
+            live.sender.group.broadcast(norm, request)
+        live.worker.call("weights", "finish", 0).result()
+
     bare()
-    contenders = {"bare broadcast": bare, "whole sync": lambda: live.sync(0), "  gather and convert": gather}
-    rows = bench.measure(contenders | {"  transfer in buckets": in_buckets}, memory=False)
+    contenders = {
+        "bare broadcast": bare,
+        "whole sync": lambda: live.sync(0),
+        "  gather and convert": gather,
+        "  transfer in buckets": in_buckets,
+        f"  SGLang's {len(sizes) + 4} requests, nearly empty": requests_alone,
+        "  one copy, as SGLang's load makes": lambda: spare.copy_(flat),
+    }
+    rows = bench.measure(contenders, memory=False)
     live.close()
     receiver.kill()
     _, whole, *parts = (row.median_seconds for row in rows.values())
-    return Table(title, rows, [f"the rest, SGLang's requests, allocation and loading: {whole - sum(parts):.3g} s"])
+    return Table(title, rows, [f"the whole less its parts: {whole - sum(parts):.2g} s"])
+
+
+def _final_norm(engine: Any) -> torch.Tensor:
+    return next(b.tensors()[FINAL_NORM].clone() for b in engine.buckets(2**20) if FINAL_NORM in b.shapes)
 
 
 class _BareReceiver:

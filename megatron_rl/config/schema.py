@@ -200,14 +200,14 @@ class SyncConfig(Section):
     method: Literal["broadcast", "folder"] = "broadcast"
     """`folder` passes weights through `run.dir`, which servers must then see at the same path."""
     bucket_mib: Positive | None = None
-    """Weights gathered at a time. By default 512 on CUDA and 16 on CPU. A larger tensor travels alone."""
+    """Weights gathered at a time. By default 512 on CUDA and 64 on CPU. A larger tensor travels alone."""
     timeout_seconds: Seconds = 300.0
     """For one bucket or one request to a server."""
     address: Text | None = None
     """Where servers reach rank 0. By default, its address on the route to them."""
 
     def bucket_bytes(self, on_gpu: bool) -> float:
-        return (self.bucket_mib or (512 if on_gpu else 16)) * 2**20
+        return (self.bucket_mib or (512 if on_gpu else 64)) * 2**20
 
 
 class CorrectionConfig(Section):

@@ -48,6 +48,7 @@ class ShardedWeights:
     def __init__(self, world: World, model: Architecture, held: list[tuple[Tensor, list[Piece]]]) -> None:
         self.world, self.held, self.shapes = world, held, tensor_shapes(model)
         self.dtype = held[0][0].dtype
+        self.kept_pools: dict[int, list[Tensor]] = {}  # CUDA's allocator keeps freed memory by itself
         self.parameter_of = {piece: parameter for parameter, pieces in held for piece in pieces}
         for name, copy in outgoing_copies(model).items():
             self.shapes[copy] = self.shapes[name]
@@ -73,6 +74,8 @@ class ShardedWeights:
         """Every rank must run this to its end. A bucket's memory is reused `buffers` buckets later."""
         limit = max(int(bucket_bytes) // self.dtype.itemsize, 1)
         pool = [self._empty(0)] * buffers
+        if buffers > 1 and self.world.device.type == "cpu":  # fresh pages cost a sync more than its copying
+            pool = self.kept_pools.setdefault(buffers, pool)
         for index, shapes in enumerate(plan_buckets(self.shapes, limit)):
             senders: dict[int, list[Piece]] = defaultdict(list)
             for rank, piece in (owner for name in shapes for owner in self.owners[name]):
