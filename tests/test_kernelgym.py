@@ -88,7 +88,7 @@ def play(evaluator, script, turns=1, **settings):
         (verdict(correctness=False, share=0.0), 0, 1),
         (verdict(decoy_kernel=True), 0, 1),
         (NULLS | {"status": "timeout"}, 0, 1),
-        (NULLS | {"status": "failed", "error_message": "no compile"}, 0, 1),
+        (NULLS | {"status": "failed", "error_code": "COMPILATION_ERROR", "error_message": "no compile"}, 0, 1),
     ],
 )
 def test_profiling_reward_and_rejection(reply, reward, keep, evaluator):
@@ -110,7 +110,15 @@ def test_retries_keep_their_task_id(evaluator):
     assert list(Counter(evaluator.ids).values()) == [5]
 
 
-@pytest.mark.parametrize(("action", "message"), [(503, "unavailable"), (400, "refused"), ("stall", "deadline_seconds")])
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (503, "unavailable"),
+        (400, "refused"),
+        ("stall", "deadline_seconds"),
+        (NULLS | {"status": "failed", "error_code": "RESOURCE_ERROR", "error_message": "Queue full"}, "Queue full"),
+    ],
+)
 def test_an_outage_is_an_error_and_no_reward(action, message, evaluator):
     with pytest.raises(RunError, match=message):
         play(evaluator, [action], retries=2, deadline_seconds=1.0)

@@ -4,6 +4,6 @@ extends: qwen3-8b.yaml
 run: {dir: runs/qwen3-32b}
 model: {path: Qwen/Qwen3-32B}
 parallel: {tensor: 8, pipeline: 2}
-rollout: {max_new_tokens: 8192, max_staleness: 1}
+rollout: {max_new_tokens: 8192, max_staleness: 1, colocate: false}
 server: {tensor: 4}
 train: {recompute: full}

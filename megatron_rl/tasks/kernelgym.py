@@ -11,13 +11,14 @@ import aiohttp
 from pydantic import Field
 
 from megatron_rl.config.schema import Count, Natural, NonNegative, Positive, Section, Share, Text
-from megatron_rl.errors import RunError
+from megatron_rl.errors import RunError, excerpt
 from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response
 from megatron_rl.trajectory import is_number
 
 FAST_AT = (1, 1.2, 1.5, 2, 3)
 CODE_CHARACTERS = range(10, 100_001)
 RETRIED_STATUSES = (429, 500, 502, 503, 504)
+OWN_FAULTS = ("SYSTEM_ERROR", "RESOURCE_ERROR")  # the evaluator's, such as a full queue or no worker
 FEEDBACK_ERROR_CHARACTERS = 2000
 
 
@@ -131,11 +132,14 @@ async def evaluate(settings: KernelGymSettings, reference: str, code: str) -> di
     async with _slots(asyncio.get_running_loop(), settings.url, settings.max_concurrent_requests):
         try:
             async with asyncio.timeout(settings.deadline_seconds):
-                return await _post_until_settled(settings, request)
+                result = await _post_until_settled(settings, request)
         except TimeoutError:
             raise RunError(
                 f"the evaluator gave no verdict in deadline_seconds ({settings.deadline_seconds:g})"
             ) from None
+    if str(result.get("error_code")).upper() in OWN_FAULTS:
+        raise RunError(f"the evaluator failed with {result['error_code']}: {excerpt(result.get('error_message'), 300)}")
+    return result
 
 
 async def _post_until_settled(settings: KernelGymSettings, request: dict[str, Any]) -> dict[str, Any]:
