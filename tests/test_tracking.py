@@ -68,6 +68,12 @@ def test_nan_on_both_sides_and_a_torn_file_never_pass(tmp_path, capsys):
     assert judge(capsys, tmp_path / "c", tmp_path / "absent") == (2,)
 
 
+def test_a_limit_on_steps_excuses_only_what_lies_beyond_it(tmp_path, capsys):
+    both_died = [curve(tmp_path / name, config={"run": {"steps": 9}}) for name in "ab"]
+    assert judge(capsys, *both_died, "--steps", 6) == (0,)
+    assert judge(capsys, *both_died, "--steps", 8) == (1, (7, "train/loss"))
+
+
 def test_another_trainers_events_and_names(tmp_path, capsys):
     from torch.utils.tensorboard import SummaryWriter
 
@@ -85,6 +91,15 @@ def test_rates_against_five_simulated_seeds():
         lambda: [seed_rates.simulated(rng) for _ in range(6)], 300
     ).values()
     assert false_alarms < 0.05 and min(detections) >= 0.95
+
+
+@pytest.mark.parametrize("seeds", [2, 3])
+def test_few_seeds_still_show_a_collapse(seeds):
+    rng = np.random.default_rng(1)
+    false_alarms, collapse, _ = seed_rates.alarm_rates(
+        lambda: [seed_rates.simulated(rng) for _ in range(seeds + 1)], 300
+    ).values()
+    assert false_alarms < 0.05 and collapse >= 0.95
 
 
 def train_with_fault(config, fault, *overrides):

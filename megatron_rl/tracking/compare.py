@@ -18,6 +18,8 @@ FALSE_ALARM_RATE = 0.04
 METRIC_WEIGHTS = {"reward/mean": 8, "train/entropy": 3}  # others have 1
 WINDOWS = ((0, 1, 0.64), (0, 1 / 3, 0.03), (1 / 3, 2 / 3, 0.03), (2 / 3, 1, 0.3))  # start, end, weight
 SMALLEST_SHIFT = 0.05  # of the metric's level; seeds that happen to agree closely must not make less an alarm
+# Two or three seeds give intervals so wide that a collapse would pass. This much of a shift is judged as if by five.
+GROSS_SHIFT, ENOUGH_SEEDS = 0.3, 5
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def compare(run: Run, baselines: list[Run], options: Options | None = None) -> C
             "translate another trainer's names with --map THEIRS=OURS"
         )
     total_weight = sum(METRIC_WEIGHTS.get(name, 1) for name in metrics)
-    found = [] if options.steps else list(_unfinished(runs, metrics[0]))
+    found = [end for end in _unfinished(runs, metrics[0]) if end.step <= (options.steps or end.step)]
     for name in metrics:
         curves = [{s: v for s, v in each.curves[name].items() if s <= (options.steps or s)} for each in runs]
         steps = sorted(set().union(*curves))
@@ -79,8 +81,10 @@ def compare(run: Run, baselines: list[Run], options: Options | None = None) -> C
             )
         found += flaws
     one_to_one = f"step by step within {options.atol:g} + {options.rtol:g} × the value"
+    by_spread = f"against the spread of {len(baselines)} baselines"
+    by_spread += f" (fewer than {ENOUGH_SEEDS} show only large shifts)" * (len(baselines) < ENOUGH_SEEDS)
     return Comparison(
-        one_to_one if len(baselines) == 1 else f"against the spread of {len(baselines)} baselines",
+        one_to_one if len(baselines) == 1 else by_spread,
         metrics,
         sorted(found, key=lambda difference: difference.step),
         _varying([each.config for each in runs]),
@@ -121,6 +125,9 @@ def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float,
         centre, spread = means[1:].mean(), means[1:].std(ddof=1) * math.sqrt(1 + 1 / seeds)
         floor = options.atol + max(options.rtol, SMALLEST_SHIFT * (spread > options.atol)) * abs(centre)
         allowed = max(stdtrit(seeds - 1, 1 - rate * weight / 2) * spread, floor)
+        if seeds < ENOUGH_SEEDS and name in METRIC_WEIGHTS:
+            narrower = stdtrit(ENOUGH_SEEDS - 1, 1 - rate * weight / 2) * spread
+            allowed = min(allowed, max(narrower, GROSS_SHIFT * abs(centre), floor))
         if abs(means[0] - centre) > allowed:
             first, last = round(start * len(steps)), round(end * len(steps))
             span = f"steps {steps[first]} to {steps[last - 1]}"
