@@ -44,7 +44,7 @@ class Tracker:
         self._plot(self.history[-1])
         self.tensorboard.flush()
         if self.wandb:
-            self.wandb.log(metrics, step=step)
+            self.wandb.log(metrics | {"step": step})
         self.display.show(step, metrics)
         if batch:
             self._show_samples(step, batch)
@@ -89,7 +89,7 @@ class Tracker:
         import wandb
 
         identity = f"{self.folder.path.resolve()} {self.folder.fingerprint}"
-        return wandb.init(
+        run = wandb.init(
             project=self.config.tracking.wandb_project,
             name=self.folder.path.resolve().name,
             id=hashlib.sha256(identity.encode()).hexdigest()[:16],
@@ -99,3 +99,5 @@ class Tracker:
             # Its metadata would hold the command line, and any secret on it.
             settings=wandb.Settings(silent=True, console="off", x_disable_meta=True, x_disable_machine_info=True),
         )
+        run.define_metric("*", step_metric="step")  # its own counter would drop the steps that a resume repeats
+        return run
