@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import pkgutil
 import sys
-import tempfile
 import types
 from typing import Any
 
@@ -115,24 +114,25 @@ def main() -> None:
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils import kill_process_tree
 
-    with tempfile.TemporaryDirectory(prefix="sglang-cpu-") as folder:
-        # Rendezvous through a file, since torch's TCP store listens on every interface.
-        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
-        try:
-            run_server(prepare_server_args(DEFAULT_FLAGS + sys.argv[1:]))
-        finally:
-            kill_process_tree(os.getpid(), include_parent=False)
+    # Rendezvous through a file, since torch's TCP store listens on every interface. In memory, none is left behind.
+    store = f"/proc/{os.getpid()}/fd/{os.memfd_create('store')}"
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{store}"
+    try:
+        run_server(prepare_server_args(DEFAULT_FLAGS + sys.argv[1:]))
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
 
 
-if __name__ == "__main__":
+if __name__ in ("__main__", "__mp_main__"):  # uvicorn spawns its own workers, where it has several
     gc.disable()  # imports leave little garbage, and looking for it slows them by a fifth
     require_version("sglang")
     set_environment()
     stub_kernel_package()
     register_seed_hash()
     skip_cuda_synchronize()
-    fork_workers()
     sleep_while_paused()
     gc.freeze()
     gc.enable()
+if __name__ == "__main__":
+    fork_workers()
     main()
