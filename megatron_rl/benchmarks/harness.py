@@ -27,7 +27,7 @@ class Timing:
     median_seconds: float
     min_seconds: float
     max_seconds: float
-    peak_mib: float  # beyond what was allocated before the call
+    peak_mib: float | None  # beyond what was allocated before the call
 
 
 @dataclass
@@ -43,9 +43,8 @@ class Table:
         lines = [self.title, f"{'':46}{'median s':>10}{'min to max':>22}{'× first':>9}{'peak MiB':>10}"]
         for name, row in self.rows.items():
             spread = f"{row.min_seconds:.3g} to {row.max_seconds:.3g}"
-            lines.append(
-                f"{name:46}{row.median_seconds:10.3g}{spread:>22}{row.median_seconds / first:9.2f}{row.peak_mib:10.0f}"
-            )
+            peak = "" if row.peak_mib is None else f"{row.peak_mib:10.0f}"
+            lines.append(f"{name:46}{row.median_seconds:10.3g}{spread:>22}{row.median_seconds / first:9.2f}{peak}")
         return "\n".join([*lines, *self.notes, ""])
 
 
@@ -65,13 +64,13 @@ class Bench:
     def dtype(self) -> Any:
         return "bfloat16" if self.on_gpu else "float32"
 
-    def measure(self, contenders: dict[str, Callable[[], object]], memory: bool = True) -> dict[str, Timing]:
+    def measure(self, contenders: dict[str, Callable[[], object]]) -> dict[str, Timing]:
         """Warm the contenders up first, which checking their results does. Memory is that of the first repeat."""
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
         peaks: dict[str, float] = {}
         for repeat in range(self.repeats):
             for name, run in contenders.items():
-                peak = watch_memory(self.on_gpu) if memory and repeat == 0 else lambda: 0
+                peak = watch_memory(self.on_gpu) if repeat == 0 else lambda: 0
                 started = self._now()
                 run()
                 seconds[name].append(self._now() - started)
@@ -90,7 +89,7 @@ class Bench:
         return time.perf_counter()
 
 
-def summarise_times(seconds: list[float], peak_mib: float = 0.0) -> Timing:
+def summarise_times(seconds: list[float], peak_mib: float | None = None) -> Timing:
     return Timing(statistics.median(seconds), min(seconds), max(seconds), peak_mib)
 
 

@@ -77,7 +77,7 @@ def _against_server(
         live.worker.call("weights", "finish", 0).result()
 
     bare()
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "bare broadcast": bare,
         "whole sync": lambda: live.sync(0),
         "  gather and convert": gather,
@@ -85,7 +85,7 @@ def _against_server(
         f"  SGLang's {len(sizes) + 4} requests, nearly empty": requests_alone,
         "  one copy, as SGLang's load makes": lambda: spare.copy_(flat),
     }
-    rows = bench.measure(contenders, memory=False)
+    rows = bench.measure(contenders)
     live.close()
     receiver.kill()
     _, whole, *parts = (row.median_seconds for row in rows.values())
