@@ -1,6 +1,7 @@
 """The `megatron-rl` command. Each subcommand imports what it needs, so that `--help` loads no torch."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import math
@@ -114,10 +115,9 @@ def bench(arguments: Namespace) -> None:
 def serve(arguments: Namespace) -> None:
     import torch
 
-    from megatron_rl.preflight import preflight
     from megatron_rl.rollout.serve import node_placement, serve_forever
 
-    config = preflight(arguments.config, arguments.overrides, None, read_data=False).config
+    config = _config_alone(arguments)
     if arguments.count:
         print(len(node_placement(config, torch.cuda.device_count())))
     else:
@@ -125,15 +125,21 @@ def serve(arguments: Namespace) -> None:
 
 
 def get(arguments: Namespace) -> None:
-    from megatron_rl.preflight import preflight
     from megatron_rl.tracking.runs import flatten
 
-    values = flatten(preflight(arguments.config, arguments.overrides, None, read_data=False).config.model_dump())
+    values = flatten(_config_alone(arguments).model_dump())
     keys = arguments.key.split(",")
     if unknown := [key for key in keys if key not in values]:
         raise InputError(f"there is no config key {unknown[0]}; see docs/config.md")
     for key in keys:
         print(values[key] if isinstance(values[key], str) else json.dumps(values[key]))
+
+
+def _config_alone(arguments: Namespace) -> Any:
+    from megatron_rl.preflight import preflight
+
+    with contextlib.redirect_stdout(sys.stderr):  # scripts read our output, and a user's loss may print on import
+        return preflight(arguments.config, arguments.overrides, None, read_data=False).config
 
 
 def _runs(paths: list[Path], arguments: Namespace) -> list[Any]:

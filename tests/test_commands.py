@@ -58,6 +58,14 @@ def test_a_failure_on_one_rank_ends_the_job_with_its_cause_last(replay_config, t
         job.assert_nothing_left()
 
 
+def test_get_prints_resolved_values_one_a_line(replay_config, tmp_path, capsys):
+    (tmp_path / "loss.py").write_text("print('loading')\ndef loss(logprobs):\n    return -logprobs\n")
+    config = str(replay_config({"algorithm": {"loss_fn": f"{tmp_path}/loss.py:loss"}}))
+    assert main(["get", "run.dir", config]) == main(["get", "run.steps,rollout.servers", config, "run.steps=2"]) == 0
+    assert capsys.readouterr().out.splitlines() == [str(tmp_path / "run"), "2", "[]"]
+    assert main(["get", "run.steps,run.stepz", config]) == 2
+
+
 def test_more_ranks_than_gpus_is_a_clear_error(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "64")
     with pytest.raises(InputError, match="64 ranks on this node need a GPU each"):
