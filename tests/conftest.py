@@ -1,7 +1,6 @@
 import functools
 import os
 import sys
-import urllib.request
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
 os.environ |= {
@@ -18,7 +17,7 @@ import pytest
 import reference
 from megatron_rl.benchmarks.synthetic import write_byte_tokenizer
 from ranks import Ranks
-from support import ROOT, wait_until, write_config, write_lines
+from support import ROOT, running_sglang, write_config, write_lines
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
@@ -100,22 +99,5 @@ def live_config(model, tmp_path):
 @pytest.fixture(scope="session")
 def sglang(model, tmp_path_factory):
     """The URL of a real SGLang server for the tiny Llama. It starts with other weights than the trainer's."""
-    from megatron_rl.config.schema import Config
-    from megatron_rl.rollout.server_process import ServerLaunch, ServerProcess
-
-    log, folder = tmp_path_factory.mktemp("sglang") / "server.log", model("llama", seed=1)
-    config = Config.model_validate({"model": {"path": str(folder), "dtype": "float32"}})
-    server = ServerProcess(ServerLaunch(config, folder, False, range(1), log), os.environ["SGLANG_ADMIN_API_KEY"])
-
-    def ready():
-        assert server.running, log.read_text()
-        try:
-            return urllib.request.urlopen(f"{server.url}/ready", timeout=5).status == 200
-        except OSError:
-            return False
-
-    try:
-        wait_until(ready, 300, "SGLang's start", poll=0.5)
-        yield server.url
-    finally:
-        server.stop()
+    with running_sglang(model("llama", seed=1), tmp_path_factory.mktemp("sglang") / "server.log") as url:
+        yield url

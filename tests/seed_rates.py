@@ -1,13 +1,19 @@
-"""How often a comparison against five seeds raises an alarm:  python tests/seed_rates.py [RUN ...]
+"""How often a comparison against five seeds raises an alarm:  python tests/seed_rates.py [--train N | RUN ...]
 
 Without arguments it simulates curves. Given real runs that differ only in their seed, it resamples those.
+`--train N` makes N such runs first: a tiny model against a real SGLang server.
 """
 
-import sys
+import argparse
+import contextlib
+import io
+import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
+from megatron_rl import Outcome
 from megatron_rl.tracking.compare import DEFAULT_METRICS, compare
 from megatron_rl.tracking.runs import Run, read_run
 
@@ -53,16 +59,71 @@ def alarm_rates(draw_six, trials):
     }
 
 
-if __name__ == "__main__":
-    rng = np.random.default_rng(0)
-    real = [
-        {name: np.array(list(read_run(Path(p)).curves[name].values())) for name in DEFAULT_METRICS}
-        for p in sys.argv[1:]
-    ]
+class LowTokens:
+    """Pays for tokens from the first third of the vocabulary, which a tiny model learns in a few dozen steps."""
+
+    def __init__(self, problem):
+        self.problem = problem
+
+    async def start(self):
+        return self.problem.prompt
+
+    async def step(self, response):
+        return Outcome(np.mean(np.array(response.tokens) < 86))
+
+
+def train_seeds(count, lr, folder):
+    from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_byte_tokenizer, write_random_model
+    from ranks import train_here
+    from support import running_sglang, write_config, write_lines
+
+    os.environ["SGLANG_ADMIN_API_KEY"] = "key-for-the-tests-only"
+    write_random_model(model := folder / "model", TINY_CONFIG)
+    write_byte_tokenizer(model)
+    with running_sglang(model, folder / "server.log") as url:
+        settings = {
+            "run": {"steps": 30},
+            "model": {"path": model},
+            "data": {"train": write_lines(folder / "prompts.jsonl", [{"prompt": f"Say {i}"} for i in range(100)])},
+            "environment": {"name": f"{__file__}:LowTokens"},
+            "rollout": {"servers": [url], "prompts_per_step": 8, "samples_per_prompt": 4, "max_new_tokens": 8},
+            "optimizer": {"lr": lr},
+            "checkpoint": {"every": None},
+        }
+        for seed in range(count):
+            with contextlib.redirect_stdout(io.StringIO()):
+                config = write_config(folder / f"seed-{seed}", settings, {"run": {"seed": seed}})
+                assert (problem := train_here(config)) is None, problem
+            yield config.parent / "run"
+
+
+def real_curves(folders):
+    return [{name: np.array(list(read_run(f).curves[name].values())) for name in DEFAULT_METRICS} for f in folders]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", type=Path)
+    parser.add_argument("--train", type=int, metavar="N")
+    parser.add_argument("--lr", type=float, default=0.001)
+    arguments, rng = parser.parse_args(), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        real = real_curves(
+            train_seeds(arguments.train, arguments.lr, Path(scratch)) if arguments.train else arguments.runs
+        )
     if real:
-        print(f"{len(real)} real runs", alarm_rates(lambda: [real[i] for i in rng.permutation(len(real))[:6]], 2000))
+        rewards = np.array([curves["reward/mean"] for curves in real])
+        spread = rewards.mean(1).std(ddof=1) / rewards.mean()
+        for name in ("reward/mean", "train/entropy"):
+            first, *_, last = np.mean([curves[name] for curves in real], 0)
+            print(f"{len(real)} real runs: {name} from {first:.2f} to {last:.2f}")
+        print(f"seed spread {spread:.3f}", alarm_rates(lambda: [real[i] for i in rng.permutation(len(real))[:6]], 2000))
     for spread in () if real else (0, 0.02, 0.04):
         print(
             f"seed spread {spread}",
             alarm_rates(lambda s=spread: [simulated(rng, seed_spread=s) for _ in range(6)], 2000),
         )
+
+
+if __name__ == "__main__":
+    main()

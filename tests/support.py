@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -81,6 +83,29 @@ def wait_until(condition, seconds=180, what="the condition", poll=0.05):
         assert time.monotonic() < deadline, f"{what} did not come about in {seconds} s"
         time.sleep(poll)
     return result
+
+
+@contextlib.contextmanager
+def running_sglang(folder, log):
+    """Gives the URL of a real SGLang server for the model in `folder`."""
+    from megatron_rl.config.schema import Config
+    from megatron_rl.rollout.server_process import ServerLaunch, ServerProcess
+
+    config = Config.model_validate({"model": {"path": str(folder), "dtype": "float32"}})
+    server = ServerProcess(ServerLaunch(config, folder, False, range(1), log), os.environ["SGLANG_ADMIN_API_KEY"])
+
+    def ready():
+        assert server.running, log.read_text()
+        try:
+            return urllib.request.urlopen(f"{server.url}/ready", timeout=5).status == 200
+        except OSError:
+            return False
+
+    try:
+        wait_until(ready, 300, "SGLang's start", poll=0.5)
+        yield server.url
+    finally:
+        server.stop()
 
 
 def alive(processes):
