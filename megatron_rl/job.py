@@ -104,7 +104,9 @@ class Job:
         if self.tracker:
             self.tracker.log_failures(error.failures)
         if self.unsaved:
-            log.info(f"sampling failed; saving step {self.unsaved.step} first, so that a new launch resumes there")
+            log.info(
+                f"sampling cannot go on; saving step {self.unsaved.step} first, so that a new launch resumes there"
+            )
         self.save()
         self.checkpoints.wait()
 

@@ -33,20 +33,20 @@ def run_steps(job: Job) -> str | None:
 
     for step in range(job.resumed_step + 1, config.run.steps + 1):
         times: dict[str, float] = {}
-        with timed(times, "time/step"):
-            with timed(times, "time/rollout"):
-                batch = source.collect(step)  # with rollout.max_staleness, this also sets later steps sampling
-            with timed(times, "time/train"):
-                metrics = job.update(step, batch)
-            source.verify(step, metrics["rollout/logprob_gap"], metrics["rollout/staleness"])
-            with timed(times, "time/sync"):
-                source.sync(step)
+        with timed(times, "time/rollout"):
+            batch = source.collect(step)  # with rollout.max_staleness, this also sets later steps sampling
+        with timed(times, "time/train"):
+            metrics = job.update(step, batch)
+        source.verify(step, metrics["rollout/logprob_gap"], metrics["rollout/staleness"])
         evaluation = None
         try:
+            with timed(times, "time/sync"):
+                source.sync(step)
             if config.evaluates_after(step):
                 with timed(times, "time/eval"):
                     evaluation = source.evaluate(step)
-        finally:
+        finally:  # the update stands, and can be saved, even if the servers are lost
+            times["time/step"] = times["time/rollout"] + times["time/train"] + times["time/sync"]
             job.log(step, metrics | times, batch, evaluation)
 
         last, stop_reason = step == config.run.steps, job.stop_reason()

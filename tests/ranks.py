@@ -63,7 +63,7 @@ def world():
 
 def train_here(config, *overrides):
     """A whole job on the ranks that are up. Returns the message of a refusal or diagnosis, if any."""
-    from megatron_rl.errors import InputError, RunError
+    from megatron_rl.errors import InputError, RolloutFailed, RunError
     from megatron_rl.job import Job
     from megatron_rl.loop import train
     from megatron_rl.preflight import preflight
@@ -72,7 +72,7 @@ def train_here(config, *overrides):
     try:
         train(job := Job(preflight(Path(config), overrides, world().size, read_data=world().is_leader), world()))
     except (InputError, RunError) as error:
-        if world().size > 1:
+        if world().size > 1 and not isinstance(error, RolloutFailed):  # only that one reaches every rank
             raise
         if job:
             job.close("failed")

@@ -60,11 +60,14 @@ echo "training on ${nodes[*]:0:trainers}; each node's output is in $run_dir/logs
 trainer=$!
 children+=("$trainer")
 running() { for child in "$@"; do if kill -0 "$child" 2>/dev/null; then return 0; fi; done; return 1; }
+serving=$SERVER_NODES started=$(date +%s)
 while running "$trainer"; do
   sleep 1
-  if [ "$SERVER_NODES" -gt 0 ] && ! running "${children[@]:0:SERVER_NODES}"; then
+  if [ "$serving" -gt 0 ] && ! running "${children[@]:0:SERVER_NODES}"; then
     tail -n 25 "$run_dir/logs/serve-${nodes[-1]}.log"
-    fail "no server node is left"
+    [ -n "$(find "$run_dir/metrics.jsonl" -newermt "@$started" 2>/dev/null)" ] || fail "no server node is left"
+    echo "no server node is left; the trainer saves its last step after server.start_timeout_seconds"
+    serving=0
   fi
 done
 code=0

@@ -193,7 +193,7 @@ class ServerConfig(Section):
     hang_seconds: Seconds = 120.0
     """A busy server that is silent this long, and then fails a health check as long, counts as dead."""
     max_restarts: Natural = 8
-    """For each server that the job started."""
+    """For each server that the job started. After that the job goes on without it, if another is left."""
 
 
 class SyncConfig(Section):

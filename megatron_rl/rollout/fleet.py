@@ -1,6 +1,7 @@
 """Routes generation over the servers, and retries what a failed one loses."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine
@@ -16,6 +17,7 @@ from megatron_rl.rollout.server import POLL_SECONDS, Server, ServerBusy, ServerD
 from megatron_rl.rollout.server_process import ServerLaunch
 from megatron_rl.trajectory import Turn, token_ids
 
+log = logging.getLogger("megatron_rl")
 MAX_ATTEMPTS = 8
 
 
@@ -157,6 +159,8 @@ class Fleet:
 
     async def _pause(self, *work: asyncio.Task[Any]) -> None:
         await asyncio.wait([*self.supervisors, *work], timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        for supervisor in self.supervisors:
-            if supervisor.done():
+        for supervisor in [supervisor for supervisor in self.supervisors if supervisor.done()]:
+            if len(self.supervisors) == 1 or any(server.incarnation == 0 for server in self.servers):
                 supervisor.result()
+            log.warning(f"going on with one server fewer: {supervisor.exception()}")
+            self.supervisors.remove(supervisor)

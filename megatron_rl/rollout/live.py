@@ -60,8 +60,8 @@ class LiveRollouts(Source):
         return self._sample("evaluate")
 
     def sync(self, version: int) -> None:
+        self.version, self.servers_asleep = version, False  # first, since even a failed sync parks the trainer
         self.sender.sync(version)
-        self.version, self.servers_asleep = version, False
         if step := self.suspect_step:
             self.suspect_step = 0
             self._require_same_model(step, self.fresh_gap())

@@ -8,6 +8,7 @@ import os
 import time
 from concurrent import futures
 from pathlib import Path
+from typing import Literal
 
 from megatron_rl.config.architecture import download_model
 from megatron_rl.config.layout import place_servers
@@ -46,24 +47,31 @@ def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: s
 def _keep_running(launch: ServerLaunch, admin_key: str) -> None:
     settings = launch.config.server
     for _ in range(settings.max_restarts + 1):
-        server, last_healthy = ServerProcess(launch, admin_key), time.monotonic()
-        while server.running and time.monotonic() - last_healthy < 2 * settings.hang_seconds:
+        server = ServerProcess(launch, admin_key)
+        last_healthy = last_unready = time.monotonic()
+        while (
+            server.running
+            and time.monotonic() - max(last_healthy, last_unready) < 2 * settings.hang_seconds
+            and last_unready - last_healthy < settings.start_timeout_seconds
+        ):
             time.sleep(min(settings.hang_seconds / 4, 5))
-            if not _seems_hung(launch, settings.hang_seconds):
+            if (health := _health(launch, settings.hang_seconds)) == "healthy":
                 last_healthy = time.monotonic()
+            elif health == "starting or paused":
+                last_unready = time.monotonic()
         log.warning(f"{server.url} {'hangs' if server.running else 'ended'}; see {launch.log_file}")
         server.stop()
 
 
-def _seems_hung(launch: ServerLaunch, seconds: float) -> bool:
-    """One that is starting or paused is not ready, and cannot be judged."""
-
+def _health(launch: ServerLaunch, seconds: float) -> Literal["healthy", "starting or paused", "stuck"]:
     def status(path: str) -> int:
         with contextlib.closing(http.client.HTTPConnection(launch.host, launch.port, timeout=seconds)) as connection:
             connection.request("GET", path)
             return connection.getresponse().status
 
     try:
-        return status("/ready") == 200 and status("/health_generate") != 200
+        if status("/ready") != 200:
+            return "starting or paused"
+        return "healthy" if status("/health_generate") == 200 else "stuck"
     except (OSError, http.client.HTTPException) as error:
-        return isinstance(error, TimeoutError)
+        return "stuck" if isinstance(error, TimeoutError) else "starting or paused"

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import InputError, RunError
+from megatron_rl.errors import InputError, RolloutFailed, RunError
 from megatron_rl.policy.weights import Bucket
 from megatron_rl.rollout.server_process import LOOPBACK
 from megatron_rl.rollout.weight_receiver import Member, SyncInterrupted
@@ -43,7 +43,7 @@ class WeightSender:
         self.last_name = list(engine.weights.shapes)[-1]
         self.members: list[Member] = []
         self.group: BroadcastGroup | None = None
-        self.problem: SyncInterrupted | None = None
+        self.problem: RunError | None = None
 
     def sync(self, version: int) -> None:
         by_folder = self.config.sync.method == "folder"
@@ -55,10 +55,12 @@ class WeightSender:
             send(version)
             self._make_room(keep_weights=False)
             self.world.on_leader(lambda: self._ask("finish", version))
-            if not self.world.any(self.problem is not None):
+            if (problem := self.world.broadcast(self.problem)) is None:
                 return
+            if not isinstance(problem, SyncInterrupted):
+                raise RolloutFailed(str(problem))
             self.world.on_leader(self._abandon)
-        raise RunError(f"the weight sync failed {MAX_ATTEMPTS} times: {self.problem}")
+        raise RolloutFailed(f"the weight sync failed {MAX_ATTEMPTS} times: {problem}")
 
     def _make_room(self, keep_weights: bool) -> None:
         if self.colocated:
@@ -73,17 +75,16 @@ class WeightSender:
     def _attempt(self, action: Callable[[], Any]) -> Any:
         try:
             return None if self.problem else action()
-        except SyncInterrupted as error:
+        except RunError as error:
             self.problem = error
             return None
 
     def _abandon(self) -> None:
-        assert self.worker
         log.warning(f"the weight sync was interrupted and starts again: {self.problem}")
         if self.group:
             self.group.close()
-        self.group = None
-        self.worker.call("weights", "abandon").result()
+        self.group = self.problem = None
+        self._ask("abandon")
 
     def _version_if_last(self, bucket: Bucket, version: int) -> int | None:
         return version if self.last_name in bucket.shapes else None

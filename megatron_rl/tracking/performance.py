@@ -41,8 +41,10 @@ def update_performance(engine: "Engine", seconds: float) -> dict[str, float]:
 @contextmanager
 def timed(times: dict[str, float], name: str) -> Iterator[None]:
     started = time.perf_counter()
-    yield
-    times[name] = time.perf_counter() - started
+    try:
+        yield
+    finally:
+        times[name] = time.perf_counter() - started
 
 
 @contextmanager
