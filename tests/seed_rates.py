@@ -72,7 +72,7 @@ class LowTokens:
         return Outcome(np.mean(np.array(response.tokens) < 86))
 
 
-def train_seeds(count, lr, folder):
+def train_seeds(count, overrides, folder):
     from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_byte_tokenizer, write_random_model
     from ranks import train_here
     from support import running_sglang, write_config, write_lines
@@ -87,13 +87,14 @@ def train_seeds(count, lr, folder):
             "data": {"train": write_lines(folder / "prompts.jsonl", [{"prompt": f"Say {i}"} for i in range(100)])},
             "environment": {"name": f"{__file__}:LowTokens"},
             "rollout": {"servers": [url], "prompts_per_step": 8, "samples_per_prompt": 4, "max_new_tokens": 8},
-            "optimizer": {"lr": lr},
+            "algorithm": {"entropy_coef": 0.2},
+            "optimizer": {"lr": 0.004},
             "checkpoint": {"every": None},
         }
         for seed in range(count):
             with contextlib.redirect_stdout(io.StringIO()):
                 config = write_config(folder / f"seed-{seed}", settings, {"run": {"seed": seed}})
-                assert (problem := train_here(config)) is None, problem
+                assert (problem := train_here(config, *overrides)) is None, problem
             yield config.parent / "run"
 
 
@@ -105,11 +106,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", type=Path)
     parser.add_argument("--train", type=int, metavar="N")
-    parser.add_argument("--lr", type=float, default=0.001)
+    parser.add_argument("--set", nargs="*", default=[], metavar="section.key=value")
     arguments, rng = parser.parse_args(), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         real = real_curves(
-            train_seeds(arguments.train, arguments.lr, Path(scratch)) if arguments.train else arguments.runs
+            train_seeds(arguments.train, arguments.set, Path(scratch)) if arguments.train else arguments.runs
         )
     if real:
         rewards = np.array([curves["reward/mean"] for curves in real])

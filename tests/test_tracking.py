@@ -102,6 +102,15 @@ def test_few_seeds_still_show_a_collapse(seeds):
     assert false_alarms < 0.05 and collapse >= 0.95
 
 
+def test_a_rare_step_of_loss_is_no_shift_if_seeds_have_them_too(tmp_path, capsys):
+    def sparse(name, blips):
+        return curve(tmp_path / name, {s: {"train/loss": blips.get(s, 0.0)} for s in range(1, 31)}, range(1, 31))
+
+    seeds = [sparse(f"seed{i}", {i + 1: -0.02}) for i in range(5)]
+    assert judge(capsys, sparse("late", {25: -0.02}), *seeds) == (0,)
+    assert judge(capsys, sparse("huge", {25: -2.0}), *seeds) == (1, (25, "train/loss"))
+
+
 def train_with_fault(config, fault, *overrides):
     from megatron_rl.policy import engine
 

@@ -18,6 +18,7 @@ FALSE_ALARM_RATE = 0.04
 METRIC_WEIGHTS = {"reward/mean": 8, "train/entropy": 3}  # others have 1
 WINDOWS = ((0, 1, 0.64), (0, 1 / 3, 0.03), (1 / 3, 2 / 3, 0.03), (2 / 3, 1, 0.3))  # start, end, weight
 SMALLEST_SHIFT = 0.05  # of the metric's level; seeds that happen to agree closely must not make less an alarm
+BLIPS_ALLOWED = 2
 # Two or three seeds give intervals so wide that a collapse would pass. This much of a shift is judged as if by five.
 GROSS_SHIFT, ENOUGH_SEEDS = 0.3, 5
 
@@ -117,6 +118,8 @@ def _step_by_step(name: str, steps: list[int], values: np.ndarray, options: Opti
 def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float, options: Options) -> list[Difference]:
     """A Student prediction interval for the run's mean over each window."""
     seeds, found = len(values) - 1, []
+    # An on-policy loss can be zero but for rare steps, which may all miss a window of the seeds.
+    blip = np.abs(values[1:] - np.median(values[1:], 0)).max()
     for start, end, weight in WINDOWS:
         window = values[:, round(start * len(steps)) : round(end * len(steps))]
         if not window.size:
@@ -124,6 +127,7 @@ def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float,
         means = window.mean(1)
         centre, spread = means[1:].mean(), means[1:].std(ddof=1) * math.sqrt(1 + 1 / seeds)
         floor = options.atol + max(options.rtol, SMALLEST_SHIFT * (spread > options.atol)) * abs(centre)
+        floor = max(floor, BLIPS_ALLOWED * blip / window.shape[1]) if name == "train/loss" else floor
         allowed = max(stdtrit(seeds - 1, 1 - rate * weight / 2) * spread, floor)
         if seeds < ENOUGH_SEEDS and name in METRIC_WEIGHTS:
             narrower = stdtrit(ENOUGH_SEEDS - 1, 1 - rate * weight / 2) * spread
