@@ -1,6 +1,7 @@
 """Routing, sampling and faults. Stand-in servers inject the faults; test_faults.py kills real ones."""
 
 import asyncio
+import gc
 import json
 import sys
 from collections import defaultdict
@@ -63,7 +64,10 @@ def with_service(live_config, model, monkeypatch):
 
         return asyncio.run(whole())
 
-    return run
+    thresholds = gc.get_threshold()
+    yield run
+    gc.unfreeze()  # the service tunes the collector of its process
+    gc.set_threshold(*thresholds)
 
 
 async def sync(service, version):

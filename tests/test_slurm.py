@@ -74,6 +74,19 @@ def test_scancel_leaves_no_process(sbatch, live_config, tmp_path):
     wait_until(lambda: not processes_of(job), 60, poll=0.5)
 
 
+def test_losing_the_last_server_node_keeps_the_finished_steps(sbatch, live_config, tmp_path):
+    changes = {"run": {"steps": 1000}, "server": {"max_restarts": 0, "start_timeout_seconds": 100}}
+    job, run = sbatch("launch/slurm/train.sbatch", live_config(changes)), tmp_path / "run"
+    wait_until(lambda: logged_steps(run) or not queued(job), 300, poll=0.5)
+    for process in processes_of(job):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "megatron_rl_patches.sglang_cpu" in process.cmdline()[:3]:
+                process.kill()
+    wait_until(lambda: not queued(job), 300, poll=1)
+    assert "no server node is left" in (tmp_path / "job.out").read_text()
+    assert (run / f"checkpoints/step-{logged_steps(run):06}").exists()
+
+
 def test_the_regression_script_stores_and_compares_a_users_curves(sbatch, tmp_path):
     arguments = (
         "--wait",
