@@ -18,9 +18,11 @@ FALSE_ALARM_RATE = 0.04
 METRIC_WEIGHTS = {"reward/mean": 8, "train/entropy": 3}  # others have 1
 WINDOWS = ((0, 1, 0.64), (0, 1 / 3, 0.03), (1 / 3, 2 / 3, 0.03), (2 / 3, 1, 0.3))  # start, end, weight
 SMALLEST_SHIFT = 0.05  # of the metric's level; seeds that happen to agree closely must not make less an alarm
-BLIPS_ALLOWED = 2
+# An on-policy loss can be zero but for rare steps, which may all miss a window of the seeds.
+ODD_STEPS_ALLOWED = {"train/loss": 2}
 # Two or three seeds give intervals so wide that a collapse would pass. This much of a shift is judged as if by five.
-GROSS_SHIFT, ENOUGH_SEEDS = 0.3, 5
+GROSS_SHIFTS = {"reward/mean": 0.3, "train/entropy": 0.3}
+ENOUGH_SEEDS = 5
 
 
 @dataclass(frozen=True)
@@ -116,28 +118,34 @@ def _step_by_step(name: str, steps: list[int], values: np.ndarray, options: Opti
 
 
 def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float, options: Options) -> list[Difference]:
-    """A Student prediction interval for the run's mean over each window."""
-    seeds, found = len(values) - 1, []
-    # An on-policy loss can be zero but for rare steps, which may all miss a window of the seeds.
-    blip = np.abs(values[1:] - np.median(values[1:], 0)).max()
+    found = []
+    oddest_step = np.abs(values[1:] - np.median(values[1:], 0)).max()
     for start, end, weight in WINDOWS:
-        window = values[:, round(start * len(steps)) : round(end * len(steps))]
-        if not window.size:
+        first, last = round(start * len(steps)), round(end * len(steps))
+        if first == last:
             continue
-        means = window.mean(1)
-        centre, spread = means[1:].mean(), means[1:].std(ddof=1) * math.sqrt(1 + 1 / seeds)
-        floor = options.atol + max(options.rtol, SMALLEST_SHIFT * (spread > options.atol)) * abs(centre)
-        floor = max(floor, BLIPS_ALLOWED * blip / window.shape[1]) if name == "train/loss" else floor
-        allowed = max(stdtrit(seeds - 1, 1 - rate * weight / 2) * spread, floor)
-        if seeds < ENOUGH_SEEDS and name in METRIC_WEIGHTS:
-            narrower = stdtrit(ENOUGH_SEEDS - 1, 1 - rate * weight / 2) * spread
-            allowed = min(allowed, max(narrower, GROSS_SHIFT * abs(centre), floor))
-        if abs(means[0] - centre) > allowed:
-            first, last = round(start * len(steps)), round(end * len(steps))
+        means = values[:, first:last].mean(1)
+        own, centre = means[0], means[1:].mean()
+        odd_steps = ODD_STEPS_ALLOWED.get(name, 0) * oddest_step / (last - first)
+        allowed = max(_allowed_shift(name, means[1:], rate * weight, options), odd_steps)
+        if abs(own - centre) > allowed:
             span = f"steps {steps[first]} to {steps[last - 1]}"
-            detail = f"mean {means[0]:.4g} over {span}, outside {centre:.4g} ± {allowed:.2g}"
-            found.append(Difference(steps[_onset(values[:, :last], means[0] - centre)], name, detail))
+            detail = f"mean {own:.4g} over {span}, outside {centre:.4g} ± {allowed:.2g}"
+            found.append(Difference(steps[_onset(values[:, :last], own - centre)], name, detail))
     return sorted(found)[:1]
+
+
+def _allowed_shift(name: str, means: np.ndarray, rate: float, options: Options) -> float:
+    """Half of a Student prediction interval for one more seed's mean."""
+    level, spread = abs(means.mean()), means.std(ddof=1) * math.sqrt(1 + 1 / len(means))
+
+    def interval(seeds: int) -> float:
+        return stdtrit(seeds - 1, 1 - rate / 2) * spread
+
+    allowed = interval(len(means))
+    if len(means) < ENOUGH_SEEDS and name in GROSS_SHIFTS:
+        allowed = min(allowed, max(interval(ENOUGH_SEEDS), GROSS_SHIFTS[name] * level))
+    return max(allowed, options.atol + max(options.rtol, SMALLEST_SHIFT * (spread > options.atol)) * level)
 
 
 def _onset(values: np.ndarray, direction: float) -> int:
