@@ -6,9 +6,12 @@ context slices differ only in those lists.
 """
 
 import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -65,11 +68,27 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
-    if segments.key_index is not None:
-        # Through float32, so that the backward pass sums a shared key's many gradients in it.
-        key, value = (x.float().index_select(0, segments.key_index).to(query.dtype) for x in (key, value))
-    flash = query.is_cuda and query.dtype != torch.float32
-    return (_flash_attention if flash else _plain_attention)(query, key, value, segments)
+    if query.is_cuda and query.dtype != torch.float32:
+        return _flash_attention(query, key, value.contiguous(), segments)
+    return _plain_attention(query, _gather(key, segments), _gather(value, segments), segments)
+
+
+def _gather(x: Tensor, segments: Segments) -> Tensor:
+    return x if segments.key_index is None else _GatherRows.apply(x, segments.key_index)
+
+
+class _GatherRows(torch.autograd.Function):
+    """An `index_select` whose backward pass sums a shared row's many gradients in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.shape, ctx.index = x.shape, index
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        sums = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, grad.float())
+        return sums.to(grad.dtype), None
 
 
 def _plain_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
@@ -94,13 +113,33 @@ def _plain_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
 def _flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
+    # torch 2.11 has no such argument, and always takes grouped heads.
     grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
-    if not grouped:  # torch 2.11
-        key, value = _repeat_heads(query, key), _repeat_heads(query, value)
     sizes = (segments.query_bounds, segments.key_bounds, *segments.longest)
-    out = varlen_attn(query, key, value.contiguous(), *sizes, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
+    gathered = (_gather(key, segments), _gather(value, segments))
+    with _gathering_again(gathered, (key, value), segments.key_index):
+        out = varlen_attn(query, *gathered, *sizes, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
     assert isinstance(out, Tensor)
     return out
+
+
+def _gathering_again(
+    gathered: Sequence[Tensor], sources: Sequence[Tensor], index: Tensor | None
+) -> AbstractContextManager[Any]:
+    """Keeps the sources for the backward pass in place of their gathered copies, which are many times as large."""
+    if index is None:
+        return nullcontext()
+    # By address: autograd keeps these hooks until the backward pass, and they must not keep the copies alive.
+    source_at = {copy.data_ptr(): source.detach() for copy, source in zip(gathered, sources)}
+
+    def save(tensor: Tensor) -> Callable[[], Tensor]:
+        source = source_at.get(tensor.data_ptr())
+        if source is not None:
+            return lambda: source.index_select(0, index)
+        kept = tensor.detach()
+        return lambda: kept
+
+    return torch.autograd.graph.saved_tensors_hooks(save, lambda restore: restore())
 
 
 def _repeat_heads(query: Tensor, x: Tensor) -> Tensor:
