@@ -18,6 +18,7 @@ __version__ = "0.1.0"
 # SGLang's servers run NCCL this way, and both sides of a weight sync must match. torch reads it on import.
 os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
 os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # today's default, which Triton 3.9 warns about on every rank
 
 _HOMES = {"InputError": "errors", "Policy": "policy.api", "Sample": "policy.api"}
 

@@ -27,6 +27,7 @@ def main() -> None:
 
 
 def run(config_file: Path, overrides: list[str]) -> None:
+    from megatron_rl.cuda_settings import order_kernel_launches
     from megatron_rl.job import Job
     from megatron_rl.loop import train
     from megatron_rl.preflight import preflight
@@ -41,6 +42,7 @@ def run(config_file: Path, overrides: list[str]) -> None:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(300)  # rank 0 is about to report this and more, and torchrun then ends the others
         raise
+    order_kernel_launches(checked.config.parallel)
     world = World.join(checked.config.run.device, checked.config.run.timeout_seconds)
     if world.store is not None and "RANK" in os.environ:
         watchdog.watch_peers(world.store)

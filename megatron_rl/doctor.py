@@ -11,7 +11,8 @@ import torch
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
 from megatron_rl.config.schema import ModelConfig
 from megatron_rl.policy.api import Policy, Sample
-from megatron_rl.policy.backend import importable, prepare_backend
+from megatron_rl.policy.backend import prepare_backend
+from megatron_rl.policy.extensions import EXTENSIONS
 from megatron_rl.tracking.performance import device_name
 from megatron_rl.tracking.run_folder import package_versions
 from megatron_rl.world import World, choose_device
@@ -28,8 +29,7 @@ def examine(device_choice: Any, layers: Any) -> bool:
     devices = [device_name(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
     log.info(f"devices: {', '.join(devices) or 'no GPU'}; {os.cpu_count()} cores of {device_name(torch.device('cpu'))}")
     if device.type == "cuda":
-        modules = ("triton", "transformer_engine.pytorch", "apex.optimizers", "fused_weight_gradient_mlp_cuda")
-        log.info(", ".join(f"{module}: {'yes' if importable(module) else 'no'}" for module in modules))
+        log.info(", ".join(f"{extension.title}: {'yes' if extension.works else 'no'}" for extension in EXTENSIONS))
     world = World.join(device_choice)
     healthy = True
     for dtype in ("float32", "bfloat16"):

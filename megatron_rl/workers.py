@@ -37,7 +37,7 @@ def child_environment() -> dict[str, str]:
 
 def tail(file: Path, lines: int = 20) -> str:
     with file.open("rb") as stream:
-        stream.seek(max(file.stat().st_size - 8192, 0))
+        stream.seek(max(file.stat().st_size - 400 * lines, 0))
         return "\n".join(stream.read().decode(errors="replace").splitlines()[-lines:])
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_rl import watchdog
+from megatron_rl import network, watchdog
 from megatron_rl.errors import InputError
 
 LONGEST_STARTUP = timedelta(hours=2)
@@ -65,6 +65,8 @@ class World:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if not dist.is_initialized():
             store, rank, size = _rendezvous()
+            if os.environ.get("LOCAL_WORLD_SIZE") != str(size) and size > 1:
+                choose_gloo_interface(store, rank, size)
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         return cls(dist.get_rank(), dist.get_world_size(), device, _gloo_group(timeout), timeout, store)
@@ -145,6 +147,14 @@ def _gloo_group(timeout: timedelta) -> dist.ProcessGroup:
     group = dist.new_group(backend="gloo", timeout=timeout)
     assert isinstance(group, dist.ProcessGroup)
     return group
+
+
+def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
+    """Gloo listens at whatever the node's name resolves to. Where that is loopback, this names a real interface."""
+    if rank == size - 1:  # not on rank 0's node, to which its own name may mean loopback
+        store.set("master-address", network.resolve(os.environ["MASTER_ADDR"]))
+    if "GLOO_SOCKET_IFNAME" not in os.environ and not network.own_name_is_reachable():
+        os.environ["GLOO_SOCKET_IFNAME"] = network.interface_towards(store.get("master-address").decode())
 
 
 def _rendezvous() -> tuple[dist.Store, int, int]:

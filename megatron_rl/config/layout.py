@@ -6,6 +6,8 @@ from megatron_rl.config.architecture import Architecture
 from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.errors import InputError
 
+COLOCATED_MEMORY_FRACTION = 0.6  # of a card, for a colocated server's weights and cache
+
 
 def layers_per_chunk(layers: int, parallel: ParallelConfig) -> list[int]:
     """In model order. The last chunk also holds the head, so it never takes a spare layer."""

@@ -18,6 +18,7 @@ from megatron_rl.config.architecture import download_model, read_architecture
 from megatron_rl.config.checks import layout_conflicts
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import AdamConfig, Aggregation, ModelConfig, ParallelConfig, RunConfig, TrainConfig
+from megatron_rl.cuda_settings import order_kernel_launches
 from megatron_rl.errors import InputError
 from megatron_rl.policy.hf_folder import require_empty
 from megatron_rl.policy.packing import deal_to_replicas
@@ -65,6 +66,7 @@ class Policy:
         if not 0 < temperature < math.inf:
             raise InputError(f"temperature must be above 0, not {temperature}")
         folder = download_model(model.path)
+        order_kernel_launches(layout)
         world = _join_once(parse_section(RunConfig, "", {"device": device}).device)
         if findings := list(layout_conflicts(layout, read_architecture(folder), world.size)):
             raise InputError("\n".join(f"{keys.split()[0]}: {message}" for keys, message in findings))

@@ -9,7 +9,10 @@ import torch
 
 from megatron_rl.config.schema import ModelConfig
 from megatron_rl.errors import InputError
+from megatron_rl.policy.extensions import APEX, EXTENSIONS, FUSED_WEIGHT_GRADIENTS, TRANSFORMER_ENGINE
 from megatron_rl_patches import megatron_cpu, require_version
+
+log = logging.getLogger("megatron_rl")
 
 
 @dataclass(frozen=True)
@@ -19,23 +22,16 @@ class Backend:
     description: str
 
 
-def importable(module: str) -> bool:
-    try:
-        importlib.import_module(module)
-    except Exception:  # a half-installed extension raises anything
-        return False
-    return True
-
-
 def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
     cuda = device.type == "cuda"
-    has_te = cuda and importable("transformer_engine.pytorch")
+    has_te, has_apex = cuda and TRANSFORMER_ENGINE.works, cuda and APEX.works
     use_te = has_te and model.layers != "local"
     if not use_te and (model.layers == "transformer_engine" or model.fp8):
-        raise InputError(
-            "model.layers: transformer_engine and model.fp8 need Transformer Engine on CUDA; "
-            "install the transformer-engine extra, or use launch/Dockerfile"
-        )
+        advice = (cuda and TRANSFORMER_ENGINE.fault) or "install the transformer-engine extra, or use launch/Dockerfile"
+        raise InputError(f"model.layers: transformer_engine and model.fp8 need Transformer Engine on CUDA; {advice}")
+    for extension in EXTENSIONS if cuda else ():
+        if extension.fault:
+            log.warning(f"{extension.fault}. The job goes on without it")
     for noisy in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*global process groups in megatron", FutureWarning)
@@ -46,8 +42,8 @@ def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
         if not cuda:
             megatron_cpu.install()
         importlib.import_module("megatron.core.models.gpt")
-    fused = cuda and importable("fused_weight_gradient_mlp_cuda")
-    optimizer = "Transformer Engine's" if has_te else "apex's" if cuda and importable("apex.optimizers") else "torch's"
+    fused = cuda and FUSED_WEIGHT_GRADIENTS.works
+    optimizer = "Transformer Engine's" if has_te else "apex's" if has_apex else "torch's"
     attention = "varlen flash" if cuda and model.dtype == "bfloat16" else "SDPA"
     own_attention = use_te and model.dtype == "bfloat16"
     parts = [

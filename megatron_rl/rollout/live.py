@@ -11,9 +11,11 @@ import torch
 from megatron_rl.config.checks import colocation_conflicts
 from megatron_rl.config.layout import place_servers
 from megatron_rl.config.schema import Config
+from megatron_rl.cuda_settings import allocate_shareably
 from megatron_rl.errors import InputError, RolloutFailed, RunError
 from megatron_rl.policy.update import logprob_gap
 from megatron_rl.rollout.server_process import ServerLaunch
+from megatron_rl.rollout.server_python import require_same_nccl
 from megatron_rl.rollout.source import Batch, Source
 from megatron_rl.rollout.weight_sender import WeightSender
 from megatron_rl.tasks.task import Task
@@ -33,6 +35,8 @@ class LiveRollouts(Source):
         self.version, self.servers_asleep, self.suspect_step = 0, False, 0
         self.colocated, targets = _plan_servers(world, config, folder)
         self.colocated = world.broadcast(self.colocated)
+        if self.colocated and world.device.type == "cuda":
+            allocate_shareably()
         if world.is_leader:
             logs = Path(config.run.dir, "logs")
             where = "attaching to" if config.rollout.servers else "starting colocated" if self.colocated else "starting"
@@ -134,7 +138,10 @@ def _plan_servers(world: World, config: Config, folder: Path) -> tuple[bool, lis
     if colocated and (findings := list(colocation_conflicts(config))):
         raise InputError("\n".join(f"{keys}: {message}" for keys, message in findings))
     logs = Path(config.run.dir, "logs")
-    return colocated, [
+    launches = [
         ServerLaunch(config, folder, on_gpu, devices, logs / f"server-{index}.log", colocated)
         for index, devices in enumerate(placement)
     ]
+    if (python := launches[0].python) and not colocated and config.sync.method == "broadcast":
+        require_same_nccl("the Python of server.command", python.nccl)  # now, not after the servers have loaded
+    return colocated, list(launches)

@@ -10,12 +10,14 @@ from concurrent import futures
 from pathlib import Path
 from typing import Literal
 
+from megatron_rl import network
 from megatron_rl.config.architecture import download_model
 from megatron_rl.config.layout import place_servers
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import InputError, RunError
-from megatron_rl.rollout.server_process import ADMIN_KEY_VARIABLE, ServerLaunch, ServerProcess
-from megatron_rl.workers import tail
+from megatron_rl.rollout.server_environment import ADMIN_KEY_VARIABLE
+from megatron_rl.rollout.server_log import explain_log
+from megatron_rl.rollout.server_process import ServerLaunch, ServerProcess
 from megatron_rl.world import in_thread
 
 log = logging.getLogger("megatron_rl")
@@ -31,6 +33,8 @@ def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: s
     """The servers end with this process, however it ends."""
     if not (admin_key := os.environ.get(ADMIN_KEY_VARIABLE)):
         raise InputError(f"set {ADMIN_KEY_VARIABLE} to a random secret, the same here and for the training job")
+    if host not in ("localhost", address := network.resolve(host)) and network.is_loopback(address):
+        log.warning(f"--host {host} is {address} on this node, which no other node can reach; give the node's address")
     folder, logs = download_model(config.model.path), Path(config.run.dir, "logs")
     logs.mkdir(parents=True, exist_ok=True)
     on_gpu = gpus > 0 and config.run.device != "cpu"
@@ -41,7 +45,7 @@ def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: s
     log.info(f"starting servers at {host} from port {first_port}: {len(launches)}; logs are in {logs}")
     keepers = [in_thread(functools.partial(_keep_running, launch, admin_key)) for launch in launches]
     futures.wait(keepers)
-    raise RunError(f"every server failed more than server.max_restarts times:\n{tail(launches[0].log_file)}")
+    raise RunError(f"every server failed more than server.max_restarts times; {explain_log(launches[0].log_file)}")
 
 
 def _keep_running(launch: ServerLaunch, admin_key: str) -> None:
@@ -70,8 +74,11 @@ def _health(launch: ServerLaunch, seconds: float) -> Literal["healthy", "startin
             return connection.getresponse().status
 
     try:
-        if status("/ready") != 200:
-            return "starting or paused"
-        return "healthy" if status("/health_generate") == 200 else "stuck"
+        ready = status("/ready") == 200
     except (OSError, http.client.HTTPException) as error:
         return "stuck" if isinstance(error, TimeoutError) else "starting or paused"
+    # Asked of an unready server too: after one failed health check it stays unready until another one succeeds.
+    with contextlib.suppress(OSError, http.client.HTTPException):
+        if status("/health_generate") == 200:
+            return "healthy"
+    return "stuck" if ready else "starting or paused"

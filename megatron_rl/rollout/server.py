@@ -14,8 +14,9 @@ import aiohttp
 
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import RunError
-from megatron_rl.rollout.server_process import ADMIN_KEY_VARIABLE, ServerLaunch, ServerProcess
-from megatron_rl.workers import tail
+from megatron_rl.rollout.server_environment import ADMIN_KEY_VARIABLE
+from megatron_rl.rollout.server_log import explain_log
+from megatron_rl.rollout.server_process import ServerLaunch, ServerProcess, reported_nccl
 
 log = logging.getLogger("megatron_rl")
 POLL_SECONDS = 0.25
@@ -48,6 +49,7 @@ class Server:
         self.launch = target if isinstance(target, ServerLaunch) else None
         self.url = target.rstrip("/") if isinstance(target, str) else ""
         self.process: ServerProcess | None = None
+        self.nccl: str | None = None
         self.on_change = on_change
         self.state: Literal["down", "stale", "ready"] = "down"  # only a ready one has the current weights
         self.incarnation, self.tensor_size, self.context_tokens, self.version = 0, 1, 0, -1
@@ -126,9 +128,13 @@ class Server:
             await self._request("continue_generation", {}, 10)
             with contextlib.suppress(ServerRefused):
                 await self._request("end_weight_update", {}, 10)
-        await self._request("ready", None, 10)
+        try:
+            await self._request("ready", None, 10)
+        except ServerDown:  # after one failed health check it stays unready until another one succeeds
+            await self._request("health_generate", None, 10)
         info = json.loads(await self._request("server_info", None, 30))
         self.tensor_size, self.context_tokens = info["tp_size"], info["max_req_input_len"]
+        self.nccl = reported_nccl(info)
         return True
 
     async def _watch(self) -> None:
@@ -171,4 +177,4 @@ class Server:
         return data
 
     def _log_tail(self) -> str:
-        return f"; {self.launch.log_file} ends with:\n{tail(self.launch.log_file)}" if self.launch else ""
+        return f"; {explain_log(self.launch.log_file)}" if self.launch else ""

@@ -6,20 +6,30 @@ import signal
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from megatron_rl.config.layout import COLOCATED_MEMORY_FRACTION
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import InputError
-from megatron_rl.workers import child_environment
+from megatron_rl.rollout.server_environment import server_environment
+from megatron_rl.rollout.server_python import ServerPython, server_python
 
-ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 LOOPBACK = "127.0.0.1"
+# SGLang does not report its NCCL version, but /server_info repeats the name that its first weights were given.
+NCCL_LABEL = "as-loaded-with-nccl-"
 
 
 def free_port(host: str = LOOPBACK) -> int:
     with socket.create_server((host, 0)) as probe:
         return probe.getsockname()[1]
+
+
+def reported_nccl(server_info: dict[str, Any]) -> str | None:
+    """The NCCL version of a server that megatron-rl started on GPUs, from its /server_info."""
+    label = str(server_info.get("weight_version"))
+    return label.removeprefix(NCCL_LABEL) if label.startswith(NCCL_LABEL) else None
 
 
 @dataclass
@@ -32,11 +42,14 @@ class ServerLaunch:
     colocated: bool = False
     host: str = LOOPBACK
     port: int | None = None  # by default a free one at each start
+    python: ServerPython | None = field(init=False, default=None)  # asked only for a server on GPUs
 
     def __post_init__(self) -> None:
         chose_attention = any(str(flag).startswith("--attention-backend") for flag in self.config.server.args)
         if self.on_gpu and self.config.model.dtype == "float32" and not chose_attention:
             raise InputError("model.dtype: SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu")
+        if self.on_gpu:
+            self.python = server_python(tuple(self.config.server.command or ()))
 
     def command(self, port: int) -> list[str]:
         config = self.config
@@ -51,9 +64,11 @@ class ServerLaunch:
         }
         if self.on_gpu:  # by index, not by visibility: CUDA IPC handles name a device by its index
             flags["--base-gpu-id"] = self.devices[0]
+        if self.python and self.python.nccl:
+            flags["--weight-version"] = NCCL_LABEL + self.python.nccl
         switches = ["--skip-tokenizer-init"]
         if self.on_gpu and self.colocated:
-            flags["--mem-fraction-static"] = 0.6
+            flags["--mem-fraction-static"] = COLOCATED_MEMORY_FRACTION
             switches.append("--enable-memory-saver")
         own = [str(part) for pair in flags.items() for part in pair] + switches
         return [*(config.server.command or [sys.executable, "-m", module]), *own, *map(str, config.server.args)]
@@ -63,7 +78,6 @@ class ServerProcess:
     def __init__(self, launch: ServerLaunch, admin_key: str) -> None:
         port = launch.port or free_port(launch.host)
         self.url = f"http://{launch.host}:{port}"
-        environment = child_environment() | {ADMIN_KEY_VARIABLE: admin_key, "SGLANG_HOST_IP": launch.host}
         grace_seconds = "5" if launch.config.server.command else "0"  # a container runtime must pass the signal on
         guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), grace_seconds]
         with launch.log_file.open("ab") as log:
@@ -72,7 +86,7 @@ class ServerProcess:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=environment,
+                env=server_environment(launch, admin_key),
                 start_new_session=True,
             )
 

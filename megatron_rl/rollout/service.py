@@ -17,7 +17,8 @@ from megatron_rl.config.schema import Config
 from megatron_rl.rollout.episode import Player
 from megatron_rl.rollout.fleet import Fleet
 from megatron_rl.rollout.sampler import Sampler
-from megatron_rl.rollout.server_process import ADMIN_KEY_VARIABLE, ServerLaunch
+from megatron_rl.rollout.server_environment import ADMIN_KEY_VARIABLE
+from megatron_rl.rollout.server_process import ServerLaunch
 from megatron_rl.rollout.source import Batch
 from megatron_rl.rollout.weight_receiver import WeightReceiver
 from megatron_rl.tasks.chat import Chat

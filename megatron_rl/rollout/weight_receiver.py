@@ -19,6 +19,7 @@ class Member(NamedTuple):
     incarnation: int
     tensor_size: int
     devices: range | None
+    nccl: str | None = None  # its version, where that is known
 
 
 class WeightReceiver:
@@ -41,7 +42,8 @@ class WeightReceiver:
             self.in_session = True
             await self._all("begin_weight_update", {})
         return [
-            Member(s.name, s.incarnation, s.tensor_size, s.launch.devices if s.launch else None) for s in self.members
+            Member(s.name, s.incarnation, s.tensor_size, s.launch.devices if s.launch else None, s.nccl)
+            for s in self.members
         ]
 
     async def join_group(self, address: str, port: int, name: str, backend: str) -> None:

@@ -18,8 +18,11 @@ import torch.distributed as dist
 
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import InputError, RolloutFailed, RunError
+from megatron_rl.network import own_address_towards
 from megatron_rl.policy.weights import Bucket
+from megatron_rl.rollout.cuda_libraries import nccl_version
 from megatron_rl.rollout.server_process import LOOPBACK
+from megatron_rl.rollout.server_python import require_same_nccl
 from megatron_rl.rollout.weight_receiver import Member, SyncInterrupted
 from megatron_rl.workers import Worker
 from megatron_rl.world import in_thread
@@ -60,7 +63,13 @@ class WeightSender:
             if not isinstance(problem, SyncInterrupted):
                 raise RolloutFailed(str(problem))
             self.world.on_leader(self._abandon)
-        raise RolloutFailed(f"the weight sync failed {MAX_ATTEMPTS} times: {problem}")
+        raise RolloutFailed(f"the weight sync failed {MAX_ATTEMPTS} times: {problem}{self._nccl_hint()}")
+
+    def _nccl_hint(self) -> str:
+        by_nccl = self.on_gpu and not self.colocated and self.config.sync.method == "broadcast"
+        if not by_nccl or all(member.nccl for member in self.members):
+            return ""
+        return f". Servers must have the trainer's NCCL version, {nccl_version()}; sync.method=folder needs no NCCL"
 
     def _make_room(self, keep_weights: bool) -> None:
         if self.colocated:
@@ -156,6 +165,8 @@ class BroadcastGroup:
 
     def __init__(self, config: Config, device: torch.device, members: list[Member], worker: Worker) -> None:
         self.members, self.device = members, device
+        for member in members if device.type == "cuda" else ():
+            require_same_nccl(member.name, member.nccl)
         # Shorter than the servers' own timeout, so that giving up here frees the healthy ones in time.
         self.seconds = config.sync.timeout_seconds / 2
         address, name = config.sync.address or _own_address(config.rollout.servers), f"weights-{secrets.token_hex(4)}"
@@ -212,8 +223,4 @@ class BroadcastGroup:
 def _own_address(servers: list[str]) -> str:
     if not servers:
         return LOOPBACK
-    routes = socket.getaddrinfo(urlsplit(servers[0]).hostname, 9, type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = min(routes)  # IPv4 first
-    with socket.socket(family, kind) as probe:  # picks a route and sends nothing
-        probe.connect(target)
-        return probe.getsockname()[0]
+    return own_address_towards(urlsplit(servers[0]).hostname or LOOPBACK)

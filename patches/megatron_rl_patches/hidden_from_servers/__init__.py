@@ -1,0 +1,1 @@
+"""First on a server's PYTHONPATH, where each module here hides the installed package of its name."""
