@@ -17,7 +17,7 @@ import pytest
 import reference
 from megatron_rl.benchmarks.synthetic import write_byte_tokenizer
 from ranks import Ranks
-from support import ROOT, running_sglang, write_config, write_lines
+from support import ROOT, cuda_wrapper, running_sglang, write_config, write_lines
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
@@ -35,6 +35,23 @@ def ranks(tmp_path_factory):
     yield lambda size: pools.get(size) or pools.setdefault(size, Ranks(size, tmp_path_factory.mktemp(f"ranks{size}")))
     for pool in pools.values():
         pool.stop()
+
+
+@pytest.fixture(scope="session")
+def cuda_ranks(tmp_path_factory):
+    """cuda_ranks(n) gives n live ranks on CUDA. With te=True they have Transformer Engine and apex's fusion."""
+    pools = {}
+
+    def pool(size, te=False):
+        if (size, te) not in pools:
+            through = cuda_wrapper(size, te)
+            environment = {"RANKS_DEVICE": "cuda", "NULL_CUDA_TE": "apex" if te else ""}
+            pools[size, te] = Ranks(size, tmp_path_factory.mktemp(f"cuda{size}"), through, environment)
+        return pools[size, te]
+
+    yield pool
+    for ranks in pools.values():
+        ranks.stop()
 
 
 @pytest.fixture(scope="session")

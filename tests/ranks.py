@@ -1,22 +1,24 @@
-"""Ranks under torchrun that stay up between tests and run the functions sent to them. As a program, one rank."""
+"""Ranks that stay up between tests and run the functions sent to them. As a program, it forks those ranks."""
 
 import functools
 import gc
+import importlib
 import os
 import signal
 import subprocess
 import sys
 import time
 import traceback
-from multiprocessing.connection import Client, Listener, wait
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
-
-from support import torchrun
 
 
 class Ranks:
-    def __init__(self, size, folder):
+    def __init__(self, size, folder, through=(), environment=None):
+        """`through` is a script that runs each rank, such as the null CUDA runtime's."""
         self.size, self.folder, self.process = size, folder, None
+        self.through, self.environment = through, os.environ | (environment or {})
 
     def run(self, function, *arguments, timeout=240):
         """Returns each rank's result. After a failure the ranks start afresh."""
@@ -30,7 +32,7 @@ class Ranks:
                 ready = wait(pending, max(deadline - time.monotonic(), 0))
                 assert ready, f"{len(pending)} ranks hang in {function.__name__}"
                 for connection in ready:
-                    failure, results[connection] = connection.recv()
+                    failure, results[connection] = self._receive(connection)
                     assert failure is None, failure
         except BaseException:
             self.stop()
@@ -41,24 +43,41 @@ class Ranks:
         if self.process:
             for connection in self.connections:
                 connection.close()
-            self.process.terminate()
+            os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait(60)
         self.process = None
 
     def _start(self):
-        address = self.folder / f"socket-{time.monotonic_ns()}"
-        with Listener(str(address), backlog=self.size) as listener, (self.folder / "log").open("a") as log:
-            command = torchrun(self.size, __file__, address, options=["--shutdown-timeout=1"])
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
-            connections = [listener.accept() for _ in range(self.size)]
-        self.connections = sorted(connections, key=lambda connection: connection.recv())
+        from megatron_rl.rollout.server_process import free_port
+
+        self.connections, theirs = zip(*(Pipe() for _ in range(self.size)))
+        descriptors = [connection.fileno() for connection in theirs]
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        job |= {"WORLD_SIZE": str(self.size), "LOCAL_WORLD_SIZE": str(self.size)}
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", *self.through, __file__, *map(str, descriptors)],
+                pass_fds=descriptors,
+                stdout=log,
+                stderr=log,
+                env=self.environment | job,
+                start_new_session=True,
+            )
+        for connection in theirs:
+            connection.close()
+
+    def _receive(self, connection):
+        try:
+            return connection.recv()
+        except (EOFError, OSError):
+            return f"a rank died:\n{(self.folder / 'log').read_text()[-4000:]}", None
 
 
 @functools.cache
 def world():
     from megatron_rl.world import World
 
-    return World.join("cpu", 200)
+    return World.join(os.environ.get("RANKS_DEVICE", "cpu"), 200)
 
 
 def train_here(config, *overrides):
@@ -82,17 +101,47 @@ def train_here(config, *overrides):
     return None
 
 
+def import_once_for_all_ranks():
+    """Imports are most of a rank's start. Megatron's may start CUDA, after which no process can fork."""
+    for module in ("megatron_rl.loop", "transformers.modeling_utils", "reference"):
+        importlib.import_module(module)
+    if "RANKS_DEVICE" not in os.environ:
+        from megatron_rl.config.schema import ModelConfig
+        from megatron_rl.policy.backend import prepare_backend
+        from megatron_rl.world import choose_device
+
+        prepare_backend(ModelConfig(path="any"), choose_device("cpu"))
+    gc.freeze()
+
+
+def serve_as_rank(rank, parent):
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
+    os.set_inheritable(parent.fileno(), False)
+    try:
+        while True:
+            function, arguments = parent.recv()
+            try:
+                parent.send((None, function(*arguments)))
+            except BaseException:
+                parent.send((f"rank {rank}: {traceback.format_exc()}", None))
+            gc.collect()  # a finished job's process groups keep polling until they are collected
+            gc.freeze()
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
 if __name__ == "__main__":
-    with Client(sys.argv[1]) as parent:
-        parent.send(int(os.environ["RANK"]))
-        try:
-            while True:
-                function, arguments = parent.recv()
-                try:
-                    parent.send((None, function(*arguments)))
-                except BaseException:
-                    parent.send((f"rank {os.environ['RANK']}: {traceback.format_exc()}", None))
-                gc.collect()  # a finished job's process groups keep polling until they are collected
-                gc.freeze()
-        finally:
-            os._exit(0)
+    import_once_for_all_ranks()
+    connections = [Connection(int(descriptor)) for descriptor in sys.argv[1:]]
+    for rank, connection in enumerate(connections):
+        if os.fork() == 0:
+            for later in connections[rank + 1 :]:
+                later.close()
+            serve_as_rank(rank, connection)
+        connection.close()
+    for _ in connections:
+        os.wait()

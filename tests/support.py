@@ -1,6 +1,7 @@
 """Small helpers shared by the tests."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -10,10 +11,25 @@ import urllib.request
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NULL_CUDA = ROOT / "tests/null_cuda/run.py"
+
+
+def cuda_wrapper(gpus=1, te=False):
+    """What goes before a script that needs CUDA: nothing where there are cards, and otherwise the null runtime."""
+    import torch
+
+    if not torch.cuda.device_count():
+        return [NULL_CUDA]
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs, or none")
+    if te and not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
+    return []
 
 
 def torchrun(ranks, *program, options=()):
@@ -121,10 +137,10 @@ def alive(processes):
 class Launch:
     """`torchrun launch/train.py` as a user runs it. Remembers every process that it has seen below it."""
 
-    def __init__(self, config, *overrides, ranks=1, options=()):
+    def __init__(self, config, *overrides, ranks=1, options=(), through=()):
         self.log = Path(config).parent / f"launch-{time.monotonic_ns()}.log"
         with self.log.open("w") as log:
-            command = torchrun(ranks, ROOT / "launch/train.py", config, *overrides, options=options)
+            command = torchrun(ranks, *through, ROOT / "launch/train.py", config, *overrides, options=options)
             self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT)
         self.top, self.seen = psutil.Process(self.process.pid), set()
 

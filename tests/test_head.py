@@ -19,15 +19,15 @@ def head_errors(
     generator = torch.Generator().manual_seed(0)
     hidden, weight = torch.randn(11, 16, generator=generator), torch.randn(size * shard_rows, 16, generator=generator)
     hidden[:, 0], weight[:vocab, 0], weight[vocab:] = 4, -5, 0
-    hidden, weight, pull = hidden.to(dtype), weight.to(dtype), torch.randn(11, generator=generator).to(device)
+    hidden, weight, pull = hidden.to(dtype), weight.to(dtype), torch.randn(11, generator=generator)
     targets = torch.tensor([0, vocab - 1, shard_rows - 1, shard_rows, 5, 6, 7, 8, 9, 9, 9]).clamp(max=vocab - 1)
 
     def loss(rows, logprobs, entropy):
-        return (pull[rows] * logprobs + (0.3 * entropy**2 if entropy_grad else 0)).sum()
+        return (pull.to(logprobs.device)[rows] * logprobs + (0.3 * entropy**2 if entropy_grad else 0)).sum()
 
-    exact = [x.double().to(device).requires_grad_() for x in (hidden, weight)]
+    exact = [x.to(torch.float64, copy=True).requires_grad_() for x in (hidden, weight)]
     distribution = torch.distributions.Categorical(logits=exact[0] @ exact[1][:vocab].T / 0.7)
-    expected = [distribution.log_prob(targets.to(device)), distribution.entropy()]
+    expected = [distribution.log_prob(targets), distribution.entropy()]
     expected += torch.autograd.grad(loss(slice(None), *expected), exact)
 
     own = slice(rank * shard_rows, (rank + 1) * shard_rows)
@@ -38,7 +38,7 @@ def head_errors(
     got = [out.logprobs, out.entropy, out.hidden_grad, grad - 1]
     for part in got[2:] if group else ():
         torch.distributed.all_reduce(part, group=group)
-    return max(float(((a - b).norm() / b.norm()).detach()) for a, b in zip(got, expected))
+    return max(float(((a.cpu() - b).norm() / b.norm()).detach()) for a, b in zip(got, expected))
 
 
 @pytest.mark.parametrize("entropy_grad", [False, True])

@@ -3,13 +3,13 @@
 import math
 import os
 import re
-from collections import defaultdict
 from unittest import mock
 
 import pytest
 import torch
 
 import reference
+from gradients import REVEALING, drifted, gradient_errors, held_copies, samples
 from megatron_rl import InputError, Policy, Sample
 from ranks import world
 from support import REAL_MODEL, ROOT, weights
@@ -41,9 +41,6 @@ CASES = [  # family, ranks, parallel, train
     ("qwen3-moe-unnormalised", 2, {"tensor": 2}, {}),
     ("qwen3-moe-unnormalised", 8, {"pipeline": 2, "virtual_pipeline": 2, "expert": 2}, {}),
 ]
-# With these the first update is −SCALE × gradient, which dwarfs the weights, so `save` exposes the gradient.
-SCALE = 1e4
-REVEALING = {"lr": SCALE * 1e8, "eps": 1e8, "clip_grad": None}
 
 
 def describe(settings):
@@ -52,26 +49,6 @@ def describe(settings):
 
 def table_row(family, size, parallel, train):
     return f"| {family} | {size} | {describe(parallel)} | {describe(train)} |"
-
-
-def samples():
-    return [Sample(*row) for row in reference.gradient_batch()]
-
-
-def held_copies(policy):
-    policy._engine.settle_weights()
-    return [
-        (piece[:4], parameter.detach().narrow(piece.dim, piece.offset, piece.length).float().numpy().tobytes())
-        for parameter, pieces in policy._engine.weights.held
-        for piece in pieces
-    ]
-
-
-def drifted(copies_by_rank):
-    versions = defaultdict(set)
-    for piece, values in (pair for copies in copies_by_rank for pair in copies):
-        versions[piece].add(values)
-    return [piece for piece, values in versions.items() if len(values) > 1]
 
 
 def one_step(folder, target, parallel, train, dtype="float32", loss_fn="ppo", finalise=True):
@@ -88,15 +65,6 @@ def one_step(folder, target, parallel, train, dtype="float32", loss_fn="ppo", fi
     copies = held_copies(policy)
     policy.close()
     return result, [value for values in logprobs for value in values], copies
-
-
-def gradient_errors(folder, target, loss_fn="ppo"):
-    expected = reference.gradients(folder, loss_fn=loss_fn)[0]
-    before, after = (dict(reference.load(path).named_parameters()) for path in (folder, target))
-    return {
-        name: float(((before[name] - after[name]).detach() / SCALE - gradient).norm() / gradient.norm())
-        for name, gradient in expected.items()
-    }
 
 
 @pytest.mark.parametrize(("family", "size", "parallel", "train"), CASES, ids=[table_row(*case) for case in CASES])

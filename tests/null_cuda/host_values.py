@@ -1,0 +1,113 @@
+"""After each CUDA operator has checked its arguments and allocated its results, computes those results on the CPU."""
+
+import contextlib
+import math
+import threading
+from unittest import mock
+
+import torch
+import triton
+from torch.utils import _pytree as tree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from null_cuda.host_memory import host, on_gpu
+from null_cuda.operator_twins import OPERATOR_TWINS
+from null_cuda.triton_twins import TRITON_TWINS
+
+aten = torch.ops.aten
+NEED_NO_KERNEL = {
+    *(aten.set_, aten.resize_, aten.record_stream, aten._local_scalar_dense, aten._unsafe_view),
+    *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided),
+    aten._efficientzerotensor,
+}
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+
+
+class HostValues(TorchDispatchMode):
+    """Work on a tensor of over `limit` elements is skipped, and its small results are random."""
+
+    def __init__(self, limit=math.inf):
+        super().__init__()
+        self.limit = limit
+
+    @contextlib.contextmanager
+    def everywhere(self):
+        """Covers this thread, the threads that it starts, and Triton's launches."""
+        launch, run_thread = triton.JITFunction.run, threading.Thread.run
+
+        def launch_and_compute(kernel, *arguments, **keywords):
+            compiled = launch(kernel, *arguments, **keywords)
+            if not keywords["warmup"]:
+                with _disable_current_modes():
+                    name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+                    self.compute_triton(name, dict(zip(kernel.arg_names, arguments)) | keywords)
+            return compiled
+
+        def run_thread_in_mode(thread):
+            with HostValues(self.limit):
+                run_thread(thread)
+
+        with (
+            mock.patch.object(triton.JITFunction, "run", launch_and_compute),
+            mock.patch.object(threading.Thread, "run", run_thread_in_mode),
+            self,
+        ):
+            yield self
+
+    def compute_triton(self, name, arguments):
+        assert name in TRITON_TWINS, f"{name} needs a twin in {__package__}/triton_twins.py"
+        tensors = [value for value in arguments.values() if on_gpu(value)]
+        if all(tensor.numel() <= self.limit for tensor in tensors):
+            TRITON_TWINS[name](**{key: host(value) for key, value in arguments.items()})
+        else:  # which of them are results is not known, and indices must stay valid
+            self._make_up(tensor for tensor in tensors if tensor.is_floating_point())
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        if operator.is_view or operator.overloadpacket in NEED_NO_KERNEL or operator.namespace in ("c10d", "profiler"):
+            return operator(*arguments, **keywords)
+        inputs = [value for value in tree.tree_leaves((arguments, keywords)) if on_gpu(value)]
+        if inputs and _reads_values_first(operator, arguments):
+            return _wholly_on_host(operator, arguments, keywords, inputs[0].device)
+
+        result = operator(*arguments, **keywords)
+        outputs = tree.tree_leaves(result)
+        sizes = [value.numel() for value in inputs + outputs if on_gpu(value)]
+        in_place = operator._schema.is_mutable
+        if sizes and max(sizes) <= self.limit:
+            computed = tree.tree_leaves(_on_host(operator, arguments, keywords))
+            for output, values in zip(outputs, computed):
+                if isinstance(output, torch.Tensor) and values is not None and not in_place:
+                    host(output).copy_(values.reshape(output.shape))
+        elif sizes and (not in_place or "out" in keywords):
+            self._make_up(output for output in outputs if isinstance(output, torch.Tensor))
+        return result
+
+    def _make_up(self, tensors):
+        for values in (host(tensor) for tensor in tensors if tensor.numel() <= self.limit):
+            if values.is_floating_point():
+                values.uniform_()
+            else:
+                values.zero_()
+
+
+def _reads_values_first(operator, arguments):
+    """Such an operator runs a kernel to learn its result's shape, so the null cards cannot even allocate for it."""
+    if operator.overloadpacket in INDEXING:
+        return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+    return torch.Tag.dynamic_output_shape in operator.tags or operator is aten.equal.default
+
+
+def _on_host(operator, arguments, keywords):
+    arguments, keywords = tree.tree_map(host, (arguments, keywords))
+    return OPERATOR_TWINS.get(str(operator), operator)(*arguments, **keywords)
+
+
+def _wholly_on_host(operator, arguments, keywords, device):
+    def upload(values):
+        tensor = torch.empty_like(values, device=device)
+        host(tensor).copy_(values)
+        return tensor
+
+    result = _on_host(operator, arguments, keywords)
+    return arguments[0] if operator._schema.is_mutable else tree.tree_map_only(torch.Tensor, upload, result)

@@ -1,0 +1,81 @@
+"""One rank of a full-size job, with no weights and no peers: real shapes, and torch's real caching allocator.
+
+It runs on a card as well as on the null runtime. Collectives move nothing, so no value here means anything.
+"""
+
+import contextlib
+import itertools
+import json
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from megatron_rl.algorithms.batch import TrainTurn
+from megatron_rl.config.architecture import model_folder
+from megatron_rl.config.published import PUBLISHED_CONFIGS
+from megatron_rl.errors import InputError
+from megatron_rl.policy.backend import prepare_backend
+from megatron_rl.policy.statistics import Statistics
+from megatron_rl.policy.update import Updater
+from megatron_rl.world import World
+
+
+@contextlib.contextmanager
+def lone_engine(config, ranks, rank):
+    new_group = dist.new_group
+
+    def new_fake_group(*arguments, backend=None, **keywords):
+        return new_group(*arguments, **keywords)
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    with mock.patch.object(dist, "new_group", new_fake_group), tempfile.TemporaryDirectory() as scratch:
+        world = World.join("cuda")
+        backend = prepare_backend(config.model, world.device)
+        from megatron_rl.policy import engine as module
+
+        sections = (config.model, config.parallel, config.train, config.optimizer)
+        with mock.patch.object(module, "WeightFiles"), mock.patch.object(module.ShardedWeights, "load"):
+            engine = module.Engine(world, backend, _shape_folder(config.model.path, Path(scratch)), *sections, 1.0)
+        engine.optimizer.set_update_count(0)  # allocates AdamW's moments, as every step after the first finds them
+        yield engine
+        engine.close()
+    dist.destroy_process_group()
+
+
+def _shape_folder(model, scratch):
+    if model not in PUBLISHED_CONFIGS:
+        return model_folder(model)
+    (scratch / "config.json").write_text(json.dumps(PUBLISHED_CONFIGS[model]))
+    return scratch
+
+
+def even_groups(groups, samples, prompt_tokens, response_tokens):
+    """The samples of a group share their prompt and nothing else."""
+    return [
+        TrainTurn(np.full(prompt_tokens, group), np.full(response_tokens, sample), 1.0, scale=1.0, group=group)
+        for group in range(groups)
+        for sample in range(samples)
+    ]
+
+
+def accumulate(engine, config, turns):
+    """The forward and backward passes. Returns the microbatches."""
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
+    microbatches = engine.microbatches(turns, passes=0)
+    split = config.parallel.tensor if engine.config.sequence_parallel else 1
+    shapes = [(len(microbatch.tokens) // split, 1, engine.architecture.hidden_size) for microbatch in microbatches]
+    if config.parallel.virtual_pipeline > 1 and len(set(shapes)) > 1:
+        raise InputError("an interleaved pipeline is traced only with microbatches of one size; change GROUPS")
+    forward, backward = itertools.cycle(shapes), itertools.cycle(shapes)
+
+    def neighbours_shapes(_, to_next, to_previous, from_previous, from_next, **__):
+        return next(forward) if from_previous else None, next(backward) if from_next else None
+
+    with mock.patch.object(P2PCommunicator, "_communicate_shapes", neighbours_shapes):
+        engine.accumulate(turns, Updater(engine, config.algorithm).objective, Statistics(engine.world))
+    return microbatches

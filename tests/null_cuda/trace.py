@@ -1,0 +1,49 @@
+"""Traces one update on one rank of a full-size job, with no GPU and no weights.
+
+    trace.py CONFIG.yaml RANKS RANK PROMPT_TOKENS RESPONSE_TOKENS GROUPS [section.key=value ...]
+
+GROUPS are those of one replica. Experts are chosen at random, so their load is even. Memory leaves out the CUDA context
+and NCCL's buffers, and times come from the model in roofline.py. NULL_CUDA_TE works as in run.py.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+LARGEST_COPY_BYTES = 2**16  # nothing larger is copied, so a full-size model touches few pages
+ROOMY_GIB = 4000  # so that a layout too large for a card still shows its peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config", type=Path)
+    for name in ("ranks", "rank", "prompt_tokens", "response_tokens", "groups"):
+        parser.add_argument(name, type=int)
+    parser.add_argument("overrides", nargs="*")
+    arguments = parser.parse_args()
+    sys.path[:1] = map(str, [ROOT, ROOT / "patches", ROOT / "tests"])  # this file would hide Python's own `trace`
+
+    from null_cuda import library
+
+    cards = library.install(count=1, gib=ROOMY_GIB, largest_copy=LARGEST_COPY_BYTES)
+    from megatron_rl.config.document import read_document
+    from megatron_rl.config.load import parse_section
+    from megatron_rl.config.schema import Config
+    from megatron_rl.errors import InputError
+    from null_cuda import extensions
+    from null_cuda.tracing import trace
+
+    try:
+        config = parse_section(Config, "", read_document(arguments.config, arguments.overrides).values)
+        needs_te = config.model.layers == "transformer_engine" or config.model.fp8
+        extensions.install(os.environ.get("NULL_CUDA_TE") or ("1" if needs_te else ""))
+        lengths = (arguments.prompt_tokens, arguments.response_tokens, arguments.groups)
+        print(trace(cards, config, arguments.ranks, arguments.rank, *lengths))
+    except InputError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

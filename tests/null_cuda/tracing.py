@@ -1,0 +1,83 @@
+"""What trace.py measures and prints."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from megatron_rl.config.memory import GIB, stage_memory
+from null_cuda import one_rank
+from null_cuda.roofline import PRODUCTS, Roofline
+
+LARGEST_COMPUTED_ELEMENTS = 2**19
+
+
+@dataclass
+class Trace:
+    """Sizes are in GiB. Launches and waits are for one microbatch, and seconds for all of them."""
+
+    backend: str
+    stage: int
+    microbatches: int
+    tokens: int
+    keys: int
+    resting: float
+    peak: float
+    reserved: float
+    estimate: float
+    reserved_after_offload: float
+    pinned: float
+    launches: int
+    waits: int
+    seconds: Counter
+    collectives: dict
+
+    def __str__(self):
+        products = sum(self.seconds[name] for name in PRODUCTS)
+        others = Counter({name: time for name, time in self.seconds.items() if name not in PRODUCTS})
+        memory = f"resting {self.resting:.1f}, peak {self.peak:.1f} (estimate {self.estimate:.1f})"
+        lines = [
+            f"{self.backend}; stage {self.stage}",
+            f"{self.microbatches} microbatches of {self.tokens} tokens and {self.keys} keys",
+            f"GiB: {memory}, reserved {self.reserved:.1f}",
+            f"GiB after offload: reserved {self.reserved_after_offload:.1f}, pinned {self.pinned:.1f}",
+            f"each microbatch: {self.launches} launches, {self.waits} waits for the device",
+            f"roofline: products {1e3 * products:.0f} ms, all else {others.total() / products:.2f} times that:",
+            "    " + ", ".join(f"{name} {time / products:.2f}" for name, time in others.most_common(9)),
+            f"GiB in collectives: {self.collectives}",
+        ]
+        return "\n".join(lines)
+
+
+def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
+    turns = one_rank.even_groups(groups, config.rollout.samples_per_prompt, prompt_tokens, response_tokens)
+    with Roofline(LARGEST_COMPUTED_ELEMENTS).everywhere() as mode, one_rank.lone_engine(config, ranks, rank) as engine:
+        resting = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        cards.launches = cards.waits = 0
+        mode.seconds.clear()
+        microbatches = one_rank.accumulate(engine, config, turns)
+        launches, waits, seconds = cards.launches, cards.waits, mode.seconds.copy()
+        engine.optim_step(0.0)
+        peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        engine.offload()
+
+    stage = rank * config.parallel.pipeline // ranks
+    largest = max(microbatches, key=lambda microbatch: len(microbatch.tokens))
+    return Trace(
+        backend=engine.backend.description,
+        stage=stage,
+        microbatches=len(microbatches),
+        tokens=len(largest.tokens),
+        keys=sum(largest.key_lengths),
+        resting=resting / GIB,
+        peak=peak / GIB,
+        reserved=reserved / GIB,
+        estimate=stage_memory(config, engine.architecture, ranks)[stage].total_gib - 4,
+        reserved_after_offload=torch.cuda.memory_reserved() / GIB,
+        pinned=cards.peak_pinned / GIB,
+        launches=launches // len(microbatches),
+        waits=waits // len(microbatches),
+        seconds=seconds,
+        collectives={name: round(size / GIB, 2) for name, size in mode.collective_bytes.items()},
+    )
