@@ -37,6 +37,14 @@ def context_tokens(config: Config, architecture: Architecture) -> int:
     return config.rollout.max_context_tokens or architecture.max_positions
 
 
+def longest_sequence(config: Config, architecture: Architecture) -> int:
+    """Prompt plus response. Without `data.max_prompt_tokens` the prompt counts as short."""
+    if config.environment.max_turns > 1:
+        return context_tokens(config, architecture)
+    wanted = (config.data.max_prompt_tokens or 0) + config.rollout.max_new_tokens
+    return min(wanted, context_tokens(config, architecture))
+
+
 def describe_layout(parallel: ParallelConfig, architecture: Architecture | None, ranks: int) -> str:
     data = ranks // parallel.ranks_per_replica
     text = f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × context {parallel.context} × data {data}"
@@ -56,9 +64,11 @@ def place_servers(config: Config, gpus: int, trainer_gpus: int) -> tuple[bool, l
     first, free = (0, trainer_gpus) if colocate else (trainer_gpus, gpus - trainer_gpus)
     tensor, count = config.server.tensor, config.server.count
     sizes = tensor if isinstance(tensor, list) else [tensor] * (count or max(free // tensor if gpus else 1, 1))
+    if gpus and max(sizes) > gpus:
+        raise InputError(f"a server cannot span nodes; lower server.tensor from {max(sizes)} to a node's {gpus} GPUs")
     if gpus and sum(sizes) > free:
         raise InputError(
-            f"server.count and server.tensor ask for {sum(sizes)} GPUs, but this node has {free} for servers; "
+            f"server.count and server.tensor ask for {sum(sizes)} GPUs, but the node has {free} for servers; "
             "lower them, change rollout.colocate, or attach to other nodes with rollout.servers"
         )
     return colocate, [range(first + sum(sizes[:i]), first + sum(sizes[: i + 1])) for i in range(len(sizes))]

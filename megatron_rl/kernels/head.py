@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.config.memory import HEAD_CHUNK_ROWS
 from megatron_rl.errors import RunError
 from megatron_rl.kernels import rows_torch
 
@@ -32,7 +33,7 @@ class HeadSettings:
         if self.chunk_rows:
             return self.chunk_rows
         # Every chunk reads the weight twice and rewrites its gradient, which large chunks amortise.
-        return 4096 if weight.is_cuda else 512
+        return HEAD_CHUNK_ROWS if weight.is_cuda else 512
 
 
 @dataclass

@@ -10,9 +10,8 @@ import numpy as np
 
 from megatron_rl.algorithms.batch import TrainTurn
 from megatron_rl.config.architecture import Architecture
+from megatron_rl.config.memory import KEYS_PER_BUDGET
 
-# Attention gathers a shared prefix's keys once for each sequence. This bounds them, in token budgets.
-KEYS_PER_BUDGET = 8
 LEAST_SHARING = 0.05  # below this share of tokens, gathering keys costs more than it saves
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_rl.config.memory import GIB, stage_memory
+from megatron_rl.config.memory import GIB, RUNTIME_GIB, Load, stage_memory
 from null_cuda import one_rank
 from null_cuda.roofline import PRODUCTS, Roofline
 
@@ -24,7 +24,8 @@ class Trace:
     resting: float
     peak: float
     reserved: float
-    estimate: float
+    estimate: float  # for these microbatches
+    fullest_estimate: float  # for the fullest that the config allows, as `megatron-rl check` gives it
     reserved_after_offload: float
     pinned: float
     launches: int
@@ -40,6 +41,7 @@ class Trace:
             f"{self.backend}; stage {self.stage}",
             f"{self.microbatches} microbatches of {self.tokens} tokens and {self.keys} keys",
             f"GiB: {memory}, reserved {self.reserved:.1f}",
+            f"GiB that check allows for the fullest microbatch: {self.fullest_estimate:.1f}",
             f"GiB after offload: reserved {self.reserved_after_offload:.1f}, pinned {self.pinned:.1f}",
             f"each microbatch: {self.launches} launches, {self.waits} waits for the device",
             f"roofline: products {1e3 * products:.0f} ms, all else {others.total() / products:.2f} times that:",
@@ -64,6 +66,14 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
 
     stage = rank * config.parallel.pipeline // ranks
     largest = max(microbatches, key=lambda microbatch: len(microbatch.tokens))
+    gathered_keys = 0 if largest.key_index is None else len(largest.key_index)
+    load = Load(len(largest.tokens), gathered_keys, len(largest.targets), len(microbatches))
+    layers = "transformer_engine" if engine.backend.transformer_engine else "local"
+    as_run = config.model_copy(update={"model": config.model.model_copy(update={"layers": layers})})
+
+    def estimate(load):
+        return stage_memory(as_run, engine.architecture, ranks, load)[stage].total_gib - RUNTIME_GIB
+
     return Trace(
         backend=engine.backend.description,
         stage=stage,
@@ -73,7 +83,8 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         resting=resting / GIB,
         peak=peak / GIB,
         reserved=reserved / GIB,
-        estimate=stage_memory(config, engine.architecture, ranks)[stage].total_gib - 4,
+        estimate=estimate(load),
+        fullest_estimate=estimate(None),
         reserved_after_offload=torch.cuda.memory_reserved() / GIB,
         pinned=cards.peak_pinned / GIB,
         launches=launches // len(microbatches),
