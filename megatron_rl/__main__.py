@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -18,12 +17,8 @@ def main() -> None:
     parser.add_argument("config", type=Path, metavar="CONFIG.yaml")
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     arguments = parser.parse_args()
-    try:
+    with watchdog.ending_the_process():
         run(arguments.config, arguments.overrides)
-    except BaseException as error:
-        watchdog.fail(error)
-    sys.stdout.flush()
-    os._exit(0)  # all is saved, and tearing process groups down can hang
 
 
 def run(config_file: Path, overrides: list[str]) -> None:

@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "overrides") or any(item.startswith("-") for item in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest and hasattr(arguments, "config") and arguments.config is None:  # an optional config after an option
+        arguments.config = Path(rest.pop(0))
     if rest:  # overrides that come after an option
         arguments.overrides += rest
     from megatron_rl.tracking.console import show_log
@@ -42,9 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def check(arguments: Namespace) -> None:
+    from megatron_rl.config.cluster import Allocation
     from megatron_rl.preflight import preflight
 
-    checked = preflight(arguments.config, arguments.overrides, arguments.ranks, hub_optional=True, card=arguments.card)
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Allocation)}
+    allocation = Allocation(**{name: value for name, value in given.items() if value is not None})
+    checked = preflight(
+        arguments.config, arguments.overrides, arguments.ranks, hub_optional=True, allocation=allocation
+    )
     for label, text in checked.facts:
         print(printable(f"{label + ':':14}" + text.replace("\n", "\n" + " " * 14)))
     for caution in checked.inspection.cautions:
@@ -98,9 +105,15 @@ def export(arguments: Namespace) -> None:
 
 
 def doctor(arguments: Namespace) -> int:
-    from megatron_rl.doctor import examine
+    if arguments.config is None:
+        from megatron_rl.doctor.machine import examine
 
-    return int(not examine(arguments.device, arguments.layers))
+        return int(not examine(arguments.device or "auto", arguments.layers or "auto"))
+    from megatron_rl.doctor import rehearsal
+
+    flags = {"run.device": arguments.device, "model.layers": arguments.layers}
+    rehearsal.main(arguments.config, [*arguments.overrides, *(f"{key}={v}" for key, v in flags.items() if v)])
+    return 0
 
 
 def bench(arguments: Namespace) -> None:
@@ -115,13 +128,18 @@ def bench(arguments: Namespace) -> None:
 def serve(arguments: Namespace) -> None:
     import torch
 
-    from megatron_rl.rollout.serve import node_placement, serve_forever
+    from megatron_rl.config.cluster import place_on_server_node
+    from megatron_rl.rollout.serve import serve_forever
 
-    config = _config_alone(arguments)
+    config, gpus = _config_alone(arguments), torch.cuda.device_count()
     if arguments.count:
-        print(len(node_placement(config, torch.cuda.device_count())))
-    else:
-        serve_forever(config, torch.cuda.device_count(), arguments.host, arguments.port, arguments.name)
+        print(len(place_on_server_node(config, gpus)))
+        return
+    if arguments.rehearsal:
+        from megatron_rl.doctor.server_nodes import prepare_server_node
+
+        config = prepare_server_node(config, gpus > 0 and config.run.device != "cpu", arguments.host, arguments.port)
+    serve_forever(config, gpus, arguments.host, arguments.port, arguments.name)
 
 
 def get(arguments: Namespace) -> None:
@@ -165,6 +183,15 @@ def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
     return number
 
 
+def _card_gib(text: str) -> float:
+    from megatron_rl.config.cluster import CARD_GIB
+
+    try:
+        return CARD_GIB.get(text.upper()) or _at_least(1, float)(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be {', '.join(CARD_GIB)} or a number of GiB") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "megatron-rl", description="Tools around a training run. To train: torchrun [...] -m megatron_rl CONFIG.yaml"
@@ -177,8 +204,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub.add_argument
 
-    def add_config(add: Callable[..., Any]) -> None:
-        add("config", type=Path, metavar="CONFIG.yaml")
+    def add_config(add: Callable[..., Any], **options: Any) -> None:
+        add("config", type=Path, metavar="CONFIG.yaml", **options)
         add("overrides", nargs="*", default=[], metavar="section.key=value")
 
     def add_judging(add: Callable[..., Any], renames: bool = True) -> None:
@@ -195,10 +222,14 @@ def _parser() -> argparse.ArgumentParser:
             add("--map", action="append", default=[], metavar="THEIRS=OURS", help="rename another trainer's metric")
 
     devices = {"choices": ("auto", "cpu", "cuda"), "default": "auto"}
-    add = command(check, "check a config, its data and its reward; exit 0, or 2 with every problem")
+    add = command(check, "check a config, its data and its fit on a cluster; exit 0, or 2 with every problem")
     add_config(add)
-    add("--ranks", type=_at_least(1), help="trainer ranks; by default the fewest that the layout allows")
-    add("--card", type=str.upper, choices=("H100", "H200"), default="H100", help="for the memory estimate")
+    add("--ranks", type=_at_least(1), help="trainer ranks; by default the trainer nodes' GPUs, or the fewest possible")
+    add("--nodes", type=_at_least(1), help="in all; by default as many as the ranks need")
+    add("--gpus-per-node", type=_at_least(0), help="8 by default")
+    add("--server-nodes", type=_at_least(0), help="those that only generate; by default half of --nodes")
+    add("--card", dest="card_gib", type=_card_gib, metavar="CARD", help="H100 (the default), H200, or its GiB")
+    add("--node-memory-gib", type=_at_least(1, float), metavar="GIB", help="of host memory; 1024 by default")
     add = command(compare, "compare curves; exit 0 if they agree, 1 if they differ, 2 if they cannot be compared")
     add("judged", type=Path, metavar="RUN", help="a run folder, a metrics file or a folder of TensorBoard events")
     add("baselines", type=Path, nargs="+", metavar="BASELINE", help="one is matched step by step; several are seeds")
@@ -219,9 +250,10 @@ def _parser() -> argparse.ArgumentParser:
     add("source", type=Path, metavar="CHECKPOINT", help="or a run folder, for its newest")
     add("target", type=Path, nargs="?", metavar="FOLDER")
     add("-o", "--output", type=Path, help="the same as FOLDER")
-    add = command(doctor, "report versions and back ends, and check a training step against transformers")
-    add("--device", **devices)
-    add("--layers", choices=("auto", "transformer_engine", "local"), default="auto")
+    add = command(doctor, "check a training step on this machine, or with a config rehearse that job's launch")
+    add_config(add, nargs="?")
+    add("--device", choices=devices["choices"])
+    add("--layers", choices=("auto", "transformer_engine", "local"))
     add = command(bench, "run benchmarks; by default head, update and sync")
     add("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     add("--device", **devices)
@@ -235,6 +267,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=_at_least(1), default=30000, help="of the first server; the others follow it")
     add("--name", default=socket.gethostname().split(".")[0], help="for the log files (default: the host's)")
     add("--count", action="store_true", help="only print how many servers this node would run")
+    add("--rehearsal", action="store_true", help="serve the shrunken model that `doctor CONFIG` syncs to")
     add = command(get, "print resolved config values, one a line, for scripts")
     add("key", metavar="section.key[,...]")
     add_config(add)

@@ -13,9 +13,14 @@ ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 
 
+def needs_ordered_launches(parallel: ParallelConfig) -> bool:
+    """Megatron overlaps a collective with a product only if they start in the order given."""
+    return parallel.tensor > 1 or parallel.context > 1
+
+
 def order_kernel_launches(parallel: ParallelConfig) -> None:
-    """Call before CUDA starts. Megatron overlaps a collective with a product only if they start in the order given."""
-    if parallel.tensor > 1 or parallel.context > 1:
+    """Call before CUDA starts."""
+    if needs_ordered_launches(parallel):
         os.environ.setdefault(MAX_CONNECTIONS, "1")
 
 

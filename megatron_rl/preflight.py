@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from megatron_rl.config.capacity import estimate_capacity
+from megatron_rl.config.checks import rank_conflicts
+from megatron_rl.config.cluster import Allocation, Cluster, placement_conflicts, planned_servers, starts_servers
 from megatron_rl.config.layout import describe_layout, fewest_ranks
 from megatron_rl.config.load import Inspection, inspect_config
-from megatron_rl.config.memory import CARD_GIB, stage_memory
 from megatron_rl.config.schema import Config
+from megatron_rl.errors import counted
 from megatron_rl.policy.checkpoint_folder import complete_checkpoints, step_of
 from megatron_rl.policy.hf_folder import WeightFiles
 from megatron_rl.rollout.replay import RolloutFile
+from megatron_rl.rollout.server_python import require_server_program
 
 if TYPE_CHECKING:
     from megatron_rl.tasks.task import Task
@@ -24,6 +28,7 @@ class Preflight:
     facts: list[tuple[str, str]] = field(default_factory=list)
     task: "Task | None" = None
     replay: RolloutFile | None = None
+    host_gib: float = 0.0  # estimated for a trainer node, when an allocation was given
 
     @property
     def config(self) -> Config:
@@ -36,30 +41,39 @@ def preflight(
     ranks: int | None,
     read_data: bool = True,
     hub_optional: bool = False,
-    card: str | None = None,
+    allocation: Allocation | None = None,
 ) -> Preflight:
-    """Raises one InputError with every problem."""
-    result = Preflight(inspect_config(path, overrides, ranks, hub_optional))
+    """Raises one InputError with every problem. With an allocation, it also judges whether the job fits there."""
+    result = Preflight(inspect_config(path, overrides, hub_optional))
     inspection, config, model = result.inspection, result.config, result.inspection.architecture
-    ranks = ranks or fewest_ranks(config.parallel)
+    cluster = Cluster.of(allocation, config, ranks) if allocation else None
+    ranks = cluster.ranks if cluster else ranks or fewest_ranks(config.parallel)
+    inspection.report_findings(rank_conflicts(config.parallel, ranks))
     if model:
         shape = f"{model.layers} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size:,}"
         result.facts.append(("model", f"{config.model.path} ({model.family}, {shape}) in {config.model.dtype}"))
     result.facts.append(("layout", describe_layout(config.parallel, model, ranks)))
+    if cluster:
+        _inspect_cluster(result, cluster)
+    if config.rollout.replay is None and not inspection.problems:
+        _inspect_batch(result, ranks // config.parallel.ranks_per_replica)
     if read_data:
         _inspect_files(result)
     inspection.raise_problems()
-    if config.rollout.replay is None:
-        result.facts.insert(2, ("batch", _batch_arithmetic(config, ranks // config.parallel.ranks_per_replica)))
-    if model and card and config.run.device != "cpu":
-        stages = stage_memory(config, model, ranks)
-        result.facts.insert(2, ("rank memory", "\n".join(f"stage {i}: {stage}" for i, stage in enumerate(stages))))
-        if (most := max(stage.total_gib for stage in stages)) > CARD_GIB[card]:
-            inspection.cautions.append(
-                f"this layout will not fit: about {most:.0f} GiB on a rank, and an {card} has {CARD_GIB[card]:.0f}. "
-                "Use more ranks or more parallelism, train.recompute, or a lower train.max_tokens_per_microbatch"
-            )
     return result
+
+
+def _inspect_cluster(result: Preflight, cluster: Cluster) -> None:
+    inspection, config, model = result.inspection, result.config, result.inspection.architecture
+    result.facts.append(("cluster", str(cluster)))
+    inspection.report_findings(placement_conflicts(config, cluster))
+    if model and not inspection.problems:  # the estimates rest on a layout and a placement that are possible
+        saved = len(complete_checkpoints(Path(config.run.dir, "checkpoints")))
+        capacity = estimate_capacity(config, model, cluster, planned_servers(config, cluster), saved)
+        result.facts += capacity.facts
+        result.host_gib = capacity.host_gib
+        inspection.cautions += capacity.cautions
+        inspection.report_findings(capacity.refusals)
 
 
 def _inspect_files(result: Preflight) -> None:
@@ -69,6 +83,9 @@ def _inspect_files(result: Preflight) -> None:
             WeightFiles(Path(config.model.path), model)  # reads headers only
     if config.tracking.wandb_project and not importlib.util.find_spec("wandb"):
         inspection.report("tracking.wandb_project", "needs the wandb package; install the wandb extra")
+    if starts_servers(config) and inspection.sound("rollout.replay rollout.servers server.command"):
+        with inspection.checking("server.command"):
+            require_server_program(config.server.command)
     if config.rollout.replay is None and inspection.sound("rollout.replay"):
         from megatron_rl.tasks.task import inspect_task
 
@@ -86,12 +103,20 @@ def _inspect_files(result: Preflight) -> None:
             )
 
 
-def _batch_arithmetic(config: Config, replicas: int) -> str:
+def _inspect_batch(result: Preflight, replicas: int) -> None:
+    config = result.config
     rollout, updates = config.rollout, config.algorithm.minibatches
     trajectories = rollout.prompts_per_step * rollout.samples_per_prompt
-    return (
+    share = trajectories / updates / replicas
+    arithmetic = (
         f"{rollout.prompts_per_step} prompts × {rollout.samples_per_prompt} samples = {trajectories} trajectories "
         f"a step, for {config.run.steps} steps\n"
-        f"{updates} update{'s' * (updates > 1)} a step, each with about {trajectories / updates / replicas:.3g} "
+        f"{counted(updates, 'update')} a step, each with about {share:.3g} "
         f"trajectories on a replica, in microbatches of up to {config.train.max_tokens_per_microbatch:,} tokens"
     )
+    result.facts.append(("batch", arithmetic))
+    if share < 1:
+        result.inspection.cautions.append(
+            f"an update has {share:.2g} trajectories for each of the {replicas} replicas, so some will stand idle; "
+            "raise rollout.prompts_per_step, lower algorithm.minibatches, or use fewer ranks"
+        )

@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -59,6 +61,17 @@ def stop_watching_progress() -> None:
     faulthandler.unregister(signal.SIGTERM)
     faulthandler.disable()
     _stacks = None
+
+
+@contextmanager
+def ending_the_process() -> Iterator[None]:
+    """Wraps a rank's whole program."""
+    try:
+        yield
+    except BaseException as error:
+        fail(error)
+    sys.stdout.flush()
+    os._exit(0)  # all is saved, and tearing process groups down can hang
 
 
 def fail(error: BaseException) -> NoReturn:

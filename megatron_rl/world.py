@@ -25,6 +25,11 @@ def choose_device(name: str) -> torch.device:
     gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not gpus and name == "auto":
         return torch.device("cpu")
+    if gpus and not torch.cuda.is_available():
+        raise InputError(
+            f"run.device: this node has GPUs, but CUDA {torch.version.cuda} cannot start on them; "
+            "CUDA 13 needs NVIDIA's driver 580 or later, which nvidia-smi shows"
+        )
     if local_ranks > gpus:
         raise InputError(
             f"run.device: {local_ranks} ranks on this node need a GPU each, but it has {gpus}; "

@@ -52,6 +52,17 @@ def write_lines(file, rows):
     return file
 
 
+def write_script(file, text):
+    file.write_text(f"#!/usr/bin/env bash\n{text}\n")
+    file.chmod(0o755)
+    return file
+
+
+def python_with_nccl(folder, version):
+    """Stands for another environment's Python, and only answers the question about its CUDA libraries."""
+    return write_script(folder / "python", f"echo '{json.dumps({'nccl': version, 'runtime_folder': None})}'")
+
+
 def read_lines(file):
     return [json.loads(line) for line in Path(file).read_text().splitlines()]
 
@@ -110,10 +121,12 @@ def running_sglang(folder, log):
     config = Config.model_validate({"model": {"path": str(folder), "dtype": "float32"}})
     server = ServerProcess(ServerLaunch(config, folder, False, range(1), log), os.environ["SGLANG_ADMIN_API_KEY"])
 
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
     def ready():
         assert server.running, log.read_text()
         try:
-            return urllib.request.urlopen(f"{server.url}/ready", timeout=5).status == 200
+            return without_proxy.open(f"{server.url}/ready", timeout=5).status == 200
         except OSError:
             return False
 

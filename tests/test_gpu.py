@@ -10,7 +10,7 @@ import reference
 from gradients import REVEALING, drifted, gradient_errors, held_copies, samples
 from megatron_rl import Policy
 from megatron_rl.config.schema import CheckpointConfig
-from megatron_rl.doctor import examine
+from megatron_rl.doctor.machine import examine
 from megatron_rl.kernels.attention import Segments, check_attention, segment_attention
 from megatron_rl.policy import checkpoint_folder
 from megatron_rl.policy.startup import start_engine

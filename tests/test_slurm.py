@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
+import sys
 
 import psutil
 import pytest
 
-from support import alive, logged_steps, metrics, wait_until
+from support import alive, logged_steps, metrics, wait_until, write_script
 from test_faults import gated
 
 pytestmark = [
@@ -99,3 +101,34 @@ def test_the_regression_script_stores_and_compares_a_users_curves(sbatch, tmp_pa
     with pytest.raises(subprocess.CalledProcessError):
         sbatch(*arguments, "rollout.temperature=0.5", nodes=1)
     assert "differ: first at step 1" in (tmp_path / "job.out").read_text()
+
+
+def test_the_doctor_rehearses_with_a_server_on_the_other_node(sbatch, live_config, tmp_path):
+    sbatch("--wait", "launch/slurm/doctor.sbatch", live_config())
+    output = (tmp_path / "job.out").read_text()
+    assert "1 trainer node and 1 server node" in output and "n2: 2 cores" in output
+    assert "the logprob gap after it" in output and "ok: every step" in output
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["doctor"]
+
+
+def test_the_doctor_names_the_node_whose_server_fails(sbatch, live_config, tmp_path):
+    command = write_script(tmp_path / "server", "echo 'fatal error: Python.h: No such file'; exit 1")
+    with pytest.raises(subprocess.CalledProcessError):
+        sbatch("--wait", "launch/slurm/doctor.sbatch", live_config({"server": {"command": [command]}}))
+    output = (tmp_path / "job.out").read_text()
+    assert "servers FAILED on n2" in output and "python3.12-dev" in output
+
+
+def test_an_image_may_keep_sglang_in_a_second_environment(sbatch, live_config, tmp_path, monkeypatch):
+    """There is no pyxis here. This srun takes its flags, and hides SGLang from every Python but the second."""
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['sglang'] = None")
+    image = f'PYTHONPATH={tmp_path}:$PYTHONPATH exec {sys.executable} "$@"'
+    write_script(tmp_path / "python", image)
+    without_pyxis = 'for word; do [[ $word = --container-* ]] || words+=("$word"); done'
+    write_script(tmp_path / "srun", f'{without_pyxis}; exec {shutil.which("srun")} "${{words[@]}}"')
+    second = f'PYTHONPATH= exec {sys.executable} -m megatron_rl_patches.sglang_cpu "${{@:3}}"'
+    monkeypatch.setenv("SGLANG_PYTHON", str(write_script(tmp_path / "second-python", second)))
+    monkeypatch.setenv("CONTAINER_IMAGE", "image.sqsh")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    sbatch("--wait", "launch/slurm/train.sbatch", live_config(), "run.steps=1")
+    assert "servers run in" in (tmp_path / "job.out").read_text() and logged_steps(tmp_path / "run") == 1

@@ -78,6 +78,7 @@ def test_published_shapes_have_the_published_sizes():
         14.8,
         32.8,
         30.5,
+        235.1,
     ]
 
 

@@ -12,7 +12,7 @@ environment:
   timeout_seconds: 7200
   # With these retries, episodes wait out a restart of the evaluator.
   args: {url: "http://127.0.0.1:10907", retries: 30, coverage_weight: 0.5, profiling_rejection: true}
-rollout: {prompts_per_step: 16, samples_per_prompt: 16, max_new_tokens: 8192}
+rollout: {prompts_per_step: 16, samples_per_prompt: 16, max_new_tokens: 8192, colocate: false}
 algorithm:
   advantage: trloo
   gamma: 1.0

@@ -9,21 +9,7 @@ from megatron_rl.algorithms.loss_config import loss_problems
 from megatron_rl.config.architecture import Architecture
 from megatron_rl.config.layout import context_tokens, expert_tensor_size
 from megatron_rl.config.schema import Config, ParallelConfig, Section
-
-# The job sets these itself; the value says what to use in their place.
-OWN_SERVER_FLAGS = {
-    "--model-path": "model.path",
-    "--port": "rollout.servers",
-    "--host": "rollout.servers",
-    "--tp": "server.tensor",
-    "--tp-size": "server.tensor",
-    "--tensor-parallel-size": "server.tensor",
-    "--dp": "server.count",
-    "--dp-size": "server.count",
-    "--data-parallel-size": "server.count",
-    "--admin-api-key": "the environment variable SGLANG_ADMIN_API_KEY",
-    "--api-key": "the environment variable SGLANG_ADMIN_API_KEY",
-}
+from megatron_rl.config.server_flags import flag_problems
 
 
 class Finding(NamedTuple):
@@ -31,8 +17,8 @@ class Finding(NamedTuple):
     message: str
 
 
-def conflicts(config: Config, architecture: Architecture | None, ranks: int | None) -> Iterator[Finding]:
-    yield from layout_conflicts(config.parallel, architecture, ranks)
+def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
+    yield from layout_conflicts(config.parallel, architecture)
     yield from _algorithm_conflicts(config)
     yield from _trainer_conflicts(config)
     if config.rollout.replay is None:
@@ -71,17 +57,21 @@ def colocation_conflicts(config: Config) -> Iterator[Finding]:
         yield Finding("rollout.servers", f"{why} on servers that the job starts; remove one of the two")
 
 
-def layout_conflicts(parallel: ParallelConfig, model: Architecture | None, ranks: int | None) -> Iterator[Finding]:
+def rank_conflicts(parallel: ParallelConfig, ranks: int) -> Iterator[Finding]:
     tensor, pipeline, expert = parallel.tensor, parallel.pipeline, parallel.expert
     sizes = "parallel.tensor parallel.pipeline parallel.context"
-    if ranks and ranks % parallel.ranks_per_replica:
+    if ranks % parallel.ranks_per_replica:
         yield Finding(
             f"parallel {sizes}",
             f"tensor {tensor} × pipeline {pipeline} × context {parallel.context} = {parallel.ranks_per_replica} "
             f"does not divide the {ranks} ranks; change these or the number of ranks",
         )
-    elif ranks and (ranks // pipeline) % (expert * expert_tensor_size(parallel)):
+    elif (ranks // pipeline) % (expert * expert_tensor_size(parallel)):
         yield Finding(f"parallel.expert {sizes}", f"{expert} must divide the {ranks // pipeline} ranks of a stage")
+
+
+def layout_conflicts(parallel: ParallelConfig, model: Architecture | None) -> Iterator[Finding]:
+    tensor, pipeline, expert = parallel.tensor, parallel.pipeline, parallel.expert
     if parallel.virtual_pipeline > 1 and pipeline == 1:
         yield Finding("parallel.virtual_pipeline parallel.pipeline", "needs parallel.pipeline above 1")
     if parallel.sequence and tensor == 1:
@@ -210,9 +200,8 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
     for size in set(server.tensor if isinstance(server.tensor, list) else [server.tensor]):
         if model and (problem := _tensor_problem(size, model)):
             yield Finding("server.tensor", problem)
-    for flag in (str(argument).split("=")[0] for argument in server.args):
-        if flag in OWN_SERVER_FLAGS:
-            yield Finding("server.args", f"{flag} is set by the job; use {OWN_SERVER_FLAGS[flag]}")
+    for problem in flag_problems(server.args):
+        yield Finding("server.args", problem)
 
 
 def _is_server_url(url: str) -> bool:

@@ -1,7 +1,7 @@
 """From a YAML file to a checked Config, with every problem reported at once."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +45,12 @@ class Inspection:
         origin = self.document.origins.get(key)
         self.problems.append(f"{origin}: {key}: {message}" if origin else f"{key}: {message}")
 
+    def report_findings(self, findings: Iterable[Finding]) -> None:
+        """Leaves out those that may only follow from a refused key's fallback."""
+        for keys, message in findings:
+            if self.sound(keys):
+                self.report(keys.split()[0], message)
+
     @contextmanager
     def checking(self, key: str) -> Iterator[None]:
         """Reports an InputError under `key` and goes on."""
@@ -58,7 +64,7 @@ class Inspection:
             raise InputError(f"{count} problem{'s' * (count > 1)}:\n" + "\n".join(f"- {p}" for p in self.problems))
 
 
-def inspect_config(path: Path, overrides: Sequence[str], ranks: int | None, hub_optional: bool = False) -> Inspection:
+def inspect_config(path: Path, overrides: Sequence[str], hub_optional: bool = False) -> Inspection:
     document = read_document(path, overrides)
     values = copy.deepcopy(document.values)
     if isinstance(values.setdefault("model", {}), dict):
@@ -83,9 +89,7 @@ def inspect_config(path: Path, overrides: Sequence[str], ranks: int | None, hub_
                 inspection.architecture, inspection.has_model_files = parse_architecture(PUBLISHED_CONFIGS[name]), False
                 inspection.cautions.append(f"the hub did not give {name}: its known shape was checked, but no prompt")
     inspection.cautions += cautions(inspection.config)
-    for keys, message in conflicts(inspection.config, inspection.architecture, ranks):
-        if inspection.sound(keys):
-            inspection.report(keys.split()[0], message)
+    inspection.report_findings(conflicts(inspection.config, inspection.architecture))
     return inspection
 
 

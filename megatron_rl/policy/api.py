@@ -15,7 +15,7 @@ from megatron_rl.algorithms.batch import TrainTurn, normalise
 from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.config.architecture import download_model, read_architecture
-from megatron_rl.config.checks import layout_conflicts
+from megatron_rl.config.checks import layout_conflicts, rank_conflicts
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import AdamConfig, Aggregation, ModelConfig, ParallelConfig, RunConfig, TrainConfig
 from megatron_rl.cuda_settings import order_kernel_launches
@@ -68,7 +68,7 @@ class Policy:
         folder = download_model(model.path)
         order_kernel_launches(layout)
         world = _join_once(parse_section(RunConfig, "", {"device": device}).device)
-        if findings := list(layout_conflicts(layout, read_architecture(folder), world.size)):
+        if findings := [*rank_conflicts(layout, world.size), *layout_conflicts(layout, read_architecture(folder))]:
             raise InputError("\n".join(f"{keys.split()[0]}: {message}" for keys, message in findings))
         if Policy._open:
             raise InputError("Megatron allows one Policy at a time in a process; close() the other first")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from megatron_rl.config.checks import colocation_conflicts
+from megatron_rl.config.cluster import COLOCATION_ACROSS_NODES
 from megatron_rl.config.layout import place_servers
 from megatron_rl.config.schema import Config
 from megatron_rl.cuda_settings import allocate_shareably
@@ -48,11 +49,14 @@ class LiveRollouts(Source):
                 self.starting.append(self.worker.call("start_sampling", task, prompts_taken))
             self.worker.call("watch_event_loop", config.run.timeout_seconds + 60)
         if self.colocated:  # servers size their cache from the memory that is free, so they go first
-            self.world.on_leader(lambda: [call.result() for call in self.starting])
+            self.wait_until_started()
             self._release_servers()
 
-    def connect(self, engine: "Engine") -> None:
+    def wait_until_started(self) -> None:
         self.world.on_leader(lambda: [call.result() for call in self.starting])
+
+    def connect(self, engine: "Engine") -> None:
+        self.wait_until_started()
         self.engine, self.sender = engine, WeightSender(engine, self.config, self.worker, self.colocated)
 
     def collect(self, step: int) -> Batch | None:
@@ -134,7 +138,7 @@ def _plan_servers(world: World, config: Config, folder: Path) -> tuple[bool, lis
     on_gpu, local_ranks = world.device.type == "cuda", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     colocated, placement = place_servers(config, torch.cuda.device_count() if on_gpu else 0, local_ranks)
     if colocated and world.size > local_ranks:
-        raise InputError("rollout.colocate: works on one node; across nodes, start servers and set rollout.servers")
+        raise InputError(f"rollout.colocate: {COLOCATION_ACROSS_NODES}")
     if colocated and (findings := list(colocation_conflicts(config))):
         raise InputError("\n".join(f"{keys}: {message}" for keys, message in findings))
     logs = Path(config.run.dir, "logs")

@@ -12,21 +12,16 @@ from typing import Literal
 
 from megatron_rl import network
 from megatron_rl.config.architecture import download_model
-from megatron_rl.config.layout import place_servers
+from megatron_rl.config.cluster import place_on_server_node
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import InputError, RunError
 from megatron_rl.rollout.server_environment import ADMIN_KEY_VARIABLE
 from megatron_rl.rollout.server_log import explain_log
 from megatron_rl.rollout.server_process import ServerLaunch, ServerProcess
+from megatron_rl.rollout.server_python import require_server_program
 from megatron_rl.world import in_thread
 
 log = logging.getLogger("megatron_rl")
-
-
-def node_placement(config: Config, gpus: int) -> list[range]:
-    """Every GPU of the node goes to servers."""
-    apart = config.model_copy(update={"rollout": config.rollout.model_copy(update={"colocate": False})})
-    return place_servers(apart, 0 if config.run.device == "cpu" else gpus, 0)[1]
 
 
 def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: str) -> None:
@@ -35,12 +30,13 @@ def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: s
         raise InputError(f"set {ADMIN_KEY_VARIABLE} to a random secret, the same here and for the training job")
     if host not in ("localhost", address := network.resolve(host)) and network.is_loopback(address):
         log.warning(f"--host {host} is {address} on this node, which no other node can reach; give the node's address")
+    require_server_program(config.server.command)
     folder, logs = download_model(config.model.path), Path(config.run.dir, "logs")
     logs.mkdir(parents=True, exist_ok=True)
     on_gpu = gpus > 0 and config.run.device != "cpu"
     launches = [
         ServerLaunch(config, folder, on_gpu, devices, logs / f"server-{name}-{i}.log", host=host, port=first_port + i)
-        for i, devices in enumerate(node_placement(config, gpus))
+        for i, devices in enumerate(place_on_server_node(config, gpus))
     ]
     log.info(f"starting servers at {host} from port {first_port}: {len(launches)}; logs are in {logs}")
     keepers = [in_thread(functools.partial(_keep_running, launch, admin_key)) for launch in launches]

@@ -1,11 +1,14 @@
-"""Asks the Python that runs the servers about its CUDA libraries, and compares its NCCL with the trainer's."""
+"""The Python that runs the servers: whether it is there, and whether its CUDA libraries suit the trainer's."""
 
 import functools
+import importlib.util
 import json
 import logging
 import re
 import shutil
+import socket
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +25,19 @@ ANSWER_SECONDS = 300  # importing torch from a cold network file system is slow
 class ServerPython:
     nccl: str | None  # None when it could not be asked
     runtime_folder: str | None
+
+
+def require_server_program(command: Sequence[str] | None) -> None:
+    if command and not shutil.which(command[0]):
+        raise InputError(
+            f"there is no program {command[0]!r} on {socket.gethostname()}. Give server.command as a list of words "
+            "whose first is on PATH or a full path, or remove it to run SGLang in the trainer's own environment"
+        )
+    if not command and not importlib.util.find_spec("sglang"):
+        raise InputError(
+            f"{sys.executable} on {socket.gethostname()} has no SGLang. Install it as docs/install.md describes, "
+            "or set server.command to [PYTHON, -m, sglang.launch_server] with a Python that has it"
+        )
 
 
 @functools.cache
