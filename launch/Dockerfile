@@ -1,16 +1,24 @@
-# Not yet built or run. NVIDIA's PyTorch image brings Transformer Engine and apex:
-#   docker build -f launch/Dockerfile --build-arg NGC_TAG=YY.MM -t megatron-rl .
-# Choose a tag with Python 3.12 and torch 2.11 or later.
-ARG NGC_TAG
-FROM nvcr.io/nvidia/pytorch:${NGC_TAG}-py3
+# Not yet built or run. It needs NVIDIA's driver 580 or later on the host:
+#   docker build -f launch/Dockerfile -t megatron-rl .
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
-# SGLang pins its own torch, which would displace the one that Transformer Engine was built for.
-# So it gets an environment of its own; point the job at it with
-#   'server.command=[/opt/sglang/bin/python, -m, sglang.launch_server]'
-RUN python -m venv /opt/sglang && PIP_CONSTRAINT= /opt/sglang/bin/pip install --no-cache-dir sglang==1.0.1
+# Triton compiles against Python's headers at run time. The verbs packages let NCCL use InfiniBand.
+RUN apt-get update && apt-get install -y --no-install-recommends \
+      python3.12-venv python3.12-dev g++ libnuma1 libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml README.md /opt/megatron-rl/
-COPY requirements /opt/megatron-rl/requirements
-COPY megatron_rl /opt/megatron-rl/megatron_rl
-COPY patches /opt/megatron-rl/patches
-RUN pip install --no-cache-dir /opt/megatron-rl
+# Trainer and servers share one environment, so that both have the same NCCL.
+ENV VIRTUAL_ENV=/opt/sglang PATH=/opt/sglang/bin:$PATH UV_NO_CACHE=1
+# The base image's CUDA libraries must not come before those that torch brings.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+WORKDIR /opt/megatron-rl
+COPY requirements requirements
+COPY launch/install-transformer-engine launch/
+RUN python3.12 -m venv /opt/sglang && pip install --no-cache-dir uv==0.13.15 \
+    && grep -v '^transformer-engine' requirements/cuda.txt | uv pip install -r - \
+    && launch/install-transformer-engine /opt/sglang
+
+COPY pyproject.toml README.md ./
+COPY megatron_rl megatron_rl
+COPY patches patches
+RUN uv pip install --no-deps .

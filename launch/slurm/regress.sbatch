@@ -4,6 +4,7 @@
 #SBATCH --job-name=megatron-rl-regress
 #SBATCH --nodes=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 set -euo pipefail
 [ -f launch/slurm/common.sh ] || { echo "submit this from the root of the megatron-rl checkout" >&2; exit 2; }
 source launch/slurm/common.sh

@@ -1,0 +1,82 @@
+# The steps that train.sbatch and doctor.sbatch share. Both take: CONFIG.yaml [section.key=value ...]
+source launch/slurm/common.sh
+[ $# -gt 0 ] || fail "name a config: sbatch [...] launch/slurm/SCRIPT.sbatch CONFIG.yaml"
+job=("$@") children=() attach=()
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+# Below the ephemeral range, and different for neighbouring jobs.
+port=$((20000 + (SLURM_JOB_ID * 131 + ${SLURM_RESTART_COUNT:-0} * 17) % 10000))
+trap 'kill "${children[@]}" 2>/dev/null || true; wait' EXIT
+
+running() { for child in "$@"; do if kill -0 "$child" 2>/dev/null; then return 0; fi; done; return 1; }
+address_of() { scontrol show node "$1" | grep -oP 'NodeAddr=\K\S+'; }
+
+# On a node, its own name may mean 127.0.1.1. So a server's address is looked up here, on another node.
+resolved_address_of() {
+  local name found
+  name=$(address_of "$1")
+  found=$(getent ahostsv4 "$name" | awk 'NR == 1 {print $1}') || true
+  echo "${found:-$name}"
+}
+
+# Sets run_dir, SERVER_NODES, trainers and ranks.
+plan_nodes() {
+  local settings replay servers command
+  settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,rollout.replay,rollout.servers,server.command "${job[@]}")
+  { IFS= read -r run_dir; read -r replay; read -r servers; read -r command; } <<<"$settings"
+  if [ "$replay$servers" = "null[]" ]; then
+    SERVER_NODES=${SERVER_NODES:-$((${#nodes[@]} / 2))}
+    if [ -n "${CONTAINER_IMAGE:-}" ] && [ "$command" = null ]; then find_sglang_in_image; fi
+  fi
+  SERVER_NODES=${SERVER_NODES:-0}
+  trainers=$((${#nodes[@]} - SERVER_NODES))
+  [ "$trainers" -ge 1 ] || fail "SERVER_NODES=$SERVER_NODES leaves none of the ${#nodes[@]} nodes to train on"
+  ranks=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+}
+
+# An image whose own Python has no SGLang may keep it in a second environment.
+find_sglang_in_image() {
+  local other=${SGLANG_PYTHON:-/opt/sglang/bin/python}
+  local lacks_it='import importlib.util, sys; sys.exit(importlib.util.find_spec("sglang") is not None)'
+  if on_node "${nodes[0]}" sh -c 'if python -c "$0" && [ -x "$1" ]; then echo yes; fi' "$lacks_it" "$other" | grep -q yes; then
+    echo "the image's python has no SGLang, so servers run in $other"
+    job+=("server.command=[\"$other\", -m, sglang.launch_server]")
+  fi
+}
+
+check_job() {
+  local cluster=(--nodes "${#nodes[@]}" --server-nodes "$SERVER_NODES" --ranks $((trainers * ranks))) cards host_mib
+  mapfile -t cards < <(nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits 2>/dev/null | grep -x '[0-9]\+')
+  cluster+=(--gpus-per-node "${SLURM_GPUS_ON_NODE:-${#cards[@]}}")
+  if [ "${#cards[@]}" -gt 0 ]; then cluster+=(--card "$((cards[0] / 1024)).$((cards[0] % 1024 * 10 / 1024))"); fi
+  host_mib=${SLURM_MEM_PER_NODE:-0}
+  if [ "$host_mib" -lt 1024 ]; then host_mib=$(awk '/^MemTotal/ {print int($2 / 1024)}' /proc/meminfo); fi
+  on_node "${nodes[0]}" "${tool[@]}" check "${job[@]}" "${cluster[@]}" --node-memory-gib $((host_mib / 1024))
+}
+
+# start_servers LOG_FOLDER [FLAG ...] runs `serve` on the last nodes, and sets `attach` to the override that names them.
+start_servers() {
+  [ "$SERVER_NODES" -gt 0 ] || return 0
+  local logs=$1 count urls= index node first address server
+  export SGLANG_ADMIN_API_KEY=${SGLANG_ADMIN_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
+  count=$(on_node "${nodes[-1]}" "${tool[@]}" serve "${job[@]}" --count)
+  for ((index = trainers; index < ${#nodes[@]}; index++)); do
+    node=${nodes[index]} first=$((port + 1 + (index - trainers) * count % 2000))
+    address=$(resolved_address_of "$node")
+    "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$node" --output="${logs//%/%%}/serve-$node.log" \
+      "${environment[@]}" "${tool[@]}" serve "${job[@]}" --host "$address" --port "$first" --name "$node" "${@:2}" &
+    children+=($!)
+    for ((server = 0; server < count; server++)); do urls+="\"http://$address:$((first + server))\","; done
+  done
+  attach=("rollout.servers=[${urls%,}]")
+}
+
+# start_ranks LOG_FOLDER PROGRAM ... runs torchrun on the first nodes, and sets `trainer` to its process id.
+start_ranks() {
+  "${step[@]}" --nodes="$trainers" --ntasks="$trainers" --nodelist="$(IFS=,; echo "${nodes[*]:0:trainers}")" \
+    --kill-on-bad-exit=1 "${environment[@]}" \
+    bash -c 'exec torchrun --node-rank "$SLURM_PROCID" "$@" >>"$0/trainer-$SLURMD_NODENAME.log" 2>&1' "$1" \
+    --nnodes "$trainers" --nproc-per-node "$ranks" \
+    --master-addr "$(address_of "${nodes[0]}")" --master-port "$port" "${@:2}" "${job[@]}" "${attach[@]}" &
+  trainer=$!
+  children+=("$trainer")
+}
