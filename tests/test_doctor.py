@@ -152,7 +152,7 @@ def sync_that_sends_a_wrong_name():
     def buckets(self, *arguments, **keywords):
         for bucket in self.weights.gather(*arguments, **keywords):
             yield Bucket(
-                {name.replace("1.mlp.down_proj", "1.down"): s for name, s in bucket.shapes.items()}, bucket.flat
+                {name.replace("0.mlp.down_proj", "0.down"): s for name, s in bucket.shapes.items()}, bucket.flat
             )
 
     return [mock.patch("megatron_rl.policy.engine.Engine.buckets", buckets)]

@@ -78,7 +78,7 @@ def test_the_quickstart_trains_on_cuda_against_a_real_server(tmp_path):
     config.write_text(f"extends: {ROOT}/configs/quickstart.yaml\nrun: {{dir: {tmp_path}/run, steps: 2}}")
     serve = [sys.executable, "-m", "megatron_rl.cli", "serve", config, "--port", str(port)]
     attached = ["run.device=cuda", "sync.method=folder", f"rollout.servers=[http://127.0.0.1:{port}]"]
-    brief = ["data.eval=null", "eval={}", "checkpoint.every=null"]
+    brief = ["eval.max_prompts=4", "checkpoint.every=null"]
     with subprocess.Popen(serve) as server:
         try:
             with Launch(config, *attached, *brief, through=cuda_wrapper()) as job:

@@ -117,10 +117,12 @@ def test_a_real_server_starts_behind_a_proxy_and_is_healthy_after_a_stall(model,
 
     def stall():
         started = set(psutil.Process().children(recursive=True)) - earlier
-        (scheduler,) = (process for process in started if "scheduler" in " ".join(process.cmdline()))
-        scheduler.suspend()
+        workers = [process for process in started if not process.children()]  # all but the HTTP front end
+        for worker in workers:
+            worker.suspend()
         assert status(f"{url}/health_generate") == 503
-        scheduler.resume()
+        for worker in workers:
+            worker.resume()
         assert status(f"{url}/ready") == 503
 
     async def attach():

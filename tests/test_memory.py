@@ -25,13 +25,15 @@ TRACES = [  # recipe, ranks, rank, prompt tokens, response tokens, groups and ov
     "dr-kernel-14b 16 0 8192 8192 1",
     "dr-kernel-14b 16 0 2048 896 2",
 ]
+# The limit on gathered keys closes these microbatches at 37% of the token budget, which check cannot foresee.
+PARTLY_FILLED = ["dr-kernel-8b 16 0 10240 128 2"]
 
 
 def test_every_recipe_is_traced():
     assert {line.split()[0] for line in TRACES} == {file.stem for file in (ROOT / "configs/recipes").iterdir()}
 
 
-@pytest.mark.parametrize("line", TRACES)
+@pytest.mark.parametrize("line", TRACES + PARTLY_FILLED)
 def test_the_estimate_holds(line):
     recipe, *arguments = line.split()
     command = [sys.executable, "tests/null_cuda/trace.py", f"configs/recipes/{recipe}.yaml", *arguments]
@@ -39,5 +41,5 @@ def test_the_estimate_holds(line):
     peak, estimate = map(float, re.search(r"peak ([\d.]+) \(estimate ([\d.]+)\)", output).groups())
     of_check = float(re.search(r"fullest microbatch: ([\d.]+)", output)[1])
     assert 0.95 * peak <= estimate <= 1.1 * peak
-    assert 0.95 * peak <= of_check <= 1.1 * peak  # these lengths fill the microbatches
+    assert of_check >= 0.95 * peak and (of_check <= 1.1 * peak or line in PARTLY_FILLED)
     assert re.search(r"all else \d\.\d\d", output)

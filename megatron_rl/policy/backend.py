@@ -27,7 +27,7 @@ def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
     has_te, has_apex = cuda and TRANSFORMER_ENGINE.works, cuda and APEX.works
     use_te = has_te and model.layers != "local"
     if not use_te and (model.layers == "transformer_engine" or model.fp8):
-        advice = (cuda and TRANSFORMER_ENGINE.fault) or "install the transformer-engine extra, or use launch/Dockerfile"
+        advice = (cuda and TRANSFORMER_ENGINE.fault) or "install it as docs/install.md describes"
         raise InputError(f"model.layers: transformer_engine and model.fp8 need Transformer Engine on CUDA; {advice}")
     for extension in EXTENSIONS if cuda else ():
         if extension.fault:

@@ -35,6 +35,7 @@ def install(count: int = 8, gib: float = H100_GIB, largest_copy: int = 2**62) ->
     cards.count, cards.capacity, cards.largest_copy = count, int(gib * 2**30), largest_copy
     (CACHE / "messages").mkdir(exist_ok=True)
     os.environ.update(TRITON_LIBCUDA_PATH=str(folder), NULL_CUDA_MESSAGES=str(CACHE / "messages"))
+    os.environ["TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC"] = "0"  # or torch would ask NVML, which has no stand-in
     with contextlib.suppress(ValueError):  # every allocation is an open file
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
