@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING
 
 from megatron_rl.config.capacity import estimate_capacity
 from megatron_rl.config.checks import rank_conflicts
-from megatron_rl.config.cluster import Allocation, Cluster, placement_conflicts, planned_servers, starts_servers
+from megatron_rl.config.cluster import (
+    Allocation,
+    Cluster,
+    placement_cautions,
+    placement_conflicts,
+    planned_servers,
+    starts_servers,
+)
 from megatron_rl.config.layout import describe_layout, fewest_ranks
 from megatron_rl.config.load import Inspection, inspect_config
 from megatron_rl.config.schema import Config
@@ -67,6 +74,7 @@ def _inspect_cluster(result: Preflight, cluster: Cluster) -> None:
     inspection, config, model = result.inspection, result.config, result.inspection.architecture
     result.facts.append(("cluster", str(cluster)))
     inspection.report_findings(placement_conflicts(config, cluster))
+    inspection.cautions += placement_cautions(config, cluster)
     if model and not inspection.problems:  # the estimates rest on a layout and a placement that are possible
         saved = len(complete_checkpoints(Path(config.run.dir, "checkpoints")))
         capacity = estimate_capacity(config, model, cluster, planned_servers(config, cluster), saved)
@@ -81,6 +89,8 @@ def _inspect_files(result: Preflight) -> None:
     if model and any(Path(config.model.path).glob("*.safetensors")):
         with inspection.checking("model.path"):
             WeightFiles(Path(config.model.path), model)  # reads headers only
+    elif model and Path(config.model.path).is_dir():
+        inspection.cautions.append(f"model.path: {config.model.path} has no safetensors files, which training needs")
     if config.tracking.wandb_project and not importlib.util.find_spec("wandb"):
         inspection.report("tracking.wandb_project", "needs the wandb package; install the wandb extra")
     if starts_servers(config) and inspection.sound("rollout.replay rollout.servers server.command"):

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import sys
+import venv
 from types import SimpleNamespace
 
 import pytest
@@ -66,11 +67,16 @@ def test_what_can_run_passes_without_a_warning(line, check):
         ("qwen3-8b --nodes 2 --server-nodes 0", ["one node only"]),
         ("qwen3-8b --ranks 64 rollout.colocate=true", ["64 ranks on 8 nodes", "rollout.colocate"]),
         ("qwen3-8b --nodes 2 rollout.colocate=true", ["rollout.colocate: is true"]),
-        ("qwen3-8b --nodes 1 rollout.colocate=false", ["has 0 for servers"]),
+        (
+            "qwen3-8b --nodes 1 rollout.colocate=false",
+            ["rollout.colocate: the trainer leaves no GPU", "add server nodes"],
+        ),
         ("qwen3-8b --nodes 1 rollout.max_staleness=1", ["max_staleness", "leave some GPUs"]),
         ("qwen3-8b --nodes 1 --ranks 16", ["16 ranks need a GPU each"]),
         ("qwen3-8b --nodes 2 --server-nodes 2", ["leaves none"]),
-        ("qwen3-8b --nodes 2 --server-nodes 1 rollout.servers=[http://127.0.0.1:1]", ["stand idle"]),
+        ("qwen3-8b run.device=cuda model.dtype=float32", ["no float32"]),
+        ("qwen3-8b 'server.args=[--pp-size 2]'", ["two items"]),
+        (f"qwen3-30b-a3b --nodes 16 {BIG} server.args=[--kv-cache-dtype,fp8_e4m3]", ["for its weights alone"]),
         ("qwen3-8b --nodes 1 --gpus-per-node 6", ["does not divide the 6 ranks"]),
         ("qwen3-0.6b --gpus-per-node 0 run.device=cuda", ["no GPU"]),
         ("qwen3-32b --ranks 16 server.tensor=16", ["cannot span nodes", "from 16"]),
@@ -99,7 +105,9 @@ def test_what_cannot_run_is_refused_with_its_mend(line, words, check):
     ("line", "words"),
     [
         ("qwen3-32b --ranks 16 server.tensor=1", ["KV cache probably will not fit", "Raise server.tensor"]),
-        ("qwen3-8b --nodes 1 rollout.prompts_per_step=2 rollout.samples_per_prompt=2 --nodes 4", ["0.5 trajectories"]),
+        ("qwen3-8b --nodes 4 rollout.prompts_per_step=2 rollout.samples_per_prompt=2", ["0.5 trajectories"]),
+        ("qwen3-8b --nodes 2 --server-nodes 1 rollout.servers=[http://127.0.0.1:1]", ["stand idle"]),
+        ("qwen3-8b --nodes 1 run.dir=README.md/run", ["not a folder"]),
         ("qwen3-8b --nodes 1 --node-memory-gib 256", ["host memory probably will not fit"]),
         ("qwen3-32b --nodes 4 checkpoint.keep=9", ["2048 GiB free", "checkpoint.keep"]),
         ("qwen3-32b --nodes 4 train.recompute=none train.max_tokens_per_microbatch=32768", ["layout will not fit"]),
@@ -131,6 +139,12 @@ def test_a_python_without_sglang_is_refused_unless_servers_are_attached(check, m
     status, output = check("qwen3-8b")
     assert status == 2 and "has no SGLang" in output
     assert check("qwen3-8b rollout.servers=[http://127.0.0.1:30000]")[0] == 0
+
+
+def test_another_python_without_sglang_is_refused(check, tmp_path):
+    venv.create(tmp_path)
+    status, output = check(f"qwen3-8b server.command=[{tmp_path}/bin/python,-m,sglang.launch_server]")
+    assert status == 2 and f"{tmp_path}/bin/python on" in output and "has no SGLang" in output
 
 
 def test_the_last_value_of_a_flag_counts_as_in_sglang():

@@ -18,6 +18,7 @@ def in_ranks(*arguments):
     return main(list(map(str, arguments)))
 
 
+@pytest.mark.slow
 def test_the_documented_script_trains(model, tmp_path):
     (tmp_path / "script.py").write_text(
         re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
@@ -47,6 +48,7 @@ def test_benchmarks_check_their_results_and_write_json(ranks, tmp_path):
     assert "Megatron cross-entropy with entropy" in tables[0]["rows"]
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_rank_ends_the_job_with_its_cause_last(replay_config, tmp_path):
     (tmp_path / "loss.py").write_text("def loss(logprobs):\n    raise ZeroDivisionError('only the last stage')\n")
     with Launch(

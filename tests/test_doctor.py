@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def rehearse(config, *overrides, on_last_node=None):
         try:
             for patch in patches:
                 patch.start()
-            rehearsal.rehearse(world(), config, overrides)
+            rehearsal.rehearse(world(), rehearsal.check_on_this_node(config, overrides))
         except (InputError, RunError) as error:
             lines.append(str(error))
         finally:
@@ -94,7 +95,7 @@ def test_a_server_that_is_in_use_keeps_its_weights(live_config, sglang, ranks, t
     before = version()
     config = live_config({"rollout": {"servers": [sglang]}, "parallel": {"pipeline": 2}})
     output = ranks(2).run(rehearse, config)[0]
-    assert "are left as they are" in output and "sync: skipped" in output and "loaded again" in output, output
+    assert "are left as they are" in output and "sync was not rehearsed" in output and "loaded again" in output, output
     assert version() == before
     assert [path.name for path in (tmp_path / "run").rglob("*")] == ["doctor", "logs"]
 
@@ -110,6 +111,12 @@ def test_a_server_that_cannot_start_is_explained(line, mend, live_config, ranks,
     command = [write_script(tmp_path / "server", f"echo '{line}'; exit 1")]
     (output,) = ranks(1).run(rehearse, live_config({"server": {"command": command}}))
     assert "servers FAILED on n0" in output and mend in output, output
+
+
+def test_a_model_without_weights(live_config, model, ranks, tmp_path):
+    shutil.copytree(model(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (output,) = ranks(1).run(rehearse, live_config({"model": {"path": tmp_path / "model"}}))
+    assert "weights FAILED on n0" in output and "has no model.safetensors" in output, output
 
 
 def test_a_missing_server_and_a_missing_command(live_config, ranks):

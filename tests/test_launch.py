@@ -187,8 +187,11 @@ def test_the_local_layers_work_beside_a_half_installed_transformer_engine(device
     ],
 )
 def test_a_known_end_of_a_server_comes_with_its_mend(line, mend, tmp_path):
-    (log := tmp_path / "server.log").write_text(f"{line}\n" + "a launcher's traceback\n" * 100)
-    assert mend in explain_log(log).splitlines()[-1]
+    (log := tmp_path / "server.log").write_text(
+        f"{line}\n" + "a launcher's traceback\n" * 100 + " - leaked type\n" * 300
+    )
+    *_, last_line, cause, advice = explain_log(log).splitlines()
+    assert (last_line, cause) == ("a launcher's traceback", f"The cause: {line}") and mend in advice
 
 
 def test_an_old_driver_is_named(monkeypatch):

@@ -179,6 +179,7 @@ def real_checkpoint(prompt, response):
     return logprobs
 
 
+@pytest.mark.slow
 def test_a_real_checkpoint(ranks):
     capital_of_france, is_paris = [504, 3575, 282, 4649], [314, 7042, 28]
     assert ranks(2).run(real_checkpoint, capital_of_france, is_paris)[0][1] > -3

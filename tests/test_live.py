@@ -37,6 +37,7 @@ def test_a_sync_from_tp2_pp2_gives_the_server_the_trainers_logprobs(attached, mo
     assert not any(b"key-for-the-tests" in file.read_bytes() for file in run.rglob("*") if file.is_file())
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_run_through_a_resume_and_a_replay(attached, ranks, tmp_path):
     config = attached({"run": {"steps": 4}, "checkpoint": {"every": 3}})
 
@@ -75,7 +76,8 @@ def test_a_name_that_the_server_ignores_is_diagnosed(staleness, attached, ranks)
     assert "hold different models" in ranks(1).run(train_with_a_tensor_left_out, config)[0]
 
 
-@pytest.mark.parametrize("keep_cache", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("keep_cache", [False, True])
 def test_staleness_is_bounded_also_after_a_resume_and_lag_is_no_broken_sync(keep_cache, attached, ranks, tmp_path):
     rollout = {"max_staleness": 2, "keep_cache": keep_cache, "max_new_tokens": 24}
     config = attached({"rollout": rollout, "algorithm": {"old_logprobs": "rollout"}, "checkpoint": {"every": 4}})
@@ -95,6 +97,7 @@ def test_the_last_step_is_saved_when_sampling_fails(attached, ranks, tmp_path):
     assert [failure["step"] for failure in read_lines(tmp_path / "run/failures.jsonl")] == [2] * 12
 
 
+@pytest.mark.slow
 def test_top_p_leaves_the_reported_logprobs_untruncated(attached, ranks, tmp_path):
     ranks(1).run(
         train_here, attached({"run": {"steps": 1}, "rollout": {"top_p": 0.5, "top_k": 20, "temperature": 0.5}})

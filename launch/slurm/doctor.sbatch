@@ -15,6 +15,7 @@ check_job
 logs=$run_dir/doctor/logs
 mkdir -p "$logs"
 rm -f "$logs"/{trainer,serve}-*.log
+echo "rehearsing; each node's output is in $logs"
 start_servers "$logs" --rehearsal
 start_ranks "$logs" -m megatron_rl.cli doctor
 
@@ -31,4 +32,7 @@ code=0
 wait "$trainer" || code=$?
 cat "$logs/trainer-${nodes[0]}.log"
 if [ "$code" != 0 ]; then grep -h FAILED "$logs"/trainer-*.log | sort -u || true; fi
+if [ "$SERVER_NODES" -gt 0 ] && grep -q 'sync was not rehearsed' "$logs/trainer-${nodes[0]}.log"; then
+  fail "sync FAILED: the server nodes see run.dir at another path; give it as a full path that all nodes share"
+fi
 exit "$code"

@@ -23,6 +23,7 @@ plan_nodes() {
   local settings replay servers command
   settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,rollout.replay,rollout.servers,server.command "${job[@]}")
   { IFS= read -r run_dir; read -r replay; read -r servers; read -r command; } <<<"$settings"
+  if [ "${SERVER_NODES:-0}" -gt 0 ]; then job+=("rollout.servers=[]") servers="[]"; fi  # ours take their place
   if [ "$replay$servers" = "null[]" ]; then
     SERVER_NODES=${SERVER_NODES:-$((${#nodes[@]} / 2))}
     if [ -n "${CONTAINER_IMAGE:-}" ] && [ "$command" = null ]; then find_sglang_in_image; fi

@@ -1,5 +1,6 @@
 """Estimates what a job needs of its cluster: GPU memory for ranks and servers, host memory and disk."""
 
+import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,6 @@ OWN_CARD_FRACTION = 0.85  # about what SGLang takes for weights and cache when a
 FEW_SEQUENCES = 8  # a cache that holds fewer at full length makes a server generate them nearly one by one
 PROCESS_GIB = 4  # an allowance for the Python, torch and CUDA libraries of a rank or a server
 SAVED_OPTIMIZER_BYTES = 12  # for each parameter: a float32 master weight and two moments
-SHRINKING_FLAGS = ("--quantization", "--cpu-offload-gb", "--kv-cache-dtype")
 
 
 @dataclass
@@ -64,8 +64,13 @@ def _servers_of_one_size(
     count = counted(servers.tensor_sizes.count(tensor), "colocated server" if servers.colocated else "server")
     sizes = f"weights {weights / GIB:.1f} GiB and KV cache {cache / GIB:.1f} GiB a GPU, for {cached_tokens:,} tokens"
     capacity.facts.append(("servers", f"{count} of {counted(tensor, 'GPU')}: {sizes}"))
-    if any(flag_value(config.server.args, flag) for flag in SHRINKING_FLAGS):
-        return  # these figures are then too high by an unknown amount
+    if flag_value(config.server.args, "--cpu-offload-gb"):
+        return  # the figures above then say little
+    if flag_value(config.server.args, "--quantization"):
+        weights /= 4  # at best
+        cached_tokens = int(max(room - weights, 0) / token_bytes)
+    if (flag_value(config.server.args, "--kv-cache-dtype") or "").startswith("fp8"):
+        cached_tokens *= 2
     mend = "Raise server.tensor, use larger cards, or raise --mem-fraction-static in server.args"
     # A fraction that we only guess at is no ground for a refusal.
     known = servers.colocated or flag_value(config.server.args, "--mem-fraction-static")
@@ -111,8 +116,11 @@ def _disk(capacity: Capacity, config: Config, model: Architecture, checkpoints_o
     total = at_once * checkpoint + (1 + copies) * export
     capacity.facts.append(("disk", f"{checkpoint:.1f} GiB for a checkpoint, and up to {total:.1f} GiB in run.dir"))
     folder = Path(config.run.dir).absolute()
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / GIB
-    if total - checkpoints_on_disk * checkpoint > free:
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    free = shutil.disk_usage(existing).free / GIB
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        capacity.cautions.append(f"run.dir: {existing} is not a folder that can be written here; choose another")
+    elif total - checkpoints_on_disk * checkpoint > free:
         capacity.cautions.append(
             f"run.dir needs up to {total:.0f} GiB, and its file system has {free:.0f} GiB free; "
             "choose another run.dir, or lower checkpoint.keep"

@@ -41,8 +41,6 @@ def cautions(config: Config) -> Iterator[str]:
             "rollout.max_staleness allows stale samples that nothing corrects for; "
             "set algorithm.correction.max_weight or algorithm.old_logprobs: rollout"
         )
-    if rollout.max_staleness and rollout.colocate is None and not rollout.servers and config.run.device != "cpu":
-        yield "rollout.max_staleness needs servers on GPUs of their own; a job whose ranks take every GPU is refused"
     if rollout.top_p < 1 or rollout.top_k:
         yield "rollout.top_p and rollout.top_k bias the gradient: logprobs describe the untruncated distribution"
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from megatron_rl.config.checks import Finding, colocation_conflicts
 from megatron_rl.config.layout import fewest_ranks, place_servers
 from megatron_rl.config.schema import Config
+from megatron_rl.config.server_flags import flag_value
 from megatron_rl.errors import InputError, counted
 
 CARD_GIB = {"H100": 79.6, "H200": 140.4}
+NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu"
 COLOCATION_ACROSS_NODES = (
     "servers can share the trainer's GPUs on one node only. Give them nodes of their own (SERVER_NODES under Slurm, "
     "--server-nodes for check, or rollout.servers) and set rollout.colocate to false, or train on one node"
@@ -104,17 +106,29 @@ def placement_conflicts(config: Config, cluster: Cluster) -> Iterator[Finding]:
         nodes = counted(cluster.trainer_nodes, "trainer node")
         yield Finding("--ranks", f"{cluster.ranks} ranks need a GPU each, on {nodes} of {gpus} GPUs; lower it")
         return
-    if cluster.server_nodes and not starts_servers(config):
-        yield Finding("--server-nodes", "would stand idle, since rollout.replay or rollout.servers is set; make it 0")
-    elif cluster.server_nodes and config.rollout.colocate:
-        yield Finding("rollout.colocate", f"is true, but {COLOCATION_ACROSS_NODES}")
+    if gpus and starts_servers(config) and config.run.device == "cuda" and lacks_gpu_attention(config):
+        yield Finding("model.dtype", NO_FLOAT32_ON_GPU)
+    if cluster.server_nodes and config.rollout.colocate:
+        yield Finding("rollout.colocate", "is true, but the servers have nodes of their own; set it to false")
     try:
         servers = planned_servers(config, cluster)
     except InputError as error:
-        yield Finding("server.tensor server.count rollout.colocate rollout.servers", str(error))
+        key = "server.tensor" if "server.tensor" in str(error) else "rollout.colocate"
+        yield Finding(f"{key} server rollout.colocate rollout.servers", str(error))
         return
     if servers.colocated and cluster.trainer_nodes > 1:
         taken = f"{cluster.ranks} ranks on {cluster.trainer_nodes} nodes would share their GPUs with the servers"
         yield Finding("rollout.colocate rollout.servers", f"{taken}, but {COLOCATION_ACROSS_NODES}")
     elif servers.colocated and config.rollout.colocate is None:  # when it is set, these need no cluster to be found
         yield from colocation_conflicts(config)
+
+
+def placement_cautions(config: Config, cluster: Cluster) -> Iterator[str]:
+    if cluster.server_nodes and not starts_servers(config):
+        yield "the server nodes would stand idle, since rollout.replay or rollout.servers is set"
+    if cluster.gpus_per_node and starts_servers(config) and lacks_gpu_attention(config):
+        yield f"model.dtype: this job will be refused on a node with GPUs, since {NO_FLOAT32_ON_GPU}"
+
+
+def lacks_gpu_attention(config: Config) -> bool:
+    return config.model.dtype == "float32" and not flag_value(config.server.args, "--attention-backend")

@@ -66,6 +66,10 @@ def place_servers(config: Config, gpus: int, trainer_gpus: int) -> tuple[bool, l
     sizes = tensor if isinstance(tensor, list) else [tensor] * (count or max(free // tensor if gpus else 1, 1))
     if gpus and max(sizes) > gpus:
         raise InputError(f"a server cannot span nodes; lower server.tensor from {max(sizes)} to a node's {gpus} GPUs")
+    if gpus and not free:
+        raise InputError(
+            "the trainer leaves no GPU for the servers; add server nodes, use fewer ranks, or set rollout.colocate"
+        )
     if gpus and sum(sizes) > free:
         raise InputError(
             f"server.count and server.tensor ask for {sum(sizes)} GPUs, but the node has {free} for servers; "

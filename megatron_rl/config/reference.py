@@ -16,7 +16,7 @@ A config is one YAML file. `section.key=value` on the command line overrides it,
 inherited one. All other paths start from the folder where the command runs.
 
 Unknown and duplicate keys, NaN, values out of range, and settings that conflict or would have no effect are refused,
-all at once and before any weights load. `megatron-rl check CONFIG.yaml [--ranks N] [--card H100|H200]` runs the same
+all at once and before any weights load. `megatron-rl check CONFIG.yaml [--nodes N] [--ranks N]` runs the same
 checks without a GPU and exits with 0 or 2. A config may hold 1 MiB, 32 levels and 100,000 values, and extend a chain
 of 16 files.
 """

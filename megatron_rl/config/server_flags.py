@@ -29,7 +29,9 @@ def flag_value(arguments: Arguments, flag: str) -> str | None:
 
 def flag_problems(arguments: Arguments) -> Iterator[str]:
     for given, value in _flags(arguments):
-        if own := next((flag for flag in OWN_FLAGS if _stands_for(given, flag)), None):
+        if " " in given:
+            yield f"{given.split()[0]} and its value must be two items; put a comma between them"
+        elif own := next((flag for flag in OWN_FLAGS if _stands_for(given, flag)), None):
             yield f"{given} is set by the job; use {OWN_FLAGS[own]}"
         elif value != "1" and any(_stands_for(given, flag) for flag in WIDENING_FLAGS):
             yield f"{given} is not supported, since weights reach only a server's tensor ranks; use server.tensor"

@@ -11,17 +11,17 @@ from concurrent import futures
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
+import huggingface_hub
 import torch
 import torch.distributed as dist
 
 from megatron_rl import watchdog
 from megatron_rl.benchmarks.synthetic import random_trajectories
-from megatron_rl.config.cluster import Allocation
+from megatron_rl.config.architecture import model_folder, read_architecture
 from megatron_rl.config.memory import GIB
 from megatron_rl.cuda_settings import order_kernel_launches
 from megatron_rl.doctor import server_nodes
-from megatron_rl.doctor.nodes import Node, inspect_trainer_node, node_name, slurm_memory_gib, version_differences
+from megatron_rl.doctor.nodes import Node, inspect_trainer_node, node_name, own_allocation, version_differences
 from megatron_rl.doctor.small_model import (
     SERVER_SEED,
     TRAINER_SEED,
@@ -32,13 +32,14 @@ from megatron_rl.doctor.small_model import (
 )
 from megatron_rl.errors import InputError, RunError, counted
 from megatron_rl.policy import checkpoint_folder
+from megatron_rl.policy.hf_folder import WeightFiles
 from megatron_rl.policy.startup import start_engine
 from megatron_rl.policy.update import Updater
-from megatron_rl.preflight import preflight
+from megatron_rl.preflight import Preflight, preflight
 from megatron_rl.rollout.live import LiveRollouts
 from megatron_rl.rollout.server_process import reported_nccl
 from megatron_rl.rollout.server_python import require_same_nccl
-from megatron_rl.world import World, in_thread
+from megatron_rl.world import World, choose_device, in_thread
 
 log = logging.getLogger("megatron_rl")
 LARGEST_SHARE_AFTER_RELEASE = 0.15  # of a card: two CUDA contexts and their NCCL buffers stay
@@ -47,21 +48,33 @@ LARGEST_SHARE_AFTER_RELEASE = 0.15  # of a card: two CUDA contexts and their NCC
 def main(config_file: Path, overrides: Sequence[str]) -> None:
     """Ends the process, and on a failure every other rank too."""
     with watchdog.ending_the_process():
-        with _step("config"):
-            config = preflight(config_file, overrides, None, read_data=False).config
-        order_kernel_launches(config.parallel)
+        checked = check_on_this_node(config_file, overrides)  # before joining, since reading the data can be slow
         with _step("joining the other ranks"):
-            world = World.join(config.run.device, rehearsal_config(config).run.timeout_seconds)
+            world = World.join(checked.config.run.device, rehearsal_config(checked.config).run.timeout_seconds)
         if "RANK" in os.environ:
             watchdog.watch_peers(world.store)
-        rehearse(world, config_file, overrides)
+        rehearse(world, checked)
 
 
-def rehearse(world: World, config_file: Path, overrides: Sequence[str]) -> None:
-    rehearsal = Rehearsal(world, config_file, overrides)
+def check_on_this_node(config_file: Path, overrides: Sequence[str]) -> Preflight:
+    """`megatron-rl check` against the trainer's nodes as they are."""
+    ranks, leads = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+    with _step("config"):
+        config = preflight(config_file, overrides, None, read_data=False).config
+        order_kernel_launches(config.parallel)  # before CUDA starts
+        allocation = own_allocation(choose_device(config.run.device))
+        checked = preflight(config_file, overrides, ranks, read_data=leads, allocation=allocation)
+    for caution in checked.inspection.cautions if leads else ():
+        log.warning(caution)
+    return checked
+
+
+def rehearse(world: World, checked: Preflight) -> None:
+    rehearsal = Rehearsal(world, checked)
     steps = {
         "nodes": rehearsal.compare_nodes,
         "collective": rehearsal.reduce_over_all_ranks,
+        "weights": rehearsal.find_weights,
         "run folder": rehearsal.write_models,
         "servers": rehearsal.start_servers,
         "update": rehearsal.update,
@@ -77,7 +90,10 @@ def rehearse(world: World, config_file: Path, overrides: Sequence[str]) -> None:
         rehearsal.stop_servers()
         raise
     rehearsal.close()
-    log.info("ok: every step of the launch works")
+    if rehearsal.servers or checked.config.rollout.replay:
+        log.info("ok: every step of the launch works")
+    else:
+        log.info("ok, but the sync was not rehearsed")
 
 
 @contextmanager
@@ -98,19 +114,14 @@ def _step(name: str) -> Iterator[None]:
 class Rehearsal:
     """Every rank takes every step. Each step returns a line for the user, or raises."""
 
-    def __init__(self, world: World, config_file: Path, overrides: Sequence[str]) -> None:
+    def __init__(self, world: World, checked: Preflight) -> None:
         self.world, self.on_gpu = world, world.device.type == "cuda"
-        self.node_count = world.size // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        with _step("config"):
-            checked = preflight(config_file, overrides, world.size, world.is_leader, allocation=self._allocation())
-        for caution in checked.inspection.cautions if world.is_leader else ():
-            log.warning(caution)
         self.config, self.host_gib_needed = rehearsal_config(checked.config), checked.host_gib
         self.folder = Path(self.config.run.dir)
         self.servers: LiveRollouts | None = None
 
     def compare_nodes(self) -> str:
-        own = inspect_trainer_node(self.config, self.on_gpu, self.host_gib_needed, self.node_count > 1)
+        own = inspect_trainer_node(self.config, self.on_gpu, self.host_gib_needed)
         self.node_of_rank = self.world.all_gather(own)
         nodes = list({node.name: node for node in self.node_of_rank}.values())
         _show(nodes)
@@ -144,6 +155,22 @@ class Rehearsal:
         )
         return f"an all-reduce over {backend} is right on every rank"
 
+    def find_weights(self) -> str:
+        """Reads the headers of the real model's files on every node, and downloads nothing."""
+        name = self.config.model.path
+        folder = model_folder(name)
+        if Path(name).is_dir() or any(folder.glob("*.safetensors")):
+            WeightFiles(folder, read_architecture(folder))
+            return f"{name} has every tensor that its config implies"
+        try:
+            huggingface_hub.model_info(name, timeout=30)
+        except Exception as error:  # each HTTP library has its own
+            raise RunError(
+                f"the weights of {name} are not cached, and the hub does not answer ({type(error).__name__}); "
+                f"run `hf download {name}` on a node that can reach it"
+            ) from None
+        return f"the job will download them from the hub; `hf download {name}` does that beforehand"
+
     def write_models(self) -> str:
         marker = self.folder / self.world.broadcast(f"seen-by-all-{secrets.token_hex(4)}")
 
@@ -168,8 +195,8 @@ class Rehearsal:
             return "none, since this job replays rollouts"
         if config.rollout.servers and not self.world.broadcast(self.world.on_leader(self._attached_servers_rehearse)):
             return (
-                "the attached servers answer. They hold another model than the rehearsal's, and are left as they are; "
-                "to rehearse the sync too, start them with `megatron-rl serve CONFIG --rehearsal`"
+                f"the attached servers answer. Their model is not the one in {self.folder.resolve()}, so they are left "
+                "as they are. To sync too, start them with `megatron-rl serve CONFIG --rehearsal` and this run.dir"
             )
         self.servers = LiveRollouts(self.world, config, self.server_model, None, 0)
         self.servers.wait_until_started()
@@ -236,14 +263,6 @@ class Rehearsal:
         self.engine.close()
         if self.world.is_leader:
             remove_weights(self.config)
-
-    def _allocation(self) -> Allocation:
-        """The trainer's nodes as they are. Nodes of attached servers are not this job's to judge."""
-        memory = slurm_memory_gib() or psutil.virtual_memory().total / GIB
-        if not self.on_gpu:
-            return Allocation(self.node_count, 0, 0, node_memory_gib=memory)
-        card = torch.cuda.get_device_properties(self.world.device).total_memory / GIB
-        return Allocation(self.node_count, 0, torch.cuda.device_count(), card, memory)
 
     def _attached_servers_rehearse(self) -> bool:
         servers = server_nodes.await_servers(self.config)

@@ -23,7 +23,9 @@ def prepare_server_node(config: Config, on_gpu: bool, host: str, first_port: int
     if node.problems:
         raise RunError("\n".join(f"{node.name}: {problem}" for problem in node.problems))
     folder = small_model(rehearsal, SERVER_SEED)
-    _report_file(rehearsal, host, first_port).write_text(json.dumps(dataclasses.asdict(node)))
+    report = _report_file(rehearsal, host, first_port)
+    report.parent.mkdir(exist_ok=True)
+    report.write_text(json.dumps(dataclasses.asdict(node)))
     return rehearsal.model_copy(update={"model": rehearsal.model.model_copy(update={"path": str(folder)})})
 
 
@@ -45,7 +47,7 @@ def serves_small_model(rehearsal: Config, server_info: dict[str, Any]) -> bool:
 
 
 def _report_file(rehearsal: Config, host: str | None, port: int | None) -> Path:
-    return Path(rehearsal.run.dir, f"node-{host}-{port}.json")
+    return Path(rehearsal.run.dir, "logs", f"node-{host}-{port}.json")
 
 
 def _server_info(url: str, deadline: float) -> dict[str, Any]:

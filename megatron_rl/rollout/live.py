@@ -34,8 +34,8 @@ class LiveRollouts(Source):
         """Starts the servers, and returns while they load. Only rank 0 has the task."""
         self.world, self.config, self.worker = world, config, None
         self.version, self.servers_asleep, self.suspect_step = 0, False, 0
-        self.colocated, targets = _plan_servers(world, config, folder)
-        self.colocated = world.broadcast(self.colocated)
+        colocated, targets = world.on_leader(lambda: _plan_servers(world, config, folder)) or (False, [])
+        self.colocated: bool = world.broadcast(colocated)
         if self.colocated and world.device.type == "cuda":
             allocate_shareably()
         if world.is_leader:
@@ -133,7 +133,7 @@ class LiveRollouts(Source):
 
 
 def _plan_servers(world: World, config: Config, folder: Path) -> tuple[bool, list[str | ServerLaunch]]:
-    if config.rollout.servers or not world.is_leader:
+    if config.rollout.servers:
         return False, list(config.rollout.servers)
     on_gpu, local_ranks = world.device.type == "cuda", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     colocated, placement = place_servers(config, torch.cuda.device_count() if on_gpu else 0, local_ranks)

@@ -29,10 +29,15 @@ MENDS = {  # the first pattern that matches counts
         "The model does not fit. Raise server.tensor, or change --mem-fraction-static in server.args"
     ),
 }
+_NOISE = re.compile(r"nanobind: | - (leaked|\.\.\. skipped)")  # what an extension prints as Python exits
 
 
 def explain_log(file: Path) -> str:
     """The log's last lines, and the mend if the cause is a known one."""
-    recent = tail(file, lines=200)  # a launcher's traceback follows that of the worker that failed
-    mend = next((mend for pattern, mend in MENDS.items() if re.search(pattern, recent)), None)
-    return f"{file} ends with:\n{tail(file)}" + (f"\n{mend}" if mend else "")
+    recent = tail(file, lines=1000).splitlines()  # a launcher's traceback follows that of the worker that failed
+    recent = [line for line in recent if not _NOISE.match(line)]
+    ending = "\n".join([f"{file} ends with:", *recent[-20:]])
+    for pattern, mend in MENDS.items():
+        if causes := [line for line in recent[-200:] if re.search(pattern, line)]:
+            return f"{ending}\nThe cause: {causes[-1].strip()[:300]}\n{mend}"
+    return ending

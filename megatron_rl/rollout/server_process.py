@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.config.cluster import NO_FLOAT32_ON_GPU, lacks_gpu_attention
 from megatron_rl.config.layout import COLOCATED_MEMORY_FRACTION
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import InputError
@@ -45,9 +46,8 @@ class ServerLaunch:
     python: ServerPython | None = field(init=False, default=None)  # asked only for a server on GPUs
 
     def __post_init__(self) -> None:
-        chose_attention = any(str(flag).startswith("--attention-backend") for flag in self.config.server.args)
-        if self.on_gpu and self.config.model.dtype == "float32" and not chose_attention:
-            raise InputError("model.dtype: SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu")
+        if self.on_gpu and lacks_gpu_attention(self.config):
+            raise InputError(f"model.dtype: {NO_FLOAT32_ON_GPU}")
         if self.on_gpu:
             self.python = server_python(tuple(self.config.server.command or ()))
 

@@ -33,6 +33,10 @@ def require_server_program(command: Sequence[str] | None) -> None:
             f"there is no program {command[0]!r} on {socket.gethostname()}. Give server.command as a list of words "
             "whose first is on PATH or a full path, or remove it to run SGLang in the trainer's own environment"
         )
+    if command and _interpreter(command) == [command[0]] and list(command[1:3]) == ["-m", "sglang.launch_server"]:
+        lacks_it = "import importlib.util, sys; sys.exit(3 * (importlib.util.find_spec('sglang') is None))"
+        if subprocess.run([command[0], "-c", lacks_it], capture_output=True).returncode == 3:
+            raise InputError(f"{command[0]} on {socket.gethostname()} has no SGLang; install it there")
     if not command and not importlib.util.find_spec("sglang"):
         raise InputError(
             f"{sys.executable} on {socket.gethostname()} has no SGLang. Install it as docs/install.md describes, "
