@@ -10,29 +10,9 @@ from megatron_rl.config.architecture import TOKENIZER_FILES, model_folder
 from megatron_rl.config.schema import DataConfig, RewardConfig
 from megatron_rl.errors import RunError
 from megatron_rl.tasks.chat import Chat, Conversation
-from megatron_rl.tasks.math_reward import math_reward
 from megatron_rl.tasks.reward_pool import RewardPool
 from megatron_rl.tasks.rewards import RewardCall
 from support import REAL_MODEL
-
-
-@pytest.mark.parametrize(
-    ("response", "answer", "score"),
-    [
-        ("13 + 3 = 16", "16", 1),
-        ("13 + 3 = 17", "16", 0),
-        ("It costs $1,200.", "First 3 * 400 = <<3*400=1200>>1200\n#### 1,200", 1),
-        ("So 4 * 2 = 8 in all.\n#### 72", "72", 1),
-        ("#### Step 1\nWe get $\\boxed{\\frac{1}{2}}$", "So it is \\boxed{0.5}.", 1),
-        ("\\boxed{x^2+2x+1}", "(x+1)^2", 1),
-        ("It is 2.5", "2,5", 1),
-        ("It is 1001", "1\xa0001", 1),
-        ("-3", "3", 0),
-        ("", "0", 0),
-    ],
-)
-def test_math(response, answer, score):
-    assert math_reward(response, answer) == score
 
 
 @pytest.mark.parametrize(

@@ -1,38 +1,90 @@
-"""The built-in `math` reward: 1 when the response's final answer equals the row's, else 0."""
+"""The built-in `math` reward: 1 when the answer that the response ends on equals the row's, else 0."""
 
+import ast
+import contextlib
 import functools
-import logging
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-import math_verify
+from megatron_rl.deadline import Overdue, deadline
+from megatron_rl.errors import excerpt
+from megatron_rl.tasks.final_answer import Final, final_answer, has_prose, marked_answer
+from megatron_rl.tasks.math_values import MAX_CHARACTERS, plain, readings, same_value
 
-logging.getLogger("math_verify").setLevel(logging.ERROR)
-_GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}([,\s]\d{3})+(\.\d+)?")
+GRADING_SECONDS = 10.0
+# B, (B), B) or B., with or without the option's own text after it
+_CHOICE = re.compile(r"(?:(?:[Oo]ption|[Cc]hoice) )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[).:](?= |$)|$))\s*(.*)")
+_OTHER_CHOICE = re.compile(r"^(,|and|or)\s*\(?[A-J]\b|\([A-J]\)")
 
 
-def math_reward(response: str, answer: str) -> float:
-    # math-verify's own timeouts would turn a hang into a silent 0; the worker's timeout reports it.
-    expected = _parse_answer(answer)
-    if not expected:
-        raise ValueError(f"math-verify cannot read the row's answer {answer!r}")
-    marked = re.findall(r"(?<!#)####[ \t]*(.+)", response) if "\\boxed" not in response else []
-    given = _parse(marked[-1]) if marked and re.match(r"[-$\\]*\.?\d", marked[-1]) else _parse(response)
-    return float(math_verify.verify(expected, given, timeout_seconds=None))
+class Expected(NamedTuple):
+    """Any one of these makes a response right."""
+
+    choice: str | None = None
+    words: str | None = None
+    value: str | None = None
+
+
+def math_reward(response: str, answer: Any, seconds: float = GRADING_SECONDS) -> float:
+    expected = expected_answer(answer_text(answer))
+    try:
+        with deadline(seconds):
+            final = final_answer(response)
+            return float(final is not None and _matches(expected, final))
+    except (Overdue, RecursionError, OverflowError, MemoryError):
+        return 0.0  # a right answer is never that hard to evaluate, and leaving it out would raise the mean
+
+
+def answer_text(answer: Any) -> str:
+    """A list holds the parts of one answer, such as two roots."""
+    if isinstance(answer, str) and re.fullmatch(r"\[\s*['\"].*['\"]\s*\]", answer, re.DOTALL):
+        with contextlib.suppress(ValueError, SyntaxError):  # a list in a CSV cell; LaTeX's \f is no form feed
+            answer = ast.literal_eval(re.sub(r"\\\\|\\(?=[a-zA-Z]{2})", r"\\\\", answer))
+    if isinstance(answer, list | tuple):
+        parts = list(dict.fromkeys(str(part).strip() for part in answer))
+        return parts[0] if len(parts) == 1 else ", ".join(part.strip("$") for part in parts)
+    return str(answer).strip()
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse_answer(answer: str) -> list[Any]:
-    """A bare value, a GSM8K solution with its number after ####, or a solution that ends in a box."""
-    if "\\boxed" in answer:
-        return _parse(answer)
-    value = answer.rpartition("####")[2].strip()
-    if _GROUPED_NUMBER.fullmatch(value):
-        value = re.sub(r"[,\s]", "", value)
-    if re.fullmatch(r"-?\d+,\d+", value):  # a pair, or a spreadsheet's decimal comma
-        return _parse(f"${value}$") + _parse(value.replace(",", "."))
-    return _parse(value if value.count("$") > 1 else f"${value}$") or _parse(value)
+def expected_answer(answer: str) -> Expected:
+    """From a bare value, or from a whole solution."""
+    is_solution = has_prose(answer) and len(answer.split()) > 12
+    final = final_answer(answer) if is_solution else marked_answer(answer)
+    if final:
+        answer = final.value or final.statement
+    choice, rest = _choice(answer)
+    if choice:
+        return Expected(choice=choice, value=rest or None)
+    # math-verify would take a word for a product of letters, so that "east" equalled "seat".
+    text = plain(answer)
+    if re.fullmatch(r"[^\W\d_]+([ '-][^\W\d_]{2,})*", text) and (
+        len(text) > 3 or has_prose(text) or "\\text" in answer
+    ):
+        return Expected(words=text.casefold())
+    if not text or (len(answer) <= MAX_CHARACTERS and not readings(answer) and len(text.split()) > 12):
+        raise ValueError(f"the math reward cannot read the row's answer {excerpt(answer)}")
+    return Expected(value=answer)
 
 
-def _parse(text: str) -> list[Any]:
-    return math_verify.parse(text, parsing_timeout=None)
+def _matches(expected: Expected, final: Final) -> bool:
+    statement = plain(final.statement)
+    ending = re.split(r"\b(?:is|are|be)\b:? |: ", statement)[-1]  # "so the winner is Evelyn"
+    if expected.words:
+        first_clause = re.split(r"[,.;] ", statement)[0]
+        return expected.words in (statement.casefold(), first_clause.casefold(), ending.casefold())
+    choice, rest = _choice(statement) if _choice(statement)[0] else _choice(ending)
+    if expected.choice and choice:
+        return choice == expected.choice
+    given = rest if choice and rest else final.value or statement
+    if expected.value is None:
+        return False
+    return same_value(expected.value, given) or plain(expected.value) == statement
+
+
+def _choice(text: str) -> tuple[str | None, str]:
+    """The letter of a multiple-choice answer, and what follows it."""
+    match = _CHOICE.fullmatch(plain(text))
+    if not match or _OTHER_CHOICE.search(match[3]) or (match[1] and match[1].islower() and match[3]):
+        return None, ""
+    return (match[1] or match[2]).upper(), match[3]

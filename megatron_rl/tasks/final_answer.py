@@ -1,0 +1,142 @@
+"""Finds the answer that a text ends on. Drafts, headings and reasoning before it do not count."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?P<bare>[^\s${][^$\n]*))")
+_TAG = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE)
+# As GSM8K ends a solution. "#### 2. Add the spares" is a Markdown heading.
+_HASHES = re.compile(r"(?<!#)####[ \t]*(?!\d+[.):]\s+\S)([-$\\(]*\.?\d.*|\\.*|\S+[ \t]*\Z)")
+_PHRASE = re.compile(
+    r"(?:\banswers?\b[*_ ]*(?::|=|\b(?:is|are)\b[*_ ]*:?)|答案[是为:：]+)[*_]*\s*(?=(.*))", re.IGNORECASE
+)
+_DISPLAY = re.compile(r"\\\[(.*?)\\\]|\$\$(.*?)\$\$", re.DOTALL)
+_INLINE = re.compile(r"\\\((.+?)\\\)|(?<!\\)\$((?:\\.|[^$\\])+)\$(?!\d)")  # "$5 and $10" is money
+_JOINER = re.compile(r"(?:[\s$,]|\\[()\[\], ]|\\q?quad|\\text\s*\{\s*(?:and|or)\s*\}|\band\b|\bor\b|\b\w(?:_\w)?\s*=)*")
+_SHORT_WORDS = "am|an|as|at|be|by|do|he|if|in|is|it|me|my|no|of|oh|ok|on|or|so|to|up|us|we"
+_FUNCTIONS = "a?(?:rc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|inf"
+# A word of prose, and not a command, a function or a product such as 2xyz or abc^2.
+_WORD = (
+    rf"(?<![\\\w^'])(?!(?:{_FUNCTIONS})\b)(?:[a-z]{{3,}}|{_SHORT_WORDS}|i(?=')|[ai](?= [a-z]{{2}}))(?:'[a-z]+)?\b(?!\^)"
+)
+_PROSE = re.compile(rf"{_WORD}|[\u0400-\u1fff\u3000-\ud7ff，：]+|[.!?;](?=\s|$)|:(?= )(?<!\d:)|\n", re.IGNORECASE)
+_BRACES = re.compile(r"\{[^{}]*\}")
+_DECORATION = " \t*`\"'“”:,="
+
+
+class Final(NamedTuple):
+    statement: str  # the words that give the answer
+    value: str | None  # the mathematics in them
+
+
+def final_answer(response: str) -> Final | None:
+    """The last answer that is marked as one, or else the last mathematics outside the reasoning."""
+    text = response.rpartition("</think>")[2].partition("<think>")[0].strip()
+    text = _DISPLAY.sub(lambda match: f"${' '.join((match[1] or match[2] or '').split())}$", text)
+    if marked := marked_answer(text):
+        return marked
+    lines = [line for line in text.splitlines() if line.strip()]
+    values = next((found for line in reversed(lines) if (found := math_in(line))), [])
+    return Final(lines[-1], values[-1].text if values else None) if lines else None
+
+
+def marked_answer(text: str) -> Final | None:
+    """In a box, in answer tags, after ####, or after words such as "Answer:" and "the answer is"."""
+    marks = dict(_boxes(text))  # by where each starts
+    marks |= {match.start(): final_answer(match[1]) or Final("", None) for match in _TAG.finditer(text)}
+    in_passing = {}
+    for match in (*_HASHES.finditer(text), *_PHRASE.finditer(text)):
+        statement, values = match[1], math_in(match[1])
+        final = Final(statement, values[0].text if values else None)
+        # "The answer is about 1.4" and "the answer is correct" only comment on an earlier mark.
+        if values:
+            direct = not re.search(r"\w", statement[: values[0].start])
+        else:
+            direct = len(statement.split()) == 1 and not re.search(r"\b(is|are)\b", match[0])
+        if direct:
+            marks[match.start()] = final
+        elif values or len(statement.split()) <= 3:
+            in_passing[match.start()] = final
+    marks = marks or in_passing
+    return marks[max(marks)] if marks else None
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def math_in(line: str) -> list[Span]:
+    """Each stretch of mathematics. Those that only "and", "or" or a comma separate are one list."""
+    spans: list[Span] = []
+    for span in _stretches(line):
+        if spans and re.fullmatch(r"[\s*]*(,|,?\s*(and|or))[\s*]*", line[spans[-1].end : span.start]):
+            span = Span(spans[-1].start, span.end, f"{spans.pop().text}, {span.text}")
+        spans.append(span)
+    return spans
+
+
+def has_prose(text: str) -> bool:
+    return bool(re.search(_WORD, _outside_braces(text), re.IGNORECASE))
+
+
+def _stretches(line: str) -> Iterator[Span]:
+    position = 0
+    for match in _INLINE.finditer(line):
+        if not has_prose(inner := match[1] or match[2]):
+            yield from _bare_stretches(line, position, match.start())
+            yield Span(match.start(), position := match.end(), inner.strip())
+    yield from _bare_stretches(line, position, len(line))
+
+
+def _bare_stretches(line: str, start: int, end: int) -> Iterator[Span]:
+    """What lies between the words, wherever that has a digit or a command in it."""
+    words = [match.span() for match in _PROSE.finditer(_outside_braces(line), start, end)]
+    for (_, low), (high, _) in zip([(0, start), *words], [*words, (end, 0)]):
+        text = line[low:high].strip(_DECORATION).removeprefix("- ").rstrip("([-/ ").lstrip(")] ,")
+        if text.endswith(")") and not re.search(r"[(\[]", text):
+            text = text.rstrip(") ")
+        if re.search(r"\d|\\[a-z]|[π∞]|\w\s*[-+^]\s*\w", text):
+            offset = line.index(text, low)
+            yield Span(offset, offset + len(text), text)
+
+
+def _outside_braces(text: str) -> str:
+    """Blanks what braces enclose, such as the words in \\text{}, and keeps every position."""
+    for _ in range(20):
+        text, found = _BRACES.subn(lambda match: "#" * len(match[0]), text)
+        if not found:
+            break
+    return text
+
+
+def _boxes(text: str) -> Iterator[tuple[int, Final]]:
+    """Boxes that stand side by side, as in "\\boxed{2} and \\boxed{3}", are one answer."""
+    contents: list[str] = []
+    end = 0
+    while match := _BOX.search(text, end):
+        close = match.end() if match["bare"] else _closing_brace(text, match.end())
+        if close is None:  # cut off
+            yield match.start(), Final("", None)
+            return
+        content = (match["bare"] or text[match.end() : close]).strip()
+        if "\\boxed" in content:
+            end = match.end()
+            continue
+        if not _JOINER.fullmatch(text, end, match.start()) or "\n" in text[end : match.start()]:
+            contents = []
+        if content:  # an empty one only repeats the instruction
+            contents = list(dict.fromkeys([*contents, content]))
+            yield match.start(), Final(", ".join(contents), ", ".join(contents))
+        end = close + 1
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for match in re.compile(r"\\.|[{}]").finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(match[0], 0)
+        if depth == 0:
+            return match.start()
+    return None

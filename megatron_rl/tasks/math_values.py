@@ -1,0 +1,108 @@
+"""Reads a mathematical value as people write it, and tells whether two are equal. math-verify does the algebra."""
+
+import functools
+import logging
+import math
+import re
+from typing import Any
+
+import math_verify
+import sympy
+
+from megatron_rl.tasks.final_answer import has_prose, math_in
+
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+MAX_CHARACTERS = 2000  # of a value that is parsed; longer ones are compared as text
+MAX_DIGITS = 20_000  # of a number that is evaluated; larger ones are compared as they are written
+ROUNDING = 1e-4  # a decimal must also be this close, relatively, since math-verify compares six places
+
+_NUMBER = r"[-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+|\s*\\(?:times|cdot)\s*10\^(?:\{[-+]?\d+\}|\d))?"
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}((,|\s|\\,|,\\!|\{,\})\d{3})+(\.\d+)?")
+_E_NOTATION = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]\+?(-?\d+)\b")
+_POWER = r"(?:\^\{?-?\d\}?|[²³])?"
+_PLAIN_UNIT = rf"(?!pi\b|[ei]\b)(?:[a-zA-Zµ]{{2}}|[mgshLNJKVWAΩ]){_POWER}(?:\s*[/·]\s*[a-zA-Z]+{_POWER})*"
+_LATEX_UNIT = rf"(?:[\s~/]*(?:\\[,; ]\s*)?\\(?:text|mathrm|mbox)\s*\{{(?!\s*[ei]\s*\}})[^{{}}\d]*\}}{_POWER})+"
+_WITH_UNIT = re.compile(rf"({_NUMBER})(?:\s+{_PLAIN_UNIT}|{_LATEX_UNIT}|\s*\([a-zA-Z/ ]{{2,}}\)|\s*°[CF]?)")
+_TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
+
+
+def plain(text: str) -> str:
+    """Without the markup and punctuation around a value."""
+    text = _TEXT_COMMAND.sub(r"\1", text)
+    return " ".join(re.sub(r"\\[()\[\] ,;!]|(?<!\\)\$|\*\*|~", " ", text).split()).strip(" .!*`\"'")
+
+
+def same_value(expected: str, given: str) -> bool:
+    if "".join(plain(expected).split()) == "".join(plain(given).split()):
+        return True
+    is_calculation = "=" in given and not re.search(r"[<>!]=|(,(?!\d{3})|\b(or|and)\b).*=", given)
+    if is_calculation and not re.search(r"[=<>]|\\[lg]eq?\b", expected):
+        given = given.rpartition("=")[2]
+    pairs = [(one, other) for one in readings(expected) for other in readings(given)]
+    return any(_equal(one, other) for one, other in pairs)
+
+
+@functools.lru_cache(maxsize=4096)
+def readings(text: str) -> list[Any]:
+    """The expressions that the text may mean. 2e-1 is a tenth of 2, or twice Euler's number less 1."""
+    if len(text) > MAX_CHARACTERS:
+        return []
+    text = _without_words(text)
+    spellings = dict.fromkeys([_E_NOTATION.sub(r"\1\\times10^{\2}", text)])
+    if re.fullmatch(r"\de[-+]\d", text):
+        spellings[text.replace("e", " e ")] = None
+    parsed = (math_verify.parse(f"\\boxed{{{spelling}}}", parsing_timeout=None) for spelling in spellings)
+    return [value for values in parsed for value in values if not isinstance(value, str)]
+
+
+def _without_words(text: str) -> str:
+    text = re.sub(r"\\[()\[\]]|\\?\$|[€£¥]|^\*\*|\*\*$", "", text.strip()).replace("−", "-").strip().rstrip(".")
+    if whole := _TEXT_COMMAND.fullmatch(text):
+        text = whole[1].strip()
+    if with_unit := _WITH_UNIT.fullmatch(text):
+        text = with_unit[1]
+    elif has_prose(text) and (spans := math_in(text)):
+        text = ", ".join(span.text for span in spans)
+    text = re.sub(r"\bsqrt\(([^()]*)\)|√(\d+)", lambda match: f"\\sqrt{{{match[1] or match[2]}}}", text)
+    text = re.sub(r"(?<![\\a-zA-Z])pi\b|π", r"\\pi ", text).replace("×", "\\times ")
+    text = re.sub(r"\^(-\d+|\d{2,})", r"^{\1}", text.replace("**", "^"))
+    return re.sub(r"[^-\d.]", "", text) if _GROUPED.fullmatch(text) else text
+
+
+def _equal(expected: Any, given: Any) -> bool:
+    if _too_large(expected) or _too_large(given):
+        return expected == given
+    ours, theirs = _numbers(expected), _numbers(given)
+    if ours and theirs and len(ours) == len(theirs):
+        worst = max(abs(one - other) / (max(abs(one), abs(other)) or 1) for one, other in zip(ours, theirs))
+        rounded = expected.has(sympy.Float) or given.has(sympy.Float)
+        if worst > (ROUNDING if rounded else 1e-25):
+            return False
+        if rounded and worst < 1e-14 and expected.is_number and given.is_number:
+            return True
+    return math_verify.verify(expected, given, allow_set_relation_comp=True, timeout_seconds=None)
+
+
+def _numbers(value: Any) -> list[Any] | None:
+    """The value of a real number, or in rising order those of a tuple, set or interval of them."""
+    if not isinstance(value, sympy.Basic) or value.has(sympy.UnevaluatedExpr):  # as a percentage has
+        return None
+    parts = value.args if isinstance(value, sympy.Tuple | sympy.FiniteSet) else [value]
+    parts = value.args[:2] if isinstance(value, sympy.Interval) else parts
+    numbers = [part.evalf(40, chop=False) if part.is_number else None for part in parts]
+    return sorted(numbers) if all(isinstance(number, sympy.Float) and number._prec > 40 for number in numbers) else None
+
+
+def _too_large(value: Any) -> bool:
+    """Innermost first, so that every part that is evaluated here is known to be small."""
+    for part in sympy.postorder_traversal(value) if isinstance(value, sympy.Basic) else ():
+        if isinstance(part, sympy.Pow) and part.exp.is_number:
+            base = abs(part.base.evalf()) if part.base.is_number else sympy.Integer(10**10)  # expanding costs more
+            digits = abs(part.exp.evalf()) * abs(sympy.log(base).evalf()) / math.log(10)
+        elif isinstance(part, sympy.factorial | sympy.gamma | sympy.exp) and part.is_number:
+            digits = 4 * abs(part.args[0].evalf())
+        else:
+            continue
+        if digits.is_comparable and digits.is_finite and digits > MAX_DIGITS:
+            return True
+    return False
