@@ -1,0 +1,2 @@
+def letters(response):
+    return sum(map(ord, response)) % 7 / 7
