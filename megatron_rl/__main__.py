@@ -42,7 +42,7 @@ def run(config_file: Path, overrides: list[str]) -> None:
     if world.store is not None and "RANK" in os.environ:
         watchdog.watch_peers(world.store)
     for label, text in checked.facts:
-        if label != "first prompt":
+        if not label.startswith("first "):
             log.info(f"{label}: {text}")
     for caution in checked.inspection.cautions:
         log.warning(caution)

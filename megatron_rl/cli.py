@@ -50,7 +50,12 @@ def check(arguments: Namespace) -> None:
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Allocation)}
     allocation = Allocation(**{name: value for name, value in given.items() if value is not None})
     checked = preflight(
-        arguments.config, arguments.overrides, arguments.ranks, hub_optional=True, allocation=allocation
+        arguments.config,
+        arguments.overrides,
+        arguments.ranks,
+        hub_optional=True,
+        allocation=allocation,
+        try_reward=arguments.trial,
     )
     for label, text in checked.facts:
         print(printable(f"{label + ':':14}" + text.replace("\n", "\n" + " " * 14)))
@@ -230,6 +235,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--server-nodes", type=_at_least(0), help="those that only generate; by default half of --nodes")
     add("--card", dest="card_gib", type=_card_gib, metavar="CARD", help="H100 (the default), H200, or its GiB")
     add("--node-memory-gib", type=_at_least(1, float), metavar="GIB", help="of host memory; 1024 by default")
+    add("--no-trial", dest="trial", action="store_false", help="do not call the reward on the first row")
     add = command(compare, "compare curves; exit 0 if they agree, 1 if they differ, 2 if they cannot be compared")
     add("judged", type=Path, metavar="RUN", help="a run folder, a metrics file or a folder of TensorBoard events")
     add("baselines", type=Path, nargs="+", metavar="BASELINE", help="one is matched step by step; several are seeds")

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import traceback
 from collections.abc import Iterable
 
 
@@ -30,9 +31,17 @@ def printable(text: str) -> str:
 
 
 def excerpt(value: object, limit: int = 80) -> str:
-    text = repr(value)
+    try:
+        text = repr(value)
+    except ValueError:  # Python prints no integer of thousands of digits
+        text = f"a huge {type(value).__name__}"
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def last_frames(error: BaseException) -> str:
+    """The end of the traceback of an error in a user's code."""
+    return "".join(traceback.format_exception(error, limit=-3)).rstrip()

@@ -6,23 +6,35 @@ import importlib
 import importlib.util
 import os
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from megatron_rl.deadline import Overdue, deadline
 from megatron_rl.errors import InputError, suggestion
+from megatron_rl.tracking.redaction import strike_secrets
 
 
-def import_object(path: str) -> Any:
+def import_object(path: str, seconds: float = 300) -> Any:
     location, _, name = path.rpartition(":")
     if not location or not name:
         raise InputError(f"{path!r} is not an import path; write path/to/file.py:name or package.module:name")
     if location.endswith(".py") and not Path(location).is_file():
         raise InputError(f"there is no file {location}; paths start from the folder where the command runs")
     try:
-        module = _import_file(Path(location).resolve()) if location.endswith(".py") else _import_module(location)
+        with deadline(seconds):
+            module = _import_file(Path(location).resolve()) if location.endswith(".py") else _import_module(location)
+    except Overdue as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((frame for frame in frames if frame.name == "<module>"), frames[-1])
+        raise InputError(
+            f"importing {location} has not ended after {seconds:g} s, and waits at {line.filename}:{line.lineno}; "
+            'move what blocks into the function, or under `if __name__ == "__main__"`'
+        ) from None
     except (Exception, SystemExit) as error:
-        raise InputError(f"importing {location} failed with {type(error).__name__}: {error}") from error
+        cause = strike_secrets(f"{type(error).__name__}: {error}", [])
+        raise InputError(f"importing {location} failed with {cause}") from error
     if not callable(getattr(module, name, None)):
         raise InputError(f"{location} has no function or class {name}{suggestion(name, vars(module))}")
     return getattr(module, name)

@@ -11,13 +11,14 @@ import torch
 from megatron_rl import watchdog
 from megatron_rl.algorithms.schedule import learning_rate
 from megatron_rl.config.architecture import download_model, read_architecture
-from megatron_rl.errors import InputError, RolloutFailed
-from megatron_rl.policy import checkpoint_folder
+from megatron_rl.errors import RolloutFailed, RunError, counted
 from megatron_rl.policy.checkpoint_folder import Manifest
-from megatron_rl.policy.hf_folder import EXPORT_BYTES, WeightFiles
+from megatron_rl.policy.hf_folder import EXPORT_BYTES
 from megatron_rl.policy.startup import start_engine
 from megatron_rl.policy.update import Updater
+from megatron_rl.policy.weight_files import WeightFiles
 from megatron_rl.preflight import Preflight
+from megatron_rl.resume import Origin, find_checkpoint
 from megatron_rl.rollout.replay import Replay
 from megatron_rl.rollout.source import Batch, Source
 from megatron_rl.tracking import performance
@@ -26,6 +27,7 @@ from megatron_rl.tracking.tracker import Tracker
 from megatron_rl.world import World
 
 log = logging.getLogger("megatron_rl")
+MAX_STEPS_WITHOUT_UPDATE = 10
 
 
 class Job:
@@ -36,10 +38,12 @@ class Job:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         world.on_leader(lambda: download_model(config.model.path))
         folder = download_model(config.model.path)  # cached by now, unless this node has a disk of its own
-        self.fingerprint = WeightFiles(folder, read_architecture(folder)).fingerprint()
+        self.origin = _origin(checked, WeightFiles(folder, read_architecture(folder)), world)
+        self.fingerprint, self.steps_without_update = self.origin.fingerprint, 0
 
-        run_folder = RunFolder(config, self.fingerprint) if world.is_leader else None
-        checkpoint, manifest = self._find_checkpoint()
+        template_date = checked.task.template_date if checked.task else None
+        run_folder = RunFolder(config, self.fingerprint, template_date) if world.is_leader else None
+        checkpoint, manifest = find_checkpoint(config, world, self.origin) or (None, None)
         self.resumed_step = manifest.step if manifest else 0
         facts = {"device": performance.device_name(world.device), "ranks": world.size}
         self.tracker = Tracker(run_folder, self.resumed_step, facts) if run_folder else None
@@ -65,11 +69,14 @@ class Job:
     def update(self, step: int, batch: Batch | None) -> dict[str, float]:
         config, started, self.unsaved = self.config, time.perf_counter(), None
         torch.manual_seed((config.run.seed + step * 1_000_003) % 2**63)  # a user's loss may draw random numbers
+        updates_before = self.engine.optimizer.updates
         trace_file = self.path / "profiles" / f"step-{step}-rank-{self.world.rank}.json"
         with performance.trace(trace_file) if step in config.train.profile_steps else nullcontext():
             lr = learning_rate(config.optimizer, step, config.run.steps)
             metrics = self.updater(batch.trajectories if batch else None, lr)
         seconds = time.perf_counter() - started
+        skipped = self.engine.optimizer.updates == updates_before
+        self.steps_without_update = self.steps_without_update + 1 if skipped else 0
         metrics = self.world.broadcast(batch.metrics(step) if batch else None) | metrics
         metrics |= performance.update_performance(self.engine, seconds)
         if config.train.share_prefixes and not metrics["perf/shared_token_fraction"] and not self.told_of_sharing:
@@ -87,6 +94,16 @@ class Job:
             config, updates, taken = self.config, self.engine.optimizer.updates, batch.prompts_taken if batch else 0
             self.unsaved = Manifest(step, updates, taken, config.run.seed, self.fingerprint, config.model.dtype)
 
+    def require_progress(self, step: int) -> None:
+        """A run in which the weights no longer change must not end as a success, nor take a week to end."""
+        idle, last = self.steps_without_update, step == self.config.run.steps
+        nothing_trained = not self.engine.optimizer.updates or idle == step - self.resumed_step > 0
+        if idle >= MAX_STEPS_WITHOUT_UPDATE or (last and nothing_trained):
+            raise RunError(
+                f"every update of the last {counted(idle or step, 'step')} was skipped, since its gradient was not "
+                "finite, so nothing was trained. Look for NaN or overflow in algorithm.loss_fn, and for huge rewards"
+            )
+
     def stop_reason(self) -> str | None:
         reason = "SIGTERM arrived" if self.world.any(self.signalled) else None
         if self.tracker:
@@ -98,7 +115,7 @@ class Job:
         manifest, self.unsaved = self.unsaved, None
         if manifest:
             self.source.hand_devices_to_trainer()
-            self.checkpoints.save(manifest)
+            self.checkpoints.save(manifest, self.origin.up_to(manifest.step))
 
     def save_before_failing(self, error: RolloutFailed) -> None:
         if self.tracker:
@@ -127,26 +144,6 @@ class Job:
     def _on_sigterm(self, *_: object) -> None:
         self.signalled = True
 
-    def _find_checkpoint(self) -> tuple[Path | None, Manifest | None]:
-        """The newest complete one, verified before anything in the run folder changes."""
-        root, found = self.path / "checkpoints", None
-        if self.world.is_leader:
-            for leftover in checkpoint_folder.half_written(root):
-                log.warning(f"passing over {leftover}, which is a half-written checkpoint")
-            if complete := checkpoint_folder.complete_checkpoints(root):
-                found = complete[-1], checkpoint_folder.read_manifest(complete[-1])
-        folder, manifest = self.world.broadcast(found) or (None, None)
-        if folder and manifest:
-            if manifest.model != self.fingerprint:
-                raise InputError(f"run.dir: {folder} is from another model than model.path; choose another run.dir")
-            if manifest.step > self.config.run.steps:
-                raise InputError(f"run.steps: {folder} is already past step {self.config.run.steps}; raise it")
-            if manifest.seed != self.config.run.seed:
-                log.warning(f"run.seed was {manifest.seed}, so the prompts of this epoch come in another order")
-            checkpoint_folder.verify(folder, manifest, self.world.rank, self.world.size)
-        self.world.barrier()
-        return folder, manifest
-
     def _start_source(self, checked: Preflight, folder: Path, prompts_taken: int) -> Source:
         if self.config.rollout.replay or self.resumed_step == self.config.run.steps:
             return Replay(checked.replay)
@@ -154,3 +151,10 @@ class Job:
 
         task, checked.task = checked.task, None  # the rollout process keeps the only copy
         return LiveRollouts(self.world, self.config, folder, task, prompts_taken)
+
+
+def _origin(checked: Preflight, files: WeightFiles, world: World) -> Origin:
+    digests = {"weights": files.verify(world)}
+    if checked.task:
+        digests |= {"prompts": checked.task.train.digest, "template": checked.task.template_digest}
+    return Origin(files.fingerprint(), digests, checked.replay)

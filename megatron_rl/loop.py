@@ -19,6 +19,7 @@ def train(job: Job) -> None:
         job.close("stopped")
         log.info(f"stopped, since {stop_reason}; launch again to resume")
     else:
+        job.require_progress(job.config.run.steps)  # also where this launch had no step left
         job.export()
         job.close("finished")
         log.info(f"finished; the weights are in {job.path / 'hf'}")
@@ -49,6 +50,7 @@ def run_steps(job: Job) -> str | None:
             times["time/step"] = times["time/rollout"] + times["time/train"] + times["time/sync"]
             job.log(step, metrics | times, batch, evaluation)
 
+        job.require_progress(step)
         last, stop_reason = step == config.run.steps, job.stop_reason()
         if stop_reason or (config.checkpoint.every and (last or step % config.checkpoint.every == 0)):
             job.save()

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
+from megatron_rl.algorithms.loss_config import bind_loss
+from megatron_rl.algorithms.loss_probe import require_tokens_apart
 from megatron_rl.config.capacity import estimate_capacity
 from megatron_rl.config.checks import rank_conflicts
 from megatron_rl.config.cluster import (
@@ -19,9 +23,9 @@ from megatron_rl.config.cluster import (
 from megatron_rl.config.layout import describe_layout, fewest_ranks
 from megatron_rl.config.load import Inspection, inspect_config
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import counted
+from megatron_rl.errors import InputError, counted, excerpt
 from megatron_rl.policy.checkpoint_folder import complete_checkpoints, step_of
-from megatron_rl.policy.hf_folder import WeightFiles
+from megatron_rl.policy.weight_files import WeightFiles
 from megatron_rl.rollout.replay import RolloutFile
 from megatron_rl.rollout.server_python import require_server_program
 
@@ -49,6 +53,7 @@ def preflight(
     read_data: bool = True,
     hub_optional: bool = False,
     allocation: Allocation | None = None,
+    try_reward: bool = False,
 ) -> Preflight:
     """Raises one InputError with every problem. With an allocation, it also judges whether the job fits there."""
     result = Preflight(inspect_config(path, overrides, hub_optional))
@@ -65,7 +70,7 @@ def preflight(
     if config.rollout.replay is None and not inspection.problems:
         _inspect_batch(result, ranks // config.parallel.ranks_per_replica)
     if read_data:
-        _inspect_files(result)
+        _inspect_files(result, try_reward)
     inspection.raise_problems()
     return result
 
@@ -84,13 +89,15 @@ def _inspect_cluster(result: Preflight, cluster: Cluster) -> None:
         inspection.report_findings(capacity.refusals)
 
 
-def _inspect_files(result: Preflight) -> None:
+def _inspect_files(result: Preflight, try_reward: bool) -> None:
     inspection, config, model = result.inspection, result.config, result.inspection.architecture
     if model and any(Path(config.model.path).glob("*.safetensors")):
         with inspection.checking("model.path"):
             WeightFiles(Path(config.model.path), model)  # reads headers only
     elif model and Path(config.model.path).is_dir():
         inspection.cautions.append(f"model.path: {config.model.path} has no safetensors files, which training needs")
+    if ":" in config.algorithm.loss_fn and not inspection.problems:
+        _inspect_loss(inspection)
     if config.tracking.wandb_project and not importlib.util.find_spec("wandb"):
         inspection.report("tracking.wandb_project", "needs the wandb package; install the wandb extra")
     if starts_servers(config) and inspection.sound("rollout.replay rollout.servers server.command"):
@@ -99,7 +106,7 @@ def _inspect_files(result: Preflight) -> None:
     if config.rollout.replay is None and inspection.sound("rollout.replay"):
         from megatron_rl.tasks.task import inspect_task
 
-        result.task, facts = inspect_task(inspection)
+        result.task, facts = inspect_task(inspection, try_reward)
         result.facts += facts
     elif model and config.rollout.replay:
         with inspection.checking("rollout.replay"):
@@ -111,6 +118,16 @@ def _inspect_files(result: Preflight) -> None:
             result.facts.append(
                 ("batch", f"{lines:,} replayed trajectories in {len(file.offsets)} steps; updates a step: {updates}")
             )
+
+
+def _inspect_loss(inspection: Inspection) -> None:
+    algorithm = inspection.config.algorithm
+    try:
+        require_tokens_apart(bind_loss(algorithm.loss_fn, algorithm.loss_fn_config), torch.device("cpu"))
+    except InputError as error:
+        inspection.report("algorithm.loss_fn", str(error))
+    except Exception as error:  # it may need a GPU, or values that only a real batch has
+        inspection.cautions.append(f"algorithm.loss_fn fails on made-up tokens on the CPU: {excerpt(error, 200)}")
 
 
 def _inspect_batch(result: Preflight, replicas: int) -> None:

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import threading
 import traceback
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,6 +21,8 @@ from megatron_rl.errors import InputError, RunError
 
 log = logging.getLogger("megatron_rl")
 _TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "ROLE_", "GROUP_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+MAX_THREADS = 4096
+_between_loops: list[Callable[[], None]] = []
 
 
 class WorkerDied(RunError):
@@ -115,6 +118,8 @@ def serve(service: object) -> None:
     connection, sending = Connection(int(sys.argv[1])), threading.Lock()
     os.set_inheritable(connection.fileno(), False)
     loop = asyncio.new_event_loop()
+    # Threads start only when needed. With asyncio's few, `to_thread` calls would queue while their timeouts run.
+    loop.set_default_executor(ThreadPoolExecutor(MAX_THREADS))
 
     def send(*message: Any) -> None:
         with sending:
@@ -143,4 +148,29 @@ def serve(service: object) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     threading.Thread(target=read, daemon=True).start()
-    loop.run_forever()
+    while True:
+        loop.run_forever()
+        while _between_loops:
+            _between_loops.pop(0)()
+
+
+async def outside_the_loop[T](function: Callable[[], T]) -> T:
+    """Calls a function in a worker as a plain script would: on the main thread, with no event loop running.
+
+    Only there can it use both `asyncio.run` and signals. The worker does nothing else meanwhile.
+    """
+    loop = asyncio.get_running_loop()
+    done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+    def run() -> None:
+        try:
+            done.set_result((function(), None))
+        except BaseException as error:
+            done.set_result((None, error))
+
+    _between_loops.append(run)
+    loop.stop()
+    result, error = await asyncio.shield(done)
+    if error:
+        raise error
+    return result

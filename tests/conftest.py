@@ -1,6 +1,9 @@
+import asyncio
 import functools
+import gc
 import os
 import sys
+from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
 os.environ |= {
@@ -118,3 +121,35 @@ def sglang(model, tmp_path_factory):
     """The URL of a real SGLang server for the tiny Llama. It starts with other weights than the trainer's."""
     with running_sglang(model("llama", seed=1), tmp_path_factory.mktemp("sglang") / "server.log") as url:
         yield url
+
+
+@pytest.fixture
+def with_service(live_config, monkeypatch):
+    """Runs `scenario(service, stand_ins)` with the rollout process's own code, in this process."""
+    from megatron_rl.preflight import preflight
+    from megatron_rl.rollout.service import RolloutService
+    from stand_ins import Faulty, sync
+
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "unused")
+
+    def run(scenario, changes=None, servers=2):
+        async def whole():
+            stand_ins, service = [Faulty() for _ in range(servers)], RolloutService()
+            urls = [await stand_in.start() for stand_in in stand_ins]
+            checked = preflight(live_config({"rollout": {"servers": urls}}, changes or {}), [], 1)
+            await service.start_servers(checked.config, Path(checked.config.model.path), urls)
+            await service.start_sampling(checked.task, 0)
+            try:
+                await sync(service, 0)
+                return await asyncio.wait_for(scenario(service, stand_ins), 60)
+            finally:
+                await service.close()
+                for stand_in in stand_ins:
+                    await stand_in.runner.cleanup()
+
+        return asyncio.run(whole())
+
+    thresholds = gc.get_threshold()
+    yield run
+    gc.unfreeze()  # the service tunes the collector of its process
+    gc.set_threshold(*thresholds)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import logging.handlers
 import os
 import signal
 import subprocess
@@ -99,6 +100,17 @@ def train_here(config, *overrides):
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the handler would keep the job, and so its lock
     return None
+
+
+def train_and_listen(config, *overrides):
+    """As `train_here`, but returns all that the job has logged too."""
+    logger, handler = logging.getLogger("megatron_rl"), logging.handlers.BufferingHandler(10_000)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        return train_here(config, *overrides), "\n".join(record.getMessage() for record in handler.buffer)
+    finally:
+        logger.removeHandler(handler)
 
 
 def import_once_for_all_ranks():

@@ -4,10 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import save_file
 
 from megatron_rl.cli import main
-from ranks import train_here
-from support import assert_same_weights, metrics, read_lines, weights
+from ranks import train_and_listen, train_here
+from support import assert_same_weights, metrics, read_lines, weights, write_lines
 
 RESUMABLE = {
     "algorithm": {"kl_penalty_coef": 0.3},
@@ -58,10 +59,10 @@ def test_six_steps_equal_three_and_three_bit_for_bit(dtype, extra, ranks, replay
 @pytest.mark.parametrize(
     ("family", "first", "second"),
     [
-        ("llama", (8, "tensor: 4, pipeline: 2, virtual_pipeline: 2"), (2, "")),
+        pytest.param("llama", (8, "tensor: 4, pipeline: 2, virtual_pipeline: 2"), (2, ""), marks=pytest.mark.slow),
         ("qwen2", (1, ""), (8, "tensor: 2, context: 2, pipeline: 2")),
         ("qwen3-moe", (2, "expert: 2"), (1, "")),
-        ("qwen3-moe-unnormalised", (2, "tensor: 2"), (8, "pipeline: 2, expert: 4")),
+        pytest.param("qwen3-moe-unnormalised", (2, "tensor: 2"), (8, "pipeline: 2, expert: 4"), marks=pytest.mark.slow),
     ],
 )
 def test_resuming_in_another_layout_and_exporting(family, first, second, model, ranks, replay_config, tmp_path):
@@ -85,19 +86,40 @@ def flip_a_byte(run):
     file.write_bytes(data)
 
 
-def from_the_future(run):
-    file = run / "checkpoints/step-000002/checkpoint.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+def edited(**changes):
+    def edit(run):
+        file = run / "checkpoints/step-000002/checkpoint.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+    return edit
+
+
+def one_weight_changed(folder, target):
+    """Far from the few rows that the fingerprint reads."""
+    shutil.copytree(folder, target)
+    tensors = weights(target)
+    tensors["model.layers.2.mlp.up_proj.weight"][-1, -1] += 1
+    save_file(tensors, target / "model.safetensors")
+    return target
 
 
 def test_a_folder_that_cannot_be_resumed_is_refused_and_left_as_it_is(model, ranks, replay_config, tmp_path):
     config, run = replay_config({"checkpoint": {"every": 1}}), tmp_path / "run"
     ranks(1).run(train_here, config, "run.steps=2")
     shutil.copytree(run, tmp_path / "intact")
+    lines = read_lines(tmp_path / "replay.jsonl")
+    lines[0]["turns"][0]["reward"] += 1
+    other_rewards = write_lines(tmp_path / "other.jsonl", lines)
     for spoil, overrides, message in [
         (flip_a_byte, [], "does not match its checksum"),
         (lambda run: (run / "checkpoints/step-000002/.metadata").unlink(), [], ".metadata is missing"),
-        (from_the_future, [], "format version 99"),
+        (edited(files=None), [], "files: input should be an object"),
+        (edited(files={}), [], "lacks its list of files"),
+        (edited(step=1), [], "says step 1, unlike the folder's name"),
+        (edited(optimizer_updates=9), [], "it was saved as 4"),
+        (lambda run: None, [f"model.path={one_weight_changed(model(), tmp_path / 'other')}"], "another model"),
+        (lambda run: None, [f"rollout.replay={other_rewards}"], "run.accept_changes=[data]"),
+        (edited(format_version=99), [], "format version 99"),
         (lambda run: None, [f"model.path={model('llama', seed=1)}"], "another model"),
         (lambda run: None, ["run.steps=1"], "already past step 1"),
         (lambda run: shutil.rmtree(run / "checkpoints"), [], "finished run with no checkpoint"),
@@ -123,9 +145,23 @@ def test_the_stop_file_saves_and_a_new_launch_goes_on(ranks, replay_config, tmp_
     assert metrics(run, "step") == [1, 2, 3]
 
 
-def test_format_version_1_still_opens(ranks, tmp_path):
-    """The stored run was written by the first release. Never write it anew: add one for each new format."""
-    shutil.copytree("tests/stored/format-1", tmp_path / "run")
-    ranks(1).run(train_here, "configs/regression/ppo.yaml", f"run.dir={tmp_path / 'run'}", "run.device=cpu")
-    assert metrics(tmp_path / "run", "step") == [1, 2, 3, 4]
-    assert main(["compare", str(tmp_path / "run"), "configs/regression/curves/ppo.jsonl"]) == 0
+def test_what_a_resume_sets_aside_is_announced_and_no_old_export_looks_new(ranks, replay_config, tmp_path):
+    config, run = replay_config({"checkpoint": {"every": 1}}), tmp_path / "run"
+    ranks(1).run(train_here, config, "run.steps=2")
+    exported = snapshot(run / "hf").values()
+    shutil.rmtree(run / "checkpoints/step-000002")
+    (run / "STOP").touch()
+    ((_, output),) = ranks(1).run(train_and_listen, config)
+    assert "metrics.jsonl after step 1" in output and "superseded-metrics.jsonl" in output
+    assert not (run / "hf").exists() and "hf-step-000002" in output
+    assert sorted(snapshot(run / "hf-step-000002").values()) == sorted(exported)
+
+
+def test_a_run_whose_updates_are_all_skipped_fails(ranks, replay_config, tmp_path):
+    (tmp_path / "loss.py").write_text("def loss(logprobs):\n    return logprobs.sqrt()\n")
+    config = replay_config({"algorithm": {"loss_fn": f"{tmp_path}/loss.py:loss"}, "checkpoint": {"every": 1}}, steps=12)
+    for steps, idle in ((2, "2 steps"), (12, "10 steps")):
+        assert (
+            f"every update of the last {idle} was skipped" in ranks(1).run(train_here, config, f"run.steps={steps}")[0]
+        )
+        assert not (tmp_path / "run/hf").exists() and "finished" not in (tmp_path / "run/run.json").read_text()

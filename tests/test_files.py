@@ -4,6 +4,7 @@ import csv
 import json
 import tracemalloc
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,7 +16,9 @@ from megatron_rl.config.architecture import read_architecture
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.preflight import preflight
 from megatron_rl.rollout.replay import RolloutFile
+from megatron_rl.tasks.columns import AnswerUse
 from megatron_rl.tasks.prompts import load_prompts
+from stand_ins import collect
 from support import write_lines
 
 CLEAN = [("Add 1, 2", "3"), ("Halve\n5; é", "2.5")]
@@ -27,11 +30,17 @@ FORMS = {
     "clean.csv": 'prompt,answer\n"Add 1, 2",3\n"Halve\n5; é",2.5\n',
     "spreadsheet.csv": '\ufeffQuestion;\r\n;\r\n Question ;Answer\r\nAdd 1, 2;3\r\n;\r\n\r\n"Halve\r\n5; é";2.5\r\n',
     "tabs.tsv": 'My sums, 2024\nprompt\tanswer\t\nAdd 1, 2\t3\t\n"Halve\n5; é"\t2.5\n',
+    "joined.csv": 'prompt,answer\n"Add 1, 2",3\n\ufeffANSWER, Prompt\n2.5,"Halve\n5; é"\n',
+    "joined.jsonl": '{"prompt": "Add 1, 2", "answer": 3}\n\ufeff{"prompt": "Halve\\n5; é", "answer": 2.5}\n',
+    "decimal-comma.csv": 'prompt;answer\nAdd 1, 2;3\n"Halve\n5; é";2,5\n',
+    "empty-label.jsonl": '{"prompt": "Add 1, 2", "label": null, "answer": 3, "solution": "Count."}\n'
+    '{"prompt": "Halve\\n5; é", "label": "", "answer": 2.5}\n',
+    "nested.csv": 'prompt,reward_model\n"Add 1, 2",{\'ground_truth\': 3}\n"Halve\n5; é","{""ground_truth"": 2.5}"\n',
 }
 
 
 def pairs(file, **settings):
-    prompts = load_prompts(file, DataConfig(**settings), needs_answer=True)
+    prompts = load_prompts(file, DataConfig(**settings), AnswerUse.NEEDED)
     return [(prompts[i].prompt, prompts[i].answer) for i in range(len(prompts))]
 
 
@@ -54,7 +63,61 @@ def test_parquet_messages_and_dotted_paths(tmp_path):
 def test_any_text_survives_csv(tmp_path, texts, delimiter):
     with (file := tmp_path / "d.csv").open("w", newline="") as stream:
         csv.writer(stream, delimiter=delimiter).writerows([("prompt", "answer"), *((text, 1) for text in texts)])
-    assert pairs(file) == [(text, "1") for text in texts]
+    try:
+        assert pairs(file) == [(text, "1") for text in texts]
+    except InputError as error:  # each line of this text has one tab, so nothing tells it from rows with a stray quote
+        assert (
+            delimiter == "\t"
+            and any("\t" in text and "\n" in text for text in texts)
+            and "look like rows" in str(error)
+        )
+
+
+def test_a_quote_in_an_unquoted_tsv_is_text(tmp_path):
+    (file := tmp_path / "d.tsv").write_text('prompt\tanswer\n"Hi" she said\t1\n"Open\t2\nLast\t3\n')
+    assert pairs(file) == [('"Hi" she said', "1"), ('"Open', "2"), ("Last", "3")]
+
+
+MESSAGES = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "It's 1 +\n1?"}]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        json.dumps(MESSAGES),
+        json.dumps(MESSAGES, indent=1),
+        str(MESSAGES),
+        str(np.array(MESSAGES)),
+        repr(np.array(MESSAGES)),
+    ],
+)
+def test_messages_in_a_csv_cell(cell, tmp_path):
+    with (file := tmp_path / "d.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([("prompt", "answer"), (cell, 2)])
+    assert pairs(file) == [(MESSAGES, "2")]
+
+
+def test_parquet_float32_and_timestamps(tmp_path):
+    short = pyarrow.float32()
+    table = {
+        "prompt": ["a"],
+        "answer": pyarrow.array([0.1], short),
+        "deep": pyarrow.array([{"x": [2.7]}], pyarrow.struct([("x", pyarrow.list_(short))])),
+        "made": pyarrow.array([1_700_000_000_123_456_789], pyarrow.timestamp("ns")),
+        "day": pyarrow.array([86_400 * 10**9], pyarrow.timestamp("ns")),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(table), file := tmp_path / "d.parquet")
+    answers = [pairs(file, answer_key=key)[0][1] for key in ("answer", "deep.x.0", "made", "day")]
+    assert answers == ["0.1", "2.7", "2023-11-14 22:13:20.123456", "1970-01-02"]
+    pyarrow.parquet.write_table(pyarrow.table(table | {"day": pyarrow.array([2**60], pyarrow.timestamp("us"))}), file)
+    with pytest.raises(InputError, match="column day"):
+        pairs(file)
+
+
+def test_rows_may_lack_an_answer_where_that_is_allowed_or_harmless(tmp_path):
+    file = write_lines(tmp_path / "d.jsonl", [{"prompt": "a"}, {"prompt": "b", "answer": 1}])
+    assert pairs(file, missing_answers="allow") == [("a", None), ("b", "1")]
+    assert len(load_prompts(file, DataConfig(), AnswerUse.NONE)) == 2
 
 
 GOOD = b'{"prompt": "a", "answer": 1}'
@@ -80,9 +143,20 @@ GOOD = b'{"prompt": "a", "answer": 1}'
         ("d.csv", b'prompt,answer\na,1\n"b,2\nc,3\n', "d.csv:3: not valid CSV"),
         ("d.csv", b"prompt,Prompt\na,b\n", "same name"),
         ("d.parquet", b"nothing", "not a readable parquet"),
+        ("d.jsonl", b'{"prompt": "b"}\n' + GOOD, "d.jsonl:1: answer must be filled.*answer_key"),
+        ("d.jsonl", GOOD + b'\n{"prompt": "b", "solution": 1}', "d.jsonl:2: answer must be filled"),
+        ("d.jsonl", GOOD + b'\n{"prompt": "b", "answer": "Paris", "label": 2}', "d.jsonl:2: label and answer differ"),
+        ("d.jsonl", GOOD + b'\n{"prompt": "b", "answer": ' + b"9" * 5000 + b"}", "d.jsonl:2: an integer has more"),
+        ("d.json", b"[" + GOOD + b',\n{"prompt": "b", "answer": ' + b"9" * 5000 + b"}]", "d.json:2: an integer has"),
+        ("d.jsonl", b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "d.jsonl:1: .*only text"),
+        ("d.jsonl", b'{"prompt": "a", "tools": "hammer"}', "d.jsonl:1: tools must be.*data.tools_key"),
+        ("d.csv", b"prompt,answer\n\"[{'role': 'user', 'content': 'it's'}]\",1\n", "d.csv:2: .*neither JSON nor"),
+        ("d.csv", b"prompt,answer,\nAdd 1, 2,3\n", "d.csv:2: 3 cells under 2 columns"),
+        ("d.csv", b"prompt,answer\na,1\nquestion,label\nb,2\n", "d.csv:3: .*header of another file"),
+        ("d.tsv", b'prompt\tanswer\n"Open\t1\nNext\t2\nIs it 5"\t3\n', "d.tsv:2: a quote opens here"),
         ("d.txt", b"a", "must end in"),
     ],
-    ids=range(18),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_malformed_row_is_refused_with_its_line(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
@@ -144,3 +218,20 @@ def test_rollouts_may_come_in_any_order_from_windows(model, tmp_path):
     assert [[t.group for t in rollouts.read(step)] for step in (1, 2)] == [["b"], ["a", "c"]]
     with pytest.raises(InputError, match="no trajectory for step 3"):
         rollouts.require(range(1, 4), 1)
+
+
+def test_rows_without_an_answer_never_reach_a_reward_that_takes_one(live_config, with_service, tmp_path):
+    rows = [{"prompt": "a"}, {"prompt": "b", "answer": 1}, {"prompt": "c", "solution": 2}]
+    config = live_config({"data": {"train": write_lines(tmp_path / "d.jsonl", rows)}})
+    checked = preflight(config, ["reward.fn=tests/user_code.py:troubled"], 1)
+    assert [problem.answer for problem in checked.task.train] == [None, "1", "2"]
+    borrowed, dropped = checked.inspection.cautions
+    assert "from solution" in borrowed and "1 of 3 rows have no answer" in dropped and "d.jsonl:1" in dropped
+    for strict in (["reward.fn=math"], ["reward.fn=tests/user_code.py:troubled", "data.missing_answers=error"]):
+        with pytest.raises(InputError, match="d.jsonl:1: answer must be filled.*answer_key"):
+            preflight(config, strict, 1)
+    changes = {"data": {"train": tmp_path / "d.jsonl", "shuffle": False}, "rollout": {"prompts_per_step": 3}}
+    batch = with_service(
+        lambda service, _: collect(service), changes | {"reward": {"fn": "tests/user_code.py:troubled"}}
+    )
+    assert {t.group for t in batch.trajectories} == {"p1", "p2"} and batch.metrics(1)["rollout/skipped_episodes"] == 3

@@ -1,79 +1,21 @@
 """Routing, sampling and faults. Stand-in servers inject the faults; test_faults.py kills real ones."""
 
 import asyncio
-import gc
 import json
+import logging
+import re
 from collections import defaultdict
+from unittest import mock
 
 import pytest
+from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.errors import RunError
 from megatron_rl.preflight import preflight
-from megatron_rl.rollout.fleet import Route
-from megatron_rl.rollout.service import RolloutService
-from support import ROOT, write_lines
-
-
-class Faulty(StandIn):
-    """`faults` are applied to the next replies, one each."""
-
-    def __init__(self):
-        super().__init__()
-        self.faults, self.prompts, self.busy, self.busiest, self.frozen = [], [], 0, 0, False
-
-    async def handle(self, request):
-        while self.frozen:
-            await asyncio.sleep(0.05)
-        return await super().handle(request)
-
-    async def generate(self, body):
-        self.prompts.append(tuple(body["input_ids"]))
-        self.busy += 1
-        self.busiest = max(self.busy, self.busiest)
-        reply = await super().generate(body)
-        self.busy -= 1
-        reply["meta_info"] |= self.faults.pop(0) if self.faults else {}
-        return reply
-
-
-@pytest.fixture
-def with_service(live_config, model, monkeypatch):
-    """Runs `scenario(service, stand_ins)` with the rollout process's own code, in this process."""
-    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "unused")
-
-    def run(scenario, changes=None, servers=2):
-        async def whole():
-            stand_ins, service = [Faulty() for _ in range(servers)], RolloutService()
-            urls = [await stand_in.start() for stand_in in stand_ins]
-            checked = preflight(live_config({"rollout": {"servers": urls}}, changes or {}), [], 1)
-            await service.start_servers(checked.config, model(), urls)
-            await service.start_sampling(checked.task, 0)
-            try:
-                await sync(service, 0)
-                return await asyncio.wait_for(scenario(service, stand_ins), 60)
-            finally:
-                await service.close()
-                for stand_in in stand_ins:
-                    await stand_in.runner.cleanup()
-
-        return asyncio.run(whole())
-
-    thresholds = gc.get_threshold()
-    yield run
-    gc.unfreeze()  # the service tunes the collector of its process
-    gc.set_threshold(*thresholds)
-
-
-async def sync(service, version):
-    for call in (("begin", False), ("load_folder", "", version), ("finish", version)):
-        await service.weights(*call)
-
-
-async def collect(service, step=1):
-    while (batch := await service.collect(step)) is None:
-        await sync(service, step - 1)
-    return batch
+from megatron_rl.rollout.fleet import Fleet, Route
+from stand_ins import collect, sync, task
+from support import ROOT
 
 
 def test_groups_stay_together_on_the_least_loaded_server_within_bounds(with_service):
@@ -156,13 +98,6 @@ def test_cut_off_responses_are_masked_or_penalised(with_service):
     assert [(turn.keep, turn.reward) for turn in (masked, penalised)] == [(False, kept.reward), (True, kept.reward - 1)]
 
 
-def task(tmp_path, answers, **changes):
-    file = write_lines(
-        tmp_path / "troubled.jsonl", [{"prompt": f"Case {answer}", "answer": answer} for answer in answers]
-    )
-    return {"data": {"train": file, "shuffle": False}} | changes
-
-
 def test_failed_rewards_are_reported_with_their_sample_until_there_are_too_many(with_service, tmp_path):
     def changes(rate):
         reward = {"fn": f"{ROOT}/tests/user_code.py:troubled", "max_failure_rate": rate}
@@ -186,3 +121,56 @@ def test_episodes_end_and_fail_independently(with_service, tmp_path):
         (True, False),
         (False, True),
     ]
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (
+            lambda: web.json_response(
+                {"meta_info": {"finish_reason": {"type": "stop"}, "output_token_logprobs": [[-1, 999]]}}
+            ),
+            "token id 999",
+        ),
+        (lambda: web.Response(text="<html>Please log in</html>"), "web page"),
+        (lambda: web.json_response({"text": "hello"}), "not SGLang's"),
+        (None, "leaves requests unanswered"),
+    ],
+    ids=["outside the vocabulary", "HTML", "other JSON", "silence"],
+)
+def test_a_servers_fault_is_its_own_and_costs_no_episode(answer, words, with_service):
+    async def scenario(service, servers):
+        servers[0].replies = [answer]
+        return await collect(service)
+
+    with mock.patch.object(logging.getLogger("megatron_rl"), "warning") as warning:
+        batch = with_service(scenario, {"server": {"hang_seconds": 0.3}}, servers=1)
+    assert len(batch.trajectories) == 12 and not batch.failures
+    assert re.match(rf"http://127.0.0.1:\d+ is down.*{words}", warning.call_args[0][0])
+
+
+def test_a_server_that_is_at_work_may_take_long(with_service):
+    async def scenario(service, servers):
+        servers[0].seconds_per_request, servers[0].reports_load = 2.5, True
+        await service.fleet.generate([1], {"max_new_tokens": 1}, Route())
+        return len(servers[0].prompts)
+
+    assert with_service(scenario, {"server": {"hang_seconds": 0.3}}, servers=1) == 1
+
+
+def test_a_web_page_at_the_servers_address_is_refused_at_once(live_config):
+    class LoginPage(StandIn):
+        async def handle(self, request):
+            return web.Response(text="\n<!DOCTYPE html><p>Please log in")
+
+    async def scenario():
+        fleet = Fleet(preflight(live_config(), [], 1, read_data=False).config, [await page.start()], "", 259)
+        try:
+            await asyncio.wait_for(fleet.started(), 30)
+        finally:
+            await fleet.close()
+            await page.runner.cleanup()
+
+    page = LoginPage()
+    with pytest.raises(RunError, match="web page.*check rollout.servers"):
+        asyncio.run(scenario())

@@ -89,6 +89,8 @@ def play(evaluator, script, turns=1, **settings):
         (verdict(decoy_kernel=True), 0, 1),
         (NULLS | {"status": "timeout"}, 0, 1),
         (NULLS | {"status": "failed", "error_code": "COMPILATION_ERROR", "error_message": "no compile"}, 0, 1),
+        (verdict(0.0, correctness=False, reference_runtime=-1.0), 0, 1),
+        (NULLS | {"status": "failed", "error_message": "Task failed after 2 retries: illegal memory access"}, 0, 1),
     ],
 )
 def test_profiling_reward_and_rejection(reply, reward, keep, evaluator):
@@ -117,6 +119,17 @@ def test_retries_keep_their_task_id(evaluator):
         (400, "refused"),
         ("stall", "deadline_seconds"),
         (NULLS | {"status": "failed", "error_code": "RESOURCE_ERROR", "error_message": "Queue full"}, "Queue full"),
+        (verdict(0.0, reference_runtime=-1.0), "could not time the reference"),
+        (
+            verdict(0.0, status="failed", error_code="RUNTIME_ERROR", error_message="Reference timing failed: x"),
+            "timing",
+        ),
+        (NULLS | {"status": "failed", "error_message": "Task queue is full"}, "queue is full"),
+        (
+            NULLS | {"status": "failed", "error_message": "[GPU 0] Task failed after 2 retries. Last error: x"},
+            "retries",
+        ),
+        (NULLS | {"status": "failed", "error_message": "Reference code validation failed: x"}, "Reference code"),
     ],
 )
 def test_an_outage_is_an_error_and_no_reward(action, message, evaluator):
@@ -135,6 +148,22 @@ def test_concurrency_is_bounded_and_unusable_answers_are_not_sent(evaluator):
     assert len(asyncio.run(many(ANSWER))) == 8 and evaluator.busiest <= 2
 
 
+@pytest.mark.parametrize(
+    ("row", "settings"), [({}, {"entry_point": "Net"}), ({"extra_info": {"entry_point": "Net"}}, {})]
+)
+def test_the_class_to_define_follows_the_entry_point(row, settings, evaluator):
+    async def episode(reference):
+        environment = KernelGym(Problem("Go", reference, row), **evaluator.settings | settings)
+        await environment.start()
+        return [await environment.step(text) for text in (ANSWER, Response("```python\nclass NetNew: pass\n```"))]
+
+    evaluator.script = [verdict()]
+    wrong, right = asyncio.run(episode("class Net: pass"))
+    assert (wrong.reward, right.reward) == (0, 1.75) and "ModelNew" not in wrong.feedback + right.feedback
+    with pytest.raises(RunError, match="defines no class Net"):
+        asyncio.run(episode(PROBLEM.answer))
+
+
 def test_the_last_block_outside_the_reasoning_is_taken():
     draft, final, usage = (
         "```\nclass ModelNew: draft\n```\n",
@@ -145,6 +174,7 @@ def test_the_last_block_outside_the_reasoning_is_taken():
     assert extract_code(f"<think>{draft}</think>None") is extract_code(f"<think>\n{draft}") is None
 
 
+@pytest.mark.slow
 def test_the_recipe_runs_end_to_end(evaluator, model, ranks, sglang, tmp_path):
     # A random model writes no code, so its words are wrapped into a block on their way to the real environment.
     (tmp_path / "wrapped.py").write_text(

@@ -1,5 +1,6 @@
 """Jobs against a real SGLang server, which all of these share."""
 
+import asyncio
 import json
 from itertools import pairwise
 from unittest import mock
@@ -9,9 +10,10 @@ import pyarrow.parquet
 import pytest
 
 import reference
+from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.cli import main
 from ranks import train_here
-from support import ROOT, assert_same_weights, metrics, read_lines, write_lines
+from support import ROOT, assert_same_weights, logged_steps, metrics, read_lines, write_lines
 
 
 @pytest.fixture
@@ -70,7 +72,7 @@ def train_with_a_tensor_left_out(config, *overrides):
         return train_here(config, *overrides)
 
 
-@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize("staleness", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_name_that_the_server_ignores_is_diagnosed(staleness, attached, ranks):
     config = attached({"optimizer": {"lr": 0.05}, "rollout": {"max_staleness": staleness}})
     assert "hold different models" in ranks(1).run(train_with_a_tensor_left_out, config)[0]
@@ -137,6 +139,7 @@ def test_three_turns_carry_the_sampled_ids_and_replay_exactly(attached, model, r
     assert_same_weights(tmp_path / "again/hf", tmp_path / "run/hf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["verl", "slime", "trl"])
 def test_other_trainers_files_and_rewards_train_unedited(trainer, attached, ranks, tmp_path):
     messages = [[{"role": "user", "content": f"Say {i}"}] for i in range(4)]
@@ -161,3 +164,18 @@ def test_other_trainers_files_and_rewards_train_unedited(trainer, attached, rank
     assert ranks(1).run(train_here, config) == [None]
     (row,) = metrics(tmp_path / "run")
     assert row["train/grad_norm"] > 0 and row.items() >= expected.items()
+
+
+def test_a_server_with_other_weights_is_named_though_every_group_ties(live_config, sglang, ranks, tmp_path):
+    async def scenario():
+        impostor = StandIn()  # takes every sync, and makes its logprobs up
+        url = await impostor.start()
+        changes = {"rollout": {"servers": [sglang, url]}, "sync": {"method": "folder"}, "reward": {"fn": "math"}}
+        try:
+            return url, await asyncio.to_thread(ranks(2).run, train_here, live_config(changes))
+        finally:
+            await impostor.runner.cleanup()
+
+    url, messages = asyncio.run(scenario())
+    assert [f"the trainer and {url} hold different models" in message for message in messages] == [True, True]
+    assert not logged_steps(tmp_path / "run")

@@ -9,7 +9,8 @@ from megatron_rl import Problem, Response
 from megatron_rl.config.architecture import TOKENIZER_FILES, model_folder
 from megatron_rl.config.schema import DataConfig, RewardConfig
 from megatron_rl.errors import RunError
-from megatron_rl.tasks.chat import Chat, Conversation
+from megatron_rl.tasks.chat import Chat
+from megatron_rl.tasks.conversation import Conversation
 from megatron_rl.tasks.reward_pool import RewardPool
 from megatron_rl.tasks.rewards import RewardCall
 from support import REAL_MODEL

@@ -240,3 +240,11 @@ def test_progress_shows_reward_loss_and_time_left(terminal, capsys, monkeypatch)
     output = capsys.readouterr().out
     assert all(part in output for part in ("reward 0.500", "loss -0.2500", "0:02:00 left"))
     assert ("\x1b[" in output) == terminal
+
+
+@pytest.mark.parametrize("config", ["run: myrun", "run: {steps: many}", "rollout: {servers: 3}"])
+def test_another_trainers_config_beside_the_metrics_does_no_harm(config, tmp_path):
+    (tmp_path / "config.resolved.yaml").write_text(config)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "train/loss": 1.0}\n')
+    assert main(["compare", str(tmp_path), str(tmp_path)]) == 0
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0

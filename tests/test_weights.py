@@ -16,7 +16,7 @@ from megatron_rl.config.memory import stage_memory
 from megatron_rl.config.published import PUBLISHED_CONFIGS
 from megatron_rl.config.schema import Config
 from megatron_rl.policy import mapping
-from megatron_rl.policy.hf_folder import WeightFiles
+from megatron_rl.policy.weight_files import WeightFiles
 from ranks import world
 from support import assert_same_weights, weights
 

@@ -1,7 +1,9 @@
 """Rewards, environments and a loss, written as users of each convention would."""
 
 import asyncio
+import contextlib
 import os
+import signal
 import subprocess
 import time
 
@@ -74,3 +76,52 @@ class Chatter:
             await asyncio.sleep(3600)
         done = self.problem.answer == "short"
         return Outcome(letters(response.text), self.feedback, done, {"turn": self.turn}, self.keep)
+
+
+class Unruly:
+    """Misbehaves as its row's answer says, and notes in a file that it was closed."""
+
+    def __init__(self, problem, closed):
+        self.answer, self.closed = problem.answer, closed
+
+    async def start(self):
+        return "Go"
+
+    async def step(self, response):
+        for _ in range({"swallows once": 1, "swallows and goes on": 7}.get(self.answer, 0)):
+            with contextlib.suppress(BaseException):
+                await asyncio.sleep(0.6)
+        if self.answer == "cancelled":
+            (work := asyncio.create_task(asyncio.sleep(9))).cancel()
+            await work
+        if self.answer == "leaks":
+            raise ConnectionError(f"401 for {os.environ['JUDGE']} and {os.environ['JUDGE_URL'].split(':')[2][:-5]}")
+        metrics = {"huge": {"n": 10**5000}, "garbled": {"caf\udce9": 1}}.get(self.answer, {})
+        return Outcome(0.5, "line\n" * 200, done=self.answer != "overflows", metrics=metrics)
+
+    async def close(self):
+        with open(self.closed, "a") as file:
+            print(self.answer, file=file)
+
+
+def own_loop_and_signal(response):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # as graders with a timeout do, which needs the main thread
+    return asyncio.run(asyncio.sleep(0, 1.0))
+
+
+async def in_a_thread(response):
+    await asyncio.to_thread(time.sleep, 0.4)
+    return 1.0
+
+
+async def misfires(response, answer):
+    if answer == "cancelled":
+        raise asyncio.CancelledError
+    if answer == "swallows":
+        with contextlib.suppress(BaseException):
+            await asyncio.sleep(9)
+    return {"score": 1.0, "size": 10**400 if answer == "huge" else 1}
+
+
+def centred_loss(logprobs, advantages):
+    return -logprobs * (advantages - advantages.mean())

@@ -51,7 +51,7 @@ check_job() {
   if [ "${#cards[@]}" -gt 0 ]; then cluster+=(--card "$((cards[0] / 1024)).$((cards[0] % 1024 * 10 / 1024))"); fi
   host_mib=${SLURM_MEM_PER_NODE:-0}
   if [ "$host_mib" -lt 1024 ]; then host_mib=$(awk '/^MemTotal/ {print int($2 / 1024)}' /proc/meminfo); fi
-  on_node "${nodes[0]}" "${tool[@]}" check "${job[@]}" "${cluster[@]}" --node-memory-gib $((host_mib / 1024))
+  on_node "${nodes[0]}" "${tool[@]}" check "${job[@]}" "${cluster[@]}" --node-memory-gib $((host_mib / 1024)) --no-trial
 }
 
 # start_servers LOG_FOLDER [FLAG ...] runs `serve` on the last nodes, and sets `attach` to the override that names them.

@@ -24,7 +24,7 @@ class StandIn:
 
     async def start(self) -> str:
         application = web.Application()
-        application.router.add_route("*", "/{path}", self.handle)
+        application.router.add_route("*", "/{path:.*}", self.handle)
         self.runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
         await self.runner.setup()
         listener = socket.create_server(("127.0.0.1", 0))

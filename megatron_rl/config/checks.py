@@ -205,6 +205,12 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
 def _is_server_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and not parts.username
+        return (
+            parts.scheme in ("http", "https")
+            and bool(parts.hostname)
+            and parts.port != 0
+            and "@" not in url
+            and not parts.query
+        )
     except ValueError:
         return False

@@ -32,6 +32,8 @@ class RunConfig(Section):
     """`auto` takes CUDA where there is a GPU."""
     timeout_seconds: Seconds = 1800.0
     """A rank that makes no progress for this long ends the job. Waiting for rollouts counts as progress."""
+    accept_changes: list[Literal["data", "template"]] = []
+    """Lets a run resume although its training data, or its chat template or tokenizer, has changed."""
 
 
 class ModelConfig(Section):
@@ -77,12 +79,18 @@ class DataConfig(Section):
     """The prompt's column or dotted path. Usual names are detected."""
     answer_key: Text | None = None
     """The answer's column or dotted path. Usual names are detected."""
+    missing_answers: Literal["error", "skip", "allow"] | None = None
+    """What to do with rows that lack an answer. By default `error` for a built-in reward, and `skip` for your own."""
+    tools_key: Text | None = "tools"
+    """The column whose tool definitions the chat template gets, in rows that have it. `null` passes none."""
     system_prompt: Text | None = None
     """Put before every prompt that has no system message."""
     chat_template: bool = True
     """Apply the tokenizer's chat template. Set false for a base model or for prompts that are already formatted."""
     chat_template_args: dict[str, Any] = {}
     """Passed to the template, such as `{enable_thinking: false}`."""
+    template_date: Annotated[str, Field(pattern=r"^[12]\d{3}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])$")] | None = None
+    """The date that a chat template prints, as "2026-01-31". By default the day on which the run first started."""
     max_prompt_tokens: Count | None = None
     """By default, the context length less `rollout.max_new_tokens`."""
     overlong: Literal["drop", "error"] = "drop"
@@ -97,13 +105,17 @@ class RewardConfig(Section):
     args: dict[str, Any] = {}
     """Extra keyword arguments. A slime reward finds them on its `args`."""
     timeout_seconds: Seconds = 60.0
-    """For one call. A worker that passes it is killed and replaced."""
+    """For one call. A worker that passes it is killed and replaced. Importing may take five times as long, or 30 s."""
     workers: Count = 2
     """Worker processes."""
     async_calls_per_worker: Count = 32
     """Concurrent calls in one worker when the function is `async`."""
     max_failure_rate: Share = 0.1
     """The run stops when a larger share of a step's episodes fail in their reward or environment."""
+
+    @property
+    def import_seconds(self) -> float:
+        return max(5 * self.timeout_seconds, 30)
 
 
 class EnvironmentConfig(Section):
@@ -191,7 +203,8 @@ class ServerConfig(Section):
     start_timeout_seconds: Seconds = 1800.0
     """How long to wait for a server to start, or to come back when none is left."""
     hang_seconds: Seconds = 120.0
-    """A busy server that is silent this long, and then fails a health check as long, counts as dead."""
+    """A busy server that is silent this long, and then fails a health check as long, counts as dead. So does
+    one that is idle and has left its requests unanswered for twice as long."""
     max_restarts: Natural = 8
     """For each server that the job started. After that the job goes on without it, if another is left."""
 

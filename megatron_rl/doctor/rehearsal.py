@@ -32,9 +32,9 @@ from megatron_rl.doctor.small_model import (
 )
 from megatron_rl.errors import InputError, RunError, counted
 from megatron_rl.policy import checkpoint_folder
-from megatron_rl.policy.hf_folder import WeightFiles
 from megatron_rl.policy.startup import start_engine
 from megatron_rl.policy.update import Updater
+from megatron_rl.policy.weight_files import WeightFiles
 from megatron_rl.preflight import Preflight, preflight
 from megatron_rl.rollout.live import LiveRollouts
 from megatron_rl.rollout.server_process import reported_nccl
@@ -63,7 +63,7 @@ def check_on_this_node(config_file: Path, overrides: Sequence[str]) -> Preflight
         config = preflight(config_file, overrides, None, read_data=False).config
         order_kernel_launches(config.parallel)  # before CUDA starts
         allocation = own_allocation(choose_device(config.run.device))
-        checked = preflight(config_file, overrides, ranks, read_data=leads, allocation=allocation)
+        checked = preflight(config_file, overrides, ranks, read_data=leads, allocation=allocation, try_reward=True)
     for caution in checked.inspection.cautions if leads else ():
         log.warning(caution)
     return checked

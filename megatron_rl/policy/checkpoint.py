@@ -36,12 +36,13 @@ class Checkpoints:
         for index, part in enumerate(engine.optimizer.parts):
             part.load_parameter_state_from_fully_reshardable(state[f"optimizer{index}"])
 
-    def save(self, manifest: Manifest) -> None:
+    def save(self, manifest: Manifest, digests: dict[str, str] | None = None) -> None:
         self.wait()
         engine, folder = self.engine, checkpoint_folder.partial_folder(self.root, manifest.step)
         if self.world.is_leader:
             shutil.rmtree(folder, ignore_errors=True)
             copy_companions(engine.folder, folder / "model", engine.model.dtype)
+            checkpoint_folder.write_origin(folder, manifest, digests or {})
         self.world.barrier()
         engine.settle_weights()
         engine.optimizer.set_update_count(engine.optimizer.updates)

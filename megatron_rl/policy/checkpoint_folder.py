@@ -8,12 +8,17 @@ import shutil
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from megatron_rl import watchdog
 from megatron_rl.errors import InputError
 
 FORMAT_VERSION = 1
-MANIFEST = "checkpoint.json"
+MANIFEST, ORIGIN = "checkpoint.json", "origin.json"
+COUNTS = ("step", "optimizer_updates", "prompts_taken")
+_NAME = re.compile(r"step-\d+")
 
 
 @dataclass
@@ -42,9 +47,7 @@ def partial_folder(root: Path, step: int) -> Path:
 
 def complete_checkpoints(root: Path) -> list[Path]:
     """Oldest first."""
-    found = [
-        path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and (path / MANIFEST).exists()
-    ]
+    found = [path for path in root.glob("step-*") if _NAME.fullmatch(path.name) and (path / MANIFEST).exists()]
     return sorted(found, key=step_of)
 
 
@@ -54,13 +57,39 @@ def half_written(root: Path) -> list[Path]:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        values = json.loads((folder / MANIFEST).read_bytes())
-        version = values["format_version"]
-        if version <= FORMAT_VERSION:
-            return Manifest(**values)
+        text = (folder / MANIFEST).read_bytes()
+        if (version := json.loads(text)["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"{folder} has format version {version}, from a later megatron-rl; upgrade to read it")
+        manifest = TypeAdapter(Manifest).validate_json(text, strict=True)
+    except InputError:
+        raise
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(folder, f"in {MANIFEST}, {first['loc'][0]}: {first['msg'].lower()}") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
-    raise InputError(f"{folder} has format version {version}, from a later megatron-rl; upgrade to read it")
+    if ".metadata" not in manifest.files or min(manifest.step, manifest.optimizer_updates, manifest.prompts_taken) < 0:
+        raise damaged(folder, f"{MANIFEST} lacks its list of files, or holds a negative count")
+    if _NAME.fullmatch(folder.name) and step_of(folder) != manifest.step:
+        raise damaged(folder, f"{MANIFEST} says step {manifest.step}, unlike the folder's name")
+    return manifest
+
+
+def read_origin(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    """What the run was trained on, from a checkpoint that is verified. The first release did not record it."""
+    origin = json.loads((folder / ORIGIN).read_bytes()) if ORIGIN in manifest.files else {}
+    for name in COUNTS:
+        if origin.get(name, getattr(manifest, name)) != getattr(manifest, name):
+            raise damaged(
+                folder, f"{MANIFEST} has {name} {getattr(manifest, name)}, but it was saved as {origin[name]}"
+            )
+    return origin
+
+
+def write_origin(folder: Path, manifest: Manifest, digests: dict[str, str]) -> None:
+    """The manifest's counts are repeated here, where a checksum covers them."""
+    counts = {name: getattr(manifest, name) for name in COUNTS}
+    (folder / ORIGIN).write_text(json.dumps(digests | counts, indent=1) + "\n")
 
 
 def damaged(folder: Path, why: str) -> InputError:

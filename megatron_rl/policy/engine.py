@@ -24,7 +24,7 @@ from megatron_rl.kernels import attention
 from megatron_rl.kernels.head import HeadSettings, check_row_kernels
 from megatron_rl.policy import model as builder
 from megatron_rl.policy.backend import Backend
-from megatron_rl.policy.hf_folder import EXPORT_BYTES, WeightFiles, write_folder
+from megatron_rl.policy.hf_folder import EXPORT_BYTES, write_folder
 from megatron_rl.policy.layers import AttentionInputs
 from megatron_rl.policy.microbatch import Microbatch, build_microbatch
 from megatron_rl.policy.offload import HostCopy, Parking
@@ -32,6 +32,7 @@ from megatron_rl.policy.optimizer import Optimizer
 from megatron_rl.policy.packing import pack
 from megatron_rl.policy.scoring import AttachGradient, HeadInputs, on_device, token_inputs, train_head
 from megatron_rl.policy.statistics import Statistics
+from megatron_rl.policy.weight_files import WeightFiles
 from megatron_rl.policy.weights import Bucket, ShardedWeights
 from megatron_rl.world import World
 
@@ -139,11 +140,20 @@ class Engine:
             raise InputError("optim_step needs a forward_backward first")
         finalize_model_grads(self.chunks)
         norm = self.optimizer.step(lr)
+        self.clear_gradient()
+        self.gather_pending = self.parallel.overlap_param_gather
+        return norm
+
+    def discard_gradient(self) -> None:
+        """After a whole `accumulate`, in place of `optim_step`."""
+        finalize_model_grads(self.chunks)  # overlapped reductions must end first
+        self.clear_gradient()
+
+    def clear_gradient(self) -> None:
         self.optimizer.megatron.zero_grad()
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
-        self.has_gradient, self.gather_pending = False, self.parallel.overlap_param_gather
-        return norm
+        self.has_gradient = False
 
     def take_work(self) -> Work:
         work, self.work = self.work, Work()

@@ -99,7 +99,11 @@ class Updater:
         return total / count
 
 
-def logprob_gap(engine: "Engine", sampled: list[Turn]) -> float:
-    """The worst turn's mean absolute trainer-minus-sampler logprob, over a few that every rank has."""
-    scored = engine.logprobs([TrainTurn(turn.prompt, turn.response) for turn in sampled])
-    return engine.world.maximum(max(float(np.abs(own - turn.logprobs).mean()) for own, turn in zip(scored, sampled)))
+def logprob_gaps(engine: "Engine", sampled: dict[str, list[Turn]]) -> dict[str, float]:
+    """The mean absolute trainer-minus-sampler logprob of each named list of turns. Every rank passes all of them."""
+    own = list(sampled)[engine.replica :: len(engine.replica_ranks)]
+    scored = iter(engine.logprobs([TrainTurn(turn.prompt, turn.response) for name in own for turn in sampled[name]]))
+    engine.take_work()  # which is no part of an update's
+    differences = {name: np.concatenate([next(scored) - turn.logprobs for turn in sampled[name]]) for name in own}
+    gaps = engine.world.all_gather({name: float(np.abs(values).mean()) for name, values in differences.items()})
+    return {name: gap for part in gaps for name, gap in part.items()}

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from megatron_rl import watchdog
 from megatron_rl.config.architecture import Architecture
-from megatron_rl.policy.hf_folder import WeightFiles
 from megatron_rl.policy.mapping import Piece, outgoing_copies, tensor_shapes
+from megatron_rl.policy.weight_files import WeightFiles
 from megatron_rl.world import World
 
 

@@ -1,6 +1,7 @@
 """Routes generation over the servers, and retries what a failed one loses."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
@@ -12,13 +13,14 @@ import aiohttp
 import numpy as np
 
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import RunError
+from megatron_rl.errors import InputError, RunError, excerpt
 from megatron_rl.rollout.server import POLL_SECONDS, Server, ServerBusy, ServerDown
 from megatron_rl.rollout.server_process import ServerLaunch
 from megatron_rl.trajectory import Turn, token_ids
 
 log = logging.getLogger("megatron_rl")
 MAX_ATTEMPTS = 8
+PROBE_TOKENS = 32
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Generation:
     logprobs: np.ndarray
     truncated: bool
     version: int  # of the oldest weights that produced a token
+    server: str
 
 
 @dataclass
@@ -94,12 +97,19 @@ class Fleet:
         self.interrupted = None
         return work.result()
 
-    async def probe(self) -> list[Turn]:
-        """A few tokens from each server, under its current weights alone."""
-        prompt = np.arange(8, dtype=np.int32) * (self.vocab_size // 9)
-        sampling = {"max_new_tokens": 16, "temperature": self.config.rollout.temperature, "ignore_eos": True}
-        replies = await asyncio.gather(*(self.generate(prompt.tolist(), sampling, Route(s)) for s in self.servers))
-        return [Turn(prompt, reply.tokens, reply.logprobs, 0.0) for reply in replies]
+    async def probe(self, prompts: dict[str, np.ndarray]) -> dict[str, list[Turn]]:
+        """A few tokens from each named server that is up, under its current weights. They pass the job's queue."""
+        samples, temperature = {}, self.config.rollout.temperature
+
+        async def ask(server: Server, prompt: np.ndarray) -> None:
+            length = min(PROBE_TOKENS, self.context_tokens - len(prompt))
+            sampling = {"max_new_tokens": length, "temperature": temperature, "ignore_eos": True}
+            with contextlib.suppress(ServerDown, ServerBusy):
+                reply = await self._generate_on(server, prompt.tolist(), sampling)
+                samples[server.name] = [Turn(prompt, reply.tokens, reply.logprobs, 0.0)]
+
+        await asyncio.gather(*(ask(server, prompts[server.name]) for server in self._ready() if server.name in prompts))
+        return samples
 
     async def generate(self, prompt: list[int], sampling: dict[str, Any], route: Route) -> Generation:
         token_ids(prompt, "the prompt", self.vocab_size)  # one bad id would kill the server
@@ -134,19 +144,28 @@ class Fleet:
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
-        meta = (await server.call("generate", body))["meta_info"]
+        reply = await server.call("generate", body)
+        try:
+            generation = self._read_reply(reply["meta_info"], server)
+            if generation.version < expected:
+                raise InputError(f"it answered from other weights than version {self.version_name(expected)!r}")
+        except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
+            problem = str(error) if isinstance(error, InputError) else f"its reply is not SGLang's: {excerpt(reply)}"
+            server.fail(problem)
+            raise ServerDown(f"{server.name}: {problem}") from None
+        return generation
+
+    def _read_reply(self, meta: dict[str, Any], server: Server) -> Generation:
         rows, finish = meta.get("output_token_logprobs"), meta["finish_reason"]["type"]
         if finish not in ("stop", "length") or not rows:
             raise ServerDown(f"{server.name} aborted it")
         names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
         versions = [int(n.rpartition("-")[2]) if str(n).startswith(f"{self.label}-") else -1 for n in names]
         logprobs = np.array([row[0] for row in rows], dtype=np.float32)
-        if min(versions) < expected or not np.isfinite(logprobs).all():
-            problem = f"it answered from weight version {names[0]!r}, not {self.version_name(expected)!r}"
-            server.fail(problem := problem if min(versions) < expected else "its logprobs are not finite")
-            raise ServerDown(f"{server.name}: {problem}")
-        tokens = token_ids([row[1] for row in rows], f"the reply of {server.name}", self.vocab_size)
-        return Generation(tokens, logprobs, finish == "length", min(versions))
+        if not np.isfinite(logprobs).all():
+            raise InputError("its logprobs are not finite")
+        tokens = token_ids([row[1] for row in rows], "its reply", self.vocab_size)
+        return Generation(tokens, logprobs, finish == "length", min(versions), server.name)
 
     def _ready(self) -> list[Server]:
         return [server for server in self.servers if server.state == "ready"]

@@ -1,6 +1,7 @@
 """Trajectories from SGLang servers, as the trainer's ranks see them."""
 
 import logging
+import math
 import os
 import shutil
 from pathlib import Path
@@ -14,7 +15,7 @@ from megatron_rl.config.layout import place_servers
 from megatron_rl.config.schema import Config
 from megatron_rl.cuda_settings import allocate_shareably
 from megatron_rl.errors import InputError, RolloutFailed, RunError
-from megatron_rl.policy.update import logprob_gap
+from megatron_rl.policy.update import logprob_gaps
 from megatron_rl.rollout.server_process import ServerLaunch
 from megatron_rl.rollout.server_python import require_same_nccl
 from megatron_rl.rollout.source import Batch, Source
@@ -33,7 +34,7 @@ class LiveRollouts(Source):
     def __init__(self, world: World, config: Config, folder: Path, task: Task | None, prompts_taken: int) -> None:
         """Starts the servers, and returns while they load. Only rank 0 has the task."""
         self.world, self.config, self.worker = world, config, None
-        self.version, self.servers_asleep, self.suspect_step = 0, False, 0
+        self.version, self.servers_asleep = 0, False
         colocated, targets = world.on_leader(lambda: _plan_servers(world, config, folder)) or (False, [])
         self.colocated: bool = world.broadcast(colocated)
         if self.colocated and world.device.type == "cuda":
@@ -62,6 +63,10 @@ class LiveRollouts(Source):
     def collect(self, step: int) -> Batch | None:
         batch = self._sample("collect", step)
         self.hand_devices_to_trainer()
+        # Before the update, and whatever the rewards: turns without a gradient are never scored there.
+        samples = self.world.broadcast(batch.turns_by_server if batch else None)
+        for server, gap in logprob_gaps(self.engine, samples).items():
+            self._require_same_model(step, gap, server)
         return batch
 
     def evaluate(self, step: int) -> Batch | None:
@@ -70,21 +75,16 @@ class LiveRollouts(Source):
     def sync(self, version: int) -> None:
         self.version, self.servers_asleep = version, False  # first, since even a failed sync parks the trainer
         self.sender.sync(version)
-        if step := self.suspect_step:
-            self.suspect_step = 0
-            self._require_same_model(step, self.fresh_gap())
 
     def fresh_gap(self) -> float:
         """The worst server's logprob gap on a few tokens sampled now."""
         probes = self.world.broadcast(self._sample("probe"))
         self.hand_devices_to_trainer()
-        return logprob_gap(self.engine, probes)
+        return max(logprob_gaps(self.engine, probes).values(), default=math.inf)
 
     def verify(self, step: int, gap: float, staleness: float) -> None:
-        if not staleness:
+        if not staleness:  # otherwise the lag can explain any gap
             self._require_same_model(step, gap)
-        elif not gap <= self.config.logprob_gap_limit:
-            self.suspect_step = step  # lag can explain this; fresh tokens after the next sync will tell
 
     def hand_devices_to_trainer(self) -> None:
         if self.colocated and not self.servers_asleep:
@@ -122,10 +122,12 @@ class LiveRollouts(Source):
                 return result
             self.sync(self.version)  # a server has come back
 
-    def _require_same_model(self, step: int, gap: float) -> None:
+    def _require_same_model(self, step: int, gap: float, server: str | None = None) -> None:
         if not gap <= (limit := self.config.logprob_gap_limit):
-            raise RunError(
-                f"trainer and sampler hold different models: rollout/logprob_gap is {gap:.3g} at step {step}, over the "
+            kind = RolloutFailed if server else RunError  # a server is judged before the update, so that can be saved
+            raise kind(
+                f"the trainer and {server or 'the samplers'} hold different models: "
+                f"the logprob gap is {gap:.3g} at step {step}, over the "
                 f"limit of {limit:g}. Check that the servers run the architecture and config of model.path in "
                 f"{self.config.model.dtype}, unquantised, and that nothing else updates them. SGLang ignores weight "
                 "names that it does not know. If the gap is expected, raise rollout.max_logprob_gap"

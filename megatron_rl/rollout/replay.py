@@ -1,6 +1,8 @@
 """Trajectories from a rollout file. Imports nothing that a live rollout needs."""
 
 import codecs
+import hashlib
+import zlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -18,6 +20,7 @@ class RolloutFile:
         self.path, self.model = path, model
         self.offsets: dict[int, list[int]] = defaultdict(list)
         self.groups: dict[int, set[str]] = defaultdict(set)
+        self.checksums: dict[int, int] = defaultdict(int)  # of each step's trajectories, however they are spelt
         try:
             with path.open("rb") as file:
                 offset = 0
@@ -26,6 +29,7 @@ class RolloutFile:
                         step, trajectory = self._parse(line, f"{path}:{number}")
                         self.offsets[step].append(offset)
                         self.groups[step].add(trajectory.group)
+                        self.checksums[step] = _checksum(trajectory, self.checksums[step])
                     offset += len(line)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -40,6 +44,13 @@ class RolloutFile:
                     f"{self.path} has {len(self.groups[step])} groups in step {step}, "
                     f"too few for {minibatches} minibatches; lower algorithm.minibatches"
                 )
+
+    def digest(self, last_step: int) -> str | None:
+        """Of the steps up to that one. None for a file that starts later, and so only continues a run."""
+        steps = range(1, last_step + 1)
+        if any(step not in self.checksums for step in steps):
+            return None
+        return hashlib.sha256(str([self.checksums[step] for step in steps]).encode()).hexdigest()[:16]
 
     def read(self, step: int) -> list[Trajectory]:
         with self.path.open("rb") as file:
@@ -58,6 +69,14 @@ class RolloutFile:
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         return record["step"], trajectory
+
+
+def _checksum(trajectory: Trajectory, checksum: int) -> int:
+    for turn in trajectory.turns:
+        for part in (turn.prompt, turn.response, turn.logprobs):
+            checksum = zlib.crc32(part.tobytes(), checksum)
+        checksum = zlib.crc32(ascii((trajectory.group, turn.reward, turn.keep)).encode(), checksum)
+    return checksum
 
 
 class Replay(Source):

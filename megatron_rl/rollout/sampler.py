@@ -11,11 +11,12 @@ from megatron_rl.config.schema import EvalConfig, RolloutConfig
 from megatron_rl.errors import RolloutFailed, RunError, excerpt
 from megatron_rl.rollout.episode import Episode, Player, derive_seed
 from megatron_rl.rollout.fleet import Route
+from megatron_rl.rollout.gap_samples import fresh_samples
 from megatron_rl.rollout.source import Batch
 from megatron_rl.tasks.environment import Environment, Problem
 from megatron_rl.tasks.prompts import PromptSet
 from megatron_rl.tasks.task import Task
-from megatron_rl.trajectory import Trajectory, is_tied
+from megatron_rl.trajectory import Trajectory, Turn, is_tied
 
 log = logging.getLogger("megatron_rl")
 SAMPLES_SHOWN = 3
@@ -40,7 +41,12 @@ class Sampler:
                 self.steps[ahead] = (positions.start, asyncio.create_task(self._sample_step(positions)))
         if not await self.player.fleet.finished(self.steps[step][1]):
             return None
-        batch = self.steps.pop(step)[1].result()
+        batch, fleet = self.steps[step][1].result(), self.player.fleet
+        samples = await fleet.side_work(lambda: fresh_samples(fleet, batch.turns_by_server, step - 1))
+        if samples is None:
+            return None
+        del self.steps[step]
+        batch.turns_by_server = samples
         batch.prompts_taken = self.steps[step + 1][0] if step + 1 in self.steps else self.prompts_taken
         return batch
 
@@ -90,10 +96,14 @@ class Sampler:
 
     async def _group(self, prompts: PromptSet, row: int, name: str, sampling: RolloutConfig | EvalConfig) -> Group:
         route, problem = Route(), prompts[row]
+        if row in prompts.skipped:
+            return [(problem, Episode(Trajectory(name, []), skipped=True))] * sampling.samples_per_prompt
+        tools = prompts.tools(problem.row)
         seeds = [derive_seed(self.config.run.seed, name, sample) for sample in range(sampling.samples_per_prompt)]
         # Each episode gets a copy of the row, which its environment may change.
         plays = (
-            self.player.play(lambda: self.make(prompts[row], prompts), name, seed, route, sampling) for seed in seeds
+            self.player.play(lambda: self.make(prompts[row], prompts), tools, name, seed, route, sampling)
+            for seed in seeds
         )
         return [(problem, episode) for episode in await asyncio.gather(*plays)]
 
@@ -123,13 +133,23 @@ class Sampler:
                 raise error
             log.warning(report)
         if not trajectories:
-            raise RunError("the reward returned None for every sample, so there is nothing to train on")
+            raise RunError("every episode was skipped, for want of a reward or an answer, so nothing can be trained")
         metrics = {
             "rollout/failed_episodes": float(len(failures)),
             "rollout/skipped_episodes": sum(episode.skipped for _, episode in episodes),
+            "rollout/context_full_fraction": fmean(episode.context_full for _, episode in episodes),
         }
+        by_server: dict[str, list[Turn]] = {}
+        for _, episode in episodes:
+            by_server.setdefault(episode.first_server, []).extend(episode.trajectory.turns[:1])
         shown = trajectories[:: max(len(trajectories) // SAMPLES_SHOWN, 1)][:SAMPLES_SHOWN]
-        return Batch(trajectories, metrics, [self._as_text(trajectory) for trajectory in shown], failures)
+        return Batch(
+            trajectories,
+            metrics,
+            [self._as_text(trajectory) for trajectory in shown],
+            failures,
+            turns_by_server=by_server,
+        )
 
     def _as_text(self, trajectory: Trajectory) -> dict[str, Any]:
         last, decode = trajectory.turns[-1], self.player.chat.decode

@@ -13,17 +13,22 @@ from typing import Any, Literal
 import aiohttp
 
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import RunError
+from megatron_rl.errors import RunError, excerpt
 from megatron_rl.rollout.server_environment import ADMIN_KEY_VARIABLE
 from megatron_rl.rollout.server_log import explain_log
 from megatron_rl.rollout.server_process import ServerLaunch, ServerProcess, reported_nccl
 
 log = logging.getLogger("megatron_rl")
 POLL_SECONDS = 0.25
+TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.hang_seconds
 
 
 class ServerDown(RunError):
     """The server did not answer, or is no longer to be trusted."""
+
+
+class NotSGLang(ServerDown):
+    """Something else answers at the server's address."""
 
 
 class ServerRefused(RunError):
@@ -55,7 +60,8 @@ class Server:
         self.incarnation, self.tensor_size, self.context_tokens, self.version = 0, 1, 0, -1
         self.load, self.slots = 0, asyncio.Semaphore(config.server.max_concurrent_requests)
         self.requests: set[asyncio.Task[Any]] = set()
-        self.paused, self.last_heard = False, time.monotonic()
+        self.paused, self.last_heard, self.last_generated = False, time.monotonic(), time.monotonic()
+        self.longest_response = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
 
     async def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
         """POSTs `body`, or GETs without one. Any failure but a refusal takes the server down."""
@@ -69,7 +75,7 @@ class Server:
             if request.cancelled():
                 raise ServerDown(f"{self.name} went down")
             # Parsed only now, and so one at a time: thousands of parsed replies keep the garbage collector busy.
-            return json.loads(data) if (data := request.result()).startswith(b"{") else None
+            return self._parse(path, data) if (data := request.result()).startswith(b"{") else None
         except ServerDown as error:
             if incarnation == self.incarnation:
                 self.fail(str(error))
@@ -91,6 +97,7 @@ class Server:
         for restarts in range(self.settings.max_restarts + 1 if self.launch else 2**62):
             if await self._come_up(first=restarts == 0):
                 self.state, self.incarnation, self.paused = "stale", self.incarnation + 1, False
+                self.last_generated = time.monotonic()
                 if restarts:
                     log.info(f"{self.name} is back, and gets the current weights before any request")
                 self.on_change()
@@ -114,8 +121,11 @@ class Server:
             if time.monotonic() > patience:
                 log.info(f"{self.name} does not answer yet; waiting for up to server.start_timeout_seconds")
                 patience = math.inf
-            with contextlib.suppress(ServerDown):
+            try:
                 return await self._greet()
+            except ServerDown as error:
+                if first and isinstance(error, NotSGLang):
+                    raise RunError(f"{error}; check rollout.servers, and any proxy or login page before it") from None
             await asyncio.sleep(POLL_SECONDS)
         if first:
             alive = self.process is None or self.process.running
@@ -130,9 +140,13 @@ class Server:
                 await self._request("end_weight_update", {}, 10)
         try:
             await self._request("ready", None, 10)
+        except NotSGLang:
+            raise
         except ServerDown:  # after one failed health check it stays unready until another one succeeds
             await self._request("health_generate", None, 10)
-        info = json.loads(await self._request("server_info", None, 30))
+        info = self._parse("server_info", await self._request("server_info", None, 30))
+        if not {"tp_size", "max_req_input_len"} <= info.keys():
+            raise NotSGLang(f"{self.name} answered /server_info without tp_size, unlike an SGLang server")
         self.tensor_size, self.context_tokens = info["tp_size"], info["max_req_input_len"]
         self.nccl = reported_nccl(info)
         return True
@@ -144,13 +158,36 @@ class Server:
             if self.process and not self.process.running:
                 self.fail("its process ended")
             elif self.paused or not self.requests:
-                self.last_heard = time.monotonic()
+                self.last_heard = self.last_generated = time.monotonic()
             elif time.monotonic() - self.last_heard > hang_seconds:
                 try:
                     await self._request("health_generate", None, hang_seconds)
                 except (ServerDown, ServerRefused):
                     if not self.paused and time.monotonic() - self.last_heard > hang_seconds:
                         self.fail("it hangs")
+            if self.state != "down" and await self._has_lost_its_requests():
+                self.fail("it passes its health checks, but leaves requests unanswered")
+
+    async def _has_lost_its_requests(self) -> bool:
+        """No generation has come back for long, and the server is not at work on any."""
+        since, patience = self.last_generated, 2 * self.settings.hang_seconds
+        if time.monotonic() - since < patience:
+            return False
+        try:
+            (load, *_) = json.loads(await self._request("v1/loads", None, self.settings.hang_seconds))["loads"]
+            if load["num_running_reqs"] or load["num_waiting_reqs"]:
+                self.last_generated = time.monotonic()
+        except (ServerDown, ServerRefused, ValueError, KeyError, TypeError):  # then only the clock can tell
+            patience *= 1 + self.longest_response / TOKENS_IN_PATIENCE
+        await asyncio.sleep(1)  # a reply may be on its way
+        unanswered = bool(self.requests) and not self.paused and self.last_generated == since
+        return unanswered and time.monotonic() - since > patience
+
+    def _parse(self, path: str, data: bytes) -> dict[str, Any]:
+        try:
+            return dict(json.loads(data))
+        except (ValueError, TypeError):
+            raise NotSGLang(f"{self.name} answered /{path} with {excerpt(data)}, unlike an SGLang server") from None
 
     async def _request(self, path: str, body: dict[str, Any] | None, timeout: float | None) -> bytes:
         try:
@@ -173,7 +210,11 @@ class Server:
             busy = path == "generate" and status in (429, 503)
             kind = ServerBusy if busy else ServerDown if status >= 500 else ServerRefused
             raise kind(f"{self.name} answered /{path} with {status}: {data[:500].decode(errors='replace')}")
+        if data[:100].lstrip().startswith(b"<"):
+            raise NotSGLang(f"{self.name} answered /{path} with a web page, unlike an SGLang server")
         self.last_heard = time.monotonic()
+        if path == "generate":
+            self.last_generated = self.last_heard
         return data
 
     def _log_tail(self) -> str:

@@ -11,6 +11,8 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_rl.config.architecture import read_architecture
 from megatron_rl.config.layout import context_tokens
 from megatron_rl.config.schema import Config
@@ -52,7 +54,8 @@ class RolloutService:
         config = self.config
         self.pool = RewardPool(config.reward) if config.reward.fn else None
         self.environment = None if self.pool else environment_class(config.environment)
-        loading = asyncio.create_task(asyncio.to_thread(Chat, self.folder, config.data, config.rollout.stop_tokens))
+        arguments = (self.folder, config.data, config.rollout.stop_tokens, task.template_date)
+        loading = asyncio.create_task(asyncio.to_thread(Chat, *arguments))
         if self.pool:
             await self.pool.start()
         chat = await loading
@@ -71,8 +74,10 @@ class RolloutService:
     async def evaluate(self) -> Batch | None:
         return await self.sampler.evaluate()
 
-    async def probe(self) -> list[Turn] | None:
-        return await self.fleet.side_work(self.fleet.probe)
+    async def probe(self) -> dict[str, list[Turn]] | None:
+        """For callers that have no prompts."""
+        prompt = np.arange(8, dtype=np.int32) * (self.model.vocab_size // 9)
+        return await self.fleet.side_work(lambda: self.fleet.probe({s.name: prompt for s in self.fleet.servers}))
 
     async def weights(self, method: str, *arguments: Any) -> Any:
         return await getattr(self.receiver, method)(*arguments)
@@ -91,7 +96,7 @@ class RolloutService:
 
     def _make_environment(self, problem: Problem, prompts: PromptSet) -> Environment:
         if self.pool:
-            return RewardEnvironment(problem, self.pool, prompts.answer_key)
+            return RewardEnvironment(problem, self.pool, prompts.answer_key(problem.row))
         assert self.environment
         return self.environment(problem, **self.config.environment.args)
 

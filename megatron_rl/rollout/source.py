@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, Any
 
-from megatron_rl.trajectory import Trajectory, by_group, is_tied
+from megatron_rl.trajectory import Trajectory, Turn, by_group, is_tied
 
 if TYPE_CHECKING:
     from megatron_rl.policy.engine import Engine
@@ -18,6 +18,7 @@ class Batch:
     samples: list[dict[str, Any]] = field(default_factory=list)  # a few episodes as text
     failures: list[dict[str, Any]] = field(default_factory=list)
     prompts_taken: int = 0  # where a resume after this step goes on
+    turns_by_server: dict[str, list[Turn]] = field(default_factory=dict)  # for each server's own logprob gap
 
     def metrics(self, step: int) -> dict[str, float]:
         turns = [turn for trajectory in self.trajectories for turn in trajectory.turns]
@@ -39,7 +40,13 @@ class Batch:
     def evaluation_metrics(self) -> dict[str, float]:
         names = {"reward/mean": "eval/reward"} | {
             f"rollout/{name}": f"eval/{name}"
-            for name in ("response_tokens_mean", "truncated_fraction", "turns_mean", "failed_episodes")
+            for name in (
+                "response_tokens_mean",
+                "truncated_fraction",
+                "turns_mean",
+                "failed_episodes",
+                "context_full_fraction",
+            )
         }
         extras = {f"eval/{name}": value for name, value in self.extra_metrics().items()}
         return extras | {names[name]: value for name, value in self.metrics(0).items() if name in names}

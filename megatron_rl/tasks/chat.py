@@ -1,42 +1,43 @@
-"""From messages to token ids. Sampled ids are carried over between turns, never tokenised again."""
+"""A model's tokenizer and chat template: from messages to token ids, and back to text."""
 
+import datetime
+import hashlib
 import json
 import re
 import uuid
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.errors import InputError, suggestion
-from megatron_rl.tasks.environment import Messages, Response
+from megatron_rl.tasks.environment import Messages
+from megatron_rl.tasks.messages import Tools
+
+REASONING_MARKS = ("<think>", "</think>")
 
 
 class Chat:
-    def __init__(self, folder: Path, data: DataConfig, stop_tokens: Sequence[str | int] = ()) -> None:
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        if not any(folder.glob("tokenizer*")):
-            raise InputError(f"{folder} has no tokenizer files; save the tokenizer beside the weights")
-        try:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        except Exception as error:
-            raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+    def __init__(
+        self, folder: Path, data: DataConfig, stop_tokens: Sequence[str | int] = (), today: datetime.date | None = None
+    ) -> None:
+        """`today` is the date that the template prints, if it prints one."""
+        self.tokenizer, self.data = _load_tokenizer(folder), data
+        self.today = datetime.datetime.combine(today or datetime.date.today(), datetime.time())
         if data.chat_template and not self.tokenizer.chat_template:
             raise InputError(f"the tokenizer in {folder} has no chat template; set data.chat_template=false")
         read = {*re.findall(r"\w+", str(self.tokenizer.chat_template)), "chat_template", "tools", "documents"}
         if "chat_template" not in data.chat_template_args and (unread := sorted(set(data.chat_template_args) - read)):
             hint = suggestion(unread[0], read) or "; remove it"
             raise InputError(f"data.chat_template_args: this model's template never reads {unread[0]}{hint}")
-        self.data = data
-        added = self.tokenizer.added_tokens_decoder.values()
-        self.special = sorted(
-            {token.content for token in added if token.special} | {*self.tokenizer.all_special_tokens}
-        )
-        self.stop_ids = sorted(
-            {*_end_ids(folder), self.tokenizer.eos_token_id, *map(self._stop_id, stop_tokens)} - {None}
-        )
+        added = {token.content: token.special for token in self.tokenizer.added_tokens_decoder.values()}
+        self.end_of_turn = self._end_of_turn(list(added))
+        special = {*(text for text, is_special in added.items() if is_special), *self.tokenizer.all_special_tokens}
+        self.special = sorted(special | {self.end_of_turn} - {""})
+        self._special = re.compile("|".join(map(re.escape, self.special)) or "(?!)")
+        ends = {*_end_ids(folder), self.tokenizer.eos_token_id, *self.encode(self.end_of_turn)}
+        self.stop_ids = sorted((ends | set(map(self._stop_id, stop_tokens))) - {None})
         self._template_bytes = len(self.render(self.messages("x")).encode())
 
     def messages(self, prompt: str | Messages) -> Messages:
@@ -47,12 +48,19 @@ class Chat:
             messages.insert(0, {"role": "system", "content": self.data.system_prompt})
         return messages
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, tools: Tools | None = None) -> str:
+        """Up to where the model goes on. A final assistant's message is the start of its response."""
         if not self.data.chat_template:
             return "".join(message["content"] for message in messages)
+        if messages[-1]["role"] == "assistant":
+            prompt, prefill = self.render(messages[:-1], tools), messages[-1]["content"]
+            if prefill.startswith("<think>") and prompt.rstrip().endswith("<think>"):  # the template has opened it
+                prompt = prompt.rstrip().removesuffix("<think>")
+            return prompt + prefill
+        arguments = {"strftime_now": self.today.strftime, **self.data.chat_template_args}
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self.data.chat_template_args
+                messages, tokenize=False, add_generation_prompt=True, **arguments | ({"tools": tools} if tools else {})
             )
         except Exception as error:
             raise InputError(f"the chat template refuses these messages: {error}") from None
@@ -69,14 +77,60 @@ class Chat:
         return self.tokenizer.encode(text)
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        return text if special else text.removesuffix(self.end_of_turn)  # which not every tokenizer marks as special
 
-    def fits(self, prompt: str | Messages, limit: int) -> bool:
-        messages = self.messages(prompt)
+    def decode_with_reasoning_marks(self, tokens: Sequence[int]) -> str | None:
+        """None unless this tokenizer counts the marks as special, so that `decode` drops them."""
+        if REASONING_MARKS[1] not in self.special:
+            return None
+        return self._special.sub(lambda match: match[0] * (match[0] in REASONING_MARKS), self.decode(tokens, True))
+
+    def fits(self, messages: Messages, tools: Tools | None, limit: int) -> bool:
         # A token takes at least one byte, so most prompts need no tokenising.
-        if sum(len(str(message).encode()) + self._template_bytes for message in messages) <= limit:
+        if not tools and sum(len(str(message).encode()) + self._template_bytes for message in messages) <= limit:
             return True
-        return len(self.encode_first(self.render(messages))) <= limit
+        return len(self.encode_first(self.render(messages, tools))) <= limit
+
+    def spells_special_token(self, text: str) -> bool:
+        return bool(self._special.search(text))
+
+    def is_templated(self, text: str) -> bool:
+        """Whether the text begins or ends as this template's own output does."""
+        before, after = self._around_a_prompt
+        opening = self._special.match(text.lstrip())
+        return bool((opening and opening[0] in before) or (after and text.rstrip().endswith(after)))
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        name = f"tool_{uuid.uuid4().hex}"
+        function = {"name": name, "description": "", "parameters": {"type": "object", "properties": {}}}
+        return name in self.render(self.messages("x"), [{"type": "function", "function": function}])
+
+    def digest(self) -> str:
+        """Changes with the template, its arguments, the system prompt, the vocabulary and the stop tokens."""
+        template = self.data.chat_template and self.tokenizer.chat_template
+        example = self.encode_first(self.render(self.messages("It's 1234,\n  très 好.")))
+        parts = [template, self.data.chat_template_args, example, sorted(self.tokenizer.get_vocab().items())]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _around_a_prompt(self) -> tuple[str, str]:
+        before, _, after = self.render(self.messages(marker := uuid.uuid4().hex)).partition(marker)
+        return before, after.strip()
+
+    def _end_of_turn(self, added_tokens: list[str]) -> str:
+        """The token that the template puts after an assistant's message. It is not always the EOS token."""
+        if not self.data.chat_template:
+            return ""
+        marker = uuid.uuid4().hex
+        turns = [("user", "x"), ("assistant", marker), ("user", "y")]
+        try:
+            text = self.render([{"role": role, "content": content} for role, content in turns])
+        except InputError:  # a template for single turns
+            return ""
+        after = text.partition(marker)[2].lstrip()
+        return max((token for token in added_tokens if token.strip() and after.startswith(token)), key=len, default="")
 
     def _stop_id(self, token: str | int) -> int:
         ids = self.encode(token) if isinstance(token, str) else [token]
@@ -85,50 +139,29 @@ class Chat:
         return ids[0]
 
 
+def _load_tokenizer(folder: Path) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if not any(folder.glob("tokenizer*")):
+        raise InputError(f"{folder} has no tokenizer files; save the tokenizer beside the weights")
+    # A class named in the config rebuilds parts of tokenizer.json its own way: Llama's drops a byte-level one's spaces.
+    has_whole_tokenizer = (folder / "tokenizer.json").exists()
+    loader = transformers.PreTrainedTokenizerFast if has_whole_tokenizer else transformers.AutoTokenizer
+    try:
+        return loader.from_pretrained(folder)
+    except Exception as error:
+        raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+
+
 def _end_ids(folder: Path) -> list[int]:
     ids: list[Any] = []
     for file in (folder / "config.json", folder / "generation_config.json"):
-        value = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
+        try:
+            value = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"{file} is damaged ({error}); download or copy it again") from None
         ids += value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids if token is not None):
+            raise InputError(f"{file}: eos_token_id must be a token id or a list of them")
     return ids
-
-
-class Conversation:
-    """`tokens` is the prompt of the next turn."""
-
-    def __init__(self, chat: Chat, prompt: str | Messages, follow_template: bool = True) -> None:
-        self.chat, self.follow_template = chat, follow_template
-        self.messages = chat.messages(prompt)
-        self.text = chat.render(self.messages)
-        self.tokens = chat.encode_first(self.text)
-        self.literals: dict[str, str] = {}  # placeholder -> text that spells a special token
-
-    def advance(self, response: Response, feedback: str) -> None:
-        spoken = self._protect(response.text)
-        asked = {"role": "user", "content": self._protect(feedback.encode(errors="replace").decode())}
-        earlier, self.messages = self.messages, [*self.messages, {"role": "assistant", "content": spoken}, asked]
-        text = self.chat.render(self.messages)
-        # Templates often trim a message, which is no reason to lose the sampled ids.
-        rewritten = not (text.startswith(self.text) and text[len(self.text) :].lstrip().startswith(spoken.strip()))
-        self.text = text
-        marker = uuid.uuid4().hex
-        _, found, between = self.chat.render([*earlier, {"role": "assistant", "content": marker}, asked]).partition(
-            marker
-        )
-        if not found or (rewritten and self.follow_template):
-            self.tokens = self._encode(text)
-            return
-        closing = self.chat.decode(response.tokens[-1:], special=True)
-        if closing in self.chat.special:  # the model has already written the template's end of turn
-            between = re.sub(rf"^\s*{re.escape(closing)}", "", between)
-        self.tokens = [*self.tokens, *response.tokens, *self._encode(between)]
-
-    def _protect(self, text: str) -> str:
-        if not any(token in text for token in self.chat.special):
-            return text
-        self.literals[placeholder := uuid.uuid4().hex] = text
-        return placeholder
-
-    def _encode(self, text: str) -> list[int]:
-        parts = re.split(f"({'|'.join(self.literals)})", text) if self.literals else [text]
-        return [i for part in parts for i in self.chat.encode(self.literals.get(part, part), part in self.literals)]

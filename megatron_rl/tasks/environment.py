@@ -23,6 +23,15 @@ class Response:
 
 
 @dataclass(frozen=True)
+class SampledResponse(Response):
+    """With what only the built-in conventions for rewards need."""
+
+    prompt_text: str = field(default="", repr=False)  # as the template rendered it
+    prompt_tokens: list[int] = field(default_factory=list, repr=False)
+    message: str = field(default="", repr=False)  # the assistant's whole turn, with any start that the prompt gave it
+
+
+@dataclass(frozen=True)
 class Outcome:
     reward: float | None  # None leaves the episode out of training without counting as a failure
     feedback: str = ""  # the next user message
@@ -32,7 +41,10 @@ class Outcome:
 
 
 class Environment(Protocol):
-    """Made anew for each episode, as `cls(problem, **environment.args)`."""
+    """Made anew for each episode, as `cls(problem, **environment.args)`.
+
+    It may also have an `async def close(self)`, which runs however the episode ends.
+    """
 
     async def start(self) -> str | Messages:
         """The first prompt."""

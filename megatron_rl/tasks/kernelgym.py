@@ -12,13 +12,23 @@ from pydantic import Field
 
 from megatron_rl.config.schema import Count, Natural, NonNegative, Positive, Section, Share, Text
 from megatron_rl.errors import RunError, excerpt
-from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response
+from megatron_rl.tasks.columns import lookup
+from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response, SampledResponse
 from megatron_rl.trajectory import is_number
 
 FAST_AT = (1, 1.2, 1.5, 2, 3)
 CODE_CHARACTERS = range(10, 100_001)
 RETRIED_STATUSES = (429, 500, 502, 503, 504)
 OWN_FAULTS = ("SYSTEM_ERROR", "RESOURCE_ERROR")  # the evaluator's, such as a full queue or no worker
+# Some of its faults come with no such code, or with a kernel's.
+OWN_FAULT_MESSAGES = re.compile(
+    r"^kernel result missing|queue (is )?full|no (available|idle) worker"
+    r"|failed to get (an )?idle worker|failed after \d+ retries|max(imum)? retries|retries (exceeded|exhausted)",
+    re.IGNORECASE,
+)
+KERNEL_CRASHES = re.compile(
+    r"illegal (memory|address|instruction)|device-side assert|misaligned address", re.IGNORECASE
+)
 FEEDBACK_ERROR_CHARACTERS = 2000
 
 
@@ -46,18 +56,24 @@ class KernelGym:
     settings_schema = KernelGymSettings
 
     def __init__(self, problem: Problem, **settings: Any) -> None:
-        self.problem, self.settings = problem, KernelGymSettings(**settings)
+        in_row = [lookup(problem.row, key) for key in ("entry_point", "extra_info.entry_point")]
+        entry_point = next(({"entry_point": name} for name in in_row if isinstance(name, str) and name), {})
+        self.problem, self.settings = problem, KernelGymSettings.model_validate(entry_point | settings)
+        self.new_class = f"{self.settings.entry_point}New"
         self.speedups: list[float] = []  # by turn; 0 for a kernel that is not correct
 
     async def start(self) -> str | Messages:
         if not isinstance(self.problem.answer, str) or len(self.problem.answer) not in CODE_CHARACTERS:
             raise RunError("the row's answer must be the reference module, of 10 to 100,000 characters")
+        if f"class {self.settings.entry_point}" not in self.problem.answer:
+            raise RunError(f"the row's reference defines no class {self.settings.entry_point}; set entry_point")
         return self.problem.prompt
 
     async def step(self, response: Response) -> Outcome:
-        code = extract_code(response.text)
+        message = response.message if isinstance(response, SampledResponse) else response.text
+        code = extract_code(message, self.new_class)
         if code is None or len(code) not in CODE_CHARACTERS:
-            reason = "no Python code block of 10 to 100,000 characters defines ModelNew"
+            reason = f"no Python code block of 10 to 100,000 characters defines {self.new_class}"
             return self._outcome({"status": "failed", "error_message": reason})
         return self._outcome(await evaluate(self.settings, self.problem.answer, code))
 
@@ -77,14 +93,16 @@ class KernelGym:
         for p in FAST_AT:
             views = {f"turn_{turn}": speedup, "last": speedup, f"best_by_turn_{turn}": best, "best": best}
             metrics |= {f"fast@{p}/{view}": float(value >= p) for view, value in views.items()}
-        return Outcome(reward, _feedback(result, correct, speedup, share), False, metrics, keep)
+        return Outcome(reward, _feedback(result, correct, speedup, share, self.new_class), False, metrics, keep)
 
 
-def extract_code(text: str) -> str | None:
-    """The last code block that defines ModelNew, leaving out any reasoning."""
+def extract_code(text: str, class_name: str = "ModelNew") -> str | None:
+    """The last code block that defines the class, leaving out any reasoning."""
     answer = text.rpartition("</think>")[2].partition("<think>")[0]
     blocks = re.findall(r"^[ \t]*```[\w+-]*[ \t]*\r?\n(.*?)^[ \t]*```", answer, re.DOTALL | re.M)
-    return next((block for block in reversed(blocks) if re.search(r"\bclass\s+ModelNew\b", block)), None)
+    return next(
+        (block for block in reversed(blocks) if re.search(rf"\bclass\s+{re.escape(class_name)}\b", block)), None
+    )
 
 
 def coverage(result: dict[str, Any]) -> float:
@@ -98,15 +116,16 @@ def coverage(result: dict[str, Any]) -> float:
     return 0.0
 
 
-def _feedback(result: dict[str, Any], correct: bool, speedup: float, share: float) -> str:
+def _feedback(result: dict[str, Any], correct: bool, speedup: float, share: float, class_name: str) -> str:
     report = {key: result.get(key) for key in ("status", "compiled", "correctness", "decoy_kernel")}
     if correct:
         report |= {"speedup": round(speedup, 3), "share_of_gpu_time_in_your_kernels": round(share, 3)}
-    if result.get("error_message"):
-        report["error"] = str(result["error_message"])[-FEEDBACK_ERROR_CHARACTERS:]
+    metadata = result["metadata"] if isinstance(result.get("metadata"), dict) else {}
+    if error := result.get("error_message") or metadata.get("correctness_issue"):
+        report["error"] = str(error)[-FEEDBACK_ERROR_CHARACTERS:]
     return (
         f"The evaluator reported:\n{json.dumps(report, indent=1, ensure_ascii=False)}\n"
-        f"{'Make it faster' if correct else 'Correct it'}, and answer with one Python block that defines ModelNew."
+        f"{'Make it faster' if correct else 'Correct it'}, and answer with one Python block that defines {class_name}."
     )
 
 
@@ -137,9 +156,21 @@ async def evaluate(settings: KernelGymSettings, reference: str, code: str) -> di
             raise RunError(
                 f"the evaluator gave no verdict in deadline_seconds ({settings.deadline_seconds:g})"
             ) from None
-    if str(result.get("error_code")).upper() in OWN_FAULTS:
-        raise RunError(f"the evaluator failed with {result['error_code']}: {excerpt(result.get('error_message'), 300)}")
+    if fault := _own_fault(result):
+        raise RunError(f"the evaluator failed, which says nothing about the kernel: {fault}")
     return result
+
+
+def _own_fault(result: dict[str, Any]) -> str | None:
+    code, message = str(result.get("error_code")).upper(), str(result.get("error_message") or "")
+    if code in OWN_FAULTS or message.startswith("Reference "):
+        return excerpt(message or code, 300)
+    if OWN_FAULT_MESSAGES.search(message) and not KERNEL_CRASHES.search(message):
+        return excerpt(message or code, 300)
+    timed: Any = result.get("reference_runtime")
+    if result.get("correctness") is True and not result.get("decoy_kernel") and is_number(timed) and timed <= 0:
+        return "it could not time the reference"
+    return None
 
 
 async def _post_until_settled(settings: KernelGymSettings, request: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,11 @@
-"""A prompt file as problems: which columns to use, what a valid row is, and the order of training."""
+"""A prompt file as problems, and the order in which training takes them."""
 
-import contextlib
 import functools
+import hashlib
 import json
-import math
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +13,58 @@ import numpy as np
 
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.errors import InputError, excerpt
+from megatron_rl.tasks.columns import (
+    ANSWER_KEYS,
+    MISSING,
+    PROMPT_KEYS,
+    AnswerSurvey,
+    AnswerUse,
+    as_answer,
+    is_filled,
+    lookup,
+    prompt_column,
+)
 from megatron_rl.tasks.environment import Messages, Problem
+from megatron_rl.tasks.messages import Tools, checked_prompt, checked_tools
 from megatron_rl.tasks.rows import read_rows
 
-PROMPT_KEYS = ("prompt", "messages", "question", "problem", "input", "query")
-ANSWER_KEYS = ("reward_model.ground_truth", "label", "answer", "ground_truth", "final_answer", "solution", "target")
-MISSING = object()
+# (the row's place, its prompt, its tools) -> whether it is short enough
+type Screen = Callable[[str, str | Messages, Tools | None], bool]
 
 
 @dataclass
 class PromptSet:
     prompt_key: str
-    answer_key: str | None
+    tools_key: str | None
+    padded: bool  # see `checked_prompt`
+    answer_keys: list[str] = field(default_factory=list)  # a row's answer is in the first that it fills
     rows: list[bytes] = field(default_factory=list)  # pickled, which takes about as much memory as the file
     overlong: int = 0
     first_overlong: str = ""
+    skipped: set[int] = field(default_factory=set)  # they keep their place, so that the order stays as it was
+    cautions: list[str] = field(default_factory=list)
+    digest: str = ""  # of the rows and their order, wherever the file lies
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Problem:
-        return self.problem(pickle.loads(self.rows[index]))
+        row = pickle.loads(self.rows[index])
+        answer = lookup(row, key) if (key := self.answer_key(row)) else MISSING
+        return Problem(self.prompt(row), None if answer is MISSING else as_answer(answer), row)
 
-    def problem(self, row: dict[str, Any]) -> Problem:
-        prompt = lookup(row, self.prompt_key)
-        if prompt is MISSING:
+    def answer_key(self, row: dict[str, Any]) -> str | None:
+        filled = (key for key in self.answer_keys if is_filled(lookup(row, key)))
+        return next(filled, self.answer_keys[0] if self.answer_keys else None)
+
+    def prompt(self, row: dict[str, Any]) -> str | Messages:
+        if (prompt := lookup(row, self.prompt_key)) is MISSING:
             raise InputError(f"the row has no {self.prompt_key}; its columns are {excerpt(list(row))}")
-        answer = lookup(row, self.answer_key) if self.answer_key else None
-        return Problem(checked_prompt(prompt, self.prompt_key), None if answer is MISSING else _as_text(answer), row)
+        return checked_prompt(prompt, self.prompt_key, self.padded)
+
+    def tools(self, row: dict[str, Any]) -> Tools | None:
+        tools = lookup(row, self.tools_key) if self.tools_key else MISSING
+        return None if tools is MISSING else checked_tools(tools, str(self.tools_key), self.padded)
 
     def index_at(self, position: int, seed: int, shuffle: bool) -> int:
         """The row that training takes at `position`, counted across epochs."""
@@ -51,91 +73,57 @@ class PromptSet:
 
 
 def load_prompts(
-    path: Path, data: DataConfig, needs_answer: bool = False, fits: Callable[[Problem], bool] = lambda _: True
+    path: Path, data: DataConfig, answer_use: AnswerUse = AnswerUse.POSSIBLE, screen: Screen = lambda *_: True
 ) -> PromptSet:
-    """Rows for which `fits` is false are counted and left out."""
+    """Rows that `screen` finds too long are counted and left out."""
     wanted = {key.lower() for key in ([data.prompt_key] if data.prompt_key else PROMPT_KEYS)}
-    prompts = None
+    wanted |= {key.partition(".")[0] for key in wanted}
+    prompts, answers, digest, tools_seen = None, AnswerSurvey(data, answer_use), hashlib.sha256(), False
     for where, row in read_rows(path, lambda cells: any(cell.lower() in wanted for cell in cells)):
         try:
             if prompts is None:
-                prompts = _detect_columns(row, data, needs_answer)
-            problem = prompts.problem(row)
-            if needs_answer and not (isinstance(problem.answer, str) and problem.answer.strip()):
-                raise InputError(f"{prompts.answer_key} must be text or a number, not {excerpt(problem.answer)}")
-            if fits(problem):
+                prompts = PromptSet(prompt_column(row, data), data.tools_key, path.suffix.lower() == ".parquet")
+            prompt, tools = prompts.prompt(row), prompts.tools(row)
+            _refuse_header(prompt, row)
+            answers.add(where, row)
+            tools_seen |= tools is not None
+            if screen(where, prompt, tools):
                 prompts.rows.append(pickle.dumps(row))
+                digest.update(json.dumps(row, sort_keys=True, default=str).encode())
             else:
                 prompts.overlong, prompts.first_overlong = prompts.overlong + 1, prompts.first_overlong or where
         except (InputError, RecursionError) as error:
             raise InputError(f"{where}: {error}") from None
     if prompts is None:
         raise InputError(f"{path} has no rows")
+    if data.tools_key not in (None, DataConfig().tools_key) and not tools_seen:
+        raise InputError(f"{path}: no row has tools in {data.tools_key}; correct data.tools_key")
+    prompts.answer_keys = answers.choose(str(path))
+    if answers.gap:
+        _settle_missing_answers(prompts, answers.gap, skip=data.missing_answers == "skip")
+    digest.update(f"{prompts.prompt_key} {prompts.answer_keys} {tools_seen}".lower().encode())
+    prompts.digest = digest.hexdigest()[:16]
     return prompts
 
 
-def lookup(row: Any, path: str) -> Any:
-    """By column name or dotted path, in any letter case. Gives MISSING when there is none."""
-    if isinstance(row, list) and path.isdecimal() and int(path) < len(row):
-        return row[int(path)]
-    if isinstance(row, dict):
-        if path in row:
-            return row[path]
-        for name, value in row.items():
-            if name.strip().lower() == path.lower():
-                return value
-    head, dot, rest = path.partition(".")
-    return lookup(lookup(row, head), rest) if dot else MISSING
+def _settle_missing_answers(prompts: PromptSet, gap: str, skip: bool) -> None:
+    """Files that were joined may each name their answer differently."""
+    if others := " or ".join(prompts.answer_keys[1:]):
+        prompts.cautions.append(f"{gap}; such rows take their answer from {others}, unless data.answer_key is set")
+    if skip:
+        prompts.skipped = {index for index in range(len(prompts)) if not is_filled(prompts[index].answer)}
+    if prompts.skipped:
+        prompts.cautions.append(
+            f"{len(prompts.skipped):,} of {len(prompts):,} rows have no answer and are skipped ({gap}). "
+            "Name another column in data.answer_key, or set data.missing_answers to allow or error"
+        )
 
 
-def checked_prompt(prompt: Any, name: str) -> str | Messages:
-    if isinstance(prompt, str) and prompt.startswith("[{") and '"role"' in prompt:
-        with contextlib.suppress(ValueError):  # messages in a CSV cell
-            prompt = json.loads(prompt)
-    if isinstance(prompt, str) and prompt.strip():
-        return _encodable(prompt, name)
-    if not isinstance(prompt, list) or not prompt:
-        raise InputError(f"{name} must be text or a list of messages, not {excerpt(prompt)}")
-    for message in prompt:
-        if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-            raise InputError(f"each message in {name} needs text under role and content, unlike {excerpt(message)}")
-        _encodable(message["content"], name)
-    if prompt[-1]["role"] == "assistant":
-        raise InputError(f"{name} ends with the assistant's message; remove it, since the model writes that one")
-    # Parquet pads messages with the fields that only other messages have.
-    return [{key: value for key, value in message.items() if value is not None} for message in prompt]
-
-
-def _encodable(text: str, name: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name} holds half a surrogate pair at character {error.start}; remove it") from None
-    return text
-
-
-def _detect_columns(row: dict[str, Any], data: DataConfig, needs_answer: bool) -> PromptSet:
-    def detect(given: str | None, usual: tuple[str, ...], setting: str, required: bool) -> str | None:
-        found = [key for key in ([given] if given else usual) if lookup(row, key) is not MISSING]
-        if not found and (required or given):
-            looked_for = given or f"any of {', '.join(usual)}"
-            raise InputError(f"found no column {looked_for}; set data.{setting} to one of {excerpt(list(row), 200)}")
-        return found[0] if found else None
-
-    prompt_key = detect(data.prompt_key, PROMPT_KEYS, "prompt_key", True)
-    if not data.prompt_key and prompt_key == "input" and lookup(row, "instruction") is not MISSING:
-        raise InputError("either instruction or input could be the prompt; set data.prompt_key")
-    return PromptSet(str(prompt_key), detect(data.answer_key, ANSWER_KEYS, "answer_key", needs_answer))
-
-
-def _as_text(answer: Any) -> Any:
-    if isinstance(answer, str):
-        return answer.strip()
-    if isinstance(answer, bool) or not isinstance(answer, int | float | Decimal):
-        return answer
-    if isinstance(answer, int):
-        return str(answer)
-    return format(Decimal(str(answer)).normalize(), "f") if math.isfinite(answer) else None
+def _refuse_header(prompt: str | Messages, row: dict[str, Any]) -> None:
+    """Of a second file, whose columns have other names than the first one's."""
+    if isinstance(prompt, str) and prompt.strip().lower() in PROMPT_KEYS:  # noqa: SIM102
+        if any(str(value).strip().lower() in ANSWER_KEYS for value in row.values()):
+            raise InputError("this row looks like the header of another file; remove it, and check the columns' order")
 
 
 @functools.lru_cache(maxsize=2)

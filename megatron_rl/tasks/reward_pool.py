@@ -1,16 +1,17 @@
 """Runs a reward function in worker processes that can be killed. As a program, this is one worker."""
 
 import asyncio
+import inspect
 import time
-import traceback
 
 from megatron_rl.config.schema import RewardConfig
-from megatron_rl.errors import RunError
+from megatron_rl.errors import RunError, last_frames
 from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response
-from megatron_rl.tasks.rewards import RewardCall, RewardFunction
-from megatron_rl.workers import Worker, WorkerDied, serve
+from megatron_rl.tasks.rewards import MissingRewardKey, RewardCall, RewardFunction
+from megatron_rl.workers import Worker, WorkerDied, outside_the_loop, serve
 
 KILL_GRACE_SECONDS = 2
+START_SECONDS = 30  # for a worker's own imports
 
 
 class _Seat:
@@ -21,11 +22,16 @@ class _Seat:
         self.worker: Worker | None = None
 
     async def ready(self) -> tuple[Worker, bool]:
-        """Also whether the function is async. Importing it does not count against the timeout."""
+        """Also whether the function is async. Importing it has a time limit of its own."""
         if self.worker is None or not self.worker.alive:
             self.worker = Worker("megatron_rl.tasks.reward_pool", "the reward's worker")
             self.loaded = asyncio.wrap_future(self.worker.call("load", self.settings))
-        return self.worker, await asyncio.shield(self.loaded)
+        worker, limit = self.worker, self.settings.import_seconds + KILL_GRACE_SECONDS + START_SECONDS
+        try:
+            return worker, await asyncio.wait_for(asyncio.shield(self.loaded), limit)
+        except TimeoutError:  # it is stuck where no signal reaches it
+            worker.kill()
+            raise WorkerDied(f"importing {self.settings.fn} has not ended after {limit:g} s") from None
 
     async def score(self, call: RewardCall) -> Outcome:
         worker, limit = (await self.ready())[0], self.settings.timeout_seconds
@@ -87,17 +93,25 @@ class RewardEnvironment:
 
 class _Service:
     async def load(self, settings: RewardConfig) -> bool:
-        self.function, self.limit = RewardFunction(str(settings.fn), settings.args), settings.timeout_seconds
+        self.function, self.limit = await outside_the_loop(lambda: RewardFunction(settings)), settings.timeout_seconds
         return self.function.is_async
 
     async def score(self, call: RewardCall) -> Outcome:
+        timeout = asyncio.timeout(self.limit)
+        overdue = RunError(f"the reward passed reward.timeout_seconds ({self.limit:g})")
         try:
-            async with asyncio.timeout(self.limit) as timeout:
-                return await self.function(call)
-        except (Exception, SystemExit) as error:
-            if timeout.expired():
-                raise RunError(f"the reward passed reward.timeout_seconds ({self.limit:g})") from None
-            raise RunError("".join(traceback.format_exception(error, limit=-3)).rstrip()) from None
+            result = await outside_the_loop(lambda: self.function.invoke(call))
+            if inspect.isawaitable(result):
+                async with timeout:
+                    result = await result
+            outcome = self.function.outcome(result)
+        except MissingRewardKey:
+            raise
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # nothing here cancels a call but its timeout
+            raise overdue if timeout.expired() else RunError(last_frames(error)) from None
+        if timeout.expired():  # the function has swallowed it, and what it then returned is no grade
+            raise overdue
+        return outcome
 
 
 if __name__ == "__main__":

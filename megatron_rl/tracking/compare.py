@@ -98,7 +98,8 @@ def compare(run: Run, baselines: list[Run], options: Options | None = None) -> C
 def _unfinished(runs: list[Run], metric: str) -> Iterator[Difference]:
     for run in runs:
         logged = run.curves[metric]
-        planned = run.config.get("run", {}).get("steps") if metric.startswith(("train/", "reward/")) else None
+        steps = flatten(run.config).get("run.steps")  # another trainer's config may hold anything under `run`
+        planned = steps if type(steps) is int and metric.startswith(("train/", "reward/")) else None
         missing = next((step for step in range(1, planned + 1) if step not in logged), None) if planned else None
         if missing or run.torn:
             yield Difference(missing or max(logged) + 1, metric, f"{run.path} ended early or lacks this step")

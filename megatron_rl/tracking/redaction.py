@@ -1,21 +1,47 @@
 """Keeps secrets out of run folders, and places out of reports."""
 
+import os
 import re
 import socket
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import quote
 
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(
     r"(api|admin|access|secret|private|auth|license)[-_]?key|secret|passw(or)?d|credential|authorization|cookie"
-    r"|(?<!prompt)(?<!answer)(?<!reward)[-_]keys?$"
+    r"|(?<!prompt)(?<!answer)(?<!reward)(?<!tools)[-_]keys?$"
+    r"|(^|[-_])(pw|pwd|pass|passphrase|passcode|pat|creds?|jwt|dsn|auth|login|signature)$"
     r"|^(key|auth|bearer)$|(^|[-_])(?<!stop.)(?<!eos.)(?<!pad.)(?<!bos.)token$|(auth|access|api)token$",
     re.IGNORECASE,
 )
 _SECRET_TEXT = re.compile(
-    r"\b(sk-|hf_|ghp_|gho_|github_pat_|xox[abp]-|AKIA)[\w-]{12,}|(?<=Bearer )\S+|(?<=://)[^/\s@]+(?=@)"
+    r"\b(sk-|hf_|ghp_|gho_|github_pat_|xox[abp]-|AKIA)[\w-]{12,}|(?<=Bearer )\S+|(?<=://)[^/\s]+(?=@)"
 )
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,64})=([^\s&\"']+)")
+_URL_PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]+)@")
+_NAMES_A_THING = re.compile(r"(model|name|path|file|dir|folder|url|backend|entry_point|reward_key)s?$", re.IGNORECASE)
+# A plain word, a sentence, a URL, a path or an import path.
+_HARMLESS = re.compile(r"[A-Z]?[a-z_]{1,20}|.*\s.*|\w+://.*|[.~]*/.*|[\w./-]+\.[a-z]{1,7}(:\w+)?", re.DOTALL)
+SHORTEST_SECRET = 7
+
+
+def config_without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of users' own code may hold a secret under any name."""
+    cleaned = without_secrets(config)
+    for section in ("reward", "environment"):
+        if isinstance(cleaned.get(section), dict):
+            cleaned[section]["args"] = _without_odd_texts(cleaned[section].get("args"))
+    return cleaned
+
+
+def _without_odd_texts(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _without_odd_texts(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_odd_texts(item, name) for item in value]
+    could_be_secret = isinstance(value, str) and len(value) >= SHORTEST_SECRET and not _HARMLESS.fullmatch(value)
+    return HIDDEN if could_be_secret and not _NAMES_A_THING.search(name) else value
 
 
 def without_secrets(value: Any) -> Any:
@@ -37,10 +63,21 @@ def without_secrets(value: Any) -> Any:
 
 
 def strike_secrets(text: str, settings: Any) -> str:
-    """For an error message, which may quote a secret from `settings` without its name."""
-    for secret in _hidden_values(settings, without_secrets(settings)):
-        text = text.replace(secret, HIDDEN)
+    """For an error message, which may quote a secret from `settings` or the environment without its name."""
+    secrets = _hidden_values(settings, _without_odd_texts(without_secrets(settings)))
+    secrets += [value for name, value in os.environ.items() if _is_secret_variable(name, value)]
+    secrets += _URL_PASSWORD.findall(f"{settings} {' '.join(os.environ.values())}")
+    for secret in sorted(secrets, key=len, reverse=True):
+        for spelling in (secret, repr(secret)[1:-1], quote(secret, safe="")):
+            text = text.replace(spelling, HIDDEN)
     return without_secrets(text)
+
+
+def _is_secret_variable(name: str, value: str) -> bool:
+    if value.startswith("/") or len(value) < SHORTEST_SECRET:  # a path, such as PWD's
+        return False
+    looks_random = re.fullmatch(r"(?=.*\d)(?=.*[a-zA-Z])[\w+/=.-]{16,}", value) and "HOST" not in name
+    return bool(_SECRET_NAME.search(name) or looks_random)
 
 
 def _hidden_values(value: Any, cleaned: Any) -> list[str]:
@@ -77,4 +114,5 @@ def public_setting(key: str, value: Any) -> Any:
     name = key.rpartition(".")[2]
     if value and (key in _PLACE_KEYS or re.search("host|addr|endpoint", name, re.IGNORECASE)):
         return HIDDEN
-    return without_secrets({name: value})[name]
+    value = without_secrets({name: value})[name]
+    return _without_odd_texts(value, name) if key.startswith(("reward.args.", "environment.args.")) else value

@@ -1,9 +1,9 @@
 """One self-contained HTML page about some runs, fit to attach to a public bug report."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import jinja2
 from markupsafe import Markup
@@ -42,7 +42,7 @@ def render_report(runs: list[Run], options: Options | None = None) -> str:
     config = _side_by_side([run.config for run in runs])
     samples = [(name, read_lines(run.path / "samples.jsonl")) for name, run in zip(names, runs)]
     hosts = [
-        urlsplit(str(url)).hostname or "" for run in runs for url in flatten(run.config).get("rollout.servers") or []
+        host for run in runs for host in re.findall(r"://([\w.-]+)", str(flatten(run.config).get("rollout.servers")))
     ]
 
     def publishable(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """The run folder: its lock, its identity, and logs that hold each step once."""
 
+import datetime
 import fcntl
 import importlib.metadata
+import itertools
 import json
 import logging
 import math
@@ -19,7 +21,7 @@ import yaml
 from megatron_rl import __version__
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import InputError
-from megatron_rl.tracking.redaction import without_secrets
+from megatron_rl.tracking.redaction import config_without_secrets
 from megatron_rl.tracking.runs import CONFIG_FILE, VERSIONS_FILE, differences, read_lines, read_mapping
 
 log = logging.getLogger("megatron_rl")
@@ -38,7 +40,7 @@ def package_versions() -> dict[str, str]:
 class RunFolder:
     """Rank 0's alone."""
 
-    def __init__(self, config: Config, model_fingerprint: str) -> None:
+    def __init__(self, config: Config, model_fingerprint: str, template_date: datetime.date | None = None) -> None:
         """Locks the folder and checks that it is this run's. Changes nothing that it holds."""
         self.path, self.config, self.fingerprint = Path(config.run.dir), config, model_fingerprint
         self.replayed = Path(config.rollout.replay).resolve() if config.rollout.replay else None
@@ -55,7 +57,9 @@ class RunFolder:
             raise InputError(f"run.dir: cannot create and lock {self.path}: {error.strerror}") from None
         self.lock.truncate(0)
         print(f"process {os.getpid()} on {socket.gethostname()}", file=self.lock, flush=True)
-        known = read_mapping(self.path / "run.json").get("model")
+        self.earlier = read_mapping(self.path / "run.json")
+        self.template_date = str(template_date) if template_date else self.earlier.get("template_date")
+        known = self.earlier.get("model")
         if known not in (None, model_fingerprint):
             raise InputError(f"run.dir: {self.path} is a run of another model than model.path; choose another run.dir")
         foreign = [file.name for file in (*self._step_logs(), self.path / "hf") if file.exists()]
@@ -66,11 +70,12 @@ class RunFolder:
         """Rewinds the logs to the checkpoint, and returns the metrics that remain."""
         if not resumed_step and (self.path / "hf").exists():
             raise InputError(f"run.dir: {self.path} holds a finished run with no checkpoint; choose another run.dir")
-        resolved = without_secrets(self.config.model_dump(mode="json"))
+        resolved = config_without_secrets(self.config.model_dump(mode="json"))
         if resumed_step and (earlier := read_mapping(self.path / CONFIG_FILE)):
-            for key, (old, new) in differences(earlier, resolved).items():
+            for key, (old, new) in differences(config_without_secrets(earlier), resolved).items():
                 log.info(f"changed since the last launch: {key}, from {old} to {new}")
         (self.path / "logs").mkdir(exist_ok=True)
+        self._set_export_aside(resumed_step)
         self.set_status("running")
         self._replace(CONFIG_FILE, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
         self._replace(VERSIONS_FILE, json.dumps(package_versions() | facts, indent=1) + "\n")
@@ -93,7 +98,20 @@ class RunFolder:
             self.append(name, (json.dumps({"step": step} | record, default=str) + "\n" for record in finite))
 
     def set_status(self, status: str) -> None:
-        self._replace("run.json", json.dumps({"model": self.fingerprint, "status": status}) + "\n")
+        date = {"template_date": self.template_date} if self.template_date else {}
+        self._replace("run.json", json.dumps({"model": self.fingerprint, "status": status} | date) + "\n")
+
+    def _set_export_aside(self, resumed_step: int) -> None:
+        """`hf/` stands for the end of the run as it is configured now. Older weights get a name with their step."""
+        logged = [row.get("step") for row in read_lines(self.path / "metrics.jsonl")]
+        step = logged[-1] if logged and self.earlier.get("status") == "finished" else None
+        if not (self.path / "hf").exists() or step == resumed_step == self.config.run.steps:
+            return
+        name = f"hf-step-{step:06}" if step else "hf-earlier"
+        names = (name if index == 1 else f"{name}-{index}" for index in itertools.count(1))
+        target = next(self.path / name for name in names if not (self.path / name).exists())
+        (self.path / "hf").rename(target)
+        log.info(f"the weights that an earlier launch exported are now in {target}")
 
     def _step_logs(self) -> list[Path]:
         return [self.path / name for name in STEP_LOGS if (self.path / name).resolve() != self.replayed]
@@ -120,3 +138,7 @@ class RunFolder:
                 with (self.path / "logs" / f"superseded-{file.name}").open("ab") as kept:
                     kept.writelines(stream)
                 stream.truncate(end)
+                which = (
+                    f"after step {step}, where this launch resumes" if step > 0 else "of a launch with no checkpoint"
+                )
+                log.warning(f"the lines of {file.name} {which} are set aside in {kept.name}")

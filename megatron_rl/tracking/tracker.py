@@ -11,7 +11,7 @@ from megatron_rl.errors import excerpt
 from megatron_rl.rollout.source import Batch
 from megatron_rl.tracking import health
 from megatron_rl.tracking.console import StepDisplay
-from megatron_rl.tracking.redaction import without_secrets
+from megatron_rl.tracking.redaction import config_without_secrets
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.runs import read_lines
 
@@ -95,7 +95,7 @@ class Tracker:
             id=hashlib.sha256(identity.encode()).hexdigest()[:16],
             resume="allow",
             dir=self.folder.path,
-            config=without_secrets(self.config.model_dump(mode="json")),
+            config=config_without_secrets(self.config.model_dump(mode="json")),
             # Its metadata would hold the command line, and any secret on it.
             settings=wandb.Settings(silent=True, console="off", x_disable_meta=True, x_disable_machine_info=True),
         )

@@ -1,0 +1,76 @@
+"""Looks at each prompt of a file for signs that the model would not see the text that the user meant."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+
+from megatron_rl.errors import InputError, excerpt
+from megatron_rl.tasks.chat import Chat
+from megatron_rl.tasks.environment import Messages
+from megatron_rl.tasks.messages import Tools
+
+FIRST_ROWS_ENCODED, THEN_ONE_IN = 100, 1000
+_OTHER_TEMPLATES = re.compile(r"<\|(im_start|start_header_id|user|assistant)\|>|\[INST\]|<｜User｜>|<start_of_turn>")
+NOTICES = {
+    "prefill": "end with an assistant's message, which the model continues. If it is a whole answer, remove it",
+    "special": "spell special tokens or a chat template's markup, which the model will read as such",
+    "tools": "have tools, which the chat template does not show to the model. Set data.tools_key to null if so meant",
+    "dropped": "do not appear whole in what the chat template makes of them",
+    "altered": "are changed by the tokenizer",
+}
+
+
+class PromptScreen:
+    def __init__(self, chat: Chat, token_limit: int, vocab_size: int) -> None:
+        self.chat, self.token_limit, self.vocab_size = chat, token_limit, vocab_size
+        self.rows = self.encoded = 0
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}
+
+    def __call__(self, where: str, prompt: str | Messages, tools: Tools | None) -> bool:
+        """Whether the prompt is short enough."""
+        messages = self.chat.messages(prompt)
+        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+        if self.chat.data.chat_template and any(map(self._has_markup, texts)):
+            if any(map(self.chat.is_templated, texts)):
+                raise InputError(
+                    "the prompt already has the chat template applied, and would get it a second time; "
+                    "set data.chat_template=false, or give the bare text"
+                )
+            self._notice("special", where)
+        if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
+            self._notice("prefill", where)
+        if tools and not self.chat.shows_tools:
+            self._notice("tools", where)
+        if self.rows < FIRST_ROWS_ENCODED or self.rows % THEN_ONE_IN == 0:
+            self._encode(where, messages, tools, texts)
+        self.rows += 1
+        return self.chat.fits(messages, tools, self.token_limit)
+
+    def cautions(self) -> Iterator[str]:
+        """Raises an InputError if the tokenizer garbles most prompts."""
+        if 2 * self.counts["altered"] > self.encoded:
+            raise InputError(f"the tokenizer does not keep the prompts intact, as at {self.first['altered']}; mend it")
+        for kind, first in self.first.items():
+            total = self.encoded if kind in ("altered", "dropped") else self.rows
+            yield f"{self.counts[kind]:,} of {total:,} prompts {NOTICES[kind]} (first at {first})"
+
+    def _has_markup(self, text: str) -> bool:
+        return self.chat.spells_special_token(text) or bool(_OTHER_TEMPLATES.search(text))
+
+    def _encode(self, where: str, messages: Messages, tools: Tools | None, texts: list[str]) -> None:
+        self.encoded += 1
+        rendered = self.chat.render(messages, tools)
+        if (highest := max(self.chat.encode_first(rendered), default=0)) >= self.vocab_size:
+            raise InputError(f"the tokenizer gives id {highest}, but the model has {self.vocab_size}; use its own")
+        if messages[-1]["role"] == "user" and messages[-1]["content"].strip() not in rendered:
+            self._notice("dropped", where)
+        text = texts[-1].strip()
+        back = self.chat.decode(self.chat.encode(text, literal=True), special=True).strip()
+        if unicodedata.normalize("NFKC", back) != unicodedata.normalize("NFKC", text):
+            self._notice("altered", f"{where}, where {excerpt(text)} comes back as {excerpt(back)}")
+
+    def _notice(self, kind: str, where: str) -> None:
+        self.counts[kind] += 1
+        self.first.setdefault(kind, where)
