@@ -31,6 +31,7 @@ FORMS = {
     "spreadsheet.csv": '\ufeffQuestion;\r\n;\r\n Question ;Answer\r\nAdd 1, 2;3\r\n;\r\n\r\n"Halve\r\n5; é";2.5\r\n',
     "tabs.tsv": 'My sums, 2024\nprompt\tanswer\t\nAdd 1, 2\t3\t\n"Halve\n5; é"\t2.5\n',
     "joined.csv": 'prompt,answer\n"Add 1, 2",3\n\ufeffANSWER, Prompt\n2.5,"Halve\n5; é"\n',
+    "spaced.csv": 'answer, prompt\n3, "Add 1, 2"\n2.5, "Halve\n5; é"\n',
     "joined.jsonl": '{"prompt": "Add 1, 2", "answer": 3}\n\ufeff{"prompt": "Halve\\n5; é", "answer": 2.5}\n',
     "decimal-comma.csv": 'prompt;answer\nAdd 1, 2;3\n"Halve\n5; é";2,5\n',
     "empty-label.jsonl": '{"prompt": "Add 1, 2", "label": null, "answer": 3, "solution": "Count."}\n'

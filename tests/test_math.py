@@ -65,6 +65,8 @@ def test_no_answer_a_hedge_or_a_huge_one_is_wrong(response):
 
 SAME = [  # the row's answer, and a response's
     ("073", "73"),
+    ("−１２", "-12"),
+    ("2.50E+00", "2.5"),
     ("First 3 * 400 = <<3*400=1200>>1200\n#### 1,200", "\\$1,200"),
     ("So it is \\boxed{0.5}.", "\\frac{1}{2}"),
     ("1\xa0001", "1001"),

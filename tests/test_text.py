@@ -118,6 +118,15 @@ def test_each_rows_tools_reach_the_sampler_without_parquets_padding(with_service
     assert shown == [json.dumps(tools[0]), json.dumps(tools[1]), ""]
 
 
+def test_a_role_that_the_template_drops_is_warned_of(checked):
+    strict = {"chat_template": "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"}
+    assert checked([{"prompt": [USER | {"role": "User "}]}], tokenizer_config=strict) == ("Sum?", "")
+    assert (
+        "Check their roles"
+        in checked([{"prompt": [USER | {"role": "human"}, USER | {"content": "Go"}]}], tokenizer_config=strict)[1]
+    )
+
+
 def test_tools_that_the_template_ignores_are_warned_of(checked):
     rows = [{"prompt": "Go", "tools": '[{"name": "tide"}]'}]
     assert "does not show" in checked(rows)[1] and not checked(rows, {"tools_key": None})[1]

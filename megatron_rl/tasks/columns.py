@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 from decimal import Decimal
 from enum import Enum, auto
 from typing import Any
@@ -19,6 +20,7 @@ ANSWER_TIERS = (
 )
 ANSWER_KEYS = tuple(key for tier in ANSWER_TIERS for key in tier)
 MISSING = object()
+_PAIR = re.compile(r"-?\d+,(\d{1,2}|\d{4,})")
 
 
 class AnswerUse(Enum):
@@ -62,6 +64,7 @@ class AnswerSurvey:
         self.filled: set[str] = set()
         self.first_gap: dict[str, str] = {}  # column -> the first row that has nothing in it
         self.first_clash: dict[tuple[str, ...], str] = {}  # tier -> the first row in which its columns differ
+        self.first_pair: dict[str, str] = {}  # column -> the first answer that may have a decimal comma
         self.columns = ""
         self.gap: str | None = None  # says where the chosen column is first empty
 
@@ -80,6 +83,8 @@ class AnswerSurvey:
                 else:
                     self.first_gap.setdefault(key, where)
             self.filled.update(answers)
+            for key in (key for key, answer in answers.items() if _PAIR.fullmatch(str(answer))):
+                self.first_pair.setdefault(key, f"{where}: {answers[key]}")
             if len(answers) > 1 and len(set(map(repr, answers.values()))) > 1:
                 self.first_clash.setdefault(tier, f"{where}: {' and '.join(answers)}")
 

@@ -13,7 +13,7 @@ type Rows = Iterator[tuple[str, dict[str, Any]]]
 
 log = logging.getLogger("megatron_rl")
 MAX_TITLE_ROWS = 20
-_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+%?")
+_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+%?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
@@ -28,9 +28,10 @@ def csv_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
 
 def _rows(lines: list[str], start: int, delimiter: str, header: list[str], path: Path) -> Rows:
     names = _name_set(header)
+    spaced = delimiter != "\t" and lines[start - 1].count(f"{delimiter} ") == len(header) - 1 > 0  # as in "a, b"
     while start < len(lines):
         where = f"{path}:{start + 1}"
-        cells, line_count = _record(lines, start, delimiter, len(header), where)
+        cells, line_count = _record(lines, start, delimiter, spaced, len(header), where)
         start += line_count
         if _name_set(cells) == names:  # files were joined, and the next one may order its columns differently
             spelling = {name.lower(): name for name in header}
@@ -39,11 +40,13 @@ def _rows(lines: list[str], start: int, delimiter: str, header: list[str], path:
             yield where, _row(header, cells, where)
 
 
-def _record(lines: list[str], start: int, delimiter: str, width: int, where: str) -> tuple[list[str], int]:
+def _record(
+    lines: list[str], start: int, delimiter: str, spaced: bool, width: int, where: str
+) -> tuple[list[str], int]:
     """The cells of the record that begins at that line, and how many lines it takes."""
     first = lines[start].removeprefix("\ufeff")
     remaining = (lines[index] if index > start else first for index in range(start, len(lines)))
-    reader = csv.reader(remaining, delimiter=delimiter, strict=True)
+    reader = csv.reader(remaining, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     # Many TSV files know no quoting, so that a quote in them is plain text.
     may_be_unquoted = delimiter == "\t" and first.count("\t") + 1 == width > 1
     try:
@@ -112,5 +115,5 @@ def _with_decimal_points(rows: list[tuple[str, dict[str, Any]]]) -> Rows:
     for where, row in rows:
         for name in columns:
             if _DECIMAL_COMMA.fullmatch(row[name].strip()):
-                row[name] = row[name].replace(".", "").replace(",", ".")
+                row[name] = re.sub(r"[.\s]", "", row[name]).replace(",", ".")
         yield where, row

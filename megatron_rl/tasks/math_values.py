@@ -23,6 +23,7 @@ _POWER = r"(?:\^\{?-?\d\}?|[²³])?"
 _PLAIN_UNIT = rf"(?!pi\b|[ei]\b)(?:[a-zA-Zµ]{{2}}|[mgshLNJKVWAΩ]){_POWER}(?:\s*[/·]\s*[a-zA-Z]+{_POWER})*"
 _LATEX_UNIT = rf"(?:[\s~/]*(?:\\[,; ]\s*)?\\(?:text|mathrm|mbox)\s*\{{(?!\s*[ei]\s*\}})[^{{}}\d]*\}}{_POWER})+"
 _WITH_UNIT = re.compile(rf"({_NUMBER})(?:\s+{_PLAIN_UNIT}|{_LATEX_UNIT}|\s*\([a-zA-Z/ ]{{2,}}\)|\s*°[CF]?)")
+_TYPOGRAPHIC = str.maketrans("−－０１２３４５６７８９．", "--0123456789.")
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
 
 
@@ -56,7 +57,7 @@ def readings(text: str) -> list[Any]:
 
 
 def _without_words(text: str) -> str:
-    text = re.sub(r"\\[()\[\]]|\\?\$|[€£¥]|^\*\*|\*\*$", "", text.strip()).replace("−", "-").strip().rstrip(".")
+    text = re.sub(r"\\[()\[\]]|\\?\$|[€£¥]|^\*\*|\*\*$", "", text.strip()).translate(_TYPOGRAPHIC).strip().rstrip(".")
     if whole := _TEXT_COMMAND.fullmatch(text):
         text = whole[1].strip()
     if with_unit := _WITH_UNIT.fullmatch(text):

@@ -40,6 +40,8 @@ def checked_prompt(prompt: Any, name: str, padded: bool = False) -> str | Messag
         raise InputError(f"{name} must be text or a list of messages, not {excerpt(prompt)}")
     messages = [_checked_message(_without_nulls(message) if padded else message, name) for message in prompt]
     last = messages[-1]
+    if not any(message["content"].strip() for message in messages):
+        raise InputError(f"the messages in {name} hold no text; remove the row")
     if last["role"] == "assistant" and (last.get("tool_calls") or len(messages) == 1):
         raise InputError(f"{name} ends with an assistant's message that answers nothing or calls a tool; add the reply")
     return messages
@@ -74,7 +76,7 @@ def _checked_message(message: Any, name: str) -> dict[str, Any]:
     if not all(isinstance(given.get(key), str) for key in ("role", "content")):
         raise InputError(f"each message in {name} needs text under role and content, unlike {excerpt(message)}")
     _encodable(given["content"], name)
-    return given
+    return given | {"role": given["role"].strip().lower()}  # templates compare it exactly, and may drop what differs
 
 
 def _text_of_part(part: Any, name: str) -> str:

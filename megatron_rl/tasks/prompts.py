@@ -99,6 +99,9 @@ def load_prompts(
     if data.tools_key not in (None, DataConfig().tools_key) and not tools_seen:
         raise InputError(f"{path}: no row has tools in {data.tools_key}; correct data.tools_key")
     prompts.answer_keys = answers.choose(str(path))
+    pair = next((answers.first_pair.get(key) for key in prompts.answer_keys), None)
+    if pair and path.suffix.lower() in (".csv", ".tsv"):  # which spreadsheets write
+        prompts.cautions.append(f"{pair} is left as it is, which the math reward reads as two numbers, not a decimal")
     if answers.gap:
         _settle_missing_answers(prompts, answers.gap, skip=data.missing_answers == "skip")
     digest.update(f"{prompts.prompt_key} {prompts.answer_keys} {tools_seen}".lower().encode())

@@ -16,7 +16,7 @@ NOTICES = {
     "prefill": "end with an assistant's message, which the model continues. If it is a whole answer, remove it",
     "special": "spell special tokens or a chat template's markup, which the model will read as such",
     "tools": "have tools, which the chat template does not show to the model. Set data.tools_key to null if so meant",
-    "dropped": "do not appear whole in what the chat template makes of them",
+    "dropped": "do not appear whole in what the chat template makes of them. Check their roles",
     "altered": "are changed by the tokenizer",
 }
 
@@ -64,7 +64,9 @@ class PromptScreen:
         rendered = self.chat.render(messages, tools)
         if (highest := max(self.chat.encode_first(rendered), default=0)) >= self.vocab_size:
             raise InputError(f"the tokenizer gives id {highest}, but the model has {self.vocab_size}; use its own")
-        if messages[-1]["role"] == "user" and messages[-1]["content"].strip() not in rendered:
+        # Templates rightly rewrite the assistant's and tools' messages. Some drop any role that they do not know.
+        kept = [message["content"].strip() for message in messages if message["role"] not in ("assistant", "tool")]
+        if any(text not in rendered for text in kept):
             self._notice("dropped", where)
         text = texts[-1].strip()
         back = self.chat.decode(self.chat.encode(text, literal=True), special=True).strip()
