@@ -99,7 +99,7 @@ class Chat:
         """Whether the text begins or ends as this template's own output does."""
         before, after = self._around_a_prompt
         opening = self._special.match(text.lstrip())
-        return bool((opening and opening[0] in before) or (after and text.rstrip().endswith(after)))
+        return bool((opening and opening[0] in before) or (len(after) > 3 and text.rstrip().endswith(after)))
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -108,7 +108,7 @@ class Chat:
         return name in self.render(self.messages("x"), [{"type": "function", "function": function}])
 
     def digest(self) -> str:
-        """Changes with the template, its arguments, the system prompt, the vocabulary and the stop tokens."""
+        """Changes with the template, its arguments, the system prompt and the vocabulary."""
         template = self.data.chat_template and self.tokenizer.chat_template
         example = self.encode_first(self.render(self.messages("It's 1234,\n  très 好.")))
         parts = [template, self.data.chat_template_args, example, sorted(self.tokenizer.get_vocab().items())]

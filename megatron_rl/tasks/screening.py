@@ -32,12 +32,12 @@ class PromptScreen:
         """Whether the prompt is short enough."""
         messages = self.chat.messages(prompt)
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+        if self.chat.data.chat_template and any(map(self.chat.is_templated, texts)):
+            raise InputError(
+                "the prompt already has the chat template applied, and would get it a second time; "
+                "set data.chat_template=false, or give the bare text"
+            )
         if self.chat.data.chat_template and any(map(self._has_markup, texts)):
-            if any(map(self.chat.is_templated, texts)):
-                raise InputError(
-                    "the prompt already has the chat template applied, and would get it a second time; "
-                    "set data.chat_template=false, or give the bare text"
-                )
             self._notice("special", where)
         if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
             self._notice("prefill", where)
