@@ -98,6 +98,14 @@ def test_messages_in_a_csv_cell(cell, tmp_path):
     assert pairs(file) == [(MESSAGES, "2")]
 
 
+def test_what_pandas_does_to_nested_lists_and_to_whole_numbers_beside_a_gap(tmp_path):
+    cell = {"ground_truth": np.array(["4", "four"], dtype=object), "level": np.int64(3)}
+    with (file := tmp_path / "d.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([("prompt", "reward_model", "n"), ("a", cell, "41.0"), ("b", cell, "")])
+    assert pairs(file)[0] == ("a", ["4", "four"])
+    assert pairs(file, answer_key="n", missing_answers="allow")[0] == ("a", "41")
+
+
 def test_parquet_float32_and_timestamps(tmp_path):
     short = pyarrow.float32()
     table = {
@@ -155,6 +163,8 @@ GOOD = b'{"prompt": "a", "answer": 1}'
         ("d.csv", b"prompt,answer,\nAdd 1, 2,3\n", "d.csv:2: 3 cells under 2 columns"),
         ("d.csv", b"prompt,answer\na,1\nquestion,label\nb,2\n", "d.csv:3: .*header of another file"),
         ("d.tsv", b'prompt\tanswer\n"Open\t1\nNext\t2\nIs it 5"\t3\n', "d.tsv:2: a quote opens here"),
+        ("d.csv", b"prompt,answer\na,1\nb,#DIV/0!\n", "d.csv:3: answer must be filled"),
+        ("d.json", b'{"prompt": {"0": "a"}, "answer": {"0": 1}}', "orient='records'"),
         ("d.txt", b"a", "must end in"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -50,6 +50,9 @@ def test_the_last_answer_counts_and_the_draft_does_not(response):
         "Answer: 41\\sqrt{5}",
         "Answer: -41",
         "It is 410",
+        "The answer is negative 41.",
+        "The answer is B since 41 is odd.",
+        "\\boxed{41!}",
         "\\boxed{7^{8^{9}}}",
         "\\boxed{(10^{9})!}",
         "\\boxed{(x+1)^{99999}}",
@@ -65,6 +68,19 @@ def test_no_answer_a_hedge_or_a_huge_one_is_wrong(response):
 
 SAME = [  # the row's answer, and a response's
     ("073", "73"),
+    ("3\\sqrt{2}", "3\\sqrt2 cm^2"),
+    ("5/2", "2 1/2"),
+    ("\\frac13", "0.\\overline{3}"),
+    ("\\frac{7}{6}", "1.1\\overline{6}"),
+    ("\\frac12", "\\sin 30^\\circ"),
+    ("\\varnothing", "\\emptyset"),
+    ("np.arcsin(10/13)", "\\arcsin(10/13)"),
+    ("\\frac{270}7\\text{ degrees}", "\\frac{270}{7}"),
+    ("4:30 \\text{ p.m.}", "4:30"),
+    ("52_8", "52_{8}"),
+    ("2,2,3", "3, 2, 2"),
+    ("\\frac{Mm}{R}", "\\frac{m M}{R}"),
+    ("1,000,000", "10^6"),
     ("−１２", "-12"),
     ("2.50E+00", "2.5"),
     ("First 3 * 400 = <<3*400=1200>>1200\n#### 1,200", "\\$1,200"),
@@ -132,6 +148,19 @@ DIFFERENT = [
     ("6.2e21", "6.2"),
     ("7", "7\\sqrt{5}"),
     ("2", "2x"),
+    ("2m", "2"),
+    ("2h", "2g"),
+    ("\\frac{M}{m}", "\\frac{m}{M}"),
+    ("r-R", "R-r"),
+    ("10!", "10"),
+    ("52_8", "52_9"),
+    ("4:30", "2:15"),
+    ("4:30 \\text{ p.m.}", "4:30 \\text{ a.m.}"),
+    ("1,2,2", "1,1,2"),
+    ("3", "3 \\text{ (or 4)}"),
+    ("1", "1 1/2"),
+    ("5", "2 3"),
+    ("\\cos 20", "\\cos 20^\\circ"),
     ("3", "x >= 3"),
     ("3", "x=2,x=3"),
     ("2", "2 pi"),
@@ -158,6 +187,11 @@ def test_every_answer_is_right_as_its_own_response(place):
     answers = [text for pair in SAME + DIFFERENT for text in pair if isinstance(text, str) and "\n" not in text]
     answers = [answer for answer in answers if not answer.startswith("['") and " or (" not in answer]
     assert [answer for answer in answers if not math_reward(PLACES[place].format(answer), answer)] == []
+
+
+@pytest.mark.parametrize("response", ["The answer is B because 3 is odd.", "So it is (B).", "**Answer: B.** It has 3."])
+def test_a_choice_with_its_reason(response):
+    assert [math_reward(response, answer) for answer in "BC3"] == [1, 0, 0]
 
 
 def test_an_answer_that_takes_too_long_is_wrong(monkeypatch):

@@ -92,11 +92,15 @@ def bad_arguments(folder):
     policy = Policy(folder, dtype="float32", device="cpu")
     assert policy.logprobs(iter(BATCH)) == policy.logprobs(BATCH)
     assert policy.forward_backward(iter(BATCH))["loss"] == policy.forward_backward(BATCH)["loss"]
+    policy.forward_backward([Sample([1], [2], torch.ones(1, requires_grad=True), -torch.ones(1).bfloat16())])
     for words, call in [
         ("lr must be", lambda: policy.optim_step(-1e-3)),
         ("lr must be", lambda: policy.optim_step(math.nan)),
         (r"batch\[0\] has 601 tokens, over the model's 512", lambda: policy.logprobs([Sample([1] * 600, [2])])),
         (r"batch\[0\] must be a Sample", lambda: policy.forward_backward([([1], [2])])),
+        ("old_logprobs must be finite", lambda: policy.forward_backward([Sample([5], [8, 9], 1.0, [None, -5.0])])),
+        ("into a list", lambda: policy.logprobs(BATCH[0])),
+        ("is a file", lambda: policy.save(folder / "config.json/out")),
         ("mixes tokens", lambda: policy.forward_backward(BATCH, lambda logprobs: logprobs - logprobs.mean())),
     ]:
         with pytest.raises(InputError, match=words):

@@ -134,10 +134,11 @@ def test_an_unruly_environment_costs_its_episode_is_closed_and_leaks_nothing(wit
 
 def test_a_secret_under_an_unusual_name_stays_out_of_the_run_folder(tmp_path):
     secret = {"judge": "zq81-Hunter-77", "pw": "swordfish", "headers": [{"X-Team": "A1b2C3d4E5"}]}
+    secret |= {"more": ["Authorization: Basic dTpw"], "hook": "http://127.0.0.1:9/services/T01/7Zq8Xw7Vu6Ts5Rq4"}
     harmless = {"style": "strict", "judge_model": "Qwen/Qwen3-8B", "rubric": "Be kind.", "tests": "data/t.json", "k": 3}
     values = {"run": {"dir": str(tmp_path)}, "model": {"path": "m"}, "reward": {"args": secret | harmless}}
     folder = RunFolder(Config.model_validate(values), "fingerprint")
     folder.begin(0, {})
     folder.lock.close()
     text = (tmp_path / "config.resolved.yaml").read_text()
-    assert text.count("<hidden>") == 3 and [value for value in harmless.values() if str(value) not in text] == []
+    assert text.count("<hidden>") == 5 and [value for value in harmless.values() if str(value) not in text] == []

@@ -127,6 +127,15 @@ def test_a_role_that_the_template_drops_is_warned_of(checked):
     )
 
 
+def test_what_would_not_reach_the_model_is_named(checked):
+    assert "put choices into it" in checked([{"prompt": "Which is prime?", "choices": ["4", "5"]}])[1]
+    with pytest.raises(InputError, match="put its reasoning there"):
+        checked([{"prompt": [USER, {"role": "assistant", "reasoning_content": "Add.", "content": "So"}]}])
+    thinking = {"chat_template": "{% if enable_thinking %}{% endif %}" + CHAT_TEMPLATE}
+    with pytest.raises(InputError, match="drop its quotes"):
+        checked([{"prompt": "a"}], {"chat_template_args": {"enable_thinking": "false"}}, tokenizer_config=thinking)
+
+
 def test_tools_that_the_template_ignores_are_warned_of(checked):
     rows = [{"prompt": "Go", "tools": '[{"name": "tide"}]'}]
     assert "does not show" in checked(rows)[1] and not checked(rows, {"tools_key": None})[1]

@@ -64,6 +64,13 @@ class _Unfailing(Objective):
         return 0 * logprobs.sum()
 
 
+def _floats(values: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(values.detach().float().cpu() if isinstance(values, Tensor) else values, dtype=np.float32)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numbers, not {excerpt(values)}") from None
+
+
 def _is_number(value: Any) -> bool:
     return hasattr(value, "__float__") and math.isfinite(value)
 
@@ -167,9 +174,9 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the weights and tokenizer into a new Hugging Face folder."""
-        require_empty(Path(path))
+        require_empty(target := Path(path).expanduser().resolve())
         self._engine.world.barrier()
-        self._engine.export(Path(path).resolve())
+        self._engine.export(target)
 
     def close(self) -> None:
         """Releases the process groups, so that another Policy can be made."""
@@ -186,6 +193,8 @@ class Policy:
         vocab_size, positions = self._engine.architecture.vocab_size, self._engine.architecture.max_positions
         groups: dict[bytes, int] = {}
         turns = []
+        if isinstance(batch, Sample):
+            raise InputError("a batch is a list of samples; put this one into a list")
         for index, sample in enumerate(batch):
             if not all(hasattr(sample, field.name) for field in dataclasses.fields(Sample)):
                 raise InputError(f"batch[{index}] must be a Sample, not {excerpt(sample)}")
@@ -196,11 +205,13 @@ class Policy:
             turn = TrainTurn(prompt, response, group=groups.setdefault(prompt.tobytes(), len(groups)), trajectory=index)
             for name in ("advantage", "weight", "old_logprobs"):
                 if getattr(sample, name) is not None:
-                    values = np.asarray(getattr(sample, name), dtype=np.float32)
+                    values = _floats(getattr(sample, name), f"batch[{index}].{name}")
                     if values.shape not in ((), response.shape):
                         raise InputError(f"batch[{index}].{name} needs {len(response)} values, one a response token")
                     setattr(turn, name, values)
             if not np.all(np.asarray(turn.weight) >= 0):
                 raise InputError(f"batch[{index}].weight must be 0 or more; put the sign in the advantage")
+            if turn.old_logprobs is not None and np.any(~np.isfinite(turn.old_logprobs) & np.greater(turn.weight, 0)):
+                raise InputError(f"batch[{index}].old_logprobs must be finite wherever the weight is above 0")
             turns.append(turn)
         return turns

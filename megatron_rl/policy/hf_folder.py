@@ -47,6 +47,8 @@ def write_folder(target: Path, source: Path, dtype: str, buckets: Iterable[dict[
 
 
 def require_empty(target: Path) -> None:
+    if file := next((parent for parent in target.parents if parent.is_file()), None):
+        raise InputError(f"{target} cannot be made, since {file} is a file; choose another folder")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder; choose a new one")
 

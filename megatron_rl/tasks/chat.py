@@ -31,6 +31,10 @@ class Chat:
         if "chat_template" not in data.chat_template_args and (unread := sorted(set(data.chat_template_args) - read)):
             hint = suggestion(unread[0], read) or "; remove it"
             raise InputError(f"data.chat_template_args: this model's template never reads {unread[0]}{hint}")
+        if quoted := [name for name, value in data.chat_template_args.items() if value in ("false", "False")]:
+            raise InputError(
+                f"data.chat_template_args: {quoted[0]} is the text 'false', which is true; drop its quotes"
+            )
         added = {token.content: token.special for token in self.tokenizer.added_tokens_decoder.values()}
         self.end_of_turn = self._end_of_turn(list(added))
         special = {*(text for text, is_special in added.items() if is_special), *self.tokenizer.all_special_tokens}

@@ -19,6 +19,7 @@ ANSWER_TIERS = (
     ("solution", "target"),
 )
 ANSWER_KEYS = tuple(key for tier in ANSWER_TIERS for key in tier)
+SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
 MISSING = object()
 _PAIR = re.compile(r"-?\d+,(\d{1,2}|\d{4,})")
 
@@ -114,7 +115,7 @@ class AnswerSurvey:
 
 
 def is_filled(value: Any) -> bool:
-    return value is not MISSING and as_answer(value) not in (None, "", [])
+    return value is not MISSING and as_answer(value) not in (None, "", [], *SPREADSHEET_ERRORS)
 
 
 def as_answer(value: Any) -> Any:

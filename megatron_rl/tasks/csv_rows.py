@@ -22,8 +22,9 @@ def csv_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
     with path.open(encoding="utf-8-sig") as file:
         lines = list(file)
     start, delimiter, header = _find_header(lines[: MAX_TITLE_ROWS + 1], is_header, path)
-    rows = _rows(lines, start, delimiter, header, path)
-    yield from _with_decimal_points(list(rows)) if delimiter == ";" else rows
+    rows = list(_rows(lines, start, delimiter, header, path))
+    _restore_whole_numbers([row for _, row in rows])
+    yield from _with_decimal_points(rows) if delimiter == ";" else rows
 
 
 def _rows(lines: list[str], start: int, delimiter: str, header: list[str], path: Path) -> Rows:
@@ -100,6 +101,15 @@ def _row(header: list[str], cells: list[str], where: str) -> dict[str, Any]:
             "and give every column a name"
         )
     return {name: cell for name, cell in zip(header, cells) if name}
+
+
+def _restore_whole_numbers(rows: list[dict[str, Any]]) -> None:
+    """pandas writes 41 as 41.0 in a column that has a gap."""
+    for name in rows[0] if rows else ():
+        filled = [row for row in rows if row[name]]
+        if len(filled) < len(rows) and all(re.fullmatch(r"-?\d+\.0", row[name]) for row in filled):
+            for row in filled:
+                row[name] = row[name].removesuffix(".0")
 
 
 def _with_decimal_points(rows: list[tuple[str, dict[str, Any]]]) -> Rows:

@@ -34,6 +34,7 @@ def final_answer(response: str) -> Final | None:
     """The last answer that is marked as one, or else the last mathematics outside the reasoning."""
     text = response.rpartition("</think>")[2].partition("<think>")[0].strip()
     text = _DISPLAY.sub(lambda match: f"${' '.join((match[1] or match[2] or '').split())}$", text)
+    text = re.sub(r"\bnegative (?=\d)", "-", text)
     if marked := marked_answer(text):
         return marked
     lines = [line for line in text.splitlines() if line.strip()]

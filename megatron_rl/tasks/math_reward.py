@@ -13,7 +13,8 @@ from megatron_rl.tasks.math_values import MAX_CHARACTERS, plain, readings, same_
 
 GRADING_SECONDS = 10.0
 # B, (B), B) or B., with or without the option's own text after it
-_CHOICE = re.compile(r"(?:(?:[Oo]ption|[Cc]hoice) )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[).:](?= |$)|$))\s*(.*)")
+_REASON = r",? (?:because|since|as|which)\b.*"
+_CHOICE = re.compile(rf"(?:[Oo]ption |[Cc]hoice )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[).:](?= |$)|$|{_REASON}))\s*(.*)")
 _OTHER_CHOICE = re.compile(r"^(,|and|or)\s*\(?[A-J]\b|\([A-J]\)")
 
 
@@ -68,7 +69,7 @@ def expected_answer(answer: str) -> Expected:
 
 
 def _matches(expected: Expected, final: Final) -> bool:
-    statement = plain(final.statement)
+    statement = re.sub(r"(?<=[a-z]{2})!$", "", plain(final.statement))  # after a word it is no factorial
     ending = re.split(r"\b(?:is|are|be)\b:? |: ", statement)[-1]  # "so the winner is Evelyn"
     if expected.words:
         first_clause = re.split(r"[,.;] ", statement)[0]
@@ -76,7 +77,9 @@ def _matches(expected: Expected, final: Final) -> bool:
     choice, rest = _choice(statement) if _choice(statement)[0] else _choice(ending)
     if expected.choice and choice:
         return choice == expected.choice
-    given = rest if choice and rest else final.value or statement
+    given = final.value or statement
+    if choice:  # the option's own value may follow its letter
+        given = rest if rest and not has_prose(rest.split()[0]) else choice
     if expected.value is None:
         return False
     return same_value(expected.value, given) or plain(expected.value) == statement

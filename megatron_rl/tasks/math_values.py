@@ -1,5 +1,6 @@
 """Reads a mathematical value as people write it, and tells whether two are equal. math-verify does the algebra."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -22,7 +23,31 @@ _E_NOTATION = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]\+?(-?\d+)\b")
 _POWER = r"(?:\^\{?-?\d\}?|[²³])?"
 _PLAIN_UNIT = rf"(?!pi\b|[ei]\b)(?:[a-zA-Zµ]{{2}}|[mgshLNJKVWAΩ]){_POWER}(?:\s*[/·]\s*[a-zA-Z]+{_POWER})*"
 _LATEX_UNIT = rf"(?:[\s~/]*(?:\\[,; ]\s*)?\\(?:text|mathrm|mbox)\s*\{{(?!\s*[ei]\s*\}})[^{{}}\d]*\}}{_POWER})+"
-_WITH_UNIT = re.compile(rf"({_NUMBER})(?:\s+{_PLAIN_UNIT}|{_LATEX_UNIT}|\s*\([a-zA-Z/ ]{{2,}}\)|\s*°[CF]?)")
+_METRIC_OR_TEXT_UNIT = rf"(?:{_LATEX_UNIT}|\s+(?:[cmk]m|kg|ft){_POWER})"
+_WITH_UNIT = re.compile(
+    rf"({_NUMBER})(?:\s+{_PLAIN_UNIT}|\s*\([a-zA-Z/ ]{{2,}}\)|\s*°[CF]?)|(.+?){_METRIC_OR_TEXT_UNIT}"
+)
+_CLOCK = re.compile(r"0?(\d\d?:\d\d) ?(?:([ap])\.?m)?", re.IGNORECASE)
+_BASE = re.compile(r"\d_\{?(\d+)\}?$")
+_LETTER = re.compile(r"\\[a-zA-Z]+|([a-zA-Z])")  # a command matches with an empty group
+# math-verify's own removal of units would also take the m from 2m.
+_EXTRACTION = math_verify.LatexExtractionConfig()
+_EXTRACTION = dataclasses.replace(
+    _EXTRACTION, normalization_config=dataclasses.replace(_EXTRACTION.normalization_config, units=False)
+)
+_RESPELLINGS = {  # what math-verify would misread, and how it is written for it
+    r"\b(?:np|math)\.": "",
+    r"\bsqrt\(([^()]*)\)": r"\\sqrt{\1}",
+    r"√(\d+)": r"\\sqrt{\1}",
+    r"(?<![\\a-zA-Z])((?:arc)?(?:sin|cos|tan)|log|ln|exp|pi)\b": r"\\\1 ",
+    r"π": r"\\pi ",
+    r"×": r"\\times ",
+    r"\\varnothing": r"\\emptyset",
+    r"\*\*": "^",
+    r"\^(-\d+|\d{2,})": r"^{\1}",
+    r"^(-?\d+) (\d+)/(\d+)$": r"\1\\frac{\2}{\3}",
+    r"(\\(?:sin|cos|tan|cot|sec|csc))\s*([\d.]+)\s*(?:\^\{?\\circ\}?|°)": r"\1(\2\\pi/180)",
+}
 _TYPOGRAPHIC = str.maketrans("−－０１２３４５６７８９．", "--0123456789.")
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
 
@@ -30,7 +55,7 @@ _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{
 def plain(text: str) -> str:
     """Without the markup and punctuation around a value."""
     text = _TEXT_COMMAND.sub(r"\1", text)
-    return " ".join(re.sub(r"\\[()\[\] ,;!]|(?<!\\)\$|\*\*|~", " ", text).split()).strip(" .!*`\"'")
+    return " ".join(re.sub(r"\\[()\[\] ,;!]|(?<!\\)\$|\*\*|~", " ", text).split()).strip(" .*`\"'")
 
 
 def same_value(expected: str, given: str) -> bool:
@@ -39,8 +64,39 @@ def same_value(expected: str, given: str) -> bool:
     is_calculation = "=" in given and not re.search(r"[<>!]=|(,(?!\d{3})|\b(or|and)\b).*=", given)
     if is_calculation and not re.search(r"[=<>]|\\[lg]eq?\b", expected):
         given = given.rpartition("=")[2]
+    if (verdict := _compare_notations(expected, given)) is not None:
+        return verdict
+    expected, given = _with_cases_apart(expected, given)
     pairs = [(one, other) for one in readings(expected) for other in readings(given)]
     return any(_equal(one, other) for one, other in pairs)
+
+
+def _compare_notations(expected: str, given: str) -> bool | None:
+    """The verdict, where algebra would lose part of the answer."""
+    if clock := _CLOCK.fullmatch(plain(expected)):  # and no ratio
+        other = _CLOCK.fullmatch(plain(given))
+        halves_of_the_day = {match[2].lower() for match in (clock, other) if match and match[2]}
+        return bool(other and other[1] == clock[1] and len(halves_of_the_day) < 2)
+    bases = [_BASE.search(plain(text)) for text in (expected, given)]
+    if bases[0] and bases[1] and bases[0][1] != bases[1][1]:
+        return False
+    ours, theirs = (sorted(part.strip() for part in plain(text).split(",")) for text in (expected, given))
+    if len(set(ours)) < len(ours) and not re.search(r"[(\[{]", expected) and not _GROUPED.fullmatch(plain(expected)):
+        return len(ours) == len(theirs) and all(map(same_value, ours, theirs))  # such as a double root
+    return None
+
+
+def _with_cases_apart(*texts: str) -> list[str]:
+    """math-verify takes M for m. Where both occur, the capital gets a subscript."""
+    letters = set(_LETTER.findall(" ".join(texts)))
+    if any(map(has_prose, texts)) or any(_E_NOTATION.search(text) or "\\text" in text for text in texts):
+        return list(texts)
+
+    def marked(match: re.Match[str]) -> str:
+        clashes = match[1] and match[1].isupper() and match[1].lower() in letters
+        return f"{{{match[1]}_{{99}}}}" if clashes else match[0]
+
+    return [_LETTER.sub(marked, text) for text in texts]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,10 +105,14 @@ def readings(text: str) -> list[Any]:
     if len(text) > MAX_CHARACTERS:
         return []
     text = _without_words(text)
+    if re.fullmatch(r"[\d.]+( [\d.]+)+", text):  # math-verify would add these up
+        return []
     spellings = dict.fromkeys([_E_NOTATION.sub(r"\1\\times10^{\2}", text)])
     if re.fullmatch(r"\de[-+]\d", text):
         spellings[text.replace("e", " e ")] = None
-    parsed = (math_verify.parse(f"\\boxed{{{spelling}}}", parsing_timeout=None) for spelling in spellings)
+    parsed = (
+        math_verify.parse(f"\\boxed{{{spelling}}}", [_EXTRACTION], parsing_timeout=None) for spelling in spellings
+    )
     return [value for values in parsed for value in values if not isinstance(value, str)]
 
 
@@ -61,13 +121,18 @@ def _without_words(text: str) -> str:
     if whole := _TEXT_COMMAND.fullmatch(text):
         text = whole[1].strip()
     if with_unit := _WITH_UNIT.fullmatch(text):
-        text = with_unit[1]
+        text = with_unit[1] or with_unit[2]
     elif has_prose(text) and (spans := math_in(text)):
         text = ", ".join(span.text for span in spans)
-    text = re.sub(r"\bsqrt\(([^()]*)\)|√(\d+)", lambda match: f"\\sqrt{{{match[1] or match[2]}}}", text)
-    text = re.sub(r"(?<![\\a-zA-Z])pi\b|π", r"\\pi ", text).replace("×", "\\times ")
-    text = re.sub(r"\^(-\d+|\d{2,})", r"^{\1}", text.replace("**", "^"))
+    for pattern, spelling in _RESPELLINGS.items():
+        text = re.sub(pattern, spelling, text)
+    text = re.sub(r"(\d*\.(\d*))\\overline\{(\d+)\}", _repeating_decimal, text)
     return re.sub(r"[^-\d.]", "", text) if _GROUPED.fullmatch(text) else text
+
+
+def _repeating_decimal(match: re.Match[str]) -> str:
+    start, places, period = sympy.Rational(f"0{match[1]}0"), len(match[2]), match[3]
+    return sympy.latex(start + sympy.Rational(int(period), 10**places * (10 ** len(period) - 1)))
 
 
 def _equal(expected: Any, given: Any) -> bool:

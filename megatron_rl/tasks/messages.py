@@ -12,7 +12,14 @@ from megatron_rl.tasks.environment import Messages
 type Tools = list[dict[str, Any]]
 
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(array\()?\[\s*\{\s*["'](role|content|from)["']\s*:""")
-_NUMPY_ARRAY = re.compile(r"^\s*array\((.*),\s*dtype=object\)\s*$", re.DOTALL)
+
+
+class _WithoutNumPy(ast.NodeTransformer):
+    """Turns array([1, 2], dtype=object) into [1, 2], and np.int64(3) into 3. Nothing is ever called."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_numpy = re.fullmatch(r"array|np\.\w+", ast.unparse(node.func)) and node.args
+        return self.visit(node.args[0]) if is_numpy else node
 
 
 def structured(cell: Any) -> Any:
@@ -22,7 +29,8 @@ def structured(cell: Any) -> Any:
             return json.loads(cell)
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             # NumPy puts a line break between an array's items, and no comma.
-            return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", _NUMPY_ARRAY.sub(r"\1", cell).strip()))
+            tree = ast.parse(re.sub(r"\}\s*\n\s*\{", "}, {", cell.strip()), mode="eval")
+            return ast.literal_eval(_WithoutNumPy().visit(tree))
     return cell
 
 
@@ -36,12 +44,16 @@ def checked_prompt(prompt: Any, name: str, padded: bool = False) -> str | Messag
         prompt = parsed if _has_roles(parsed := structured(prompt)) else prompt
     if isinstance(prompt, str) and prompt.strip():
         return _encodable(prompt, name)
+    if isinstance(prompt, dict) and "0" in prompt:
+        raise InputError(f"{name} holds a whole column; write the file with to_json(orient='records')")
     if not isinstance(prompt, list) or not prompt:
         raise InputError(f"{name} must be text or a list of messages, not {excerpt(prompt)}")
     messages = [_checked_message(_without_nulls(message) if padded else message, name) for message in prompt]
     last = messages[-1]
     if not any(message["content"].strip() for message in messages):
         raise InputError(f"the messages in {name} hold no text; remove the row")
+    if last["role"] == "assistant" and last.get("reasoning_content"):
+        raise InputError(f"only the content of the last message in {name} is continued; put its reasoning there too")
     if last["role"] == "assistant" and (last.get("tool_calls") or len(messages) == 1):
         raise InputError(f"{name} ends with an assistant's message that answers nothing or calls a tool; add the reply")
     return messages

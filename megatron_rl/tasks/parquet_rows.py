@@ -1,5 +1,6 @@
 """Reads a parquet file into the values that its writer had in mind."""
 
+import logging
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,11 +9,16 @@ import pyarrow.parquet
 from megatron_rl.errors import InputError
 from megatron_rl.tasks.csv_rows import Rows
 
+log = logging.getLogger("megatron_rl")
+
 
 def parquet_rows(path: Path) -> Rows:
     number = 0
     try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096):
+        file = pyarrow.parquet.ParquetFile(path)
+        if b'"ClassLabel"' in (file.schema_arrow.metadata or {}).get(b"huggingface", b""):
+            log.warning(f"{path}: a ClassLabel column is read as its numbers; store its names as text to use those")
+        for batch in file.iter_batches(4096):
             names = batch.schema.names
             columns = [_values(column, name, path, number) for name, column in zip(names, batch.columns)]
             for values in zip(*columns):

@@ -28,6 +28,7 @@ from megatron_rl.tasks.environment import Messages, Problem
 from megatron_rl.tasks.messages import Tools, checked_prompt, checked_tools
 from megatron_rl.tasks.rows import read_rows
 
+PARTS_OF_A_PROMPT = ("system", "choices", "options", "context", "passage", "image", "images")
 # (the row's place, its prompt, its tools) -> whether it is short enough
 type Screen = Callable[[str, str | Messages, Tools | None], bool]
 
@@ -83,6 +84,7 @@ def load_prompts(
         try:
             if prompts is None:
                 prompts = PromptSet(prompt_column(row, data), data.tools_key, path.suffix.lower() == ".parquet")
+                prompts.cautions += _unseen_parts(row, prompts.prompt_key)
             prompt, tools = prompts.prompt(row), prompts.tools(row)
             _refuse_header(prompt, row)
             answers.add(where, row)
@@ -120,6 +122,11 @@ def _settle_missing_answers(prompts: PromptSet, gap: str, skip: bool) -> None:
             f"{len(prompts.skipped):,} of {len(prompts):,} rows have no answer and are skipped ({gap}). "
             "Name another column in data.answer_key, or set data.missing_answers to allow or error"
         )
+
+
+def _unseen_parts(row: dict[str, Any], prompt_key: str) -> list[str]:
+    unseen = [name for name in PARTS_OF_A_PROMPT if name != prompt_key and is_filled(lookup(row, name))]
+    return [f"the model sees {prompt_key} alone; put {name} into it if the model needs that" for name in unseen]
 
 
 def _refuse_header(prompt: str | Messages, row: dict[str, Any]) -> None:

@@ -16,13 +16,14 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _SECRET_TEXT = re.compile(
-    r"\b(sk-|hf_|ghp_|gho_|github_pat_|xox[abp]-|AKIA)[\w-]{12,}|(?<=Bearer )\S+|(?<=://)[^/\s]+(?=@)"
+    r"\b(sk-|hf_|ghp_|gho_|github_pat_|xox[abp]-|AKIA)[\w-]{12,}|(?<=Bearer )\S+|(?<=: Basic )\S+|(?<=://)[^/\s]+(?=@)"
 )
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,64})=([^\s&\"']+)")
 _URL_PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]+)@")
 _NAMES_A_THING = re.compile(r"(model|name|path|file|dir|folder|url|backend|entry_point|reward_key)s?$", re.IGNORECASE)
 # A plain word, a sentence, a URL, a path or an import path.
 _HARMLESS = re.compile(r"[A-Z]?[a-z_]{1,20}|.*\s.*|\w+://.*|[.~]*/.*|[\w./-]+\.[a-z]{1,7}(:\w+)?", re.DOTALL)
+_RANDOM_WORD = re.compile(r"(?<![a-zA-Z\d])(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{12,}")
 SHORTEST_SECRET = 7
 
 
@@ -41,7 +42,10 @@ def _without_odd_texts(value: Any, name: str = "") -> Any:
     if isinstance(value, list):
         return [_without_odd_texts(item, name) for item in value]
     could_be_secret = isinstance(value, str) and len(value) >= SHORTEST_SECRET and not _HARMLESS.fullmatch(value)
-    return HIDDEN if could_be_secret and not _NAMES_A_THING.search(name) else value
+    if could_be_secret and not _NAMES_A_THING.search(name):
+        return HIDDEN
+    may_embed_one = isinstance(value, str) and ("://" in value or " " in value)  # a webhook's URL, or a header
+    return _RANDOM_WORD.sub(HIDDEN, value) if may_embed_one else value
 
 
 def without_secrets(value: Any) -> Any:
@@ -67,6 +71,7 @@ def strike_secrets(text: str, settings: Any) -> str:
     secrets = _hidden_values(settings, _without_odd_texts(without_secrets(settings)))
     secrets += [value for name, value in os.environ.items() if _is_secret_variable(name, value)]
     secrets += _URL_PASSWORD.findall(f"{settings} {' '.join(os.environ.values())}")
+    secrets += _RANDOM_WORD.findall(str(settings))
     for secret in sorted(secrets, key=len, reverse=True):
         for spelling in (secret, repr(secret)[1:-1], quote(secret, safe="")):
             text = text.replace(spelling, HIDDEN)
