@@ -40,6 +40,7 @@ FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": None, "head_dim": 16},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "qwen3-wide": {"model_type": "qwen3", "head_dim": 16, "intermediate_size": 64},  # FP8 needs shards of 16 columns
     "qwen3-moe": MOE | {"norm_topk_prob": True},
     "qwen3-moe-unnormalised": MOE | {"norm_topk_prob": False, "tie_word_embeddings": True},
     # Rounding cannot change which experts a token takes, which would swamp a comparison in bfloat16.

@@ -48,7 +48,7 @@ CASES = [
     case(2, TE, "qwen2", "float32", {"tensor": 2}),
     case(2, TE, "qwen3", "bfloat16", INTERLEAVED, FLAT),
     case(2, TE, "llama", "bfloat16", {"context": 2}),
-    case(2, TE, "qwen3", "fp8", SEQUENCE, FLAT),
+    case(2, TE, "qwen3-wide", "fp8", SEQUENCE, FLAT),
     case(2, TE, "qwen3-moe", "float32", {"expert": 2}),
     case(2, TE, "qwen3-moe-all-experts", "bfloat16", {"expert": 2} | OVERLAP, {"recompute": "full"}),
     case(4, LOCAL, "qwen3", "float32", SEQUENCE | {"pipeline": 2}),
