@@ -32,6 +32,11 @@ def cuda_wrapper(gpus=1, te=False):
     return []
 
 
+def tier_for(ranks):
+    """Marks for a case. Eight ranks on two cores belong in the slow tier."""
+    return [pytest.mark.slow] if ranks >= 8 else []
+
+
 def torchrun(ranks, *program, options=()):
     from megatron_rl.rollout.server_process import free_port
 

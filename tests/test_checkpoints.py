@@ -60,7 +60,7 @@ def test_six_steps_equal_three_and_three_bit_for_bit(dtype, extra, ranks, replay
     ("family", "first", "second"),
     [
         pytest.param("llama", (8, "tensor: 4, pipeline: 2, virtual_pipeline: 2"), (2, ""), marks=pytest.mark.slow),
-        ("qwen2", (1, ""), (8, "tensor: 2, context: 2, pipeline: 2")),
+        pytest.param("qwen2", (1, ""), (8, "tensor: 2, context: 2, pipeline: 2"), marks=pytest.mark.slow),
         ("qwen3-moe", (2, "expert: 2"), (1, "")),
         pytest.param("qwen3-moe-unnormalised", (2, "tensor: 2"), (8, "pipeline: 2, expert: 4"), marks=pytest.mark.slow),
     ],

@@ -12,7 +12,7 @@ import reference
 from gradients import REVEALING, drifted, gradient_errors, held_copies, samples
 from megatron_rl import InputError, Policy, Sample
 from ranks import world
-from support import REAL_MODEL, ROOT, weights
+from support import REAL_MODEL, ROOT, tier_for, weights
 
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 CASES = [  # family, ranks, parallel, train
@@ -67,7 +67,10 @@ def one_step(folder, target, parallel, train, dtype="float32", loss_fn="ppo", fi
     return result, [value for values in logprobs for value in values], copies
 
 
-@pytest.mark.parametrize(("family", "size", "parallel", "train"), CASES, ids=[table_row(*case) for case in CASES])
+@pytest.mark.parametrize(
+    ("family", "size", "parallel", "train"),
+    [pytest.param(*case, id=table_row(*case), marks=tier_for(case[1])) for case in CASES],
+)
 def test_gradients_match_transformers(family, size, parallel, train, model, ranks, tmp_path):
     results = ranks(size).run(one_step, model(family), tmp_path / "out", parallel, train)
     gradients, loss, logprobs = reference.gradients(model(family))
@@ -88,6 +91,7 @@ def test_the_documented_table_lists_these_cases():
     assert documented == [table_row(*case) for case in CASES]
 
 
+@pytest.mark.slow
 def test_the_comparison_fails_without_gradient_finalisation(model, ranks, tmp_path):
     ranks(8).run(one_step, model("llama"), tmp_path / "out", {"tensor": 2, "pipeline": 2}, {}, "float32", "ppo", False)
     assert min(gradient_errors(model("llama"), tmp_path / "out").values()) > 1e-2
@@ -96,7 +100,7 @@ def test_the_comparison_fails_without_gradient_finalisation(model, ranks, tmp_pa
 @pytest.mark.parametrize(
     ("family", "size", "parallel"),
     [
-        ("llama", 8, {"tensor": 2, "sequence": True, "pipeline": 2}),
+        pytest.param("llama", 8, {"tensor": 2, "sequence": True, "pipeline": 2}, marks=pytest.mark.slow),
         ("qwen2", 2, {"context": 2}),
         ("qwen3-moe-all-experts", 2, {"expert": 2}),
     ],
@@ -130,6 +134,7 @@ def several_steps(folder, parallel, dtype):
     return outcomes, untouched, copies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "overlap"), [("float32", {}), ("bfloat16", OVERLAP)])
 def test_replicas_stay_bit_equal_and_all_skip_a_non_finite_gradient(dtype, overlap, model, ranks):
     results = ranks(8).run(several_steps, model("qwen3"), {"tensor": 2, "pipeline": 2} | overlap, dtype)

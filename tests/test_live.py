@@ -21,6 +21,7 @@ def attached(live_config, sglang):
     return lambda changes=None: live_config({"rollout": {"servers": [sglang]}}, changes or {})
 
 
+@pytest.mark.slow
 def test_a_sync_from_tp2_pp2_gives_the_server_the_trainers_logprobs(attached, model, ranks, tmp_path):
     changes = {
         "parallel": {"tensor": 2, "pipeline": 2},

@@ -7,7 +7,7 @@ import torch
 
 import reference
 from ranks import train_here
-from support import ROOT, metrics, read_lines
+from support import ROOT, metrics, read_lines, tier_for
 
 
 def grpo(rewards):
@@ -95,7 +95,7 @@ CASES = {  # ranks, config, the reference's formulas
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier_for(case[0])) for name, case in CASES.items()])
 def test_matches_the_reference_trainer(name, model, ranks, replay_config, tmp_path):
     size, changes, formulas = CASES[name]
     lines = reference.rollouts(model(), steps=2, turns=3)

@@ -126,6 +126,7 @@ def train_with_fault(config, fault, *overrides):
         train_here(config, *overrides)
 
 
+@pytest.mark.slow
 def test_layouts_agree_and_planted_faults_show_at_the_first_step(ranks, replay_config, tmp_path, capsys):
     config = replay_config()
 

@@ -171,6 +171,7 @@ def allocated(folder, parallel, dtype):
     return world().rank, sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "parallel", "dtype"),
     [("llama3", {"tensor": 2, "pipeline": 2}, "bfloat16"), ("qwen3-moe", {"tensor": 2, "expert": 4}, "float32")],
