@@ -7,6 +7,8 @@ same release gave for four steps without a stop.
 import contextlib
 import math
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,8 @@ from megatron_rl.cli import main
 from megatron_rl.config.architecture import parse_architecture
 from megatron_rl.policy.mapping import tensor_shapes
 from megatron_rl.policy.weight_files import WeightFiles
+from megatron_rl.preflight import preflight
+from megatron_rl.rollout.replay import RolloutFile
 from ranks import train_here
 from support import ROOT, assert_same_weights, metrics, read_lines, running_sglang
 
@@ -64,6 +68,16 @@ def test_the_stored_live_run_goes_on_to_sample_what_its_release_did(ranks, tmp_p
         for file in (folder / "run/rollouts.jsonl", folder / "rollouts.jsonl")
     )
     assert now == then and agrees(folder, "run")
+
+
+def test_the_digests_that_checkpoints_hold_never_change(tmp_path):
+    """Or a later release would refuse to resume, taking the same inputs for other ones."""
+    with contextlib.chdir(shutil.copytree(STORED / "format-1-live", tmp_path / "live")):
+        checked = preflight(Path("config.yaml"), [], 1)
+        model, one_rank = checked.inspection.architecture, SimpleNamespace(rank=0, size=1, all_gather=lambda own: [own])
+        assert WeightFiles(Path("model"), model).verify(one_rank) == "3e0e78c68f8b15e5"
+        assert (checked.task.train.digest, checked.task.template_digest) == ("f6c27c04e71584a2", "6bf7fc3f63d31779")
+        assert RolloutFile(Path("rollouts.jsonl"), model).digest(2) == "d29cd8a4222dc9b7"
 
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

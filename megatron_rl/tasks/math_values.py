@@ -27,6 +27,7 @@ _METRIC_OR_TEXT_UNIT = rf"(?:{_LATEX_UNIT}|\s+(?:[cmk]m|kg|ft){_POWER})"
 _WITH_UNIT = re.compile(
     rf"({_NUMBER})(?:\s+{_PLAIN_UNIT}|\s*\([a-zA-Z/ ]{{2,}}\)|\s*°[CF]?)|(.+?){_METRIC_OR_TEXT_UNIT}"
 )
+_IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")  # between digits a space matters: 1 1/2 is not 11/2
 _CLOCK = re.compile(r"0?(\d\d?:\d\d) ?(?:([ap])\.?m)?", re.IGNORECASE)
 _BASE = re.compile(r"\d_\{?(\d+)\}?$")
 _LETTER = re.compile(r"\\[a-zA-Z]+|([a-zA-Z])")  # a command matches with an empty group
@@ -59,7 +60,7 @@ def plain(text: str) -> str:
 
 
 def same_value(expected: str, given: str) -> bool:
-    if "".join(plain(expected).split()) == "".join(plain(given).split()):
+    if _IDLE_SPACE.sub("", plain(expected)) == _IDLE_SPACE.sub("", plain(given)):
         return True
     is_calculation = "=" in given and not re.search(r"[<>!]=|(,(?!\d{3})|\b(or|and)\b).*=", given)
     if is_calculation and not re.search(r"[=<>]|\\[lg]eq?\b", expected):
