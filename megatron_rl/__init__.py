@@ -8,8 +8,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron_rl.errors import InputError
-    from megatron_rl.policy.api import Policy, Sample
+    from megatron_rl.api import Policy, Sample
+    from megatron_rl.runtime.errors import InputError
     from megatron_rl.tasks.environment import Environment, Outcome, Problem, Response
 
 __all__ = ["Environment", "InputError", "Outcome", "Policy", "Problem", "Response", "Sample"]
@@ -20,7 +20,7 @@ os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
 os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # today's default, which Triton 3.9 warns about on every rank
 
-_HOMES = {"InputError": "errors", "Policy": "policy.api", "Sample": "policy.api"}
+_HOMES = {"InputError": "runtime.errors", "Policy": "api", "Sample": "api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,8 +6,8 @@ import os
 import time
 from pathlib import Path
 
-from megatron_rl import watchdog
-from megatron_rl.errors import InputError
+from megatron_rl.runtime import watchdog
+from megatron_rl.runtime.errors import InputError
 
 log = logging.getLogger("megatron_rl")
 
@@ -22,12 +22,12 @@ def main() -> None:
 
 
 def run(config_file: Path, overrides: list[str]) -> None:
-    from megatron_rl.cuda_settings import order_kernel_launches
+    from megatron_rl.config.cuda_settings import order_kernel_launches
     from megatron_rl.job import Job
     from megatron_rl.loop import train
     from megatron_rl.preflight import preflight
+    from megatron_rl.runtime.world import World
     from megatron_rl.tracking.console import show_log
-    from megatron_rl.world import World
 
     leads = os.environ.get("RANK", "0") == "0"
     show_log() if leads else log.addHandler(logging.NullHandler())

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl import __version__
-from megatron_rl.errors import InputError, RunError, printable
+from megatron_rl.runtime.errors import InputError, RunError, printable
 
 BENCHMARKS = ("head", "update", "sync", "packing", "fleet", "overlap")
 
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def check(arguments: Namespace) -> None:
-    from megatron_rl.config.cluster import Allocation
+    from megatron_rl.planning.cluster import Allocation
     from megatron_rl.preflight import preflight
 
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Allocation)}
@@ -65,7 +65,7 @@ def check(arguments: Namespace) -> None:
 
 
 def compare(arguments: Namespace) -> int:
-    from megatron_rl.tracking.compare import compare
+    from megatron_rl.tools.compare import compare
 
     run, *baselines = _runs([arguments.judged, *arguments.baselines], arguments)
     result = compare(run, baselines, _options(arguments))
@@ -83,7 +83,7 @@ def compare(arguments: Namespace) -> int:
 
 
 def report(arguments: Namespace) -> None:
-    from megatron_rl.tracking.report import render_report
+    from megatron_rl.tools.report import render_report
 
     if arguments.output.exists() and arguments.output.suffix not in (".html", ".htm"):
         raise InputError(f"{arguments.output} exists and is no report; name a .html file")
@@ -94,14 +94,14 @@ def report(arguments: Namespace) -> None:
 
 
 def regress(arguments: Namespace) -> int:
-    from megatron_rl.tracking.regression import run_suite
+    from megatron_rl.tools.regression import run_suite
 
     curves, options = arguments.curves or arguments.suite / "curves", _options(arguments)
     return int(not run_suite(arguments.suite, curves, arguments.case, arguments.overrides, arguments.update, options))
 
 
 def export(arguments: Namespace) -> None:
-    from megatron_rl.policy.export import export_checkpoint
+    from megatron_rl.checkpoints.export import export_checkpoint
 
     if (arguments.target is None) == (arguments.output is None):
         raise InputError("name one new folder for the model: megatron-rl export CHECKPOINT FOLDER")
@@ -111,10 +111,10 @@ def export(arguments: Namespace) -> None:
 
 def doctor(arguments: Namespace) -> int:
     if arguments.config is None:
-        from megatron_rl.doctor.machine import examine
+        from megatron_rl.tools.doctor.machine import examine
 
         return int(not examine(arguments.device or "auto", arguments.layers or "auto"))
-    from megatron_rl.doctor import rehearsal
+    from megatron_rl.tools.doctor import rehearsal
 
     flags = {"run.device": arguments.device, "model.layers": arguments.layers}
     rehearsal.main(arguments.config, [*arguments.overrides, *(f"{key}={v}" for key, v in flags.items() if v)])
@@ -133,15 +133,15 @@ def bench(arguments: Namespace) -> None:
 def serve(arguments: Namespace) -> None:
     import torch
 
-    from megatron_rl.config.cluster import place_on_server_node
-    from megatron_rl.rollout.serve import serve_forever
+    from megatron_rl.planning.cluster import place_on_server_node
+    from megatron_rl.tools.serve import serve_forever
 
     config, gpus = _config_alone(arguments), torch.cuda.device_count()
     if arguments.count:
         print(len(place_on_server_node(config, gpus)))
         return
     if arguments.rehearsal:
-        from megatron_rl.doctor.server_nodes import prepare_server_node
+        from megatron_rl.tools.doctor.server_nodes import prepare_server_node
 
         config = prepare_server_node(config, gpus > 0 and config.run.device != "cpu", arguments.host, arguments.port)
     serve_forever(config, gpus, arguments.host, arguments.port, arguments.name)
@@ -174,7 +174,7 @@ def _runs(paths: list[Path], arguments: Namespace) -> list[Any]:
 
 
 def _options(arguments: Namespace) -> Any:
-    from megatron_rl.tracking.compare import Options
+    from megatron_rl.tools.compare import Options
 
     return Options(arguments.metric, arguments.rtol, arguments.atol, arguments.steps)
 
@@ -189,7 +189,7 @@ def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
 
 
 def _card_gib(text: str) -> float:
-    from megatron_rl.config.cluster import CARD_GIB
+    from megatron_rl.planning.cluster import CARD_GIB
 
     try:
         return CARD_GIB.get(text.upper()) or _at_least(1, float)(text)

@@ -8,23 +8,24 @@ from pathlib import Path
 
 import torch
 
-from megatron_rl import watchdog
 from megatron_rl.algorithms.schedule import learning_rate
-from megatron_rl.config.architecture import download_model, read_architecture
-from megatron_rl.errors import RolloutFailed, RunError, counted
-from megatron_rl.policy.checkpoint_folder import Manifest
-from megatron_rl.policy.hf_folder import EXPORT_BYTES
+from megatron_rl.checkpoints.checkpoint_folder import Manifest
+from megatron_rl.checkpoints.resume import Origin, find_checkpoint
+from megatron_rl.data.batch import Batch
+from megatron_rl.models.architecture import download_model, read_architecture
+from megatron_rl.models.hf_folder import EXPORT_BYTES
+from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.policy.startup import start_engine
 from megatron_rl.policy.update import Updater
-from megatron_rl.policy.weight_files import WeightFiles
 from megatron_rl.preflight import Preflight
-from megatron_rl.resume import Origin, find_checkpoint
 from megatron_rl.rollout.replay import Replay
-from megatron_rl.rollout.source import Batch, Source
+from megatron_rl.rollout.source import Source
+from megatron_rl.runtime import watchdog
+from megatron_rl.runtime.errors import RolloutFailed, RunError, counted
+from megatron_rl.runtime.world import World
 from megatron_rl.tracking import performance
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.tracker import Tracker
-from megatron_rl.world import World
 
 log = logging.getLogger("megatron_rl")
 MAX_STEPS_WITHOUT_UPDATE = 10
@@ -58,7 +59,7 @@ class Job:
         watchdog.watch_progress(self.path / "logs" / f"rank-{world.rank}.log", config.run.timeout_seconds)
         log.info(f"back end: {world.device.type}, {self.engine.backend.description}")
         self.updater = Updater(self.engine, config.algorithm)
-        from megatron_rl.policy.checkpoint import Checkpoints  # imports Megatron, which the engine has readied
+        from megatron_rl.checkpoints.checkpoint import Checkpoints  # imports Megatron, which the engine has readied
 
         self.checkpoints = Checkpoints(self.engine, self.path / "checkpoints", config.checkpoint)
         if checkpoint and manifest:

@@ -2,8 +2,8 @@
 
 import logging
 
-from megatron_rl.errors import RolloutFailed
 from megatron_rl.job import Job
+from megatron_rl.runtime.errors import RolloutFailed
 from megatron_rl.tracking.performance import timed
 
 log = logging.getLogger("megatron_rl")

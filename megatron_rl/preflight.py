@@ -10,9 +10,13 @@ import torch
 
 from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.loss_probe import require_tokens_apart
-from megatron_rl.config.capacity import estimate_capacity
-from megatron_rl.config.checks import rank_conflicts
-from megatron_rl.config.cluster import (
+from megatron_rl.checkpoints.checkpoint_folder import complete_checkpoints, step_of
+from megatron_rl.config.schema import Config
+from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.planning.capacity import estimate_capacity
+from megatron_rl.planning.checks import rank_conflicts
+from megatron_rl.planning.cluster import (
     Allocation,
     Cluster,
     placement_cautions,
@@ -20,14 +24,10 @@ from megatron_rl.config.cluster import (
     planned_servers,
     starts_servers,
 )
-from megatron_rl.config.layout import describe_layout, fewest_ranks
-from megatron_rl.config.load import Inspection, inspect_config
-from megatron_rl.config.schema import Config
-from megatron_rl.errors import InputError, counted, excerpt
-from megatron_rl.policy.checkpoint_folder import complete_checkpoints, step_of
-from megatron_rl.policy.weight_files import WeightFiles
-from megatron_rl.rollout.replay import RolloutFile
-from megatron_rl.rollout.server_python import require_server_program
+from megatron_rl.planning.inspection import Inspection, inspect_config
+from megatron_rl.planning.layout import describe_layout, fewest_ranks
+from megatron_rl.runtime.errors import InputError, counted, excerpt
+from megatron_rl.servers.server_python import require_server_program
 
 if TYPE_CHECKING:
     from megatron_rl.tasks.task import Task

@@ -17,10 +17,10 @@ sys.dont_write_bytecode = False
 import hypothesis
 import pytest
 
-import reference
 from megatron_rl.benchmarks.synthetic import write_byte_tokenizer
-from ranks import Ranks
-from support import ROOT, cuda_wrapper, running_sglang, write_config, write_lines
+from tests.helpers import reference
+from tests.helpers.ranks import Ranks
+from tests.helpers.support import ROOT, cuda_wrapper, running_sglang, write_config, write_lines
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
@@ -100,7 +100,7 @@ def live_config(model, tmp_path):
             "run": {"steps": 3},
             "model": {"path": model(family)},
             "data": {"train": prompts},
-            "reward": {"fn": f"{ROOT}/tests/user_code.py:letters", "workers": 1},
+            "reward": {"fn": f"{ROOT}/tests/helpers/user_code.py:letters", "workers": 1},
             "rollout": {
                 "prompts_per_step": 4,
                 "samples_per_prompt": 3,
@@ -128,7 +128,7 @@ def with_service(live_config, monkeypatch):
     """Runs `scenario(service, stand_ins)` with the rollout process's own code, in this process."""
     from megatron_rl.preflight import preflight
     from megatron_rl.rollout.service import RolloutService
-    from stand_ins import Faulty, sync
+    from tests.helpers.stand_ins import Faulty, sync
 
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "unused")
 

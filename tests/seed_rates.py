@@ -1,4 +1,4 @@
-"""How often a comparison against five seeds raises an alarm:  python tests/seed_rates.py [--train N | RUN ...]
+"""How often a comparison against five seeds raises an alarm:  python -m tests.seed_rates [--train N | RUN ...]
 
 Without arguments it simulates curves. Given real runs that differ only in their seed, it resamples those.
 `--train N` makes N such runs first: a tiny model against a real SGLang server.
@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_rl.tracking.compare import DEFAULT_METRICS, compare
+from megatron_rl.tools.compare import DEFAULT_METRICS, compare
 from megatron_rl.tracking.runs import Run, read_run
-from tiny_seeds import train_seeds
+from tests.helpers.tiny_seeds import train_seeds
 
 SHIFTS = {
     "another seed": lambda name, values: values,

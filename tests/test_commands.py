@@ -7,15 +7,12 @@ import sys
 
 import pytest
 
-import reference
 from megatron_rl.cli import BENCHMARKS, main
-from megatron_rl.errors import InputError
-from megatron_rl.world import choose_device
-from support import ROOT, Launch, torchrun
-
-
-def in_ranks(*arguments):
-    return main(list(map(str, arguments)))
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.world import choose_device
+from tests.helpers import reference
+from tests.helpers.ranks import in_ranks
+from tests.helpers.support import ROOT, Launch, torchrun
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import sysconfig
 import pytest
 
 from megatron_rl.cli import main
-from support import ROOT, Launch, logged_steps, metrics, read_lines, torchrun
+from tests.helpers.support import ROOT, Launch, logged_steps, metrics, read_lines, torchrun
 
 pytestmark = pytest.mark.slow
 

@@ -7,20 +7,19 @@ import time
 import psutil
 import pytest
 
-from ranks import train_here
-from support import ROOT, Launch, assert_same_weights, logged_steps, metrics, read_lines, wait_until
+from tests.helpers.ranks import train_here
+from tests.helpers.support import (
+    Launch,
+    assert_same_weights,
+    gated,
+    logged_steps,
+    metrics,
+    read_lines,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 SERVER = "sglang_cpu"
-
-
-def gated(tmp_path):
-    """Config changes for a reward that holds the step up while the gate file exists."""
-    gate = tmp_path / "gate"
-    gate.touch()
-    return gate, {
-        "reward": {"fn": f"{ROOT}/tests/user_code.py:gated", "args": {"gate": str(gate)}, "timeout_seconds": 300}
-    }
 
 
 def test_sigkill_at_ten_moments_always_resumes_to_the_same_weights(ranks, replay_config, tmp_path):

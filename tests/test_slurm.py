@@ -9,8 +9,7 @@ import sys
 import psutil
 import pytest
 
-from support import alive, logged_steps, metrics, wait_until, write_script
-from test_faults import gated
+from tests.helpers.support import alive, gated, logged_steps, metrics, wait_until, write_script
 
 pytestmark = [
     pytest.mark.slow,

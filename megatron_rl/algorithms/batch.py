@@ -7,7 +7,7 @@ import numpy as np
 from megatron_rl.algorithms.advantages import group_advantages
 from megatron_rl.algorithms.loss_config import Loss
 from megatron_rl.config.schema import AlgorithmConfig
-from megatron_rl.trajectory import Trajectory, by_group
+from megatron_rl.data.trajectory import Trajectory, by_group
 
 PROBE_TURNS = 2
 

@@ -8,18 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES
-from megatron_rl.errors import InputError, excerpt, suggestion
-from megatron_rl.imports import import_object
-from megatron_rl.trajectory import is_number
+from megatron_rl.config.load import RETIRED_KEYS
+from megatron_rl.data.trajectory import is_number
+from megatron_rl.runtime.errors import InputError, excerpt, suggestion
+from megatron_rl.runtime.imports import import_object
 
 type LossSpec = str | Callable[..., Tensor]
 
 THRESHOLDS, EPSILONS = ("clip_low_threshold", "clip_high_threshold"), ("eps_clip", "eps_clip_higher")
-RETIRED_KEYS = {
-    "clip_ratio": "for clip_ratio, use clip_low_threshold and clip_high_threshold in algorithm.loss_fn_config "
-    "(0.8 and 1.2 for a ratio of 0.2)",
-    "beta": "the loss has no KL term and so no beta; use algorithm.kl_penalty_coef",
-}
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "clip_low_threshold": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "clip_high_threshold": ("of at least 1", lambda value: value >= 1),

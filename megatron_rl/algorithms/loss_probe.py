@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_rl.algorithms.loss_config import Loss
 from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES
-from megatron_rl.errors import InputError
+from megatron_rl.runtime.errors import InputError
 
 TOKENS, KEPT = 12, 5
 MIXES_TOKENS = (

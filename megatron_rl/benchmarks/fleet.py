@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from megatron_rl.benchmarks.harness import Bench, Table, summarise_times, watch_memory
 from megatron_rl.benchmarks.stand_in import write_task
-from megatron_rl.errors import RunError
 from megatron_rl.preflight import preflight
-from megatron_rl.workers import Worker
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.workers import Worker
 
 RESPONSE_TOKENS = 256
 

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from megatron_rl.errors import InputError, RunError
+from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.runtime.world import World
 from megatron_rl.tracking.performance import device_name
 from megatron_rl.tracking.run_folder import package_versions
-from megatron_rl.world import World
 
 
 @dataclass

@@ -10,8 +10,8 @@ from megatron_rl.benchmarks.stand_in import write_task
 from megatron_rl.job import Job
 from megatron_rl.loop import train
 from megatron_rl.preflight import preflight
+from megatron_rl.runtime.workers import Worker
 from megatron_rl.tracking.runs import read_run
-from megatron_rl.workers import Worker
 
 PROMPTS, SAMPLES, WARM_UP_STEPS = 4, 8, 2
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from megatron_rl.algorithms.batch import training_turns
 from megatron_rl.benchmarks.harness import Bench, Table
 from megatron_rl.benchmarks.synthetic import random_trajectories
-from megatron_rl.config.architecture import parse_architecture
-from megatron_rl.config.published import PUBLISHED_CONFIGS
 from megatron_rl.config.schema import AlgorithmConfig
-from megatron_rl.errors import RunError
-from megatron_rl.policy.microbatch import build_microbatch
-from megatron_rl.policy.packing import deal_to_replicas, pack
-from megatron_rl.trajectory import Trajectory
+from megatron_rl.data.microbatch import build_microbatch
+from megatron_rl.data.packing import deal_to_replicas, pack
+from megatron_rl.data.trajectory import Trajectory
+from megatron_rl.models.architecture import parse_architecture
+from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.runtime.errors import RunError
 
 REPLICAS, BUDGET = 16, 32768
 

@@ -12,8 +12,8 @@ from megatron_rl.benchmarks.harness import Bench, Table
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.benchmarks.update import SHAPES, SMOLLM2_135M, random_engine
 from megatron_rl.config.schema import Config, TrainConfig
-from megatron_rl.errors import RunError
-from megatron_rl.workers import Worker, serve
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.workers import Worker, serve
 
 FINAL_NORM = "model.norm.weight"
 
@@ -42,8 +42,8 @@ def _against_server(
     bench: Bench, engine: Any, config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
 ) -> Table:
     from megatron_rl.rollout.live import LiveRollouts
-    from megatron_rl.rollout.weight_receiver import Member
-    from megatron_rl.rollout.weight_sender import BroadcastGroup
+    from megatron_rl.servers.weight_receiver import Member
+    from megatron_rl.sync.weight_sender import BroadcastGroup
 
     (bench.scratch / "logs").mkdir()
     live = LiveRollouts(bench.world, config, engine.folder, None, 0)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from megatron_rl.config.architecture import parse_architecture
-from megatron_rl.policy.mapping import tensor_shapes
-from megatron_rl.trajectory import Trajectory, Turn
+from megatron_rl.data.trajectory import Trajectory, Turn
+from megatron_rl.models.architecture import parse_architecture
+from megatron_rl.models.mapping import tensor_shapes
 
 TINY_CONFIG = {
     "model_type": "llama",

@@ -15,14 +15,14 @@ from megatron_rl.algorithms.losses import ppo
 from megatron_rl.benchmarks.harness import Bench, Table
 from megatron_rl.benchmarks.head import megatron_scores
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, random_trajectories, write_random_model
-from megatron_rl.config.published import PUBLISHED_CONFIGS
 from megatron_rl.config.schema import AdamConfig, AlgorithmConfig, ModelConfig, ParallelConfig, TrainConfig
-from megatron_rl.errors import InputError
-from megatron_rl.policy.microbatch import Microbatch
+from megatron_rl.data.microbatch import Microbatch
+from megatron_rl.data.trajectory import Trajectory
+from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.policy.startup import start_engine
 from megatron_rl.policy.statistics import Statistics
 from megatron_rl.policy.update import Updater
-from megatron_rl.trajectory import Trajectory
+from megatron_rl.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from megatron_rl.policy.engine import Engine

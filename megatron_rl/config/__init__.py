@@ -1,1 +1,1 @@
-"""The typed schema, its loader and its cross-checks."""
+"""The typed schema and the reading of config files. Nothing here imports torch."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from megatron_rl.errors import InputError
+from megatron_rl.runtime.errors import InputError
 
 MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_EXTENDS = 2**20, 32, 100_000, 16
 

@@ -1,96 +1,23 @@
-"""From a YAML file to a checked Config, with every problem reported at once."""
+"""Checks values against the schema, and words each refusal so that it names the key and the mend."""
 
-import copy
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from megatron_rl.algorithms.loss_config import RETIRED_KEYS
-from megatron_rl.config.architecture import (
-    Architecture,
-    HubUnavailable,
-    model_folder,
-    parse_architecture,
-    read_architecture,
-)
-from megatron_rl.config.checks import Finding, cautions, conflicts
-from megatron_rl.config.document import Document, read_document
-from megatron_rl.config.published import PUBLISHED_CONFIGS
 from megatron_rl.config.schema import Config, Section
-from megatron_rl.errors import InputError, excerpt, suggestion
+from megatron_rl.runtime.errors import InputError, excerpt, suggestion
+
+RETIRED_KEYS = {
+    "clip_ratio": "for clip_ratio, use clip_low_threshold and clip_high_threshold in algorithm.loss_fn_config "
+    "(0.8 and 1.2 for a ratio of 0.2)",
+    "beta": "the loss has no KL term and so no beta; use algorithm.kl_penalty_coef",
+}
 
 
-@dataclass
-class Inspection:
-    """A config in which refused keys fell back to their defaults, so that the rest can still be checked."""
-
-    document: Document
-    config: Config
-    architecture: Architecture | None
-    refused: set[str]
-    problems: list[str]
-    cautions: list[str] = field(default_factory=list)
-    has_model_files: bool = True
-
-    def sound(self, keys: str) -> bool:
-        """Whether none of these keys, nor a section around or a key inside them, was refused."""
-        pairs = [(f"{key}.", f"{bad}.") for key in keys.split() for bad in self.refused]
-        return not any(key.startswith(bad) or bad.startswith(key) for key, bad in pairs)
-
-    def report(self, key: str, message: str) -> None:
-        origin = self.document.origins.get(key)
-        self.problems.append(f"{origin}: {key}: {message}" if origin else f"{key}: {message}")
-
-    def report_findings(self, findings: Iterable[Finding]) -> None:
-        """Leaves out those that may only follow from a refused key's fallback."""
-        for keys, message in findings:
-            if self.sound(keys):
-                self.report(keys.split()[0], message)
-
-    @contextmanager
-    def checking(self, key: str) -> Iterator[None]:
-        """Reports an InputError under `key` and goes on."""
-        try:
-            yield
-        except InputError as error:
-            self.report(key, str(error))
-
-    def raise_problems(self) -> None:
-        if count := len(self.problems):
-            raise InputError(f"{count} problem{'s' * (count > 1)}:\n" + "\n".join(f"- {p}" for p in self.problems))
-
-
-def inspect_config(path: Path, overrides: Sequence[str], hub_optional: bool = False) -> Inspection:
-    document = read_document(path, overrides)
-    values = copy.deepcopy(document.values)
-    if isinstance(values.setdefault("model", {}), dict):
-        findings = section_findings(Config, values)
-    else:
-        findings = [*section_findings(Config, values), Finding("model.path", "is required")]
-    for finding in findings:
-        _remove(values, finding.keys.split("."))
-    values.setdefault("model", {}).setdefault("path", "unset")
-    refused = {finding.keys for finding in findings}
-    inspection = Inspection(document, Config.model_validate(values), None, refused, list(document.problems))
-    for finding in findings:
-        inspection.report(*finding)
-    if inspection.sound("model.path"):
-        name = inspection.config.model.path
-        with inspection.checking("model.path"):
-            try:
-                inspection.architecture = read_architecture(model_folder(name))
-            except HubUnavailable:
-                if not hub_optional or name not in PUBLISHED_CONFIGS:
-                    raise
-                inspection.architecture, inspection.has_model_files = parse_architecture(PUBLISHED_CONFIGS[name]), False
-                inspection.cautions.append(f"the hub did not give {name}: its known shape was checked, but no prompt")
-    inspection.cautions += cautions(inspection.config)
-    inspection.report_findings(conflicts(inspection.config, inspection.architecture))
-    return inspection
+class Finding(NamedTuple):
+    keys: str  # space-separated: the key at fault, then the others that the finding depends on
+    message: str
 
 
 def parse_section[S: Section](section: type[S], name: str, values: Any) -> S:
@@ -151,11 +78,3 @@ def _explain(problem: Any, key: str, owner: type[Section]) -> str:
     elsewhere = [known for known, _ in schema_keys() if f".{known}".endswith(f".{key}") or known.endswith(f".{name}")]
     hint = f"; did you mean {' or '.join(elsewhere)}?" if elsewhere else suggestion(name, owner.model_fields)
     return f"unknown key{hint or '; the keys here are ' + ', '.join(owner.model_fields)}"
-
-
-def _remove(values: dict[Any, Any], path: list[str]) -> None:
-    for key in list(values):
-        if str(key) == ".".join(path):
-            del values[key]
-        elif key == path[0] and isinstance(values[key], dict):
-            _remove(values[key], path[1:])

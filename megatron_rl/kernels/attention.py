@@ -17,8 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.config.architecture import Architecture
-from megatron_rl.errors import RunError
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.runtime.errors import RunError
 
 
 @dataclass

@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.config.memory import HEAD_CHUNK_ROWS
-from megatron_rl.errors import RunError
 from megatron_rl.kernels import rows_torch
+from megatron_rl.runtime.errors import RunError
+
+HEAD_CHUNK_ROWS = 4096  # on CUDA
+
 
 # (the chunk's rows, their logprobs, their entropies) -> the chunk's part of the loss
 type ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]

@@ -1,1 +1,1 @@
-"""The Megatron-Core policy. Nothing else in the package imports Megatron."""
+"""Process groups, a Megatron-Core model with a head, and its trainer."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from megatron_rl.config.schema import ModelConfig
-from megatron_rl.errors import InputError
 from megatron_rl.policy.extensions import APEX, EXTENSIONS, FUSED_WEIGHT_GRADIENTS, TRANSFORMER_ENGINE
+from megatron_rl.runtime.errors import InputError
 from megatron_rl_patches import megatron_cpu, require_version
 
 log = logging.getLogger("megatron_rl")

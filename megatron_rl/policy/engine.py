@@ -14,27 +14,27 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from megatron_rl import watchdog
 from megatron_rl.algorithms.batch import TrainTurn
 from megatron_rl.algorithms.objective import Objective
-from megatron_rl.config.architecture import read_architecture
 from megatron_rl.config.schema import AdamConfig, ModelConfig, ParallelConfig, TrainConfig
-from megatron_rl.errors import InputError
+from megatron_rl.data.microbatch import Microbatch, build_microbatch
+from megatron_rl.data.packing import pack
 from megatron_rl.kernels import attention
 from megatron_rl.kernels.head import HeadSettings, check_row_kernels
+from megatron_rl.models.architecture import read_architecture
+from megatron_rl.models.hf_folder import EXPORT_BYTES, write_folder
+from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.policy import model as builder
 from megatron_rl.policy.backend import Backend
-from megatron_rl.policy.hf_folder import EXPORT_BYTES, write_folder
 from megatron_rl.policy.layers import AttentionInputs
-from megatron_rl.policy.microbatch import Microbatch, build_microbatch
 from megatron_rl.policy.offload import HostCopy, Parking
 from megatron_rl.policy.optimizer import Optimizer
-from megatron_rl.policy.packing import pack
 from megatron_rl.policy.scoring import AttachGradient, HeadInputs, on_device, token_inputs, train_head
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.policy.weight_files import WeightFiles
 from megatron_rl.policy.weights import Bucket, ShardedWeights
-from megatron_rl.world import World
+from megatron_rl.runtime import watchdog
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.world import World
 
 
 @dataclass

@@ -11,13 +11,13 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
-from megatron_rl.config import layout
-from megatron_rl.config.architecture import Architecture
 from megatron_rl.config.schema import ModelConfig, ParallelConfig, TrainConfig
-from megatron_rl.policy import mapping
+from megatron_rl.models import mapping
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.planning import layout
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.layers import PackedAttention, RMSNorm
-from megatron_rl.world import World
+from megatron_rl.runtime.world import World
 
 
 def initialize_groups(world: World, parallel: ParallelConfig) -> None:

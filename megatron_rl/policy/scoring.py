@@ -13,8 +13,8 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from megatron_rl.algorithms.objective import Objective, TokenInputs
+from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.head import HeadResult, HeadSettings, fused_head
-from megatron_rl.policy.microbatch import Microbatch
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:

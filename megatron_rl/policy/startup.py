@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from megatron_rl.config.schema import AdamConfig, ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.policy.backend import prepare_backend
-from megatron_rl.world import World
+from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
     from megatron_rl.policy.engine import Engine

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.algorithms.objective import MAXIMA, SUMS, summarise
-from megatron_rl.world import World
+from megatron_rl.runtime.world import World
 
 
 class Statistics:

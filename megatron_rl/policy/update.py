@@ -12,9 +12,9 @@ from megatron_rl.algorithms.corrections import accepted_tokens, kl_adjustment
 from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.config.schema import AlgorithmConfig
-from megatron_rl.policy.packing import deal_to_replicas
+from megatron_rl.data.packing import deal_to_replicas
+from megatron_rl.data.trajectory import Trajectory, Turn
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.trajectory import Trajectory, Turn
 
 if TYPE_CHECKING:
     from megatron_rl.policy.engine import Engine

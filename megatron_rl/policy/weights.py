@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl import watchdog
-from megatron_rl.config.architecture import Architecture
-from megatron_rl.policy.mapping import Piece, outgoing_copies, tensor_shapes
-from megatron_rl.policy.weight_files import WeightFiles
-from megatron_rl.world import World
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.mapping import Piece, outgoing_copies, tensor_shapes
+from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.runtime import watchdog
+from megatron_rl.runtime.world import World
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Trajectories from SGLang servers or from a file. Nothing else in the package speaks to SGLang."""
+"""From prompts to a step's trajectories: episodes, groups and the process that runs them."""

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config.schema import Config, EvalConfig, RolloutConfig
-from megatron_rl.errors import InputError, excerpt
-from megatron_rl.rollout.fleet import Fleet, Route
+from megatron_rl.data.trajectory import Trajectory, Turn, is_number
 from megatron_rl.rollout.guarded_environment import EpisodeFailed, GuardedEnvironment
+from megatron_rl.runtime.errors import InputError, excerpt
+from megatron_rl.runtime.redaction import strike_secrets
+from megatron_rl.servers.fleet import Fleet, Route
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.conversation import Conversation
 from megatron_rl.tasks.environment import Environment, Outcome
 from megatron_rl.tasks.messages import Tools, checked_prompt
-from megatron_rl.tracking.redaction import strike_secrets
-from megatron_rl.trajectory import Trajectory, Turn, is_number
 
 MAX_ERROR_CHARACTERS = 8000
 MAX_METRICS, MAX_METRIC_NAME = 1000, 200

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from megatron_rl.rollout.fleet import Fleet
-from megatron_rl.trajectory import Turn
+from megatron_rl.data.trajectory import Turn
+from megatron_rl.servers.fleet import Fleet
 
 TOKENS, MOST_TURNS = 128, 16  # for each server
 

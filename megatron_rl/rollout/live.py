@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from megatron_rl.config.checks import colocation_conflicts
-from megatron_rl.config.cluster import COLOCATION_ACROSS_NODES
-from megatron_rl.config.layout import place_servers
+from megatron_rl.config.cuda_settings import allocate_shareably
 from megatron_rl.config.schema import Config
-from megatron_rl.cuda_settings import allocate_shareably
-from megatron_rl.errors import InputError, RolloutFailed, RunError
+from megatron_rl.data.batch import Batch
+from megatron_rl.planning.checks import colocation_conflicts
+from megatron_rl.planning.cluster import COLOCATION_ACROSS_NODES
+from megatron_rl.planning.layout import place_servers
 from megatron_rl.policy.update import logprob_gaps
-from megatron_rl.rollout.server_process import ServerLaunch
-from megatron_rl.rollout.server_python import require_same_nccl
-from megatron_rl.rollout.source import Batch, Source
-from megatron_rl.rollout.weight_sender import WeightSender
+from megatron_rl.rollout.source import Source
+from megatron_rl.runtime.errors import InputError, RolloutFailed, RunError
+from megatron_rl.runtime.workers import Worker
+from megatron_rl.runtime.world import World
+from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.server_python import require_same_nccl
+from megatron_rl.sync.weight_sender import WeightSender
 from megatron_rl.tasks.task import Task
-from megatron_rl.workers import Worker
-from megatron_rl.world import World
 
 if TYPE_CHECKING:
     from megatron_rl.policy.engine import Engine

@@ -1,82 +1,8 @@
 """Trajectories from a rollout file. Imports nothing that a live rollout needs."""
 
-import codecs
-import hashlib
-import zlib
-from collections import defaultdict
-from pathlib import Path
-
-from megatron_rl.config.architecture import Architecture
-from megatron_rl.errors import InputError, excerpt
-from megatron_rl.rollout.source import Batch, Source
-from megatron_rl.tasks.rows import parse_object
-from megatron_rl.trajectory import Trajectory
-
-
-class RolloutFile:
-    """Checks every line at once, and keeps only where each step's lines start."""
-
-    def __init__(self, path: Path, model: Architecture) -> None:
-        self.path, self.model = path, model
-        self.offsets: dict[int, list[int]] = defaultdict(list)
-        self.groups: dict[int, set[str]] = defaultdict(set)
-        self.checksums: dict[int, int] = defaultdict(int)  # of each step's trajectories, however they are spelt
-        try:
-            with path.open("rb") as file:
-                offset = 0
-                for number, line in enumerate(file, 1):
-                    if line.removeprefix(codecs.BOM_UTF8).strip():
-                        step, trajectory = self._parse(line, f"{path}:{number}")
-                        self.offsets[step].append(offset)
-                        self.groups[step].add(trajectory.group)
-                        self.checksums[step] = _checksum(trajectory, self.checksums[step])
-                    offset += len(line)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-    def require(self, steps: range, minibatches: int) -> None:
-        for step in steps:
-            if step not in self.offsets:
-                held = f"steps {min(self.offsets)} to {max(self.offsets)}" if self.offsets else "no lines"
-                raise InputError(f"{self.path} has no trajectory for step {step} (it has {held}); lower run.steps")
-            if len(self.groups[step]) < minibatches:
-                raise InputError(
-                    f"{self.path} has {len(self.groups[step])} groups in step {step}, "
-                    f"too few for {minibatches} minibatches; lower algorithm.minibatches"
-                )
-
-    def digest(self, last_step: int) -> str | None:
-        """Of the steps up to that one. None for a file that starts later, and so only continues a run."""
-        steps = range(1, last_step + 1)
-        if any(step not in self.checksums for step in steps):
-            return None
-        return hashlib.sha256(str([self.checksums[step] for step in steps]).encode()).hexdigest()[:16]
-
-    def read(self, step: int) -> list[Trajectory]:
-        with self.path.open("rb") as file:
-            lines = (file.readline() for offset in self.offsets[step] if file.seek(offset) == offset)
-            return [self._parse(line, f"{self.path} (changed during the run)")[1] for line in lines]
-
-    def _parse(self, line: bytes, where: str) -> tuple[int, Trajectory]:
-        record = parse_object(line, where)
-        try:
-            if type(record.get("step")) is not int or record["step"] < 1:
-                raise InputError(f"step must be a whole number from 1, not {excerpt(record.get('step'))}")
-            trajectory = Trajectory.from_record(record, self.model.vocab_size)
-            longest = max(len(turn.prompt) + len(turn.response) for turn in trajectory.turns)
-            if longest > self.model.max_positions + 1:
-                raise InputError(f"a turn has {longest} tokens, over the model's {self.model.max_positions} positions")
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-        return record["step"], trajectory
-
-
-def _checksum(trajectory: Trajectory, checksum: int) -> int:
-    for turn in trajectory.turns:
-        for part in (turn.prompt, turn.response, turn.logprobs):
-            checksum = zlib.crc32(part.tobytes(), checksum)
-        checksum = zlib.crc32(ascii((trajectory.group, turn.reward, turn.keep)).encode(), checksum)
-    return checksum
+from megatron_rl.data.batch import Batch
+from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.rollout.source import Source
 
 
 class Replay(Source):

@@ -8,15 +8,15 @@ from typing import Any
 
 from megatron_rl.algorithms.advantages import group_advantages
 from megatron_rl.config.schema import EvalConfig, RolloutConfig
-from megatron_rl.errors import RolloutFailed, RunError, excerpt
+from megatron_rl.data.batch import Batch
+from megatron_rl.data.trajectory import Trajectory, Turn, is_tied
 from megatron_rl.rollout.episode import Episode, Player, derive_seed
-from megatron_rl.rollout.fleet import Route
 from megatron_rl.rollout.gap_samples import fresh_samples
-from megatron_rl.rollout.source import Batch
+from megatron_rl.runtime.errors import RolloutFailed, RunError, excerpt
+from megatron_rl.servers.fleet import Route
 from megatron_rl.tasks.environment import Environment, Problem
 from megatron_rl.tasks.prompts import PromptSet
 from megatron_rl.tasks.task import Task
-from megatron_rl.trajectory import Trajectory, Turn, is_tied
 
 log = logging.getLogger("megatron_rl")
 SAMPLES_SHOWN = 3

@@ -13,23 +13,23 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.config.architecture import read_architecture
-from megatron_rl.config.layout import context_tokens
 from megatron_rl.config.schema import Config
+from megatron_rl.data.batch import Batch
+from megatron_rl.data.trajectory import Turn
+from megatron_rl.models.architecture import read_architecture
+from megatron_rl.planning.layout import context_tokens
 from megatron_rl.rollout.episode import Player
-from megatron_rl.rollout.fleet import Fleet
 from megatron_rl.rollout.sampler import Sampler
-from megatron_rl.rollout.server_environment import ADMIN_KEY_VARIABLE
-from megatron_rl.rollout.server_process import ServerLaunch
-from megatron_rl.rollout.source import Batch
-from megatron_rl.rollout.weight_receiver import WeightReceiver
+from megatron_rl.runtime.workers import serve
+from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
+from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.environment import Environment, Problem
 from megatron_rl.tasks.prompts import PromptSet
 from megatron_rl.tasks.reward_pool import RewardEnvironment, RewardPool
 from megatron_rl.tasks.task import Task, environment_class
-from megatron_rl.trajectory import Turn
-from megatron_rl.workers import serve
 
 log = logging.getLogger("megatron_rl")
 

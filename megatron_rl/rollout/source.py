@@ -1,63 +1,11 @@
 """What the training loop asks of a source of trajectories."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-from statistics import fmean, pstdev
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from megatron_rl.trajectory import Trajectory, Turn, by_group, is_tied
+from megatron_rl.data.batch import Batch
 
 if TYPE_CHECKING:
     from megatron_rl.policy.engine import Engine
-
-
-@dataclass
-class Batch:
-    trajectories: list[Trajectory]
-    sampling_metrics: dict[str, float] = field(default_factory=dict)
-    samples: list[dict[str, Any]] = field(default_factory=list)  # a few episodes as text
-    failures: list[dict[str, Any]] = field(default_factory=list)
-    prompts_taken: int = 0  # where a resume after this step goes on
-    turns_by_server: dict[str, list[Turn]] = field(default_factory=dict)  # for each server's own logprob gap
-
-    def metrics(self, step: int) -> dict[str, float]:
-        turns = [turn for trajectory in self.trajectories for turn in trajectory.turns]
-        rewards = [trajectory.reward for trajectory in self.trajectories]
-        return {f"reward/{name}": value for name, value in self.extra_metrics().items()} | {
-            "reward/mean": fmean(rewards),
-            "reward/std": pstdev(rewards),
-            "rollout/trajectories": len(rewards),
-            "rollout/turns_mean": len(turns) / len(rewards),
-            "rollout/tokens": sum(len(turn.prompt) + len(turn.response) for turn in turns),
-            "rollout/response_tokens_mean": fmean(len(turn.response) for turn in turns),
-            "rollout/truncated_fraction": fmean(turn.truncated for turn in turns),
-            "rollout/dropped_turn_fraction": fmean(not turn.keep for turn in turns),
-            "rollout/tied_group_fraction": fmean(is_tied(group) for group in by_group(self.trajectories)),
-            "rollout/staleness": max([0, *(step - 1 - turn.version for turn in turns if turn.version is not None)]),
-            **self.sampling_metrics,
-        }
-
-    def evaluation_metrics(self) -> dict[str, float]:
-        names = {"reward/mean": "eval/reward"} | {
-            f"rollout/{name}": f"eval/{name}"
-            for name in (
-                "response_tokens_mean",
-                "truncated_fraction",
-                "turns_mean",
-                "failed_episodes",
-                "context_full_fraction",
-            )
-        }
-        extras = {f"eval/{name}": value for name, value in self.extra_metrics().items()}
-        return extras | {names[name]: value for name, value in self.metrics(0).items() if name in names}
-
-    def extra_metrics(self) -> dict[str, float]:
-        """Means over the episodes that report each."""
-        values = defaultdict(list)
-        for trajectory in self.trajectories:
-            for name, value in trajectory.metrics.items():
-                values[name].append(value)
-        return {name: fmean(values[name]) for name in sorted(values)}
 
 
 class Source:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.schema import DataConfig
-from megatron_rl.errors import InputError, suggestion
+from megatron_rl.runtime.errors import InputError, suggestion
 from megatron_rl.tasks.environment import Messages
 from megatron_rl.tasks.messages import Tools
 

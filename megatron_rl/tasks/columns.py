@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from megatron_rl.config.schema import DataConfig
-from megatron_rl.errors import InputError, excerpt
+from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.tasks.messages import structured
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "input", "query")

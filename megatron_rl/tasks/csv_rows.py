@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.errors import InputError, excerpt
+from megatron_rl.runtime.errors import InputError, excerpt
 
 type Rows = Iterator[tuple[str, dict[str, Any]]]
 

@@ -11,10 +11,10 @@ import aiohttp
 from pydantic import Field
 
 from megatron_rl.config.schema import Count, Natural, NonNegative, Positive, Section, Share, Text
-from megatron_rl.errors import RunError, excerpt
+from megatron_rl.data.trajectory import is_number
+from megatron_rl.runtime.errors import RunError, excerpt
 from megatron_rl.tasks.columns import lookup
 from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response, SampledResponse
-from megatron_rl.trajectory import is_number
 
 FAST_AT = (1, 1.2, 1.5, 2, 3)
 CODE_CHARACTERS = range(10, 100_001)

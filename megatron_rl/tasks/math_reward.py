@@ -6,8 +6,8 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from megatron_rl.deadline import Overdue, deadline
-from megatron_rl.errors import excerpt
+from megatron_rl.runtime.deadline import Overdue, deadline
+from megatron_rl.runtime.errors import excerpt
 from megatron_rl.tasks.final_answer import Final, final_answer, has_prose, marked_answer
 from megatron_rl.tasks.math_values import MAX_CHARACTERS, plain, readings, same_value
 

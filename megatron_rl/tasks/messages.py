@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from megatron_rl.errors import InputError, excerpt
+from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.tasks.environment import Messages
 
 type Tools = list[dict[str, Any]]

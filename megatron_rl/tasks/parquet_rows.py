@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet
 
-from megatron_rl.errors import InputError
+from megatron_rl.runtime.errors import InputError
 from megatron_rl.tasks.csv_rows import Rows
 
 log = logging.getLogger("megatron_rl")

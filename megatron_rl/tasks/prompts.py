@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config.schema import DataConfig
-from megatron_rl.errors import InputError, excerpt
+from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.tasks.columns import (
     ANSWER_KEYS,
     MISSING,

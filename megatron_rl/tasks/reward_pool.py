@@ -5,10 +5,10 @@ import inspect
 import time
 
 from megatron_rl.config.schema import RewardConfig
-from megatron_rl.errors import RunError, last_frames
+from megatron_rl.runtime.errors import RunError, last_frames
+from megatron_rl.runtime.workers import Worker, WorkerDied, outside_the_loop, serve
 from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response
 from megatron_rl.tasks.rewards import MissingRewardKey, RewardCall, RewardFunction
-from megatron_rl.workers import Worker, WorkerDied, outside_the_loop, serve
 
 KILL_GRACE_SECONDS = 2
 START_SECONDS = 30  # for a worker's own imports

@@ -2,14 +2,14 @@
 
 import asyncio
 
-from megatron_rl.config.load import Inspection
 from megatron_rl.config.schema import RewardConfig
-from megatron_rl.errors import InputError, RunError
+from megatron_rl.planning.inspection import Inspection
+from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.runtime.redaction import strike_secrets
 from megatron_rl.tasks.conversation import Conversation
 from megatron_rl.tasks.environment import Outcome, Problem
 from megatron_rl.tasks.reward_pool import RewardPool
 from megatron_rl.tasks.rewards import MissingRewardKey, RewardCall, RewardFunction
-from megatron_rl.tracking.redaction import strike_secrets
 
 LONGEST_TRIAL_SECONDS = 30.0
 

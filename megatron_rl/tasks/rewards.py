@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from megatron_rl.config.schema import RewardConfig
-from megatron_rl.errors import InputError, excerpt, suggestion
-from megatron_rl.imports import import_object
+from megatron_rl.runtime.errors import InputError, excerpt, suggestion
+from megatron_rl.runtime.imports import import_object
 from megatron_rl.tasks.columns import MISSING, AnswerUse, lookup
 from megatron_rl.tasks.environment import Outcome, Problem, Response, SampledResponse
 from megatron_rl.tasks.messages import structured

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 
-from megatron_rl.errors import InputError, excerpt
+from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.environment import Messages
 from megatron_rl.tasks.messages import Tools

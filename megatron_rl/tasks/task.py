@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config.architecture import TOKENIZER_FILES, model_folder
-from megatron_rl.config.layout import context_tokens
-from megatron_rl.config.load import Inspection, parse_section
+from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import Config, EnvironmentConfig
-from megatron_rl.errors import InputError, excerpt
-from megatron_rl.imports import import_object
+from megatron_rl.models.architecture import TOKENIZER_FILES, model_folder
+from megatron_rl.planning.inspection import Inspection
+from megatron_rl.planning.layout import context_tokens
+from megatron_rl.runtime.errors import InputError, excerpt
+from megatron_rl.runtime.files import read_mapping
+from megatron_rl.runtime.imports import import_object
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.columns import AnswerUse
 from megatron_rl.tasks.conversation import Conversation
@@ -21,7 +23,6 @@ from megatron_rl.tasks.prompts import PromptSet, load_prompts
 from megatron_rl.tasks.reward_trial import try_reward_once
 from megatron_rl.tasks.rewards import BUILT_IN, RewardCall, RewardFunction
 from megatron_rl.tasks.screening import PromptScreen
-from megatron_rl.tracking.runs import read_mapping
 
 BUILT_IN_ENVIRONMENTS = {"kernelgym": "megatron_rl.tasks.kernelgym:KernelGym"}
 

@@ -1,1 +1,1 @@
-"""Metrics, warnings, comparisons and reports."""
+"""A running job's logs: metrics, health warnings and the run folder."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from megatron_rl.errors import printable
+from megatron_rl.runtime.errors import printable
 
 COLUMNS = {
     "reward/mean": "reward {:.3f}",

@@ -20,9 +20,10 @@ import yaml
 
 from megatron_rl import __version__
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import InputError
-from megatron_rl.tracking.redaction import config_without_secrets
-from megatron_rl.tracking.runs import CONFIG_FILE, VERSIONS_FILE, differences, read_lines, read_mapping
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.files import read_lines, read_mapping
+from megatron_rl.runtime.redaction import config_without_secrets
+from megatron_rl.tracking.runs import CONFIG_FILE, VERSIONS_FILE, differences
 
 log = logging.getLogger("megatron_rl")
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl", "failures.jsonl", "warnings.jsonl")

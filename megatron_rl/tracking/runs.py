@@ -1,16 +1,13 @@
 """Reads finished runs: folders, metrics files and TensorBoard events."""
 
-import json
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from megatron_rl.errors import InputError, excerpt
-from megatron_rl.tasks.rows import parse_object
+from megatron_rl.runtime.errors import InputError, excerpt
+from megatron_rl.runtime.files import parse_object, read_mapping
 
 CONFIG_FILE, VERSIONS_FILE = "config.resolved.yaml", "versions.json"
 
@@ -40,21 +37,6 @@ def read_run(path: Path, renames: dict[str, str] | None = None) -> Run:
         raise InputError(f"{path} holds neither metrics.jsonl nor TensorBoard events")
     curves |= {ours: curves.pop(theirs) for theirs, ours in (renames or {}).items() if theirs in curves}
     return Run(path, curves, read_mapping(path / CONFIG_FILE), read_mapping(path / VERSIONS_FILE), torn)
-
-
-def read_lines(file: Path) -> list[dict[str, Any]]:
-    """Of one of our own logs, which may be absent. A torn last line is left out."""
-    lines = file.read_bytes().split(b"\n")[:-1] if file.is_file() else []
-    return [parse_object(line, f"{file}:{number}") for number, line in enumerate(lines, 1) if line.strip()]
-
-
-def read_mapping(file: Path) -> dict[str, Any]:
-    if not file.is_file():
-        return {}
-    try:
-        return dict((json.loads if file.suffix == ".json" else yaml.safe_load)(file.read_bytes()))
-    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
-        raise InputError(f"{file} is damaged; restore or remove it") from None
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

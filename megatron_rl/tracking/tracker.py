@@ -7,13 +7,13 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from megatron_rl.errors import excerpt
-from megatron_rl.rollout.source import Batch
+from megatron_rl.data.batch import Batch
+from megatron_rl.runtime.errors import excerpt
+from megatron_rl.runtime.files import read_lines
+from megatron_rl.runtime.redaction import config_without_secrets
 from megatron_rl.tracking import health
 from megatron_rl.tracking.console import StepDisplay
-from megatron_rl.tracking.redaction import config_without_secrets
 from megatron_rl.tracking.run_folder import RunFolder
-from megatron_rl.tracking.runs import read_lines
 
 log = logging.getLogger("megatron_rl")
 

@@ -7,7 +7,7 @@ import sys
 import types
 from unittest import mock
 
-from null_cuda import library, te_twins
+from tests.null_cuda import library, te_twins
 
 # te_twins.py reads the extension's arguments by position, so it fits this release only.
 TRANSFORMER_ENGINE = "transformer-engine==2.20.2"

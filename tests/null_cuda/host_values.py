@@ -10,9 +10,9 @@ import triton
 from torch.utils import _pytree as tree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from null_cuda.host_memory import host, on_gpu
-from null_cuda.operator_twins import OPERATOR_TWINS
-from null_cuda.triton_twins import TRITON_TWINS
+from tests.null_cuda.host_memory import host, on_gpu
+from tests.null_cuda.operator_twins import OPERATOR_TWINS
+from tests.null_cuda.triton_twins import TRITON_TWINS
 
 aten = torch.ops.aten
 NEED_NO_KERNEL = {

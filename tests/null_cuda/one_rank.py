@@ -15,13 +15,13 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatron_rl.algorithms.batch import TrainTurn
-from megatron_rl.config.architecture import model_folder
-from megatron_rl.config.published import PUBLISHED_CONFIGS
-from megatron_rl.errors import InputError
+from megatron_rl.models.architecture import model_folder
+from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.statistics import Statistics
 from megatron_rl.policy.update import Updater
-from megatron_rl.world import World
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.world import World
 
 
 @contextlib.contextmanager

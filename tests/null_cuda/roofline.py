@@ -7,8 +7,8 @@ from collections import Counter
 
 from torch.utils import _pytree as tree
 
-from null_cuda.host_memory import on_gpu
-from null_cuda.host_values import HostValues
+from tests.null_cuda.host_memory import on_gpu
+from tests.null_cuda.host_values import HostValues
 
 FLOPS_A_SECOND, BYTES_A_SECOND, LAUNCH_SECONDS = 700e12, 3e12, 3e-6  # assumed
 PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "_grouped_mm")

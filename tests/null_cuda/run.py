@@ -21,13 +21,13 @@ def main() -> None:
     if not sys.argv:
         sys.exit(__doc__)
     program_folder = Path.cwd() if as_module else Path(sys.argv[0]).resolve().parent
-    sys.path[:1] = map(str, [program_folder, ROOT, ROOT / "patches", ROOT / "tests"])
+    sys.path[:1] = map(str, [program_folder, ROOT, ROOT / "patches"])
 
-    from null_cuda import library
+    from tests.null_cuda import library
 
     library.install(int(os.environ.get("NULL_CUDA_DEVICES", 8)))
-    from null_cuda import extensions
-    from null_cuda.host_values import HostValues
+    from tests.null_cuda import extensions
+    from tests.null_cuda.host_values import HostValues
 
     extensions.install(os.environ.get("NULL_CUDA_TE", ""))
     with HostValues().everywhere():

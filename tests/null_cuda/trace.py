@@ -23,17 +23,17 @@ def main() -> None:
         parser.add_argument(name, type=int)
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
-    sys.path[:1] = map(str, [ROOT, ROOT / "patches", ROOT / "tests"])  # this file would hide Python's own `trace`
+    sys.path[:1] = map(str, [ROOT, ROOT / "patches"])  # this file would hide Python's own `trace`
 
-    from null_cuda import library
+    from tests.null_cuda import library
 
     cards = library.install(count=1, gib=ROOMY_GIB, largest_copy=LARGEST_COPY_BYTES)
     from megatron_rl.config.document import read_document
     from megatron_rl.config.load import parse_section
     from megatron_rl.config.schema import Config
-    from megatron_rl.errors import InputError
-    from null_cuda import extensions
-    from null_cuda.tracing import trace
+    from megatron_rl.runtime.errors import InputError
+    from tests.null_cuda import extensions
+    from tests.null_cuda.tracing import trace
 
     try:
         config = parse_section(Config, "", read_document(arguments.config, arguments.overrides).values)

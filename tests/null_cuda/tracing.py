@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_rl.config.memory import GIB, RUNTIME_GIB, Load, stage_memory
-from null_cuda import one_rank
-from null_cuda.roofline import PRODUCTS, Roofline
+from megatron_rl.planning.memory import GIB, RUNTIME_GIB, Load, stage_memory
+from tests.null_cuda import one_rank
+from tests.null_cuda.roofline import PRODUCTS, Roofline
 
 LARGEST_COMPUTED_ELEMENTS = 2**19
 

@@ -1,0 +1,144 @@
+"""Checkpoint folders: their names, their manifest, and telling complete ones from half-written and damaged ones."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from megatron_rl.runtime import watchdog
+from megatron_rl.runtime.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST, ORIGIN = "checkpoint.json", "origin.json"
+COUNTS = ("step", "optimizer_updates", "prompts_taken")
+_NAME = re.compile(r"step-\d+")
+
+
+@dataclass
+class Manifest:
+    step: int
+    optimizer_updates: int
+    prompts_taken: int  # with the seed, this decides the prompts and samples that come next
+    seed: int
+    model: str  # the fingerprint of the weights that the run started from
+    dtype: str
+    files: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # name -> size and CRC-32
+    format_version: int = FORMAT_VERSION
+
+
+def folder_for(root: Path, step: int) -> Path:
+    return root / f"step-{step:06}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def partial_folder(root: Path, step: int) -> Path:
+    return folder_for(root, step).with_suffix(".partial")
+
+
+def complete_checkpoints(root: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in root.glob("step-*") if _NAME.fullmatch(path.name) and (path / MANIFEST).exists()]
+    return sorted(found, key=step_of)
+
+
+def half_written(root: Path) -> list[Path]:
+    return sorted(set(root.glob("step-*")) - set(complete_checkpoints(root)))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        text = (folder / MANIFEST).read_bytes()
+        if (version := json.loads(text)["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"{folder} has format version {version}, from a later megatron-rl; upgrade to read it")
+        manifest = TypeAdapter(Manifest).validate_json(text, strict=True)
+    except InputError:
+        raise
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(folder, f"in {MANIFEST}, {first['loc'][0]}: {first['msg'].lower()}") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
+    if ".metadata" not in manifest.files or min(manifest.step, manifest.optimizer_updates, manifest.prompts_taken) < 0:
+        raise damaged(folder, f"{MANIFEST} lacks its list of files, or holds a negative count")
+    if _NAME.fullmatch(folder.name) and step_of(folder) != manifest.step:
+        raise damaged(folder, f"{MANIFEST} says step {manifest.step}, unlike the folder's name")
+    return manifest
+
+
+def read_origin(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    """What the run was trained on, from a checkpoint that is verified. The first release did not record it."""
+    origin = json.loads((folder / ORIGIN).read_bytes()) if ORIGIN in manifest.files else {}
+    for name in COUNTS:
+        if origin.get(name, getattr(manifest, name)) != getattr(manifest, name):
+            raise damaged(
+                folder, f"{MANIFEST} has {name} {getattr(manifest, name)}, but it was saved as {origin[name]}"
+            )
+    return origin
+
+
+def write_origin(folder: Path, manifest: Manifest, digests: dict[str, str]) -> None:
+    """The manifest's counts are repeated here, where a checksum covers them."""
+    counts = {name: getattr(manifest, name) for name in COUNTS}
+    (folder / ORIGIN).write_text(json.dumps(digests | counts, indent=1) + "\n")
+
+
+def damaged(folder: Path, why: str) -> InputError:
+    return InputError(
+        f"the checkpoint {folder} is damaged: {why}. Nothing was changed; "
+        "restore it, or move it away to resume from the one before"
+    )
+
+
+def checksum(file: Path) -> list[int]:
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**24):
+            crc = zlib.crc32(block, crc)
+    return [file.stat().st_size, crc]
+
+
+def verify(folder: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> None:
+    """Each rank checks its share of the files."""
+    for name in sorted(manifest.files)[rank::ranks]:
+        if not (folder / name).is_file():
+            raise damaged(folder, f"{name} is missing")
+        if checksum(folder / name) != manifest.files[name]:
+            raise damaged(folder, f"{name} does not match its checksum")
+        watchdog.progress()
+
+
+def publish(root: Path, manifest: Manifest, keep: int) -> None:
+    """Makes a written checkpoint visible in one rename, then drops the oldest."""
+    partial, final = partial_folder(root, manifest.step), folder_for(root, manifest.step)
+    for file in partial.rglob("*"):
+        if file.is_file() and (name := str(file.relative_to(partial))) not in manifest.files:
+            manifest.files[name] = checksum(file)
+            _flush(file)
+    (partial / MANIFEST).write_text(json.dumps(dataclasses.asdict(manifest), indent=1) + "\n")
+    _flush(partial / MANIFEST)
+    if final.exists():  # without a manifest, or the run would have resumed from it
+        final.rename(final.with_suffix(f".incomplete-{os.getpid()}"))
+    partial.rename(final)
+    _flush(root)
+    for old in complete_checkpoints(root)[:-keep]:
+        old.rename(old.with_suffix(".partial"))
+    for leftover in root.glob("step-*.partial"):
+        shutil.rmtree(leftover)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

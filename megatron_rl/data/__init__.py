@@ -1,0 +1,1 @@
+"""What training sees: trajectories, rollout files, sequences with columns, packing and microbatches."""

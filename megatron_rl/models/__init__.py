@@ -1,0 +1,1 @@
+"""Model families and Hugging Face folders, described without Megatron."""

@@ -1,0 +1,160 @@
+"""Reads the weights of a Hugging Face model folder a slice at a time, and makes sure that they are sound."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.hf_folder import INDEX
+from megatron_rl.models.mapping import Piece, tensor_shapes
+from megatron_rl.runtime import watchdog
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.world import World
+
+READ_ELEMENTS = 2**22
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FUSED_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(gate_up_proj|down_proj)(\.weight)?")
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies. It may be part of one that holds all of a layer's experts."""
+
+    file: Path
+    name: str
+    expert: int | None = None
+    first_row: int = 0
+
+
+class WeightFiles:
+    """The safetensors files of a folder, checked against the architecture before they are read."""
+
+    def __init__(self, folder: Path, model: Architecture) -> None:
+        self.folder, self.model, self.shapes = folder, model, tensor_shapes(model)
+        self.stored: dict[str, Stored] = {}
+        for file in _weight_files(folder):
+            try:
+                with safe_open(file, "pt") as opened:
+                    for name in opened.keys():  # noqa: SIM118
+                        tensor = opened.get_slice(name)
+                        self._register(file, name, tuple(tensor.get_shape()), tensor.get_dtype())
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"{file} is missing or damaged ({error}); download or copy it again") from None
+        if model.tied_embeddings and HEAD in self.stored:
+            self.stored.setdefault(EMBEDDING, self.stored[HEAD])  # some writers keep the other of the two names
+            self._require_tied(range(min(model.vocab_size, 64)))
+        if missing := [name for name in self.shapes if name not in self.stored]:
+            hint = "; if it shares the embedding, set tie_word_embeddings to true" if missing == [HEAD] else ""
+            raise InputError(
+                f"{folder} lacks {len(missing)} tensors that config.json implies, such as {missing[0]}{hint}"
+            )
+
+    def read_into(self, target: Tensor, piece: Piece) -> None:
+        first_row, columns = (0, slice(piece.start, piece.start + piece.length)) if piece.dim else (piece.start, None)
+        for rows in self._blocks(piece.tensor, len(target)):
+            values = self._read(piece.tensor, range(first_row + rows.start, first_row + rows.stop))
+            target[rows.start : rows.stop].copy_(values[:, columns] if columns else values)
+
+    def verify(self, world: World) -> str:
+        """Reads every weight, each rank a share, and returns a digest of them all. Any fault raises on every rank."""
+        checksums, problem = {}, None
+        try:
+            for name in sorted(self.shapes)[world.rank :: world.size]:
+                checksums[name] = self._checksum(name)
+        except InputError as error:
+            problem = str(error)
+        results = world.all_gather((problem, checksums))
+        if problem := next((problem for problem, _ in results if problem), None):
+            raise InputError(problem)
+        every_checksum = sorted(item for _, own in results for item in own.items())
+        return hashlib.sha256(json.dumps(every_checksum).encode()).hexdigest()[:16]
+
+    def fingerprint(self) -> str:
+        """Tells models apart by shape and by a few rows of weights, wherever and however the files are stored.
+
+        Run folders and checkpoints hold it, so its value must never change.
+        """
+        digest = hashlib.sha256(json.dumps(dataclasses.astuple(self.model)).encode())
+        names = sorted(self.shapes)
+        for name in names[:: max(len(names) // 64, 1)]:
+            sample = torch.empty(min(self.shapes[name][0], 4), *self.shapes[name][1:])
+            self.read_into(sample, Piece(name, 0, 0, len(sample), 0))
+            digest.update(sample.numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def _register(self, file: Path, name: str, shape: tuple[int, ...], dtype: str) -> None:
+        if name.endswith("rotary_emb.inv_freq"):  # a derived buffer, which some writers store
+            return
+        fused = _FUSED_EXPERTS.fullmatch(name)
+        if fused and f"{fused[1]}.0.down_proj.weight" in self.shapes:  # as transformers holds them in memory
+            parts = ["gate_proj", "up_proj"] if fused[2] == "gate_up_proj" else ["down_proj"]
+            rows, columns = self.shapes[f"{fused[1]}.0.{parts[0]}.weight"]
+            expected: tuple[int, ...] = (self.model.experts, len(parts) * rows, columns)
+            for expert in range(self.model.experts):
+                for index, part in enumerate(parts):
+                    self.stored[f"{fused[1]}.{expert}.{part}.weight"] = Stored(file, name, expert, index * rows)
+        elif name in self.shapes or name == HEAD:
+            expected = self.shapes[EMBEDDING if name == HEAD else name]
+            self.stored[name] = Stored(file, name)
+        else:
+            raise InputError(f"{file} holds {name}, which is no part of a {self.model.family} model as configured")
+        if shape != expected:
+            raise InputError(f"{file}: {name} has shape {shape}, but config.json implies {expected}")
+        if dtype not in ("F64", "F32", "F16", "BF16"):
+            raise InputError(f"{file}: {name} is {dtype}; quantised weights are not implemented")
+
+    def _blocks(self, name: str, rows: int) -> Iterator[range]:
+        size = max(READ_ELEMENTS // math.prod(self.shapes[name][1:]), 1)
+        return (range(start, min(start + size, rows)) for start in range(0, rows, size))
+
+    def _read(self, name: str, rows: range) -> Tensor:
+        file, stored_name, expert, first_row = self.stored[name]
+        wanted = slice(first_row + rows.start, first_row + rows.stop)
+        # Opened anew each time, so that the mapped pages do not pile up in this process.
+        with safe_open(file, "pt") as opened:
+            tensor = opened.get_slice(stored_name)
+            return tensor[wanted] if expert is None else tensor[expert : expert + 1, wanted][0]
+
+    def _checksum(self, name: str) -> int:
+        checksum = 0
+        for rows in self._blocks(name, self.shapes[name][0]):
+            values = self._read(name, rows).float().contiguous()
+            if not values.isfinite().all():
+                raise InputError(
+                    f"{self.stored[name].file}: {name} holds NaN or infinity; "
+                    "download it again, or go back to weights from before the run that wrote it diverged"
+                )
+            if name == EMBEDDING and self.model.tied_embeddings and HEAD in self.stored:
+                self._require_tied(rows)
+            checksum = zlib.crc32(values.numpy().data, checksum)
+            watchdog.progress()
+        return checksum
+
+    def _require_tied(self, rows: range) -> None:
+        embedding, head = self._read(EMBEDDING, rows), self._read(HEAD, rows)
+        narrower = min(embedding.dtype, head.dtype, key=lambda dtype: dtype.itemsize)
+        if not embedding.to(narrower).allclose(head.to(narrower), rtol=0, atol=0, equal_nan=True):
+            raise InputError(
+                f"{self.folder}: config.json sets tie_word_embeddings, but the file holds an {HEAD} that differs from "
+                "the embedding. Set tie_word_embeddings to false to train that head, which is the one transformers uses"
+            )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    try:
+        return sorted({folder / name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()})
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder} has no model.safetensors and no readable {INDEX}; save the model with save_pretrained"
+        ) from None

@@ -1,0 +1,127 @@
+"""Estimates what a job needs of its cluster: GPU memory for ranks and servers, host memory and disk."""
+
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megatron_rl.config.load import Finding
+from megatron_rl.config.schema import Config
+from megatron_rl.config.server_flags import flag_value
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.planning import layout
+from megatron_rl.planning.cluster import Cluster, Servers
+from megatron_rl.planning.memory import GIB, parameter_count, shard_of, stage_memory, value_bytes
+from megatron_rl.runtime.errors import counted
+
+OWN_CARD_FRACTION = 0.85  # about what SGLang takes for weights and cache when a card is its own
+FEW_SEQUENCES = 8  # a cache that holds fewer at full length makes a server generate them nearly one by one
+PROCESS_GIB = 4  # an allowance for the Python, torch and CUDA libraries of a rank or a server
+SAVED_OPTIMIZER_BYTES = 12  # for each parameter: a float32 master weight and two moments
+
+
+@dataclass
+class Capacity:
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    refusals: list[Finding] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    host_gib: float = 0.0
+
+
+def estimate_capacity(
+    config: Config, model: Architecture, cluster: Cluster, servers: Servers, checkpoints_on_disk: int
+) -> Capacity:
+    capacity = Capacity()
+    if cluster.gpus_per_node:
+        _ranks(capacity, config, model, cluster)
+        for size in sorted(set(servers.tensor_sizes)):
+            _servers_of_one_size(capacity, config, model, cluster, servers, size)
+    _host(capacity, config, model, cluster, servers)
+    _disk(capacity, config, model, checkpoints_on_disk)
+    return capacity
+
+
+def _ranks(capacity: Capacity, config: Config, model: Architecture, cluster: Cluster) -> None:
+    stages = stage_memory(config, model, cluster.ranks)
+    capacity.facts.append(("rank memory", "\n".join(f"stage {i}: {stage}" for i, stage in enumerate(stages))))
+    if (most := max(stage.total_gib for stage in stages)) > cluster.card_gib:
+        capacity.cautions.append(
+            f"this layout will not fit: about {most:.0f} GiB on a rank, and a card has {cluster.card_gib:.0f}. "
+            "Use more ranks or more parallelism, train.recompute, or a lower train.max_tokens_per_microbatch"
+        )
+
+
+def _servers_of_one_size(
+    capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers, tensor: int
+) -> None:
+    fraction = layout.COLOCATED_MEMORY_FRACTION if servers.colocated else OWN_CARD_FRACTION
+    fraction = float(flag_value(config.server.args, "--mem-fraction-static") or fraction)
+    room, weights = fraction * cluster.card_gib * GIB, parameter_count(model) * value_bytes(config) / tensor
+    token_bytes = 2 * model.layers * max(model.kv_heads // tensor, 1) * model.head_size * value_bytes(config)
+    cache = max(room - weights, 0)
+    cached_tokens, longest = int(cache / token_bytes), layout.longest_sequence(config, model)
+
+    count = counted(servers.tensor_sizes.count(tensor), "colocated server" if servers.colocated else "server")
+    sizes = f"weights {weights / GIB:.1f} GiB and KV cache {cache / GIB:.1f} GiB a GPU, for {cached_tokens:,} tokens"
+    capacity.facts.append(("servers", f"{count} of {counted(tensor, 'GPU')}: {sizes}"))
+    if flag_value(config.server.args, "--cpu-offload-gb"):
+        return  # the figures above then say little
+    if flag_value(config.server.args, "--quantization"):
+        weights /= 4  # at best
+        cached_tokens = int(max(room - weights, 0) / token_bytes)
+    if (flag_value(config.server.args, "--kv-cache-dtype") or "").startswith("fp8"):
+        cached_tokens *= 2
+    mend = "Raise server.tensor, use larger cards, or raise --mem-fraction-static in server.args"
+    # A fraction that we only guess at is no ground for a refusal.
+    known = servers.colocated or flag_value(config.server.args, "--mem-fraction-static")
+    if weights >= (room if known else cluster.card_gib * GIB):
+        share = f"{fraction:.0%} of a card's {cluster.card_gib:.0f} GiB"
+        problem = f"a server of {counted(tensor, 'GPU')} needs {weights / GIB:.0f} GiB on each for its weights alone"
+        capacity.refusals.append(Finding("server.tensor", f"{problem}, and has {share}. {mend}"))
+    elif cached_tokens < FEW_SEQUENCES * longest:
+        capacity.cautions.append(
+            f"the KV cache probably will not fit: beside its weights, a server of {counted(tensor, 'GPU')} has room "
+            f"for {cached_tokens / longest:.1f} sequences of {longest:,} tokens. {mend}"
+        )
+
+
+def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers) -> None:
+    """For the node whose ranks hold the largest stage."""
+    shards = (shard_of(config.parallel, model, cluster.ranks, stage) for stage in range(config.parallel.pipeline))
+    shard, size = max(shards, key=lambda shard: shard.parameters), value_bytes(config)
+    rank = {"processes": PROCESS_GIB * GIB, "checkpoints": shard.parameters * (size + SAVED_OPTIMIZER_BYTES)}
+    if servers.colocated:
+        rank["processes"] *= 2
+        rank["offload"] = shard.parameters * size + shard.optimized * SAVED_OPTIMIZER_BYTES
+    if config.algorithm.kl_penalty_coef:  # the reference, and the policy while the two are swapped
+        rank["KL reference"] = 2 * shard.parameters * size
+    node = {name: amount * cluster.ranks_per_node / GIB for name, amount in rank.items()}
+    total, terms = sum(node.values()), ", ".join(f"{name} {gib:.0f}" for name, gib in node.items())
+    capacity.host_gib = total
+    capacity.facts.append(("host memory", f"up to {total:.0f} GiB on a trainer node ({terms})"))
+    if total > 0.9 * cluster.node_memory_gib:
+        capacity.cautions.append(
+            f"host memory probably will not fit: up to {total:.0f} GiB on a node, which has "
+            f"{cluster.node_memory_gib:.0f}. To save or resume, each rank holds its shard's whole optimizer state; "
+            "raise parallel.tensor or parallel.pipeline, or ask for more memory"
+        )
+
+
+def _disk(capacity: Capacity, config: Config, model: Architecture, checkpoints_on_disk: int) -> None:
+    export = parameter_count(model) * value_bytes(config) / GIB
+    checkpoint = export + parameter_count(model) * SAVED_OPTIMIZER_BYTES / GIB
+    saves = config.run.steps // config.checkpoint.every + 1 if config.checkpoint.every else 0
+    at_once = min(saves, config.checkpoint.keep + 1)  # the oldest goes only when the next is complete
+    copies = 2 if config.sync.method == "folder" and config.rollout.replay is None else 0
+    total = at_once * checkpoint + (1 + copies) * export
+    capacity.facts.append(("disk", f"{checkpoint:.1f} GiB for a checkpoint, and up to {total:.1f} GiB in run.dir"))
+    folder = Path(config.run.dir).absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    free = shutil.disk_usage(existing).free / GIB
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        capacity.cautions.append(f"run.dir: {existing} is not a folder that can be written here; choose another")
+    elif total - checkpoints_on_disk * checkpoint > free:
+        capacity.cautions.append(
+            f"run.dir needs up to {total:.0f} GiB, and its file system has {free:.0f} GiB free; "
+            "choose another run.dir, or lower checkpoint.keep"
+        )

@@ -1,0 +1,211 @@
+"""Settings that conflict with each other, with the model or with the number of ranks."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from megatron_rl.algorithms.loss_config import loss_problems
+from megatron_rl.config.load import Finding
+from megatron_rl.config.schema import Config, ParallelConfig, Section
+from megatron_rl.config.server_flags import flag_problems
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.planning.layout import context_tokens, expert_tensor_size
+
+
+def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
+    yield from layout_conflicts(config.parallel, architecture)
+    yield from _algorithm_conflicts(config)
+    yield from _trainer_conflicts(config)
+    if config.rollout.replay is None:
+        yield from _task_conflicts(config, architecture)
+        yield from _server_conflicts(config, architecture)
+    elif (
+        config.rollout.dump
+        and Path(config.rollout.replay).resolve() == Path(config.run.dir, "rollouts.jsonl").resolve()
+    ):
+        yield Finding("rollout.dump run.dir", "would overwrite the file being replayed; choose another run.dir")
+
+
+def cautions(config: Config) -> Iterator[str]:
+    """Settings that are allowed but often regretted."""
+    rollout, algorithm = config.rollout, config.algorithm
+    if rollout.replay is not None:
+        return
+    if rollout.max_staleness and not algorithm.correction.active and algorithm.old_logprobs == "trainer":
+        yield (
+            "rollout.max_staleness allows stale samples that nothing corrects for; "
+            "set algorithm.correction.max_weight or algorithm.old_logprobs: rollout"
+        )
+    if rollout.top_p < 1 or rollout.top_k:
+        yield "rollout.top_p and rollout.top_k bias the gradient: logprobs describe the untruncated distribution"
+
+
+def colocation_conflicts(config: Config) -> Iterator[Finding]:
+    why = "conflicts with colocated mode (rollout.colocate), where servers and trainer take turns"
+    if config.rollout.max_staleness:
+        yield Finding("rollout.max_staleness", f"{why}; set it to 0, or leave some GPUs to the servers")
+    if config.rollout.keep_cache:
+        yield Finding("rollout.keep_cache", f"{why} and the cache is released; set it to false")
+    if config.rollout.servers:
+        yield Finding("rollout.servers", f"{why} on servers that the job starts; remove one of the two")
+
+
+def rank_conflicts(parallel: ParallelConfig, ranks: int) -> Iterator[Finding]:
+    tensor, pipeline, expert = parallel.tensor, parallel.pipeline, parallel.expert
+    sizes = "parallel.tensor parallel.pipeline parallel.context"
+    if ranks % parallel.ranks_per_replica:
+        yield Finding(
+            f"parallel {sizes}",
+            f"tensor {tensor} × pipeline {pipeline} × context {parallel.context} = {parallel.ranks_per_replica} "
+            f"does not divide the {ranks} ranks; change these or the number of ranks",
+        )
+    elif (ranks // pipeline) % (expert * expert_tensor_size(parallel)):
+        yield Finding(f"parallel.expert {sizes}", f"{expert} must divide the {ranks // pipeline} ranks of a stage")
+
+
+def layout_conflicts(parallel: ParallelConfig, model: Architecture | None) -> Iterator[Finding]:
+    tensor, pipeline, expert = parallel.tensor, parallel.pipeline, parallel.expert
+    if parallel.virtual_pipeline > 1 and pipeline == 1:
+        yield Finding("parallel.virtual_pipeline parallel.pipeline", "needs parallel.pipeline above 1")
+    if parallel.sequence and tensor == 1:
+        yield Finding("parallel.sequence parallel.tensor", "needs parallel.tensor above 1")
+    if parallel.overlap_param_gather and not parallel.overlap_grad_reduce:
+        yield Finding("parallel.overlap_param_gather parallel.overlap_grad_reduce", "needs overlap_grad_reduce too")
+    if model is None:
+        return
+    if problem := _tensor_problem(tensor, model):
+        yield Finding("parallel.tensor", problem)
+    if pipeline * parallel.virtual_pipeline > model.layers:
+        yield Finding("parallel.pipeline", f"times virtual_pipeline must not exceed the model's {model.layers} layers")
+    if expert > 1 and not model.experts:
+        yield Finding("parallel.expert", f"must be 1, since this {model.family} model has no experts")
+    elif model.experts % expert:
+        yield Finding("parallel.expert", f"{expert} must divide the model's {model.experts} experts")
+
+
+def _tensor_problem(size: int, model: Architecture) -> str | None:
+    def fits(n: int) -> bool:
+        qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_size
+        keys_split = model.kv_heads % n == 0 or n % model.kv_heads == 0
+        return keys_split and model.heads % n == model.ffn_size % n == qkv_rows % n == 0
+
+    if fits(size):
+        return None
+    return (
+        f"{size} does not divide the model's {model.heads} attention heads, {model.kv_heads} key/value heads and "
+        f"MLP width {model.ffn_size}; use one of {[n for n in range(1, model.heads + 1) if fits(n)]}"
+    )
+
+
+def _unused(name: str, section: Section, keys: str, needs: str, needed_key: str) -> Iterator[Finding]:
+    for key in keys.split():
+        if getattr(section, key) != type(section).model_fields[key].default:
+            yield Finding(f"{name}.{key} {needed_key}", f"has no effect without {needs}; remove it or set that")
+
+
+def _algorithm_conflicts(config: Config) -> Iterator[Finding]:
+    algorithm, correction = config.algorithm, config.algorithm.correction
+    for key, message in loss_problems(algorithm.loss_fn, algorithm.loss_fn_config):
+        yield Finding(f"algorithm.{key} algorithm.loss_fn", message)
+    if algorithm.advantage != "trloo":
+        yield from _unused("algorithm", algorithm, "gamma", "algorithm.advantage: trloo", "algorithm.advantage")
+    if algorithm.loss_fn == "cross_entropy":
+        yield from _unused("algorithm", algorithm, "kl_penalty_coef", "a loss that uses advantages", "")
+    bounds = {name: getattr(correction, name) for name in ("reject_level", "reject_low", "reject_high")}
+    missing = [name for name, value in bounds.items() if value is None]
+    if 0 < len(missing) < len(bounds):
+        keys = " ".join(f"algorithm.correction.{name}" for name in missing)
+        yield Finding(keys, f"reject_level, reject_low and reject_high go together; set {' and '.join(missing)}")
+    if correction.active and algorithm.old_logprobs == "rollout":
+        yield Finding(
+            "algorithm.correction algorithm.old_logprobs",
+            "has no effect with old_logprobs: rollout, where the ratio already covers the mismatch; remove one",
+        )
+
+
+def _trainer_conflicts(config: Config) -> Iterator[Finding]:
+    model, optimizer = config.model, config.optimizer
+    if model.fp8 and (model.dtype != "bfloat16" or model.layers == "local" or config.run.device == "cpu"):
+        yield Finding("model.fp8 model.dtype", "needs bfloat16 and Transformer Engine's layers on CUDA")
+    if model.layers == "transformer_engine" and config.run.device == "cpu":
+        yield Finding("model.layers run.device", "Transformer Engine needs CUDA; use auto or local")
+    if optimizer.schedule == "constant":
+        needs = "a linear or cosine optimizer.schedule"
+        yield from _unused("optimizer", optimizer, "decay_steps min_lr", needs, "optimizer.schedule")
+    elif optimizer.warmup_steps >= (optimizer.decay_steps or config.run.steps):
+        keys = "optimizer.warmup_steps optimizer.decay_steps run.steps"
+        yield Finding(keys, "must be below optimizer.decay_steps, which is run.steps by default")
+    if optimizer.min_lr > optimizer.lr:
+        yield Finding("optimizer.min_lr optimizer.lr", "must not exceed optimizer.lr")
+
+
+def _task_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
+    rollout, algorithm, environment = config.rollout, config.algorithm, config.environment
+    if config.data.train is None:
+        yield Finding("data.train rollout.replay", "is required, unless rollout.replay names a rollout file")
+    if config.data.eval is None:
+        yield from _unused("eval", config.eval, " ".join(type(config.eval).model_fields), "data.eval", "data.eval")
+    if not config.data.chat_template:
+        yield from _unused("data", config.data, "chat_template_args system_prompt", "data.chat_template", "")
+    if (config.reward.fn is None) == (environment.name is None):
+        yield Finding("reward.fn environment.name rollout.replay", "set either this or environment.name, not both")
+    if environment.name is None:
+        keys = "args max_turns history timeout_seconds"
+        yield from _unused("environment", environment, keys, "environment.name", "environment.name")
+    elif config.reward.fn is None:
+        keys = "args timeout_seconds workers async_calls_per_worker"
+        yield from _unused("reward", config.reward, keys, "reward.fn", "reward.fn")
+    if rollout.truncated != "penalize":
+        yield from _unused("rollout", rollout, "truncation_penalty", "truncated: penalize", "rollout.truncated")
+    if not rollout.drop_tied_groups:
+        yield from _unused("rollout", rollout, "max_sampling_rounds", "drop_tied_groups", "rollout.drop_tied_groups")
+    if algorithm.minibatches > rollout.prompts_per_step:
+        keys = "algorithm.minibatches rollout.prompts_per_step"
+        yield Finding(keys, f"must not exceed rollout.prompts_per_step ({rollout.prompts_per_step}): groups stay whole")
+    needs_peers = algorithm.advantage != "trloo" and algorithm.loss_fn != "cross_entropy"
+    if rollout.samples_per_prompt == 1 and (needs_peers or rollout.drop_tied_groups):
+        keys = "rollout.samples_per_prompt algorithm.advantage"
+        yield Finding(keys, "a group of one always ties, so nothing would be learnt; use 2 or more")
+    if model is None:
+        return
+    context = context_tokens(config, model)
+    if context > model.max_positions:
+        yield Finding("rollout.max_context_tokens", f"must not exceed the model's {model.max_positions} positions")
+    for name, new_tokens in (("rollout", rollout.max_new_tokens), ("eval", config.eval.max_new_tokens)):
+        if new_tokens and new_tokens + (config.data.max_prompt_tokens or 1) > context:
+            keys = f"{name}.max_new_tokens data.max_prompt_tokens rollout.max_context_tokens"
+            yield Finding(keys, f"plus the prompt (data.max_prompt_tokens) exceeds the context of {context} tokens")
+
+
+def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
+    rollout, server = config.rollout, config.server
+    if rollout.colocate:
+        yield from colocation_conflicts(config)
+    elif rollout.keep_cache and not rollout.max_staleness:
+        yield Finding("rollout.keep_cache rollout.max_staleness", "needs rollout.max_staleness above 0")
+    for index, url in enumerate(rollout.servers):
+        if not _is_server_url(url):
+            yield Finding("rollout.servers", f"entry {index + 1} must look like http://host:port, with no password")
+    if len({url.rstrip("/") for url in rollout.servers}) < len(rollout.servers):
+        yield Finding("rollout.servers", "names a server twice; list each once")
+    if isinstance(server.tensor, list) and server.count not in (None, len(server.tensor)):
+        yield Finding("server.count server.tensor", f"must match the {len(server.tensor)} sizes in server.tensor")
+    for size in set(server.tensor if isinstance(server.tensor, list) else [server.tensor]):
+        if model and (problem := _tensor_problem(size, model)):
+            yield Finding("server.tensor", problem)
+    for problem in flag_problems(server.args):
+        yield Finding("server.args", problem)
+
+
+def _is_server_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return (
+            parts.scheme in ("http", "https")
+            and bool(parts.hostname)
+            and parts.port != 0
+            and "@" not in url
+            and not parts.query
+        )
+    except ValueError:
+        return False

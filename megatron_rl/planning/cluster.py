@@ -1,0 +1,135 @@
+"""The machines that a job is checked against, and where its ranks and servers would run on them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron_rl.config.load import Finding
+from megatron_rl.config.schema import Config
+from megatron_rl.config.server_flags import flag_value
+from megatron_rl.planning.checks import colocation_conflicts
+from megatron_rl.planning.layout import fewest_ranks, place_servers
+from megatron_rl.runtime.errors import InputError, counted
+
+CARD_GIB = {"H100": 79.6, "H200": 140.4}
+NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu"
+COLOCATION_ACROSS_NODES = (
+    "servers can share the trainer's GPUs on one node only. Give them nodes of their own (SERVER_NODES under Slurm, "
+    "--server-nodes for check, or rollout.servers) and set rollout.colocate to false, or train on one node"
+)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What the user has said about the machines. `Cluster.of` works out what is None."""
+
+    nodes: int | None = None
+    server_nodes: int | None = None
+    gpus_per_node: int = 8
+    card_gib: float = CARD_GIB["H100"]
+    node_memory_gib: float = 1024
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks: int
+    trainer_nodes: int
+    server_nodes: int
+    gpus_per_node: int  # 0 for a job on CPU
+    card_gib: float
+    node_memory_gib: float
+
+    @classmethod
+    def of(cls, allocation: Allocation, config: Config, ranks: int | None) -> "Cluster":
+        gpus = 0 if config.run.device == "cpu" else allocation.gpus_per_node
+        server_nodes = allocation.server_nodes
+        if allocation.nodes:
+            if server_nodes is None:  # as launch/slurm/train.sbatch divides them
+                server_nodes = allocation.nodes // 2 if starts_servers(config) else 0
+            trainer_nodes = allocation.nodes - server_nodes
+            if trainer_nodes < 1:
+                raise InputError(f"--server-nodes {server_nodes} leaves none of the {allocation.nodes} nodes to train")
+            ranks = ranks or trainer_nodes * max(gpus, 1)
+        else:
+            ranks = ranks or fewest_ranks(config.parallel)
+            trainer_nodes = math.ceil(ranks / gpus) if gpus else 1
+            if server_nodes is None:
+                needs_nodes = starts_servers(config) and config.rollout.colocate is False and 0 < gpus <= ranks
+                server_nodes = trainer_nodes if needs_nodes else 0
+        return cls(ranks, trainer_nodes, server_nodes, gpus, allocation.card_gib, allocation.node_memory_gib)
+
+    @property
+    def ranks_per_node(self) -> int:
+        return math.ceil(self.ranks / self.trainer_nodes)
+
+    def __str__(self) -> str:
+        nodes = counted(self.trainer_nodes, "trainer node")
+        if self.server_nodes:
+            nodes += f" and {counted(self.server_nodes, 'server node')}"
+        gpus = f"{counted(self.gpus_per_node, 'GPU')} of {self.card_gib:.0f} GiB" if self.gpus_per_node else "no GPU"
+        return f"{nodes}; a node has {gpus} and {self.node_memory_gib:.0f} GiB of host memory"
+
+
+@dataclass(frozen=True)
+class Servers:
+    """The servers that a job would start."""
+
+    colocated: bool
+    tensor_sizes: list[int]
+
+
+def starts_servers(config: Config) -> bool:
+    return config.rollout.replay is None and not config.rollout.servers
+
+
+def planned_servers(config: Config, cluster: Cluster) -> Servers:
+    """Raises an InputError if they do not fit on the GPUs."""
+    if not starts_servers(config):
+        return Servers(False, [])
+    if cluster.server_nodes:
+        sizes = [len(devices) for devices in place_on_server_node(config, cluster.gpus_per_node)]
+        return Servers(False, sizes * cluster.server_nodes)
+    colocated, placement = place_servers(config, cluster.gpus_per_node, cluster.ranks_per_node)
+    return Servers(colocated, [len(devices) for devices in placement])
+
+
+def place_on_server_node(config: Config, gpus: int) -> list[range]:
+    """The devices of each server on a node where nothing else runs."""
+    apart = config.model_copy(update={"rollout": config.rollout.model_copy(update={"colocate": False})})
+    return place_servers(apart, 0 if config.run.device == "cpu" else gpus, 0)[1]
+
+
+def placement_conflicts(config: Config, cluster: Cluster) -> Iterator[Finding]:
+    gpus = cluster.gpus_per_node
+    if config.run.device == "cuda" and not gpus:
+        yield Finding("run.device", "is cuda, but the nodes have no GPU; ask for some with --gpus-per-node")
+    if gpus and cluster.ranks > cluster.trainer_nodes * gpus:
+        nodes = counted(cluster.trainer_nodes, "trainer node")
+        yield Finding("--ranks", f"{cluster.ranks} ranks need a GPU each, on {nodes} of {gpus} GPUs; lower it")
+        return
+    if gpus and starts_servers(config) and config.run.device == "cuda" and lacks_gpu_attention(config):
+        yield Finding("model.dtype", NO_FLOAT32_ON_GPU)
+    if cluster.server_nodes and config.rollout.colocate:
+        yield Finding("rollout.colocate", "is true, but the servers have nodes of their own; set it to false")
+    try:
+        servers = planned_servers(config, cluster)
+    except InputError as error:
+        key = "server.tensor" if "server.tensor" in str(error) else "rollout.colocate"
+        yield Finding(f"{key} server rollout.colocate rollout.servers", str(error))
+        return
+    if servers.colocated and cluster.trainer_nodes > 1:
+        taken = f"{cluster.ranks} ranks on {cluster.trainer_nodes} nodes would share their GPUs with the servers"
+        yield Finding("rollout.colocate rollout.servers", f"{taken}, but {COLOCATION_ACROSS_NODES}")
+    elif servers.colocated and config.rollout.colocate is None:  # when it is set, these need no cluster to be found
+        yield from colocation_conflicts(config)
+
+
+def placement_cautions(config: Config, cluster: Cluster) -> Iterator[str]:
+    if cluster.server_nodes and not starts_servers(config):
+        yield "the server nodes would stand idle, since rollout.replay or rollout.servers is set"
+    if cluster.gpus_per_node and starts_servers(config) and lacks_gpu_attention(config):
+        yield f"model.dtype: this job will be refused on a node with GPUs, since {NO_FLOAT32_ON_GPU}"
+
+
+def lacks_gpu_attention(config: Config) -> bool:
+    return config.model.dtype == "float32" and not flag_value(config.server.args, "--attention-backend")

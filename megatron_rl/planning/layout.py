@@ -1,0 +1,78 @@
+"""How a model and its servers are laid over ranks and GPUs."""
+
+import math
+
+from megatron_rl.config.schema import Config, ParallelConfig
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.runtime.errors import InputError
+
+COLOCATED_MEMORY_FRACTION = 0.6  # of a card, for a colocated server's weights and cache
+
+
+def layers_per_chunk(layers: int, parallel: ParallelConfig) -> list[int]:
+    """In model order. The last chunk also holds the head, so it never takes a spare layer."""
+    chunks = parallel.pipeline * parallel.virtual_pipeline
+    return [layers // chunks + (chunk < layers % chunks) for chunk in range(chunks)]
+
+
+def padded_vocab_size(vocab_size: int, tensor: int) -> int:
+    multiple = 64 * tensor
+    return -(-vocab_size // multiple) * multiple
+
+
+def expert_tensor_size(parallel: ParallelConfig) -> int:
+    """Under expert parallelism each expert stays whole, and tensor ranks hold different experts."""
+    return parallel.tensor if parallel.expert == 1 else 1
+
+
+def uses_sequence_parallel(parallel: ParallelConfig, architecture: Architecture) -> bool:
+    return parallel.tensor > 1 and (parallel.sequence or architecture.experts > 0)
+
+
+def fewest_ranks(parallel: ParallelConfig) -> int:
+    return math.lcm(parallel.ranks_per_replica, parallel.pipeline * parallel.expert)
+
+
+def context_tokens(config: Config, architecture: Architecture) -> int:
+    return config.rollout.max_context_tokens or architecture.max_positions
+
+
+def longest_sequence(config: Config, architecture: Architecture) -> int:
+    """Prompt plus response. Without `data.max_prompt_tokens` the prompt counts as short."""
+    if config.environment.max_turns > 1:
+        return context_tokens(config, architecture)
+    wanted = (config.data.max_prompt_tokens or 0) + config.rollout.max_new_tokens
+    return min(wanted, context_tokens(config, architecture))
+
+
+def describe_layout(parallel: ParallelConfig, architecture: Architecture | None, ranks: int) -> str:
+    data = ranks // parallel.ranks_per_replica
+    text = f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × context {parallel.context} × data {data}"
+    text += f" = {ranks} rank{'s' * (ranks > 1)}" + (f", expert {parallel.expert}" if parallel.expert > 1 else "")
+    if architecture and uses_sequence_parallel(parallel, architecture):
+        text += ", sequence parallel"
+    if architecture and parallel.pipeline > 1:
+        text += f", layers by chunk {layers_per_chunk(architecture.layers, parallel)}"
+    return text
+
+
+def place_servers(config: Config, gpus: int, trainer_gpus: int) -> tuple[bool, list[range]]:
+    """Whether servers are colocated, and the devices of each. On CPU, `gpus` is 0 and only the lengths matter."""
+    colocate = config.rollout.colocate
+    if colocate is None:
+        colocate = 0 < gpus <= trainer_gpus
+    first, free = (0, trainer_gpus) if colocate else (trainer_gpus, gpus - trainer_gpus)
+    tensor, count = config.server.tensor, config.server.count
+    sizes = tensor if isinstance(tensor, list) else [tensor] * (count or max(free // tensor if gpus else 1, 1))
+    if gpus and max(sizes) > gpus:
+        raise InputError(f"a server cannot span nodes; lower server.tensor from {max(sizes)} to a node's {gpus} GPUs")
+    if gpus and not free:
+        raise InputError(
+            "the trainer leaves no GPU for the servers; add server nodes, use fewer ranks, or set rollout.colocate"
+        )
+    if gpus and sum(sizes) > free:
+        raise InputError(
+            f"server.count and server.tensor ask for {sum(sizes)} GPUs, but the node has {free} for servers; "
+            "lower them, change rollout.colocate, or attach to other nodes with rollout.servers"
+        )
+    return colocate, [range(first + sum(sizes[:i]), first + sum(sizes[: i + 1])) for i in range(len(sizes))]

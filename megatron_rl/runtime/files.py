@@ -1,0 +1,48 @@
+"""Reads JSON lines and small JSON or YAML files, with errors that say where the fault is."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_rl.runtime.errors import InputError, excerpt
+
+
+def parse_object(line: str | bytes, where: str) -> dict[str, Any]:
+    try:
+        return require_object(json.loads(line), where)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where}: {json_problem(error)}; mend or remove the line") from None
+
+
+def json_problem(error: Exception) -> str:
+    if type(error) is ValueError:
+        return f"an integer has more than {sys.get_int_max_str_digits():,} digits, and so must stand in quotes"
+    return (
+        f"not valid JSON ({'nested too deeply' if isinstance(error, RecursionError) else getattr(error, 'msg', error)})"
+    )
+
+
+def require_object(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: a row must be a JSON object, not {excerpt(value)}")
+    return value
+
+
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    """Reads one of a run's own logs, which may be absent. A torn last line is left out."""
+    lines = file.read_bytes().split(b"\n")[:-1] if file.is_file() else []
+    return [parse_object(line, f"{file}:{number}") for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def read_mapping(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        return {}
+    try:
+        return dict((json.loads if file.suffix == ".json" else yaml.safe_load)(file.read_bytes()))
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
+        raise InputError(f"{file} is damaged; restore or remove it") from None

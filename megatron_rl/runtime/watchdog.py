@@ -1,0 +1,105 @@
+"""Ends the whole job when one rank fails or hangs, leaving every rank's stack and the first cause."""
+
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+from megatron_rl.runtime.errors import InputError, RunError, printable
+
+_stacks: IO[str] | None = None
+_timeout_seconds = 0.0
+_store: Any = None
+_ending = threading.Lock()
+
+
+def watch_peers(store: Any) -> None:
+    """Exits when another rank reports a failure or the launcher dies, even from inside a collective."""
+    global _store
+    _store = store
+    launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+    own_connection = store.clone()
+
+    def watch() -> None:
+        try:
+            while not own_connection.check(["failure"]):
+                if launcher is not None and os.getppid() != launcher:
+                    raise ConnectionError
+                time.sleep(1)
+            _end(own_connection.get("failure").decode(), code=1, show=False)
+        except (ConnectionError, RuntimeError):
+            _end("torchrun is gone, so this rank ends too", code=1, show=True)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def watch_progress(stacks_file: Path, timeout_seconds: float) -> None:
+    global _stacks, _timeout_seconds
+    # Collectives time out first, which gives a better message than this last resort.
+    _stacks, _timeout_seconds = stacks_file.open("a"), timeout_seconds * 1.2 + 5
+    faulthandler.enable(_stacks)
+    faulthandler.register(signal.SIGTERM, _stacks, chain=True)
+    progress()
+
+
+def progress() -> None:
+    if _stacks is not None:
+        faulthandler.dump_traceback_later(_timeout_seconds, exit=True, file=_stacks)
+
+
+def stop_watching_progress() -> None:
+    global _stacks
+    faulthandler.cancel_dump_traceback_later()
+    faulthandler.unregister(signal.SIGTERM)
+    faulthandler.disable()
+    _stacks = None
+
+
+@contextmanager
+def ending_the_process() -> Iterator[None]:
+    """Wraps a rank's whole program."""
+    try:
+        yield
+    except BaseException as error:
+        fail(error)
+    sys.stdout.flush()
+    os._exit(0)  # all is saved, and tearing process groups down can hang
+
+
+def fail(error: BaseException) -> NoReturn:
+    if isinstance(error, KeyboardInterrupt):
+        _end("interrupted", code=130, show=os.environ.get("RANK", "0") == "0")
+    explained = isinstance(error, InputError | RunError)
+    text = f"error: {error}" if explained else "".join(traceback.format_exception(error)).rstrip()
+    if not explained and _stacks is not None and "timed out" in str(error).lower():
+        text += f"\nA rank hung for run.timeout_seconds; every rank's stack is in {Path(_stacks.name).parent}"
+    cause = own = printable(f"rank {os.environ.get('RANK', 0)}: {text}")
+    if _store is not None:
+        try:
+            cause = _store.compare_set("failure", "", own).decode()
+        except RuntimeError:
+            cause = own
+    if _stacks is not None:
+        print(own, file=_stacks, flush=True)
+    _end(cause, code=2 if isinstance(error, InputError) else 1, show=cause == own)
+
+
+def _end(cause: str, code: int, show: bool) -> NoReturn:
+    _ending.acquire()
+    if _stacks is not None:
+        faulthandler.dump_traceback(_stacks)
+    if show:
+        print(cause, file=sys.stderr, flush=True)
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun prints this last
+        report = {"message": cause, "extraInfo": {"py_callstack": cause, "timestamp": str(int(time.time()))}}
+        Path(error_file).write_text(json.dumps({"message": report}))
+    sys.stdout.flush()
+    os._exit(code)  # a clean shutdown would wait for collectives that never finish

@@ -1,0 +1,177 @@
+"""The ranks of a job, and the gloo control group on which they exchange plans and wait."""
+
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.runtime import network, watchdog
+from megatron_rl.runtime.errors import InputError
+
+LONGEST_STARTUP = timedelta(hours=2)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Megatron uses any GPU that it can see
+        return torch.device("cpu")
+    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not gpus and name == "auto":
+        return torch.device("cpu")
+    if gpus and not torch.cuda.is_available():
+        raise InputError(
+            f"run.device: this node has GPUs, but CUDA {torch.version.cuda} cannot start on them; "
+            "CUDA 13 needs NVIDIA's driver 580 or later, which nvidia-smi shows"
+        )
+    if local_ranks > gpus:
+        raise InputError(
+            f"run.device: {local_ranks} ranks on this node need a GPU each, but it has {gpus}; "
+            "lower --nproc-per-node or set run.device=cpu"
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def in_thread[T](function: Callable[[], T]) -> futures.Future[T]:
+    """Unlike an executor's, this thread never delays the process's exit."""
+    future: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+@dataclass
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    control: dist.ProcessGroup
+    timeout: timedelta
+    store: dist.Store | None  # None when the caller set up torch.distributed
+
+    @classmethod
+    def join(cls, device_name: str, timeout_seconds: float = 1800) -> "World":
+        device, timeout, store = choose_device(device_name), timedelta(seconds=timeout_seconds), None
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if not dist.is_initialized():
+            store, rank, size = _rendezvous()
+            if os.environ.get("LOCAL_WORLD_SIZE") != str(size) and size > 1:
+                choose_gloo_interface(store, rank, size)
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        return cls(dist.get_rank(), dist.get_world_size(), device, _gloo_group(timeout), timeout, store)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def new_control_group(self) -> dist.ProcessGroup:
+        return _gloo_group(self.timeout)
+
+    def broadcast(self, value: Any) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, 0, self.control)
+        return box[0]
+
+    def all_gather[T](self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, self.control)
+        return values
+
+    def reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+        tensor = tensor.to("cpu", copy=True)
+        dist.all_reduce(tensor, op, self.control)
+        watchdog.progress()
+        return tensor
+
+    def maximum(self, value: float) -> float:
+        return self.reduce(torch.tensor(value, dtype=torch.float64), dist.ReduceOp.MAX).item()
+
+    def any(self, flag: bool) -> bool:
+        return self.maximum(flag) > 0
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def on_leader(self, function: Callable[[], Any]) -> Any:
+        """Runs `function` on rank 0 for as long as it takes. Other ranks wait, and get None.
+
+        All ranks meet every second meanwhile, so no timeout runs out and a dead rank is still noticed.
+        """
+        future = in_thread(function) if self.is_leader else None
+        while True:
+            done = future is not None and bool(futures.wait([future], timeout=1).done)
+            result = future.result() if future and done else None
+            if self.any(done):
+                return result
+
+    def scatter(self, values: list[Any] | None, teams: list[list[int]]) -> Any:
+        """Gives every rank of `teams[i]` rank 0's `values[i]`, relayed by the team's first rank."""
+        team = next(team for team in teams if self.rank in team)
+        if values is not None:
+            for value, other in zip(values, teams):
+                if other is not team:
+                    self._send(_encode(value), other[0])
+            payload = _encode(values[teams.index(team)])
+        else:
+            payload = self._receive(0 if self.rank == team[0] else team[0])
+        for member in team[1:] if self.rank == team[0] else ():
+            self._send(payload, member)
+        return pickle.loads(payload.numpy().data)
+
+    def _send(self, payload: torch.Tensor, rank: int) -> None:
+        dist.send(torch.tensor([len(payload)]), rank, self.control)
+        dist.send(payload, rank, self.control)
+
+    def _receive(self, rank: int) -> torch.Tensor:
+        dist.recv(length := torch.zeros(1, dtype=torch.int64), rank, self.control)
+        dist.recv(payload := torch.empty(int(length), dtype=torch.uint8), rank, self.control)
+        return payload
+
+
+def _encode(value: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(pickle.dumps(value, protocol=5)), dtype=torch.uint8)
+
+
+def _gloo_group(timeout: timedelta) -> dist.ProcessGroup:
+    group = dist.new_group(backend="gloo", timeout=timeout)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
+
+
+def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
+    """Gloo listens at whatever the node's name resolves to. Where that is loopback, this names a real interface."""
+    if rank == size - 1:  # not on rank 0's node, to which its own name may mean loopback
+        store.set("master-address", network.resolve(os.environ["MASTER_ADDR"]))
+    if "GLOO_SOCKET_IFNAME" not in os.environ and not network.own_name_is_reachable():
+        os.environ["GLOO_SOCKET_IFNAME"] = network.interface_towards(store.get("master-address").decode())
+
+
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    if "RANK" not in os.environ:
+        return dist.HashStore(), 0, 1
+    store, rank, size = next(dist.rendezvous("env://", timeout=LONGEST_STARTUP))
+    # torchrun may keep one store across restarts, with the dead attempt's addresses in it.
+    attempt = (store.add("megatron-rl/arrivals", 1) - 1) // size
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # exact, but nodes need not agree on it
+        attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", attempt))
+    store = dist.PrefixStore(f"megatron-rl/{attempt}", store)
+    if store.add("arrivals", 1) == size:
+        store.set("all-arrived", "")
+    store.wait(["all-arrived"], LONGEST_STARTUP)  # rank 0 checks the data first, which can take minutes
+    return store, rank, size

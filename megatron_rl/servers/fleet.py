@@ -1,0 +1,185 @@
+"""Routes generation over the servers, and retries what a failed one loses."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from megatron_rl.config.schema import Config
+from megatron_rl.data.trajectory import Turn, token_ids
+from megatron_rl.runtime.errors import InputError, RunError, excerpt
+from megatron_rl.servers.server import POLL_SECONDS, Server, ServerBusy, ServerDown
+from megatron_rl.servers.server_process import ServerLaunch
+
+log = logging.getLogger("megatron_rl")
+MAX_ATTEMPTS = 8
+PROBE_TOKENS = 32
+
+
+@dataclass
+class Generation:
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    truncated: bool
+    version: int  # of the oldest weights that produced a token
+    server: str
+
+
+@dataclass
+class Route:
+    """Shared by the requests of one group, which then meet in one prefix cache."""
+
+    server: Server | None = None
+
+
+class Fleet:
+    def __init__(self, config: Config, targets: list[str | ServerLaunch], admin_key: str, vocab_size: int) -> None:
+        self.config, self.vocab_size = config, vocab_size
+        # The server closes idle connections after 5 s; reusing one at that moment would look like a death.
+        self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
+        self.servers = [
+            Server(
+                target if isinstance(target, str) else f"server {i}",
+                target,
+                config,
+                self.session,
+                admin_key,
+                self.update,
+            )
+            for i, target in enumerate(targets)
+        ]
+        self.label = secrets.token_hex(4)  # tells this launch's weight versions from any other's
+        self.admission = asyncio.Semaphore(len(targets) * config.server.max_concurrent_requests)
+        self.serving = asyncio.Event()
+        self.context_tokens = 0
+        self.interrupted: asyncio.Task[Any] | None = None
+        self.supervisors = [asyncio.create_task(server.supervise()) for server in self.servers]
+
+    def update(self) -> None:
+        (self.serving.set if self._ready() else self.serving.clear)()
+
+    def version_name(self, version: int) -> str:
+        return f"{self.label}-{version}"
+
+    async def started(self) -> None:
+        while any(server.incarnation == 0 for server in self.servers):
+            await self._pause()
+        self.context_tokens = min(server.context_tokens for server in self.servers)
+
+    async def wait_for_any(self) -> None:
+        deadline = time.monotonic() + self.config.server.start_timeout_seconds
+        while all(server.state == "down" for server in self.servers):
+            if time.monotonic() > deadline:
+                raise RunError("every server is down, and none came back within server.start_timeout_seconds")
+            await self._pause()
+
+    async def finished(self, work: asyncio.Task[Any]) -> bool:
+        """Waits for `work`. Gives False early when a server has come back and needs weights."""
+        while not work.done():
+            await self.wait_for_any()
+            if any(server.state == "stale" for server in self.servers):
+                return False
+            await self._pause(work)
+        return True
+
+    async def side_work[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
+        """Gives None when `finished` gives False. The next call then goes on waiting for the same work."""
+        work = self.interrupted = self.interrupted or asyncio.create_task(start())
+        if not await self.finished(work):
+            return None
+        self.interrupted = None
+        return work.result()
+
+    async def probe(self, prompts: dict[str, np.ndarray]) -> dict[str, list[Turn]]:
+        """A few tokens from each named server that is up, under its current weights. They pass the job's queue."""
+        samples, temperature = {}, self.config.rollout.temperature
+
+        async def ask(server: Server, prompt: np.ndarray) -> None:
+            length = min(PROBE_TOKENS, self.context_tokens - len(prompt))
+            sampling = {"max_new_tokens": length, "temperature": temperature, "ignore_eos": True}
+            with contextlib.suppress(ServerDown, ServerBusy):
+                reply = await self._generate_on(server, prompt.tolist(), sampling)
+                samples[server.name] = [Turn(prompt, reply.tokens, reply.logprobs, 0.0)]
+
+        await asyncio.gather(*(ask(server, prompts[server.name]) for server in self._ready() if server.name in prompts))
+        return samples
+
+    async def generate(self, prompt: list[int], sampling: dict[str, Any], route: Route) -> Generation:
+        token_ids(prompt, "the prompt", self.vocab_size)  # one bad id would kill the server
+        async with self.admission:
+            for attempt in range(MAX_ATTEMPTS):
+                server = await self._choose(route)
+                server.load += 1
+                try:
+                    async with server.slots:
+                        while server.paused and server.state == "ready":
+                            await asyncio.sleep(POLL_SECONDS / 10)
+                        if server.state != "ready":
+                            raise ServerDown(f"{server.name} went down")
+                        return await self._generate_on(server, prompt, sampling)
+                except (ServerDown, ServerBusy) as error:
+                    last_problem = error
+                    if isinstance(error, ServerBusy):
+                        route.server = None
+                        await asyncio.sleep(2**attempt)
+                finally:
+                    server.load -= 1
+        raise RunError(f"a request failed {MAX_ATTEMPTS} times, the last because {last_problem}")
+
+    async def close(self) -> None:
+        for supervisor in self.supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*(server.stop() for server in self.servers))
+        await self.session.close()
+
+    async def _generate_on(self, server: Server, prompt: list[int], sampling: dict[str, Any]) -> Generation:
+        expected = server.version
+        body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
+            body["extra_key"] = self.version_name(expected)
+        reply = await server.call("generate", body)
+        try:
+            generation = self._read_reply(reply["meta_info"], server)
+            if generation.version < expected:
+                raise InputError(f"it answered from other weights than version {self.version_name(expected)!r}")
+        except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
+            problem = str(error) if isinstance(error, InputError) else f"its reply is not SGLang's: {excerpt(reply)}"
+            server.fail(problem)
+            raise ServerDown(f"{server.name}: {problem}") from None
+        return generation
+
+    def _read_reply(self, meta: dict[str, Any], server: Server) -> Generation:
+        rows, finish = meta.get("output_token_logprobs"), meta["finish_reason"]["type"]
+        if finish not in ("stop", "length") or not rows:
+            raise ServerDown(f"{server.name} aborted it")
+        names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
+        versions = [int(n.rpartition("-")[2]) if str(n).startswith(f"{self.label}-") else -1 for n in names]
+        logprobs = np.array([row[0] for row in rows], dtype=np.float32)
+        if not np.isfinite(logprobs).all():
+            raise InputError("its logprobs are not finite")
+        tokens = token_ids([row[1] for row in rows], "its reply", self.vocab_size)
+        return Generation(tokens, logprobs, finish == "length", min(versions), server.name)
+
+    def _ready(self) -> list[Server]:
+        return [server for server in self.servers if server.state == "ready"]
+
+    async def _choose(self, route: Route) -> Server:
+        while route.server is None or route.server.state != "ready":
+            await self.serving.wait()
+            route.server = min(self._ready(), key=lambda server: server.load, default=None)
+        return route.server
+
+    async def _pause(self, *work: asyncio.Task[Any]) -> None:
+        await asyncio.wait([*self.supervisors, *work], timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        for supervisor in [supervisor for supervisor in self.supervisors if supervisor.done()]:
+            if len(self.supervisors) == 1 or any(server.incarnation == 0 for server in self.servers):
+                supervisor.result()
+            log.warning(f"going on with one server fewer: {supervisor.exception()}")
+            self.supervisors.remove(supervisor)

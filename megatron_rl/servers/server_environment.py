@@ -1,0 +1,52 @@
+"""The environment variables of a server, which inherits a shell that was set up for the trainer."""
+
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatron_rl.config.cuda_settings import ALLOCATOR_VARIABLES, MAX_CONNECTIONS, without_expandable_segments
+from megatron_rl.runtime.workers import child_environment
+from megatron_rl_patches import hidden_from_servers
+
+if TYPE_CHECKING:
+    from megatron_rl.servers.server_process import ServerLaunch
+
+ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+
+type Variables = dict[str, str]
+
+
+def server_environment(launch: "ServerLaunch", admin_key: str) -> Variables:
+    variables = child_environment() | {ADMIN_KEY_VARIABLE: admin_key, "SGLANG_HOST_IP": launch.host}
+    _bypass_proxy(variables, launch.host)
+    _prepend(variables, "PYTHONPATH", str(Path(hidden_from_servers.__file__).parent))
+    if variables.get(MAX_CONNECTIONS) == "1":  # Megatron's setting would serialise SGLang's streams
+        del variables[MAX_CONNECTIONS]
+    # After a health check times out, SGLang answers /ready as if it were paused. Our own limits must decide first.
+    settings = launch.config.server
+    patience = math.ceil(settings.start_timeout_seconds + 3 * settings.hang_seconds)
+    variables.setdefault("SGLANG_HEALTH_CHECK_TIMEOUT", str(patience))
+    if launch.on_gpu and launch.colocated:
+        _ready_memory_saver(variables, launch.python.runtime_folder if launch.python else None)
+    return variables
+
+
+def _bypass_proxy(variables: Variables, host: str) -> None:
+    """SGLang sends requests to itself while it starts, one of them with the admin key."""
+    exempt = variables.get("no_proxy") or variables.get("NO_PROXY")
+    if exempt != "*":  # the wildcard counts only when it stands alone
+        exempt = ",".join(filter(None, [exempt, host, "127.0.0.1", "localhost"]))
+    variables["no_proxy"] = variables["NO_PROXY"] = exempt
+
+
+def _ready_memory_saver(variables: Variables, runtime_folder: str | None) -> None:
+    variables.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # or a release leaves the CUDA graphs' memory taken
+    if runtime_folder:  # the saver is preloaded, and so needs libcudart before torch has found it
+        _prepend(variables, "LD_LIBRARY_PATH", runtime_folder)
+    for name in variables.keys() & ALLOCATOR_VARIABLES:  # the saver intercepts cudaMalloc, which those segments skip
+        variables[name] = without_expandable_segments(variables[name])
+
+
+def _prepend(variables: Variables, name: str, folder: str) -> None:
+    variables[name] = os.pathsep.join(filter(None, [folder, variables.get(name)]))

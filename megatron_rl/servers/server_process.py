@@ -1,0 +1,106 @@
+"""Starts and stops one SGLang server."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config.schema import Config
+from megatron_rl.planning.cluster import NO_FLOAT32_ON_GPU, lacks_gpu_attention
+from megatron_rl.planning.layout import COLOCATED_MEMORY_FRACTION
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.servers.server_environment import server_environment
+from megatron_rl.servers.server_python import ServerPython, server_python
+
+LOOPBACK = "127.0.0.1"
+# SGLang does not report its NCCL version, but /server_info repeats the name that its first weights were given.
+NCCL_LABEL = "as-loaded-with-nccl-"
+
+
+def free_port(host: str = LOOPBACK) -> int:
+    with socket.create_server((host, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def reported_nccl(server_info: dict[str, Any]) -> str | None:
+    """The NCCL version of a server that megatron-rl started on GPUs, from its /server_info."""
+    label = str(server_info.get("weight_version"))
+    return label.removeprefix(NCCL_LABEL) if label.startswith(NCCL_LABEL) else None
+
+
+@dataclass
+class ServerLaunch:
+    config: Config
+    model_folder: Path
+    on_gpu: bool
+    devices: range
+    log_file: Path
+    colocated: bool = False
+    host: str = LOOPBACK
+    port: int | None = None  # by default a free one at each start
+    python: ServerPython | None = field(init=False, default=None)  # asked only for a server on GPUs
+
+    def __post_init__(self) -> None:
+        if self.on_gpu and lacks_gpu_attention(self.config):
+            raise InputError(f"model.dtype: {NO_FLOAT32_ON_GPU}")
+        if self.on_gpu:
+            self.python = server_python(tuple(self.config.server.command or ()))
+
+    def command(self, port: int) -> list[str]:
+        config = self.config
+        module = "sglang.launch_server" if self.on_gpu else "megatron_rl_patches.sglang_cpu"
+        flags = {
+            "--model-path": self.model_folder,
+            "--host": self.host,
+            "--port": port,
+            "--tp-size": len(self.devices),
+            "--dtype": config.model.dtype,
+            "--log-level-http": "warning",
+        }
+        if self.on_gpu:  # by index, not by visibility: CUDA IPC handles name a device by its index
+            flags["--base-gpu-id"] = self.devices[0]
+        if self.python and self.python.nccl:
+            flags["--weight-version"] = NCCL_LABEL + self.python.nccl
+        switches = ["--skip-tokenizer-init"]
+        if self.on_gpu and self.colocated:
+            flags["--mem-fraction-static"] = COLOCATED_MEMORY_FRACTION
+            switches.append("--enable-memory-saver")
+        own = [str(part) for pair in flags.items() for part in pair] + switches
+        return [*(config.server.command or [sys.executable, "-m", module]), *own, *map(str, config.server.args)]
+
+
+class ServerProcess:
+    def __init__(self, launch: ServerLaunch, admin_key: str) -> None:
+        port = launch.port or free_port(launch.host)
+        self.url = f"http://{launch.host}:{port}"
+        grace_seconds = "5" if launch.config.server.command else "0"  # a container runtime must pass the signal on
+        guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), grace_seconds]
+        with launch.log_file.open("ab") as log:
+            self.process = subprocess.Popen(
+                guard + launch.command(port),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=server_environment(launch, admin_key),
+                start_new_session=True,
+            )
+
+    @property
+    def running(self) -> bool:
+        # Without reaping, so that the group's id cannot pass to another process before `stop`.
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return self.process.returncode is None and os.waitid(os.P_PID, self.process.pid, flags) is None
+
+    def stop(self) -> None:
+        if self.process.returncode is None:
+            assert self.process.stdin
+            self.process.stdin.close()
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
+                os.killpg(self.process.pid, signal.SIGKILL)  # in case the guard itself was killed
+            self.process.wait()

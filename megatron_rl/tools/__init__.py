@@ -1,0 +1,1 @@
+"""What the `megatron-rl` command runs around a training job."""

@@ -1,0 +1,288 @@
+"""`megatron-rl doctor CONFIG`: every step of a launch, on the job's own nodes and a shrunken model."""
+
+import logging
+import math
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+import torch
+import torch.distributed as dist
+
+from megatron_rl.benchmarks.synthetic import random_trajectories
+from megatron_rl.checkpoints import checkpoint_folder
+from megatron_rl.config.cuda_settings import order_kernel_launches
+from megatron_rl.models.architecture import model_folder, read_architecture
+from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.planning.memory import GIB
+from megatron_rl.policy.startup import start_engine
+from megatron_rl.policy.update import Updater
+from megatron_rl.preflight import Preflight, preflight
+from megatron_rl.rollout.live import LiveRollouts
+from megatron_rl.runtime import watchdog
+from megatron_rl.runtime.errors import InputError, RunError, counted
+from megatron_rl.runtime.world import World, choose_device, in_thread
+from megatron_rl.servers.server_process import reported_nccl
+from megatron_rl.servers.server_python import require_same_nccl
+from megatron_rl.tools.doctor import server_nodes
+from megatron_rl.tools.doctor.nodes import Node, inspect_trainer_node, node_name, own_allocation, version_differences
+from megatron_rl.tools.doctor.small_model import (
+    SERVER_SEED,
+    TRAINER_SEED,
+    VOCABULARY,
+    rehearsal_config,
+    remove_weights,
+    small_model,
+)
+
+log = logging.getLogger("megatron_rl")
+LARGEST_SHARE_AFTER_RELEASE = 0.15  # of a card: two CUDA contexts and their NCCL buffers stay
+
+
+def main(config_file: Path, overrides: Sequence[str]) -> None:
+    """Ends the process, and on a failure every other rank too."""
+    with watchdog.ending_the_process():
+        checked = check_on_this_node(config_file, overrides)  # before joining, since reading the data can be slow
+        with _step("joining the other ranks"):
+            world = World.join(checked.config.run.device, rehearsal_config(checked.config).run.timeout_seconds)
+        if "RANK" in os.environ:
+            watchdog.watch_peers(world.store)
+        rehearse(world, checked)
+
+
+def check_on_this_node(config_file: Path, overrides: Sequence[str]) -> Preflight:
+    """`megatron-rl check` against the trainer's nodes as they are."""
+    ranks, leads = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+    with _step("config"):
+        config = preflight(config_file, overrides, None, read_data=False).config
+        order_kernel_launches(config.parallel)  # before CUDA starts
+        allocation = own_allocation(choose_device(config.run.device))
+        checked = preflight(config_file, overrides, ranks, read_data=leads, allocation=allocation, try_reward=True)
+    for caution in checked.inspection.cautions if leads else ():
+        log.warning(caution)
+    return checked
+
+
+def rehearse(world: World, checked: Preflight) -> None:
+    rehearsal = Rehearsal(world, checked)
+    steps = {
+        "nodes": rehearsal.compare_nodes,
+        "collective": rehearsal.reduce_over_all_ranks,
+        "weights": rehearsal.find_weights,
+        "run folder": rehearsal.write_models,
+        "servers": rehearsal.start_servers,
+        "update": rehearsal.update,
+        "sync": rehearsal.sync,
+        "memory release": rehearsal.release_memory,
+        "checkpoint": rehearsal.save,
+    }
+    try:
+        for name, step in steps.items():
+            with _step(name):
+                log.info(f"{name}: {step()}")
+    except BaseException:
+        rehearsal.stop_servers()
+        raise
+    rehearsal.close()
+    if rehearsal.servers or checked.config.rollout.replay:
+        log.info("ok: every step of the launch works")
+    else:
+        log.info("ok, but the sync was not rehearsed")
+
+
+@contextmanager
+def _step(name: str) -> Iterator[None]:
+    """Says which step failed, and on which node."""
+    place = f"{name} FAILED on {node_name()}"
+    try:
+        yield
+    except (InputError, RunError) as error:
+        raise type(error)(f"{place}: {error}") from None
+    except OSError as error:
+        raise RunError(f"{place}: {error}; check that path's free space and permissions") from None
+    except Exception as error:
+        error.add_note(place)
+        raise
+
+
+class Rehearsal:
+    """Every rank takes every step. Each step returns a line for the user, or raises."""
+
+    def __init__(self, world: World, checked: Preflight) -> None:
+        self.world, self.on_gpu = world, world.device.type == "cuda"
+        self.config, self.host_gib_needed = rehearsal_config(checked.config), checked.host_gib
+        self.folder = Path(self.config.run.dir)
+        self.servers: LiveRollouts | None = None
+
+    def compare_nodes(self) -> str:
+        own = inspect_trainer_node(self.config, self.on_gpu, self.host_gib_needed)
+        self.node_of_rank = self.world.all_gather(own)
+        nodes = list({node.name: node for node in self.node_of_rank}.values())
+        _show(nodes)
+        problems = [f"{node.name}: {problem}" for node in nodes for problem in node.problems]
+        if problems := [*problems, *version_differences(nodes)]:
+            raise RunError("".join(f"\n- {problem}" for problem in problems))
+        return f"{counted(self.world.size, 'rank')} on {counted(len(nodes), 'node')}, with the same versions"
+
+    def reduce_over_all_ranks(self) -> str:
+        """In a thread, since a collective that cannot connect may wait for ever."""
+
+        def total() -> float:
+            if self.on_gpu:
+                torch.cuda.set_device(self.world.device)
+            values = torch.ones(2**20, device=self.world.device)
+            dist.all_reduce(values)
+            return values.mean().item()
+
+        seconds, result = self.config.run.timeout_seconds / 2, in_thread(total)
+        try:
+            problem = None if result.result(seconds) == self.world.size else "the sum is wrong"
+        except futures.TimeoutError:
+            problem = f"no answer in {seconds:.0f} s"
+        except RuntimeError as error:
+            problem = str(error).strip()
+        backend = dist.get_backend().upper()
+        self._fail_where(
+            problem,
+            f"Set {backend}_SOCKET_IFNAME to an interface that joins the nodes, and check their firewalls"
+            + ("; NCCL_DEBUG=INFO shows what NCCL tried" if self.on_gpu else ""),
+        )
+        return f"an all-reduce over {backend} is right on every rank"
+
+    def find_weights(self) -> str:
+        """Reads the headers of the real model's files on every node, and downloads nothing."""
+        name = self.config.model.path
+        folder = model_folder(name)
+        if Path(name).is_dir() or any(folder.glob("*.safetensors")):
+            WeightFiles(folder, read_architecture(folder))
+            return f"{name} has every tensor that its config implies"
+        try:
+            huggingface_hub.model_info(name, timeout=30)
+        except Exception as error:  # each HTTP library has its own
+            raise RunError(
+                f"the weights of {name} are not cached, and the hub does not answer ({type(error).__name__}); "
+                f"run `hf download {name}` on a node that can reach it"
+            ) from None
+        return f"the job will download them from the hub; `hf download {name}` does that beforehand"
+
+    def write_models(self) -> str:
+        marker = self.folder / self.world.broadcast(f"seen-by-all-{secrets.token_hex(4)}")
+
+        def write() -> list[Path]:
+            shutil.rmtree(self.folder / "checkpoints", ignore_errors=True)  # of a rehearsal that failed
+            (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+            marker.touch()
+            return [small_model(self.config, seed) for seed in (SERVER_SEED, TRAINER_SEED)]
+
+        self.server_model, self.trainer_model = self.world.broadcast(self.world.on_leader(write))
+        deadline = time.monotonic() + min(self.config.run.timeout_seconds / 4, 60)  # NFS remembers what it lacked
+        while not marker.exists() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        unseen = None if marker.exists() else f"{self.folder.resolve()} is not the folder that rank 0 writes to"
+        self._fail_where(unseen, "Put run.dir on a file system that all nodes share, at the same path")
+        marker.unlink(missing_ok=True)
+        return f"every node sees {self.folder}"
+
+    def start_servers(self) -> str:
+        config = self.config
+        if config.rollout.replay:
+            return "none, since this job replays rollouts"
+        if config.rollout.servers and not self.world.broadcast(self.world.on_leader(self._attached_servers_rehearse)):
+            return (
+                f"the attached servers answer. Their model is not the one in {self.folder.resolve()}, so they are left "
+                "as they are. To sync too, start them with `megatron-rl serve CONFIG --rehearsal` and this run.dir"
+            )
+        self.servers = LiveRollouts(self.world, config, self.server_model, None, 0)
+        self.servers.wait_until_started()
+        return "SGLang is up with a shrunken model"
+
+    def update(self) -> str:
+        config = self.config
+        sections = (config.model, config.parallel, config.train, config.optimizer)
+        self.engine = start_engine(self.world, self.trainer_model, *sections, config.rollout.temperature)
+        groups = config.algorithm.minibatches * len(self.engine.replica_ranks)
+        batch = random_trajectories(VOCABULARY, groups, samples=2, prompt=32, response=16)
+        metrics = Updater(self.engine, config.algorithm)(batch if self.world.is_leader else None, config.optimizer.lr)
+        if not math.isfinite(metrics["train/grad_norm"]):
+            raise RunError("the gradient is not finite; run `megatron-rl doctor` with no config to test the kernels")
+        return f"one step with {self.engine.backend.description}"
+
+    def sync(self) -> str:
+        if not self.servers:
+            return "skipped"
+        self.servers.connect(self.engine)
+        self.servers.sync(1)
+        gap = self.servers.fresh_gap()
+        self.servers.verify(1, gap, staleness=0)
+        return f"the logprob gap after it is {gap:.1e} (limit {self.config.logprob_gap_limit:g})"
+
+    def release_memory(self) -> str:
+        if not (self.servers and self.servers.colocated):
+            return "not needed, since no server shares the trainer's devices"
+        self.servers.hand_devices_to_trainer()
+        if not self.on_gpu:
+            return "the servers took the request; on CPU they free nothing"
+        free, total = torch.cuda.mem_get_info()
+        held = (total - free - torch.cuda.memory_reserved()) / GIB
+        too_much = held * GIB > LARGEST_SHARE_AFTER_RELEASE * total
+        self._fail_where(
+            f"{held:.0f} GiB of GPU {self.world.device.index} stay taken" if too_much else None,
+            "End any other process that nvidia-smi shows there. If there is none, the server has kept its memory: "
+            "server.command must pass the job's environment on, and SGLANG_MEMORY_SAVER_CUDA_GRAPH must not be 0",
+        )
+        return f"at most {self.world.maximum(held):.1f} GiB of a GPU stay taken outside the trainer's allocator"
+
+    def save(self) -> str:
+        from megatron_rl.checkpoints.checkpoint import Checkpoints  # imports Megatron, which the engine has readied
+
+        root = self.folder / "checkpoints"
+        checkpoints = Checkpoints(self.engine, root, self.config.checkpoint)
+        updates, dtype = self.engine.optimizer.updates, self.config.model.dtype
+        checkpoints.save(checkpoint_folder.Manifest(1, updates, prompts_taken=0, seed=0, model="", dtype=dtype))
+        checkpoints.wait()
+        saved = checkpoint_folder.folder_for(root, 1)
+        manifest = self.world.broadcast(checkpoint_folder.read_manifest(saved) if self.world.is_leader else None)
+        checkpoint_folder.verify(saved, manifest, self.world.rank, self.world.size)
+        checkpoints.load(saved, manifest)
+        checkpoints.close()
+        return f"saved into {self.folder} and loaded again"
+
+    def stop_servers(self) -> None:
+        if self.servers and self.servers.worker:
+            self.servers.worker.kill()
+
+    def close(self) -> None:
+        if self.servers:
+            self.servers.close()
+        self.engine.close()
+        if self.world.is_leader:
+            remove_weights(self.config)
+
+    def _attached_servers_rehearse(self) -> bool:
+        servers = server_nodes.await_servers(self.config)
+        if self.on_gpu and self.config.sync.method == "broadcast":
+            for url, info in servers.items():
+                require_same_nccl(url, reported_nccl(info))
+        if rehearse := all(server_nodes.serves_small_model(self.config, info) for info in servers.values()):
+            _show(server_nodes.reported_nodes(self.config))
+        return rehearse
+
+    def _fail_where(self, problem: str | None, mend: str) -> None:
+        """Raises on every rank if any has a problem, naming each node that has one."""
+        problems = {node.name: own for node, own in zip(self.node_of_rank, self.world.all_gather(problem)) if own}
+        if problems:
+            raise RunError("".join(f"\n- {name}: {own}" for name, own in problems.items()) + f"\n{mend}")
+
+
+def _show(nodes: list[Node]) -> None:
+    for node in nodes:
+        versions = ", ".join(f"{package} {version}" for package, version in node.versions.items())
+        log.info(f"{node.name}: {node.hardware}; {versions}")
+        for caution in node.cautions:
+            log.warning(f"{node.name}: {caution}")

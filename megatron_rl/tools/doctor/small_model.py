@@ -1,0 +1,76 @@
+"""A job's config and model, shrunken until a rehearsal takes a couple of minutes."""
+
+import hashlib
+import json
+import math
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_rl.benchmarks.synthetic import write_random_model
+from megatron_rl.config.schema import Config
+from megatron_rl.models.architecture import model_folder, read_architecture
+
+VOCABULARY = 1024
+SERVER_SEED, TRAINER_SEED = 0, 1  # they differ, so that only a sync that works can close the logprob gap
+
+
+def rehearsal_config(config: Config) -> Config:
+    """Keeps apart from the run itself, and gives up sooner than a job would."""
+    values = config.model_dump()
+    values["run"] |= {
+        "dir": str(Path(config.run.dir, "doctor")),
+        "timeout_seconds": min(config.run.timeout_seconds, 300.0),
+    }
+    values["server"] |= {"max_restarts": 0, "start_timeout_seconds": min(config.server.start_timeout_seconds, 600.0)}
+    values["sync"]["timeout_seconds"] = min(config.sync.timeout_seconds, 120.0)
+    return Config.model_validate(values)
+
+
+def small_model(rehearsal: Config, seed: int) -> Path:
+    """Writes the model unless it is there. Any number of nodes may call this at once."""
+    shape = shrunken_shape(rehearsal)
+    digest = hashlib.sha256(json.dumps([shape, rehearsal.model.dtype, seed]).encode()).hexdigest()[:8]
+    folder = Path(rehearsal.run.dir).resolve() / "models" / digest
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            write_random_model(Path(scratch, "model"), shape, getattr(torch, rehearsal.model.dtype), seed)
+            try:
+                Path(scratch, "model").rename(folder)
+            except OSError:
+                if not folder.exists():  # otherwise another node was faster
+                    raise
+    return folder
+
+
+def remove_weights(rehearsal: Config) -> None:
+    for name in ("models", "checkpoints"):
+        shutil.rmtree(Path(rehearsal.run.dir, name), ignore_errors=True)
+
+
+def shrunken_shape(config: Config) -> dict[str, Any]:
+    """The model's config.json with fewer layers, words and experts and a narrow MLP.
+
+    The hidden size and the heads stay, since they decide which kernels run and which layouts are possible.
+    """
+    folder, parallel = model_folder(config.model.path), config.parallel
+    model, shape = read_architecture(folder), json.loads((folder / "config.json").read_bytes())
+    server_sizes = config.server.tensor if isinstance(config.server.tensor, list) else [config.server.tensor]
+    ffn = min(model.ffn_size, 128 * math.lcm(parallel.tensor, *server_sizes))
+    shape.pop("layer_types", None)
+    shape |= {
+        "num_hidden_layers": min(model.layers, max(2, parallel.pipeline * parallel.virtual_pipeline)),
+        "moe_intermediate_size" if model.experts else "intermediate_size": ffn,
+        "vocab_size": VOCABULARY,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+    }
+    if model.experts:
+        experts = min(model.experts, math.lcm(parallel.expert, 2 * model.experts_per_token, *server_sizes))
+        shape |= {key: experts for key in ("num_experts", "num_local_experts") if key in shape}
+    return shape

@@ -1,0 +1,116 @@
+"""One self-contained HTML page about some runs, fit to attach to a public bug report."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from megatron_rl.runtime.errors import InputError, printable
+from megatron_rl.runtime.files import read_lines
+from megatron_rl.runtime.redaction import public_setting, without_places
+from megatron_rl.tools import charts
+from megatron_rl.tools.compare import Options, compare
+from megatron_rl.tracking.runs import Run, flatten
+
+CHARTED = (
+    "reward/mean",
+    "eval/reward",
+    "train/loss",
+    "train/entropy",
+    "train/grad_norm",
+    "rollout/logprob_gap",
+    "train/kl",
+    "train/clip_fraction",
+    "train/rejected_fraction",
+    "rollout/response_tokens_mean",
+    "rollout/truncated_fraction",
+    "rollout/tied_group_fraction",
+)
+SAMPLES_AT_EACH_END = 3
+
+
+def render_report(runs: list[Run], options: Options | None = None) -> str:
+    """The first run is judged against the others."""
+    names, families = _names(runs), _families(runs)
+    name_of = {id(run): name for run, name in zip(runs, names)}
+    verdict, first_steps = _verdict(runs, names, options)
+    metrics = dict.fromkeys([*(options.metrics if options else ()), *CHARTED])
+    shown = [m for m in metrics if any(any(run.curves.get(m, {}).values()) or m in first_steps for run in runs)]
+    times = [(name, seconds) for name, run in zip(names, runs) if (seconds := charts.mean_seconds(run))]
+    config = _side_by_side([run.config for run in runs])
+    samples = [(name, read_lines(run.path / "samples.jsonl")) for name, run in zip(names, runs)]
+    hosts = [
+        host for run in runs for host in re.findall(r"://([\w.-]+)", str(flatten(run.config).get("rollout.servers")))
+    ]
+
+    def publishable(value: Any) -> Any:
+        return value if isinstance(value, Markup) else printable(without_places(str(value), hosts))
+
+    environment = jinja2.Environment(autoescape=True, finalize=publishable, trim_blocks=True)
+    return environment.from_string(Path(__file__).with_name("report.html").read_text()).render(
+        names=names,
+        legend=[
+            (
+                ", ".join(name_of[id(run)] for run in family.runs) + " (mean and range)" * (len(family.runs) > 1),
+                family.colour,
+            )
+            for family in families
+        ],
+        charts=[(metric, Markup(charts.curve_chart(metric, families, first_steps.get(metric)))) for metric in shown],
+        times=times,
+        time_parts=charts.TIME_PARTS,
+        longest=max((sum(seconds.values()) for _, seconds in times), default=0) or 1,
+        warnings=[(name, row) for name, run in zip(names, runs) for row in read_lines(run.path / "warnings.jsonl")],
+        changed=[(key, values) for key, values in config if len(set(values) - {""}) > 1 and key != "run.dir"],
+        config=config,
+        versions=_side_by_side([run.versions for run in runs]),
+        samples=[
+            (name, rows[:SAMPLES_AT_EACH_END] + rows[SAMPLES_AT_EACH_END:][-SAMPLES_AT_EACH_END:])
+            for name, rows in samples
+            if rows
+        ],
+        **verdict,
+    )
+
+
+def _names(runs: list[Run]) -> list[str]:
+    paths = [run.path.resolve() for run in runs]
+    names = [path.parent.name if path.name == "metrics.jsonl" else path.name for path in paths]
+    return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+
+
+def _families(runs: list[Run]) -> list[charts.Family]:
+    """The judged run stands alone."""
+    groups: dict[str, list[Run]] = {}
+    for run in runs[1:]:
+        settings = {key: value for key, value in flatten(run.config).items() if key not in ("run.seed", "run.dir")}
+        groups.setdefault(repr(settings), []).append(run)
+    members = [runs[:1], *groups.values()]
+    return [charts.Family(own, charts.COLOURS[index % len(charts.COLOURS)]) for index, own in enumerate(members)]
+
+
+def _verdict(runs: list[Run], names: list[str], options: Options | None) -> tuple[dict[str, Any], dict[str, int]]:
+    if len(runs) == 1:
+        return {}, {}
+    named = [Run(Path(name), run.curves, run.config, run.versions, run.torn) for name, run in zip(names, runs)]
+    try:
+        result = compare(named[0], named[1:], options)
+    except InputError as error:
+        return {"verdict": str(error)}, {}
+    details = [f"Step {d.step}, {d.metric}: {d.detail}" for d in result.differences]
+    verdict = {"verdict": result.verdict, "outcome": "differ" if details else "agree", "details": details}
+    return verdict, {difference.metric: difference.step for difference in reversed(result.differences)}
+
+
+def _side_by_side(mappings: list[dict[str, Any]]) -> list[tuple[str, list[str]]]:
+    def text(key: str, flat: dict[str, Any]) -> str:
+        value = public_setting(key, flat.get(key))
+        return (
+            "" if not flat else value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+        )
+
+    flats = [flatten(mapping) for mapping in mappings]
+    return [(key, [text(key, flat) for flat in flats]) for key in dict.fromkeys(key for flat in flats for key in flat)]

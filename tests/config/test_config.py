@@ -1,0 +1,185 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron_rl import InputError
+from megatron_rl.cli import main
+from megatron_rl.config.reference import render_reference
+from megatron_rl.planning.layout import place_servers
+from megatron_rl.preflight import preflight
+from megatron_rl.runtime.redaction import strike_secrets, without_secrets
+from tests.helpers.support import ROOT
+
+RANKS = {"qwen3-8b": 8, "qwen3-32b": 16, "qwen3-30b-a3b": 16, "dr-kernel-8b": 16, "dr-kernel-14b": 16}
+
+
+def refusal(config, *overrides, ranks=1):
+    with pytest.raises(InputError) as error:
+        preflight(config, overrides, ranks)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("algorithm.loss_fn_config.clip_ratio=0.2", "ppo clip_ratio clip_low_threshold clip_high_threshold"),
+        ("algorithm.clip_ratio=0.2", "clip_low_threshold clip_high_threshold"),
+        ("algorithm.loss_fn_config.beta=0.1", "kl_penalty_coef"),
+        ("algorithm.beta=0.1", "kl_penalty_coef"),
+        ("algorithm.loss_fn_config.clip_ratio_c=3", "ppo clip_ratio_c eps_clip dual_clip"),
+        ("algorithm.loss_fn=sapo algorithm.loss_fn_config.eps_clip=0.2", "sapo tau_pos ppo"),
+        ("algorithm.loss_fn_config={eps_clip:\t0.2,clip_low_threshold:\t0.8}", "eps_clip clip_low_threshold"),
+        ("algorithm.loss_fn_config.eps_clip_higher=0.3", "needs eps_clip"),
+        ("algorithm.loss_fn_config.clip_low_threshold=1.1", "from 0 to 1"),
+        ("algorithm.loss_fn=dual_clip algorithm.loss_fn_config.clip_ratio_c=1", "above 1"),
+        ("algorithm.loss_fn=gpso", "did you mean gspo"),
+        ("algorithm.loss_fn=tests/helpers/user_code.py:tempered_ppo", "bonus required"),
+        ("algorithm.loss_fn=tests/helpers/user_code.py:letters", "takes logprobs"),
+        ("algorithm.gamma=0.9", "trloo"),
+        ("algorithm.correction.reject_level=turn", "reject_low reject_high"),
+        ("algorithm.correction.max_weight=2 algorithm.old_logprobs=rollout", "no effect"),
+        ("algorithm.minibatches=5", "prompts_per_step"),
+        ("rollout.temprature=1", "did you mean temperature"),
+        ("rollout.lr=1", "optimizer.lr"),
+        ("optimiser.lr=1", "did you mean optimizer"),
+        ("rollout.temperature=0", "rollout.temperature greater"),
+        ("optimizer.lr=.nan", "optimizer.lr finite"),
+        ("optimizer.betas=[0.9]", "optimizer.betas"),
+        ("run.steps=true", "run.steps integer"),
+        ("run=3", "run section"),
+        ("model=null", "model.path required"),
+        ("steps", "section.key=value"),
+        ("parallel.tensor=3", "4 attention heads [1,"),
+        ("parallel.pipeline=2", "1 ranks"),
+        ("parallel.expert=2", "no experts"),
+        ("parallel.virtual_pipeline=2", "parallel.pipeline"),
+        ("rollout.max_new_tokens=512", "context"),
+        ("rollout.colocate=true rollout.max_staleness=1 rollout.keep_cache=true", "max_staleness keep_cache colocated"),
+        ("rollout.servers=[localhost:30000]", "http://host:port"),
+        ("rollout.servers=[http://:hunter2@127.0.0.1:30000]", "no password"),
+        ("algorithm.loss_fn=tests/helpers/user_code.py:centred_loss", "algorithm.loss_fn mixes layout"),
+        ("data.template_date='2026-02-31'", "data.template_date no date"),
+        ("server.args=[--api-key,x]", "SGLANG_ADMIN_API_KEY"),
+        ("rollout.stop_tokens=[several]", "single token"),
+        ("data.chat_template_args.add_generation_promt=false", "never reads add_generation_prompt"),
+        ("model.fp8=true", "bfloat16"),
+        ("model.path=/no/such/folder", "not a folder"),
+        ("data.train=missing.jsonl", "data.train missing.jsonl"),
+        ("data.max_prompt_tokens=5", "10 of 10 prompts.jsonl:1"),
+        ("reward.fn=tests/helpers/user_code.py:letter", "did you mean letters"),
+        ("reward.fn=tests/helpers/user_code.py:gated", "gate reward.args"),
+        ("environment.name=kernelgym reward.fn=null reward.workers=2", "environment.args.url required"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_mend(overrides, words, live_config):
+    message = refusal(live_config(), *(override.replace("\t", " ") for override in overrides.split(" ")))
+    assert [word for word in words.split() if word not in message] == [], message
+
+
+def test_all_problems_come_at_once_with_their_lines(model, tmp_path):
+    (file := tmp_path / "c.yaml").write_text(
+        f"model: {{path: {model()}}}\nrun:\n  steps: 1\n  steps: 2\noptimizer: {{lr: -1}}\n"
+        "parallel: {pipeline: 8}\nalgorithm: {loss_fn_config: {tau_pos: 1}}\n"
+        "data: {train: nowhere.csv}\nreward: {fn: math}\n"
+    )
+    message = refusal(file, ranks=8)
+    assert message.startswith("5 problems")
+    for expected in (
+        "4: run.steps: duplicate",
+        "5: optimizer.lr",
+        "6: parallel.pipeline",
+        "7: algorithm",
+        "8: data.train",
+    ):
+        assert f"c.yaml:{expected}" in message
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("extends: c.yaml", "circle"),
+        ("a: [1", "not valid YAML"),
+        ("- 1", "sections"),
+        ("a: " + "[" * 5000, "levels"),
+        ("a: &a [*a]", "levels"),
+        ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("#" * 2**21, "1 MiB"),
+    ],
+    ids=range(7),
+)
+def test_a_file_that_is_no_config(text, words, tmp_path):
+    (file := tmp_path / "c.yaml").write_text(text)
+    assert words in refusal(file)
+
+
+def test_extending_and_overriding(live_config, tmp_path):
+    live_config({"algorithm": {"loss_fn_config": {"eps_clip": 0.1}}})
+    (tmp_path / "below").mkdir()
+    text = "\ufeffextends: ../config.yaml\r\noptimizer: {lr: 3e-6}\r\n"
+    text += "algorithm: {loss_fn: sapo, loss_fn_config: {}}\r\ntrain:\r\n"
+    (file := tmp_path / "below/c.yaml").write_text(text)
+    config = preflight(file, ["run.steps=010", "optimizer.eps=1E-9", "data.system_prompt=End with #### 5"], 1).config
+    assert config.data.system_prompt == "End with #### 5"
+    assert (config.optimizer.lr, config.optimizer.eps, config.run.steps, config.rollout.max_new_tokens) == (
+        3e-6,
+        1e-9,
+        10,
+        6,
+    )
+
+
+@pytest.mark.parametrize("file", sorted(Path(ROOT, "configs").rglob("*.yaml")), ids=lambda file: file.stem)
+def test_every_shipped_config_passes(file, capsys):
+    assert main(["check", str(file), "--ranks", str(RANKS.get(file.stem, 2))]) == 0
+    assert "will not fit" not in capsys.readouterr().out
+
+
+def test_check_prints_layout_batch_prompt_and_warnings(live_config, capsys):
+    assert main(["check", str(live_config()), "--ranks", "4", "parallel.tensor=2", "rollout.max_staleness=1"]) == 0
+    output = capsys.readouterr().out
+    assert all(part in output for part in ("data 2", "4 prompts × 3 samples = 12", "Say 0<|end|>", "nothing corrects"))
+    assert (
+        main(["check", "configs/recipes/qwen3-8b.yaml", "--ranks", "1", "parallel={tensor: 1, sequence: false}"]) == 0
+    )
+    assert "will not fit" in capsys.readouterr().out
+    assert main(["check", str(live_config()), "run.steps=0"]) == 2
+
+
+def test_the_reference_matches_the_schema():
+    assert (ROOT / "docs/config.md").read_text() == render_reference()
+
+
+def test_servers_take_free_gpus_or_share_the_trainers(live_config):
+    def place(gpus, ranks, *overrides):
+        return place_servers(preflight(live_config(), overrides, 1, read_data=False).config, gpus, ranks)
+
+    assert place(1, 1) == (True, [range(1)])
+    assert place(8, 4, "server.tensor=2") == (False, [range(4, 6), range(6, 8)])
+    assert place(8, 4, "server.tensor=[1,2]") == (False, [range(4, 5), range(5, 7)])
+    with pytest.raises(InputError, match="ask for 5 GPUs"):
+        place(8, 4, "server.count=5")
+
+
+def test_secrets_are_hidden_and_token_counts_are_not():
+    settings = {"api_key": "a", "hf_token": "b", "max_new_tokens": 3, "answer_key": "c", "url": "http://u:p@h/?token=d"}
+    assert without_secrets([settings, "--secret", "e", "HF_TOKEN=f"]) == [
+        settings | {"api_key": "<hidden>", "hf_token": "<hidden>", "url": "http://<hidden>@h/?token=<hidden>"},
+        *("--secret", "<hidden>", "HF_TOKEN=<hidden>"),
+    ]
+    assert strike_secrets("401 for hunter2", [{"judge_keys": ["hunter2"]}]) == "401 for <hidden>"
+
+
+@pytest.mark.parametrize(
+    ("program", "absent"),
+    [
+        ("import megatron_rl.cli as c; c._parser().format_help()", "torch"),
+        ("import megatron_rl.tasks.reward_pool", "torch"),
+        ("import megatron_rl.preflight, megatron_rl.kernels.head", "megatron sglang"),
+        ("import megatron_rl.loop, megatron_rl.benchmarks.sync", "aiohttp transformers math_verify pyarrow sglang"),
+    ],
+)
+def test_imports_stay_light(program, absent):
+    loaded = subprocess.check_output([sys.executable, "-c", f"{program}; import sys; print(*sys.modules)"], text=True)
+    assert not set(absent.split()) & set(loaded.split())

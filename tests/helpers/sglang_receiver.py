@@ -1,0 +1,82 @@
+"""One GPU server rank, made of SGLang's own argument parser and receiving functions. It runs as a `Worker`."""
+
+import importlib.machinery
+import os
+import sys
+from unittest import mock
+
+if os.environ.get("NULL_CUDA_MESSAGES"):  # the trainer is on the null runtime, so this process must be too
+    from tests.null_cuda import library
+
+    library.install()
+
+import torch
+import torch.distributed as dist
+from sglang.srt.utils import MultiprocessingSerializer, init_custom_process_group
+from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
+from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+from megatron_rl.runtime.workers import serve
+from megatron_rl.servers.cuda_libraries import nccl_version
+from megatron_rl.servers.weight_receiver import Member
+
+
+class MissingKernels:
+    """Imports anything under sgl_kernel as a mock. The parser imports it and calls nothing."""
+
+    def find_spec(self, name, *_):
+        return importlib.machinery.ModuleSpec(name, self) if name.split(".")[0] == "sgl_kernel" else None
+
+    def create_module(self, spec):
+        return mock.MagicMock(__path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+class Receiver:
+    async def parse(self, flags, names):
+        from sglang.srt.arg_groups.overrides import resolved_view
+        from sglang.srt.server_args import prepare_server_args
+
+        arguments = prepare_server_args(flags)
+        arguments.resolve_once()
+        return {name: getattr(resolved_view(arguments), name) for name in names}
+
+    async def move_to(self, device):
+        torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+
+    async def take_received(self):
+        return {name: tensor.float().numpy() for name, tensor in self.received.items()}
+
+    async def weights(self, method, *arguments):
+        """In place of the rollout process's `WeightReceiver`. What needs only HTTP there does nothing here."""
+        return None if method == "finish" else getattr(self, method)(*arguments)
+
+    def begin(self, session):
+        self.received, device = {}, torch.cuda.current_device()
+        return [Member("the receiver", 1, 1, range(device, device + 1), nccl_version())]
+
+    def join_group(self, address, port, name, backend):
+        meeting = f"tcp://{address}:{port}"
+        self.group = init_custom_process_group(backend, meeting, world_size=2, rank=1, group_name=name)
+
+    def load_broadcast(self, shapes, dtype, version):
+        bucket = FlattenedTensorBucket.empty(list(shapes), [dtype] * len(shapes), list(shapes.values()), "cuda")
+        dist.broadcast(bucket.get_flattened_tensor(), src=0, group=self.group)
+        self._keep(bucket)
+
+    def load_tensors(self, payloads, version):
+        monkey_patch_torch_reductions()
+        self._keep(FlattenedTensorBucket(**MultiprocessingSerializer.deserialize(payloads[0][0])))
+
+    def _keep(self, bucket):
+        assert bucket.get_flattened_tensor().device.index == torch.cuda.current_device()
+        self.received |= {name: tensor.cpu() for name, tensor in bucket.reconstruct_tensors()}
+
+
+if __name__ == "__main__":
+    sys.meta_path.append(MissingKernels())
+    serve(Receiver())

@@ -1,0 +1,53 @@
+"""Stand-in servers that inject faults, and the calls that a trainer would make to the rollout process."""
+
+import asyncio
+
+from aiohttp import web
+
+from megatron_rl.benchmarks.stand_in import StandIn
+from tests.helpers.support import write_lines
+
+
+class Faulty(StandIn):
+    """`faults` are applied to the next replies, one each. `replies` replace them; None never answers."""
+
+    def __init__(self):
+        super().__init__()
+        self.faults, self.prompts, self.busy, self.busiest, self.frozen = [], [], 0, 0, False
+        self.replies, self.reports_load = [], False
+
+    async def handle(self, request):
+        while self.frozen:
+            await asyncio.sleep(0.05)
+        if request.path == "/generate" and self.replies:
+            return reply() if (reply := self.replies.pop(0)) else await asyncio.sleep(3600)
+        if request.path == "/v1/loads" and self.reports_load:
+            return web.json_response({"loads": [{"num_running_reqs": self.busy, "num_waiting_reqs": 0}]})
+        return await super().handle(request)
+
+    async def generate(self, body):
+        self.prompts.append(tuple(body["input_ids"]))
+        self.busy += 1
+        self.busiest = max(self.busy, self.busiest)
+        reply = await super().generate(body)
+        self.busy -= 1
+        reply["meta_info"] |= self.faults.pop(0) if self.faults else {}
+        return reply
+
+
+async def sync(service, version):
+    for call in (("begin", False), ("load_folder", "", version), ("finish", version)):
+        await service.weights(*call)
+
+
+async def collect(service, step=1):
+    while (batch := await service.collect(step)) is None:
+        await sync(service, step - 1)
+    return batch
+
+
+def task(tmp_path, answers, **changes):
+    file = write_lines(
+        tmp_path / "troubled.jsonl", [{"prompt": f"Case {answer}", "answer": answer} for answer in answers]
+    )
+    return {"data": {"train": file, "shuffle": False}} | changes

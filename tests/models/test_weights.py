@@ -1,0 +1,184 @@
+"""The weight mapping, refused model features, and memory."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from megatron_rl import InputError, Policy, Sample
+from megatron_rl.benchmarks.harness import watch_memory
+from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
+from megatron_rl.config.schema import Config
+from megatron_rl.models import mapping
+from megatron_rl.models.architecture import parse_architecture, read_architecture
+from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.planning.memory import stage_memory
+from tests.helpers import reference
+from tests.helpers.ranks import world
+from tests.helpers.support import assert_same_weights, weights
+
+# How Transformer Engine's spec names the parameters of a layer.
+TE_ATTENTION = [
+    f"self_attention.{name}"
+    for name in (
+        "linear_qkv.layer_norm_weight",
+        "linear_qkv.weight",
+        "linear_proj.weight",
+        "q_layernorm.weight",
+        "k_layernorm.weight",
+    )
+]
+TE_NAMES = {
+    "qwen3": [*TE_ATTENTION, "mlp.linear_fc1.layer_norm_weight", "mlp.linear_fc1.weight", "mlp.linear_fc2.weight"],
+    "qwen3-moe": [
+        *TE_ATTENTION,
+        "pre_mlp_layernorm.weight",
+        "mlp.router.weight",
+        *(f"mlp.experts.linear_fc{i}.weight{expert}" for i in (1, 2) for expert in range(4)),
+    ],
+}
+
+
+def local_names(folder):
+    policy = Policy(folder, dtype="float32", device="cpu")
+    gpt = policy._engine.chunks[0].module
+    from megatron.core import parallel_state
+
+    metadata = {"non_homogeneous_layers": True, "dp_cp_group": parallel_state.get_data_parallel_group(True)}
+    shards = gpt.sharded_state_dict(metadata=metadata)
+    keys = {name: shards[name].key for name, _ in gpt.named_parameters()}
+    policy.close()
+    return keys
+
+
+@pytest.mark.parametrize("family", TE_NAMES)
+def test_both_layer_specs_have_the_same_places_and_checkpoint_keys(family, model, ranks):
+    architecture, keys = read_architecture(model(family)), ranks(1).run(local_names, model(family))[0]
+    local = {mapping.locate(name, architecture) for name in keys}
+    fused = {mapping.locate(f"decoder.layers.{i}.{name}", architecture) for i in range(4) for name in TE_NAMES[family]}
+    assert local == set(mapping.places(architecture))
+    assert fused == {place for place in local if place.layer is not None}
+    assert keys == {name: mapping.locate(name, architecture).checkpoint_key for name in keys}
+
+
+@pytest.mark.parametrize("family", reference.FAMILIES)
+def test_the_table_names_exactly_what_transformers_saves(family, model):
+    saved = {name: tuple(tensor.shape) for name, tensor in weights(model(family)).items()}
+    assert mapping.tensor_shapes(read_architecture(model(family))) == saved
+
+
+def test_published_shapes_have_the_published_sizes():
+    shapes = [mapping.tensor_shapes(parse_architecture(config)) for config in PUBLISHED_CONFIGS.values()]
+    assert [round(sum(torch.Size(s).numel() for s in each.values()) / 1e9, 1) for each in shapes] == [
+        0.6,
+        8.2,
+        14.8,
+        32.8,
+        30.5,
+        235.1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gemma"}, "gemma"),
+        ({"model_type": "mistral", "sliding_window": 64}, "sliding_window"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 64}, "sliding_window"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        (reference.MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"hidden_size": "64"}, "hidden_size"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(change, named):
+    with pytest.raises(InputError, match=named):
+        parse_architecture(TINY_CONFIG | change)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda t: t.pop("model.norm.weight"), "lacks 1 tensors"),
+        (lambda t: t.update({"model.norm.bias": torch.ones(32)}), "model.norm.bias"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(3)}), "has shape"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(32, dtype=torch.int8)}), "quantised"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(spoil, message, model, tmp_path):
+    shutil.copy(model() / "config.json", tmp_path)
+    spoil(tensors := weights(model()))
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=message):
+        WeightFiles(tmp_path, read_architecture(tmp_path))
+
+
+def moving_peaks(folder, target, bucket_bytes):
+    """Bytes that a rank needs beyond its shard to load, to gather for a sync, and to export."""
+    policy = Policy(folder, dtype="float32", device="cpu", parallel={"tensor": 2})
+    engine, peaks = policy._engine, []
+    for action in (
+        lambda: engine.weights.load(WeightFiles(folder, engine.architecture)),
+        lambda: [None for _ in engine.buckets(bucket_bytes, buffers=2)],
+        lambda: engine.export(target, bucket_bytes),
+    ):
+        peak = watch_memory()
+        action()
+        peaks.append(peak())
+    shard = sum(parameter.nbytes for parameter, _ in engine.weights.held)
+    policy.close()
+    return shard, peaks
+
+
+def test_moving_weights_takes_a_shard_and_a_few_buckets(ranks, tmp_path):
+    write_random_model(
+        tmp_path / "model", TINY_CONFIG | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 20}
+    )
+    whole, bucket = (tmp_path / "model/model.safetensors").stat().st_size, 4 * 2**20
+    assert whole > 40 * bucket
+    for shard, peaks in ranks(2).run(moving_peaks, tmp_path / "model", tmp_path / "out", bucket):
+        print(
+            f"model {whole >> 20} MiB, shard {shard >> 20} MiB, peaks {[round(peak / 2**20, 1) for peak in peaks]} MiB"
+        )
+        assert shard < 0.51 * whole
+        assert max(peaks) <= 6 * bucket
+    assert_same_weights(tmp_path / "model", tmp_path / "out")
+    assert len(json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"]) == 182
+
+
+def allocated(folder, parallel, dtype):
+    policy = Policy(folder, dtype=dtype, device="cpu", parallel=parallel)
+    policy.forward_backward([Sample([1], [2], 1.0)])
+    policy.optim_step()
+    engine = policy._engine
+    parameters, gradients = ([getattr(b, name) for b in engine._buffers()] for name in ("param_data", "grad_data"))
+    addresses = {tensor.untyped_storage().data_ptr() for tensor in parameters}
+    state = [t for t in engine.optimizer.state_tensors() if t.untyped_storage().data_ptr() not in addresses]
+    sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in (parameters, gradients, state)]
+    before = policy.logprobs([Sample([1], [2])])
+    engine.offload()
+    assert not any(tensor.untyped_storage().nbytes() for tensor in parameters + gradients + state)
+    engine.onload()
+    assert policy.logprobs([Sample([1], [2])]) == before
+    policy.close()
+    return world().rank, sizes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "parallel", "dtype"),
+    [("llama3", {"tensor": 2, "pipeline": 2}, "bfloat16"), ("qwen3-moe", {"tensor": 2, "expert": 4}, "float32")],
+)
+def test_the_memory_estimate_matches_what_ranks_hold_and_offload_frees_it(family, parallel, dtype, model, ranks):
+    config = Config.model_validate({"model": {"path": "any", "dtype": dtype}, "parallel": parallel})
+    stages = stage_memory(config, read_architecture(model(family)), 8)
+    measured = torch.tensor([sizes for _, sizes in ranks(8).run(allocated, model(family), parallel, dtype)]).double()
+    for stage, own in zip(stages, measured.chunk(len(stages))):
+        assert own.mean(0).tolist() == pytest.approx([stage.weights, stage.gradients, stage.optimizer], rel=0.03)

@@ -1,0 +1,153 @@
+"""`megatron-rl check` against a cluster: what it refuses, what it warns of, and its figures."""
+
+import re
+import shlex
+import shutil
+import sys
+import venv
+from types import SimpleNamespace
+
+import pytest
+
+from megatron_rl.cli import main
+from megatron_rl.config.server_flags import flag_value
+from megatron_rl.models.architecture import HubUnavailable
+from megatron_rl.planning import inspection
+
+BIG = "model.path=Qwen/Qwen3-235B-A22B"
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    """check("RECIPE ARGUMENT ...") gives the exit status and the output, on a node with no hub and a large disk."""
+
+    def no_hub(name):
+        raise HubUnavailable(name)
+
+    def run(line):
+        recipe, *arguments = shlex.split(line)
+        status = main(["check", f"configs/recipes/{recipe}.yaml", *arguments])
+        return status, "".join(capsys.readouterr())
+
+    monkeypatch.setattr(inspection, "model_folder", no_hub)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * 2**40))
+    return run
+
+
+def warnings_in(output):
+    return [line for line in output.splitlines() if line.startswith("warning") and "the hub" not in line]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "qwen3-0.6b --gpus-per-node 1",
+        "qwen3-8b --nodes 1",
+        "qwen3-8b --nodes 4",
+        "qwen3-8b --ranks 16 --server-nodes 1",
+        "qwen3-8b --ranks 16 rollout.servers=[http://127.0.0.1:30000]",
+        "qwen3-8b --ranks 4 server.args=[--pp-size,1]",
+        "qwen3-32b --nodes 4",
+        "qwen3-32b --nodes 4 --card h200 server.tensor=1",
+        "qwen3-30b-a3b --nodes 8 --gpus-per-node 4",
+        "dr-kernel-8b --nodes 4",
+        "dr-kernel-14b --nodes 4",
+    ],
+)
+def test_what_can_run_passes_without_a_warning(line, check):
+    status, output = check(line)
+    assert (status, warnings_in(output)) == (0, []), output
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("qwen3-8b --ranks 16", ["16 ranks on 2 nodes", "--server-nodes"]),
+        ("qwen3-8b --ranks 8 --gpus-per-node 4", ["8 ranks on 2 nodes"]),
+        ("qwen3-8b --nodes 2 --server-nodes 0", ["one node only"]),
+        ("qwen3-8b --ranks 64 rollout.colocate=true", ["64 ranks on 8 nodes", "rollout.colocate"]),
+        ("qwen3-8b --nodes 2 rollout.colocate=true", ["rollout.colocate: is true"]),
+        (
+            "qwen3-8b --nodes 1 rollout.colocate=false",
+            ["rollout.colocate: the trainer leaves no GPU", "add server nodes"],
+        ),
+        ("qwen3-8b --nodes 1 rollout.max_staleness=1", ["max_staleness", "leave some GPUs"]),
+        ("qwen3-8b --nodes 1 --ranks 16", ["16 ranks need a GPU each"]),
+        ("qwen3-8b --nodes 2 --server-nodes 2", ["leaves none"]),
+        ("qwen3-8b run.device=cuda model.dtype=float32", ["no float32"]),
+        ("qwen3-8b 'server.args=[--pp-size 2]'", ["two items"]),
+        (f"qwen3-30b-a3b --nodes 16 {BIG} server.args=[--kv-cache-dtype,fp8_e4m3]", ["for its weights alone"]),
+        ("qwen3-8b --nodes 1 --gpus-per-node 6", ["does not divide the 6 ranks"]),
+        ("qwen3-0.6b --gpus-per-node 0 run.device=cuda", ["no GPU"]),
+        ("qwen3-32b --ranks 16 server.tensor=16", ["cannot span nodes", "from 16"]),
+        ("qwen3-32b --nodes 8 server.tensor=32", ["cannot span nodes", "from 32"]),
+        ("qwen3-32b --nodes 4 server.count=3", ["ask for 12 GPUs"]),
+        ("qwen3-8b --nodes 1 model.path=Qwen/Qwen3-32B", ["61 GiB", "60%", "Raise server.tensor"]),
+        ("qwen3-32b --nodes 4 --card 40 server.tensor=1", ["61 GiB", "Raise server.tensor"]),
+        ("qwen3-32b --nodes 4 server.args=[--mem-fraction-static=0.1]", ["15 GiB", "10%"]),
+        (f"qwen3-30b-a3b --nodes 16 {BIG}", ["4 GPUs needs 109 GiB"]),
+        ("qwen3-8b server.command=[/no/such/python,-m,sglang.launch_server]", ["no program '/no/such/python'"]),
+        ("qwen3-8b 'server.command=[python -m sglang.launch_server]'", ["list of words"]),
+        ("qwen3-8b server.args=[--pp-size,2]", ["--pp-size is not supported", "server.tensor"]),
+        ("qwen3-8b server.args=[--pipeline-parallel-size=2]", ["not supported"]),
+        ("qwen3-8b server.args=[--pipeline-par,2]", ["not supported"]),
+        ("qwen3-8b server.args=[--nnodes,2]", ["not supported"]),
+        ("qwen3-8b server.args=[--tp,2]", ["set by the job"]),
+        ("qwen3-8b server.args=[--mem-fraction-static,most]", ["such as 0.7"]),
+    ],
+)
+def test_what_cannot_run_is_refused_with_its_mend(line, words, check):
+    status, output = check(line)
+    assert status == 2 and [word for word in words if word not in output] == [], output
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("qwen3-32b --ranks 16 server.tensor=1", ["KV cache probably will not fit", "Raise server.tensor"]),
+        ("qwen3-8b --nodes 4 rollout.prompts_per_step=2 rollout.samples_per_prompt=2", ["0.5 trajectories"]),
+        ("qwen3-8b --nodes 2 --server-nodes 1 rollout.servers=[http://127.0.0.1:1]", ["stand idle"]),
+        ("qwen3-8b --nodes 1 run.dir=README.md/run", ["not a folder"]),
+        ("qwen3-8b --nodes 1 --node-memory-gib 256", ["host memory probably will not fit"]),
+        ("qwen3-32b --nodes 4 checkpoint.keep=9", ["2048 GiB free", "checkpoint.keep"]),
+        ("qwen3-32b --nodes 4 train.recompute=none train.max_tokens_per_microbatch=32768", ["layout will not fit"]),
+    ],
+)
+def test_what_probably_will_not_fit_is_warned_of(line, words, check):
+    status, output = check(line)
+    (warning,) = warnings_in(output)
+    assert status == 0 and [word for word in words if word not in warning] == [], output
+
+
+def test_the_figures_follow_from_the_published_sizes(check):
+    output = check("qwen3-8b --nodes 2 'parallel={tensor: 1, sequence: false}'")[1]
+
+    def figure(pattern):
+        return float(re.search(pattern, output)[1].replace(",", ""))
+
+    parameters, gib = 8_190_735_360, 2**30
+    assert figure(r"8 servers of 1 GPU: weights ([\d.]+)") == pytest.approx(2 * parameters / gib, abs=0.06)
+    cache = 0.85 * 79.6 * gib - 2 * parameters
+    assert figure(r"for ([\d,]+) tokens") == pytest.approx(cache / (36 * 8 * 128 * 2 * 2), rel=1e-3)
+    assert figure(r"([\d.]+) GiB for a checkpoint") == pytest.approx(14 * parameters / gib, abs=0.06)
+    assert figure(r"checkpoints (\d+)") == pytest.approx(8 * 14 * parameters / gib, abs=0.6)
+    assert "host memory probably will not fit" in check(f"qwen3-30b-a3b --nodes 4 server.tensor=8 {BIG}")[1]
+
+
+def test_a_python_without_sglang_is_refused_unless_servers_are_attached(check, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang", None)
+    status, output = check("qwen3-8b")
+    assert status == 2 and "has no SGLang" in output
+    assert check("qwen3-8b rollout.servers=[http://127.0.0.1:30000]")[0] == 0
+
+
+def test_another_python_without_sglang_is_refused(check, tmp_path):
+    venv.create(tmp_path)
+    status, output = check(f"qwen3-8b server.command=[{tmp_path}/bin/python,-m,sglang.launch_server]")
+    assert status == 2 and f"{tmp_path}/bin/python on" in output and "has no SGLang" in output
+
+
+def test_the_last_value_of_a_flag_counts_as_in_sglang():
+    arguments = ["--mem-fraction-static", 0.5, "--enable-metrics", "--mem-frac=0.7"]
+    assert flag_value(arguments, "--mem-fraction-static") == "0.7"
+    assert (flag_value(arguments, "--enable-metrics"), flag_value(arguments, "--quantization")) == ("", None)

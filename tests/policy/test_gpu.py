@@ -1,0 +1,181 @@
+"""The CUDA path of the trainer. With no card these run on the null CUDA runtime; docs/testing.md has its limits."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from megatron_rl import Policy
+from megatron_rl.checkpoints import checkpoint_folder
+from megatron_rl.config.schema import CheckpointConfig
+from megatron_rl.kernels.attention import Segments, check_attention, segment_attention
+from megatron_rl.policy.startup import start_engine
+from megatron_rl.tools.doctor.machine import examine
+from tests.helpers import reference
+from tests.helpers.gradients import REVEALING, drifted, gradient_errors, held_copies, samples
+from tests.helpers.head_errors import head_errors
+from tests.helpers.ranks import train_here, world
+from tests.helpers.support import metrics
+
+pytestmark = pytest.mark.cuda_path
+SMOOTH = "importance_sampling"  # under a clip, whose rounding happens to cross the edge would decide the test
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
+SEQUENCE, INTERLEAVED = {"tensor": 2, "sequence": True}, {"pipeline": 2, "virtual_pipeline": 2}
+FLAT = {"share_prefixes": False}
+LOCAL, TE = "local", "transformer_engine"
+
+
+def case(ranks, layers, family, dtype, parallel=None, train=None, quick=False):
+    settings = {"layers": layers, "dtype": dtype, "parallel": parallel or {}, "train": train or {}}
+    name = " ".join([f"{ranks}-rank", layers, family, dtype, *settings["parallel"], *settings["train"]])
+    return pytest.param(ranks, family, settings, id=name, marks=() if quick else pytest.mark.slow)
+
+
+CASES = [
+    case(1, LOCAL, "llama3", "float32"),
+    case(1, LOCAL, "qwen2", "bfloat16", train={"logits_dtype": "float32", "recompute": "attention"}),
+    case(1, LOCAL, "qwen3", "bfloat16", train=FLAT | {"recompute": "full"}),
+    case(1, LOCAL, "qwen3-moe", "float32"),
+    case(1, LOCAL, "qwen3-moe-all-experts", "bfloat16"),
+    case(2, LOCAL, "qwen3", "bfloat16", SEQUENCE | {"overlap_grad_reduce": True}, quick=True),
+    case(2, LOCAL, "llama", "float32", {"pipeline": 2}, quick=True),
+    case(2, LOCAL, "llama", "bfloat16", INTERLEAVED, FLAT),
+    case(2, LOCAL, "qwen2", "bfloat16", {"context": 2}),
+    case(2, LOCAL, "mistral", "float32", OVERLAP),
+    case(2, LOCAL, "qwen3-moe", "float32", {"expert": 2, "tensor": 2}, {"recompute": "full"}),
+    case(2, TE, "qwen3", "bfloat16", SEQUENCE | {"overlap_grad_reduce": True}),
+    case(2, TE, "qwen2", "float32", {"tensor": 2}),
+    case(2, TE, "qwen3", "bfloat16", INTERLEAVED, FLAT),
+    case(2, TE, "llama", "bfloat16", {"context": 2}),
+    case(2, TE, "qwen3-wide", "fp8", SEQUENCE, FLAT),
+    case(2, TE, "qwen3-moe", "float32", {"expert": 2}),
+    case(2, TE, "qwen3-moe-all-experts", "bfloat16", {"expert": 2} | OVERLAP, {"recompute": "full"}),
+    case(4, LOCAL, "qwen3", "float32", SEQUENCE | {"pipeline": 2}),
+    case(4, LOCAL, "qwen3-moe", "float32", {"context": 2, "expert": 4} | OVERLAP),
+]
+
+
+def one_step(folder, scratch, settings):
+    """With an offload before the step, and a checkpoint's round trip after it."""
+
+    def start(world, folder, model, *rest):  # Policy has no FP8 argument
+        return start_engine(world, folder, model.model_copy(update={"fp8": dtype == "fp8"}), *rest)
+
+    world()
+    dtype, train = settings["dtype"], {"max_tokens_per_microbatch": 128} | settings["train"]
+    settings |= {"dtype": dtype.replace("fp8", "bfloat16"), "train": train}
+    with mock.patch("megatron_rl.api.start_engine", start):
+        policy = Policy(folder, device="cuda", temperature=0.7, optimizer=REVEALING, **settings)
+    engine = policy._engine
+    engine.offload()
+    engine.onload()
+    logprobs = policy.logprobs(samples())
+    policy.forward_backward(samples(), SMOOTH, entropy_coef=0.05)
+    policy.optim_step()
+    save_wipe_and_load(engine, scratch / "checkpoints")
+    policy.save(scratch / "trained")
+    copies = held_copies(policy)
+    policy.close()
+    return engine.backend, [value for values in logprobs for value in values], copies
+
+
+def save_wipe_and_load(engine, root):
+    from megatron_rl.checkpoints.checkpoint import Checkpoints
+
+    checkpoints = Checkpoints(engine, root, CheckpointConfig(background=True))
+    checkpoints.save(manifest := checkpoint_folder.Manifest(1, 1, 0, 0, "", engine.model.dtype))
+    engine.offload()  # as a colocated job does while the write goes on
+    engine.onload()
+    checkpoints.wait()
+    state = [tensor.detach() for tensor in engine.optimizer.state_tensors()]
+    saved = [tensor.clone() for tensor in state]
+    for tensor in state + [parameter.detach() for parameter, _ in engine.weights.held]:
+        tensor.zero_()
+    checkpoints.load(checkpoint_folder.complete_checkpoints(root)[-1], manifest)
+    assert all(map(torch.equal, state, saved)), "the optimizer's state changed"
+    checkpoints.close()
+
+
+@pytest.mark.parametrize(("size", "family", "settings"), CASES)
+def test_gradients_match_transformers(size, family, settings, model, cuda_ranks, tmp_path):
+    te = settings["layers"] == TE
+    results = cuda_ranks(size, te).run(one_step, model(family), tmp_path, settings)
+    limit = {"float32": 1e-4, "bfloat16": 0.1, "fp8": 0.6}[settings["dtype"]]
+    if te and torch.cuda.device_count():
+        limit = max(limit, 0.02)  # on a card, Transformer Engine multiplies float32 in TF32
+    expected = reference.gradients(model(family), loss_fn=SMOOTH)[2]
+    for backend, logprobs, _ in results:
+        assert backend.transformer_engine == te and "Triton head" in backend.description
+        assert (torch.tensor(logprobs) - expected).norm() < limit / 10 * expected.norm()
+    errors = gradient_errors(model(family), tmp_path / "trained", SMOOTH)
+    assert all(error < limit for error in errors.values()), errors
+    assert drifted(copies for *_, copies in results) == []
+
+
+def head_on_cuda(entropy_grad, dtype, float32_logits):
+    return head_errors(5000, 5056, entropy_grad, dtype=dtype, device="cuda", float32_logits=float32_logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entropy_grad", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "float32_logits", "limit"),
+    [(torch.float32, False, 2e-5), (torch.bfloat16, True, 1e-2), (torch.bfloat16, False, 0.1)],
+)
+def test_head(entropy_grad, dtype, float32_logits, limit, cuda_ranks):
+    assert cuda_ranks(1).run(head_on_cuda, entropy_grad, dtype, float32_logits)[0] < limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_matches_the_cpu(dtype, cuda_ranks):
+    assert cuda_ranks(1).run(check_attention, torch.device("cuda"), dtype, 128, True) == [None]
+
+
+def bytes_kept_for_backward(responses):
+    """By attention over a 256-token prompt and 64 further tokens, which are split into so many responses."""
+    device, length = world().device, 64 // responses
+    prompt = torch.arange(256)
+    keys = [prompt, *(torch.cat([prompt, torch.arange(length) + 256 + i * length]) for i in range(responses))]
+    segments = Segments([256] + [length] * responses, list(map(len, keys)), torch.cat(keys).to(device), device)
+    leaves = [torch.ones(320, 2, 64, dtype=torch.bfloat16, device=device, requires_grad=True) for _ in range(3)]
+    before = torch.cuda.memory_allocated()
+    out = segment_attention(*leaves, segments)
+    return (torch.cuda.memory_allocated() - before) / out.nbytes
+
+
+@pytest.mark.slow
+def test_a_shared_prefix_is_not_kept_once_for_each_response(cuda_ranks):
+    assert cuda_ranks(1).run(bytes_kept_for_backward, 16)[0] < 1.2  # the gathered keys and values would make it 28
+
+
+@pytest.mark.slow
+def test_doctor(cuda_ranks):
+    assert cuda_ranks(1).run(examine, "cuda", "local") == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe"])
+def test_a_resumed_run_gives_the_cpus_curve(family, replay_config, ranks, cuda_ranks, tmp_path):
+    changes = {"model": {"layers": "local"}, "checkpoint": {"every": 2}, "algorithm": {"kl_penalty_coef": 0.1}}
+    config = replay_config(changes, family)
+    assert ranks(1).run(train_here, config, f"run.dir={tmp_path / 'cpu'}") == [None]
+    for steps in (2, 3):
+        assert cuda_ranks(1).run(train_here, config, "run.device=cuda", f"run.steps={steps}") == [None]
+    on_cuda, on_cpu = (metrics(tmp_path / name, "train/grad_norm") for name in ("run", "cpu"))
+    assert on_cuda == pytest.approx(on_cpu, rel=1e-3)
+
+
+def connections_after_start(folder, parallel):
+    with mock.patch.dict(os.environ):
+        os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
+        world()
+        Policy(folder, device="cuda", parallel=parallel).close()
+        return os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("parallel", "expected"), [({"tensor": 2}, "1"), ({"context": 2}, "1"), ({}, None)])
+def test_kernels_start_in_order_where_megatron_relies_on_it(parallel, expected, model, cuda_ranks):
+    assert cuda_ranks(2).run(connections_after_start, model(), parallel) == [expected] * 2

@@ -1,0 +1,91 @@
+"""Weights on their way from a CUDA trainer to SGLang: by IPC, by NCCL, and in the whole job by a folder."""
+
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from megatron_rl import Policy
+from megatron_rl.config.schema import Config
+from megatron_rl.runtime.workers import Worker
+from megatron_rl.servers.server_process import ServerLaunch, free_port, reported_nccl
+from megatron_rl.sync.weight_sender import WeightSender
+from tests.helpers.ranks import world
+from tests.helpers.support import ROOT, Launch, cuda_wrapper, metrics, weights
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.cuda_path,
+    pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang"),
+]
+
+
+@functools.cache
+def receiver():
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+        return Worker("tests.helpers.sglang_receiver", "the receiver") if world().is_leader else None
+
+
+def sync_twice(folder, colocated, device):
+    """Returns the names that did not arrive bit for bit, and the bytes that the syncs have leaked."""
+    config = Config.model_validate({"model": {"path": str(folder)}, "sync": {"bucket_mib": 0.02}})
+    if server := receiver():
+        server.call("move_to", device).result(200)
+    policy = Policy(folder, device="cuda", parallel={"tensor": world().size})
+    before, sender = torch.cuda.memory_allocated(), WeightSender(policy._engine, config, server, colocated)
+    sender.sync(1)
+    sender.sync(2)
+    policy._engine.onload()
+    leaked = torch.cuda.memory_allocated() - before
+    policy.close()
+    if not server:
+        return [], leaked
+    got = server.call("take_received").result(60)
+    return [name for name, value in weights(folder).items() if not value.equal(torch.from_numpy(got[name]))], leaked
+
+
+def test_a_colocated_server_maps_the_weights_on_its_own_gpu(model, cuda_ranks):
+    size = 1 if torch.cuda.device_count() == 1 else 2
+    assert cuda_ranks(size).run(sync_twice, model("qwen3"), True, size - 1) == [([], 0)] * size
+
+
+def test_a_server_on_another_gpu_gets_the_weights_by_nccl(model, cuda_ranks):
+    cuda_wrapper(gpus=3)
+    assert cuda_ranks(2).run(sync_twice, model("qwen3"), False, 2) == [([], 0)] * 2
+
+
+def as_sglang_reads(folder, names):
+    config = Config.model_validate({"model": {"path": str(folder)}})
+    flags = ServerLaunch(config, folder, True, range(2, 4), Path(os.devnull), colocated=True).command(30000)[3:]
+    return receiver() and receiver().call("parse", flags, names).result(200)
+
+
+def test_sglang_takes_the_flags_of_a_colocated_server(model, cuda_ranks):
+    expected = {"device": "cuda", "tp_size": 2, "base_gpu_id": 2, "mem_fraction_static": 0.6}
+    expected |= {"enable_memory_saver": True, "skip_tokenizer_init": True}
+    read = cuda_ranks(2).run(as_sglang_reads, model("qwen3"), [*expected, "weight_version"])[0]
+    assert read.items() >= expected.items() and reported_nccl(read).startswith("2.")
+
+
+def test_the_quickstart_trains_on_cuda_against_a_real_server(tmp_path):
+    config, port = tmp_path / "config.yaml", free_port()
+    config.write_text(f"extends: {ROOT}/configs/quickstart.yaml\nrun: {{dir: {tmp_path}/run, steps: 2}}")
+    serve = [sys.executable, "-m", "megatron_rl.cli", "serve", config, "--port", str(port)]
+    attached = ["run.device=cuda", "sync.method=folder", f"rollout.servers=[http://127.0.0.1:{port}]"]
+    brief = ["eval.max_prompts=4", "checkpoint.every=null"]
+    with subprocess.Popen(serve) as server:
+        try:
+            with Launch(config, *attached, *brief, through=cuda_wrapper()) as job:
+                assert job.finish(550) == 0
+                assert "back end: cuda" in job.output and "Triton head" in job.output
+        finally:
+            server.kill()
+    gaps = metrics(tmp_path / "run", "rollout/logprob_gap")
+    assert len(gaps) == 2 and max(gaps) < 1e-3
+    assert min(metrics(tmp_path / "run", "train/grad_norm")) > 0  # so the second gap is that of new weights

@@ -1,0 +1,42 @@
+"""Jobs that start their own real SGLang servers: every family, colocation and mixed tensor sizes."""
+
+import json
+
+import pytest
+
+from tests.helpers.ranks import in_ranks, train_here
+from tests.helpers.support import metrics
+
+pytestmark = pytest.mark.slow
+COLOCATED = {"rollout": {"colocate": True}, "checkpoint": {"every": 1}, "algorithm": {"kl_penalty_coef": 0.1}}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama3", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}}),
+        ("mistral", {"parallel": {"context": 2}, "sync": {"method": "folder"}}),
+        ("qwen2", {"parallel": {"tensor": 2, "sequence": True}, "server": {"tensor": [1, 2]}}),
+        ("qwen3", COLOCATED | {"parallel": {"overlap_grad_reduce": True, "overlap_param_gather": True}}),
+        ("qwen3-moe", {"parallel": {"expert": 2}}),
+        ("qwen3-moe-unnormalised", {"parallel": {"tensor": 2}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_family_syncs(family, changes, live_config, ranks, tmp_path):
+    ranks(2).run(train_here, live_config(changes, family=family), timeout=400)
+    assert min(metrics(tmp_path / "run", "train/grad_norm")) > 0
+    assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-5
+    assert not any(b"key-for-the-tests" in file.read_bytes() for file in (tmp_path / "run/logs").iterdir())
+
+
+def test_colocated_in_bfloat16_with_evaluation(live_config, ranks, tmp_path):
+    changes = {"model": {"dtype": "bfloat16"}, "data": {"eval": tmp_path / "prompts.jsonl"}, "eval": {"every": 1}}
+    assert ranks(1).run(train_here, live_config(COLOCATED, changes), timeout=400) == [None]
+    assert len(metrics(tmp_path / "run", "eval/reward")) == 3
+    assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 0.05
+
+
+def test_the_sync_benchmark(ranks, tmp_path):
+    assert ranks(1).run(in_ranks, "bench", "sync", "--small", "--repeats", 1, "--json", tmp_path / "b.json") == [0]
+    assert {"bare broadcast", "whole sync"} < set(json.loads((tmp_path / "b.json").read_text())["tables"][0]["rows"])
