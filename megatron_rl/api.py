@@ -22,8 +22,9 @@ from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import AdamConfig, Aggregation, ModelConfig, ParallelConfig, RunConfig, TrainConfig
 from megatron_rl.data.packing import deal_to_replicas
 from megatron_rl.data.trajectory import token_ids
-from megatron_rl.models.architecture import download_model, read_architecture
+from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf_folder import require_empty
+from megatron_rl.models.hub import download_model
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.checks import layout_conflicts, rank_conflicts
 from megatron_rl.policy.startup import start_engine

@@ -12,8 +12,9 @@ from megatron_rl.algorithms.schedule import learning_rate
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.checkpoints.resume import Origin, find_checkpoint
 from megatron_rl.data.batch import Batch
-from megatron_rl.models.architecture import download_model, read_architecture
+from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf_folder import EXPORT_BYTES
+from megatron_rl.models.hub import download_model
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.policy.startup import start_engine
 from megatron_rl.policy.update import Updater

@@ -62,7 +62,7 @@ def preflight(
     ranks = cluster.ranks if cluster else ranks or fewest_ranks(config.parallel)
     inspection.report_findings(rank_conflicts(config.parallel, ranks))
     if model:
-        shape = f"{model.layers} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size:,}"
+        shape = f"{len(model.layers)} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size:,}"
         result.facts.append(("model", f"{config.model.path} ({model.family}, {shape}) in {config.model.dtype}"))
     result.facts.append(("layout", describe_layout(config.parallel, model, ranks)))
     if cluster:

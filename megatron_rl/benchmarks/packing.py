@@ -10,7 +10,7 @@ from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.microbatch import build_microbatch
 from megatron_rl.data.packing import deal_to_replicas, pack
 from megatron_rl.data.trajectory import Trajectory
-from megatron_rl.models.architecture import parse_architecture
+from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.runtime.errors import RunError
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from megatron_rl.data.trajectory import Trajectory, Turn
-from megatron_rl.models.architecture import parse_architecture
+from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.mapping import tensor_shapes
 
 TINY_CONFIG = {

@@ -13,6 +13,7 @@ from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.config.schema import CheckpointConfig
 from megatron_rl.models.hf_folder import copy_companions
+from megatron_rl.policy.builder import named_weights
 from megatron_rl.policy.engine import Engine
 from megatron_rl.runtime.world import in_thread
 from megatron_rl_patches.megatron_save import DeferredSave
@@ -31,8 +32,8 @@ class Checkpoints:
         state = dist_checkpointing.load(self._sharded_state(loading=True), str(folder))
         with torch.no_grad():
             for index, chunk in enumerate(engine.chunks):
-                for name, parameter in chunk.module.named_parameters():
-                    parameter.copy_(state[f"model{index}"][name])
+                for name, values in named_weights(chunk).items():
+                    values.copy_(state[f"model{index}"][name])
         for index, part in enumerate(engine.optimizer.parts):
             part.load_parameter_state_from_fully_reshardable(state[f"optimizer{index}"])
 

@@ -11,7 +11,9 @@ from torch.distributed import checkpoint
 
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.models import mapping
-from megatron_rl.models.architecture import Architecture, read_architecture
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.buckets import in_buckets
+from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf_folder import EXPORT_BYTES, require_empty, write_folder
 from megatron_rl.runtime.errors import InputError
 
@@ -28,37 +30,24 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
     manifest = checkpoint_folder.read_manifest(folder)
     checkpoint_folder.verify(folder, manifest)
     tensors = _read_tensors(folder, read_architecture(folder / "model"))
-    write_folder(target.resolve(), folder / "model", manifest.dtype, _in_buckets(tensors, bucket_bytes))
+    write_folder(target.resolve(), folder / "model", manifest.dtype, in_buckets(tensors, bucket_bytes))
     return folder
 
 
 def _read_tensors(folder: Path, model: Architecture) -> Iterator[tuple[str, Tensor]]:
-    reader, shapes = checkpoint.FileSystemReader(folder), mapping.tensor_shapes(model)
+    reader = checkpoint.FileSystemReader(folder)
     stored, copies = reader.read_metadata(), mapping.outgoing_copies(model)
     reader.read_metadata = lambda *args, **kwargs: stored  # type: ignore[method-assign]  # large, so read once
-    for key, same_key in groupby(mapping.places(model), lambda place: place.checkpoint_key):
+    for key, same_key in groupby(mapping.weights(model), lambda weight: weight.checkpoint_key):
         entry = stored.state_dict_metadata[key]
         assert isinstance(entry, checkpoint.TensorStorageMetadata)
         state = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
         with warnings.catch_warnings(action="ignore"):
             checkpoint.load(state, storage_reader=reader, no_dist=True)
-        for place in same_key:
-            whole = state[key] if place.expert is None else state[key][place.expert]
-            pieces = mapping.pieces(place, model, tuple(whole.shape), 0)
-            tensors = {piece.tensor: whole.new_empty(shapes[piece.tensor]) for piece in pieces}
-            for name, dim, start, length, offset in pieces:
+        for weight in same_key:
+            whole = state[key] if weight.expert is None else state[key][weight.expert]
+            tensors = {name: whole.new_empty(shape) for name, shape in weight.tensors.items()}
+            for name, dim, start, length, offset in weight.pieces(tuple(whole.shape), shard_index=0):
                 tensors[name].narrow(dim, start, length).copy_(whole.narrow(dim, offset, length))
             yield from tensors.items()
             yield from ((copy, tensors[name].clone()) for name, copy in copies.items() if name in tensors)
-
-
-def _in_buckets(tensors: Iterator[tuple[str, Tensor]], bucket_bytes: float) -> Iterator[dict[str, Tensor]]:
-    bucket: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if bucket and size + tensor.nbytes > bucket_bytes:
-            yield bucket
-            bucket, size = {}, 0
-        bucket[name] = tensor
-        size += tensor.nbytes
-    yield bucket

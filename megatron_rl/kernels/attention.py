@@ -46,7 +46,8 @@ class Segments:
 
 
 def rotary_frequencies(model: Architecture) -> Tensor:
-    frequencies = 1.0 / model.rope_theta ** (torch.arange(0, model.head_size, 2).float() / model.head_size)
+    head_size = model.attention.head_size
+    frequencies = 1.0 / model.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
     if model.llama3_rope is None:
         return frequencies
     factor, low, high, original_positions = model.llama3_rope

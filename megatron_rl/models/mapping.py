@@ -1,137 +1,129 @@
-"""Where each slice of each Hugging Face tensor lies in Megatron's parameters. Serves import, export and sync."""
+"""Where each slice of each Hugging Face tensor lies in Megatron's weights. Loading, export and sync all use this."""
 
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.weight_rules import Rule, Shape, Split
 
-type Split = Literal["whole", "rows", "columns", "qkv", "gated"]
-
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-# Megatron's name in a checkpoint -> how tensor ranks split it, and the Hugging Face tensors in it.
-OUTER: dict[str, tuple[Split, tuple[str, ...]]] = {
-    "embedding.word_embeddings.weight": ("rows", ("model.embed_tokens.weight",)),
-    "decoder.final_layernorm.weight": ("whole", ("model.norm.weight",)),
-    "output_layer.weight": ("rows", ("lm_head.weight",)),
-}
-IN_LAYER: dict[str, tuple[Split, tuple[str, ...]]] = {
-    "self_attention.linear_qkv.layer_norm_weight": ("whole", ("input_layernorm.weight",)),
-    "self_attention.linear_qkv.weight": ("qkv", tuple(f"{name}.weight" for name in _QKV)),
-    "self_attention.linear_qkv.bias": ("qkv", tuple(f"{name}.bias" for name in _QKV)),
-    "self_attention.q_layernorm.weight": ("whole", ("self_attn.q_norm.weight",)),
-    "self_attention.k_layernorm.weight": ("whole", ("self_attn.k_norm.weight",)),
-    "self_attention.linear_proj.weight": ("columns", ("self_attn.o_proj.weight",)),
-    "mlp.linear_fc1.layer_norm_weight": ("whole", ("post_attention_layernorm.weight",)),
-    "mlp.linear_fc1.weight": ("gated", ("mlp.gate_proj.weight", "mlp.up_proj.weight")),
-    "mlp.linear_fc2.weight": ("columns", ("mlp.down_proj.weight",)),
-    "pre_mlp_layernorm.weight": ("whole", ("post_attention_layernorm.weight",)),
-    "mlp.router.weight": ("whole", ("mlp.gate.weight",)),
-    "mlp.experts.experts.linear_fc1.weight": (
-        "gated",
-        ("mlp.experts.{expert}.gate_proj.weight", "mlp.experts.{expert}.up_proj.weight"),
-    ),
-    "mlp.experts.experts.linear_fc2.weight": ("columns", ("mlp.experts.{expert}.down_proj.weight",)),
-}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_MEGATRON_EMBEDDING, _MEGATRON_HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+_IN_A_LAYER = re.compile(r"decoder\.layers\.(?P<layer>\d+)\.(?P<name>.+)")
+_EXPERT_SPELLINGS = (
+    re.compile(r"mlp\.experts\.local_experts\.(?P<expert>\d+)\.(?P<linear>\w+)\.weight"),  # the local layer spec's
+    re.compile(r"mlp\.experts\.(?P<linear>\w+)\.weight(?P<expert>\d+)"),  # Transformer Engine's
+)
 
 
-class Place(NamedTuple):
-    """A parameter, named the same way in every layout and under both layer specs."""
+class Piece(NamedTuple):
+    """A run of rows or columns of a Hugging Face tensor, and its place in one rank's shard of a weight."""
 
-    name: str
+    tensor: str
+    dim: int  # 0 for rows, 1 for columns
+    start: int  # in the Hugging Face tensor
+    length: int
+    offset: int  # in the shard
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer of the whole model. It is the same in every layout and under both layer specs."""
+
+    rule: Rule
     layer: int | None = None
     expert: int | None = None
 
     @property
     def checkpoint_key(self) -> str:
-        return self.name if self.layer is None else f"decoder.layers.{self.layer}.{self.name}"
+        """A checkpoint stacks the experts of a layer under one key."""
+        return self.rule.name if self.layer is None else f"decoder.layers.{self.layer}.{self.rule.name}"
+
+    @property
+    def tensors(self) -> dict[str, Shape]:
+        """The Hugging Face tensors that it holds, by their full names."""
+        prefix = "" if self.layer is None else f"model.layers.{self.layer}."
+        return {prefix + name.format(expert=self.expert): shape for name, shape in self.rule.tensors.items()}
+
+    def pieces(self, shard_shape: Shape, shard_index: int) -> list[Piece]:
+        """What the shard of one tensor-parallel rank holds."""
+        if self.rule.split == Split.ROWS_OF_EACH:
+            rows = shard_shape[0] // len(self.rule.tensors)
+            return [Piece(name, 0, shard_index * rows, rows, i * rows) for i, name in enumerate(self.tensors)]
+
+        dim = 1 if self.rule.split == Split.COLUMNS else 0
+        shard_start = 0 if self.rule.split == Split.NONE else shard_index * shard_shape[dim]
+        shard_end = shard_start + shard_shape[dim]
+        pieces = []
+        # Rows that pad the vocabulary lie past every piece of the whole weight, and so end up in none.
+        for whole in self._unsharded_pieces(dim):
+            low, high = max(whole.offset, shard_start), min(whole.offset + whole.length, shard_end)
+            if low < high:
+                start = whole.start + (low - whole.offset)
+                pieces.append(Piece(whole.tensor, dim, start, length=high - low, offset=low - shard_start))
+        return pieces
+
+    def _unsharded_pieces(self, dim: int) -> Iterator[Piece]:
+        offset, tensors = 0, self.tensors
+        for block in range(self.rule.blocks):
+            for name, shape in tensors.items():
+                length = shape[dim] // self.rule.blocks
+                yield Piece(name, dim, block * length, length, offset)
+                offset += length
 
 
-class Piece(NamedTuple):
-    """`length` rows (dim 0) or columns (dim 1) of a Hugging Face tensor, and where they start in a parameter."""
-
-    tensor: str
-    dim: int
-    start: int
-    length: int
-    offset: int
-
-
-def locate(parameter: str, model: Architecture, first_layer: int = 0, first_expert: int = 0) -> Place:
-    """From a parameter's name in a model chunk, under either spec."""
-    if parameter in OUTER:
-        tied = model.tied_embeddings and parameter == "output_layer.weight"
-        return Place("embedding.word_embeddings.weight" if tied else parameter)
-    _, _, layer, name = parameter.split(".", 3)
-    name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
-    if not model.experts:
-        name = name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
-    if match := re.fullmatch(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d)\.weight(\d*)", name):
-        expert = first_expert + int(match[1] or match[3])
-        return Place(f"mlp.experts.experts.{match[2]}.weight", first_layer + int(layer), expert)
-    return Place(name, first_layer + int(layer))
+def weights(model: Architecture) -> Iterator[Weight]:
+    """Every weight of the whole model, in a fixed order."""
+    yield from map(Weight, _outer_rules(model))
+    for index, layer in enumerate(model.layers):
+        for rule in layer.rules(model.hidden_size):
+            if rule.experts:
+                yield from (Weight(rule, index, expert) for expert in range(rule.experts))
+            else:
+                yield Weight(rule, index)
 
 
-def places(model: Architecture) -> Iterator[Place]:
-    """Every parameter of the whole model."""
-    yield from (Place(name) for name in OUTER if not (model.tied_embeddings and name == "output_layer.weight"))
-    absent = ["mlp.linear_fc"] if model.experts else ["pre_mlp_layernorm", "mlp.router"]
-    absent += ["linear_qkv.bias"] * (not model.qkv_bias) + ["q_layernorm", "k_layernorm"] * (not model.qk_norm)
-    for layer in range(model.layers):
-        for name in IN_LAYER:
-            if name.startswith("mlp.experts"):
-                yield from (Place(name, layer, expert) for expert in range(model.experts))
-            elif not any(part in name for part in absent):
-                yield Place(name, layer)
-
-
-def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+def tensor_shapes(model: Architecture) -> dict[str, Shape]:
     """Every Hugging Face tensor, in a fixed order."""
-    return {name: _shape(name, model) for place in places(model) for name in _entry(place)[1]}
+    return {name: shape for weight in weights(model) for name, shape in weight.tensors.items()}
 
 
 def outgoing_copies(model: Architecture) -> dict[str, str]:
-    """Tensors to send and export under a second name too. SGLang's Qwen3-MoE ignores tie_word_embeddings."""
-    return {"model.embed_tokens.weight": "lm_head.weight"} if model.experts and model.tied_embeddings else {}
+    """The tensors that syncs and exports carry twice, each with its second name."""
+    return {EMBEDDING: HEAD} if model.repeats_tied_head else {}
 
 
-def pieces(place: Place, model: Architecture, shard_shape: tuple[int, ...], shard_index: int) -> list[Piece]:
-    """What one tensor rank's shard holds. Rows past the real vocabulary belong to no piece."""
-    split, tensors = _entry(place)
-    dim = int(split == "columns")
-    size = shard_shape[dim]
-    if split == "gated":  # each rank stacks its share of the gate on its share of the up projection
-        return [Piece(name, 0, shard_index * size // 2, size // 2, i * size // 2) for i, name in enumerate(tensors)]
-    blocks = model.kv_heads if split == "qkv" else 1  # q, k and v alternate, a key/value head at a time
-    lengths = [_shape(name, model)[dim] // blocks for name in tensors]
-    result, offset = [], 0 if split == "whole" else -shard_index * size
-    for block in range(blocks):
-        for name, length in zip(tensors, lengths):
-            low, high = max(offset, 0), min(offset + length, size)
-            if low < high:
-                result.append(Piece(name, dim, block * length + low - offset, high - low, low))
-            offset += length
-    return result
+def locate(name: str, model: Architecture, first_layer: int = 0, first_expert: int = 0) -> Weight:
+    """Finds the weight behind a name in one rank's model chunk, which counts its layers and experts from 0."""
+    in_a_layer = _IN_A_LAYER.fullmatch(name)
+    if not in_a_layer:
+        if model.tied_embeddings and name == _MEGATRON_HEAD:  # the last pipeline stage's copy of the embedding
+            name = _MEGATRON_EMBEDDING
+        return Weight(_rule_named(name, _outer_rules(model)))
+
+    layer, name = first_layer + int(in_a_layer["layer"]), in_a_layer["name"]
+    rules = model.layers[layer].rules(model.hidden_size)
+    for spelling in _EXPERT_SPELLINGS:
+        if match := spelling.fullmatch(name):
+            rule = _rule_named(f"mlp.experts.experts.{match['linear']}.weight", rules)
+            return Weight(rule, layer, first_expert + int(match["expert"]))
+    return Weight(_rule_named(name, rules), layer)
 
 
-def _entry(place: Place) -> tuple[Split, list[str]]:
-    split, tensors = (OUTER if place.layer is None else IN_LAYER)[place.name]
-    prefix = "" if place.layer is None else f"model.layers.{place.layer}."
-    return split, [prefix + name.format(expert=place.expert) for name in tensors]
+def _outer_rules(model: Architecture) -> list[Rule]:
+    table = (model.vocab_size, model.hidden_size)
+    rules = [
+        Rule(_MEGATRON_EMBEDDING, Split.ROWS, {EMBEDDING: table}),
+        Rule("decoder.final_layernorm.weight", Split.NONE, {"model.norm.weight": (model.hidden_size,)}),
+    ]
+    if not model.tied_embeddings:
+        rules.append(Rule(_MEGATRON_HEAD, Split.ROWS, {HEAD: table}))
+    return rules
 
 
-def _shape(tensor: str, model: Architecture) -> tuple[int, ...]:
-    module, kind = tensor.split(".")[-2:]
-    hidden, queries, keys = model.hidden_size, model.heads * model.head_size, model.kv_heads * model.head_size
-    shapes: dict[str, tuple[int, ...]] = {
-        **dict.fromkeys(("embed_tokens", "lm_head"), (model.vocab_size, hidden)),
-        **dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm"), (hidden,)),
-        **dict.fromkeys(("q_norm", "k_norm"), (model.head_size,)),
-        **dict.fromkeys(("k_proj", "v_proj"), (keys, hidden)),
-        **dict.fromkeys(("gate_proj", "up_proj"), (model.ffn_size, hidden)),
-        "q_proj": (queries, hidden),
-        "o_proj": (hidden, queries),
-        "down_proj": (hidden, model.ffn_size),
-        "gate": (model.experts, hidden),
-    }
-    return shapes[module][: 1 if kind == "bias" else 2]
+def _rule_named(name: str, rules: list[Rule]) -> Rule:
+    for rule in rules:
+        if name in (rule.name, rule.local_name):
+            return rule
+    raise LookupError(f"Megatron has built {name}, but no rule in models/layer_kinds.py says what it holds")

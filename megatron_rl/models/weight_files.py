@@ -1,6 +1,5 @@
 """Reads the weights of a Hugging Face model folder a slice at a time, and makes sure that they are sound."""
 
-import dataclasses
 import hashlib
 import json
 import math
@@ -15,14 +14,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.fingerprint import shape_description
 from megatron_rl.models.hf_folder import INDEX
-from megatron_rl.models.mapping import Piece, tensor_shapes
+from megatron_rl.models.mapping import EMBEDDING, HEAD, Piece, tensor_shapes
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
 
 READ_ELEMENTS = 2**22
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FUSED_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(gate_up_proj|down_proj)(\.weight)?")
 
 
@@ -83,7 +82,7 @@ class WeightFiles:
 
         Run folders and checkpoints hold it, so its value must never change.
         """
-        digest = hashlib.sha256(json.dumps(dataclasses.astuple(self.model)).encode())
+        digest = hashlib.sha256(json.dumps(shape_description(self.model)).encode())
         names = sorted(self.shapes)
         for name in names[:: max(len(names) // 64, 1)]:
             sample = torch.empty(min(self.shapes[name][0], 4), *self.shapes[name][1:])
@@ -94,12 +93,12 @@ class WeightFiles:
     def _register(self, file: Path, name: str, shape: tuple[int, ...], dtype: str) -> None:
         if name.endswith("rotary_emb.inv_freq"):  # a derived buffer, which some writers store
             return
-        fused = _FUSED_EXPERTS.fullmatch(name)
-        if fused and f"{fused[1]}.0.down_proj.weight" in self.shapes:  # as transformers holds them in memory
+        fused = _FUSED_EXPERTS.fullmatch(name)  # as transformers holds them in memory
+        if fused and self.model.experts and f"{fused[1]}.0.down_proj.weight" in self.shapes:
             parts = ["gate_proj", "up_proj"] if fused[2] == "gate_up_proj" else ["down_proj"]
             rows, columns = self.shapes[f"{fused[1]}.0.{parts[0]}.weight"]
-            expected: tuple[int, ...] = (self.model.experts, len(parts) * rows, columns)
-            for expert in range(self.model.experts):
+            expected: tuple[int, ...] = (self.model.experts.count, len(parts) * rows, columns)
+            for expert in range(self.model.experts.count):
                 for index, part in enumerate(parts):
                     self.stored[f"{fused[1]}.{expert}.{part}.weight"] = Stored(file, name, expert, index * rows)
         elif name in self.shapes or name == HEAD:

@@ -57,7 +57,7 @@ def _servers_of_one_size(
     fraction = layout.COLOCATED_MEMORY_FRACTION if servers.colocated else OWN_CARD_FRACTION
     fraction = float(flag_value(config.server.args, "--mem-fraction-static") or fraction)
     room, weights = fraction * cluster.card_gib * GIB, parameter_count(model) * value_bytes(config) / tensor
-    token_bytes = 2 * model.layers * max(model.kv_heads // tensor, 1) * model.head_size * value_bytes(config)
+    token_bytes = sum(layer.attention.cached_values(tensor) for layer in model.layers) * value_bytes(config)
     cache = max(room - weights, 0)
     cached_tokens, longest = int(cache / token_bytes), layout.longest_sequence(config, model)
 

@@ -75,26 +75,22 @@ def layout_conflicts(parallel: ParallelConfig, model: Architecture | None) -> It
         return
     if problem := _tensor_problem(tensor, model):
         yield Finding("parallel.tensor", problem)
-    if pipeline * parallel.virtual_pipeline > model.layers:
-        yield Finding("parallel.pipeline", f"times virtual_pipeline must not exceed the model's {model.layers} layers")
+    if pipeline * parallel.virtual_pipeline > (layers := len(model.layers)):
+        yield Finding("parallel.pipeline", f"times virtual_pipeline must not exceed the model's {layers} layers")
     if expert > 1 and not model.experts:
         yield Finding("parallel.expert", f"must be 1, since this {model.family} model has no experts")
-    elif model.experts % expert:
-        yield Finding("parallel.expert", f"{expert} must divide the model's {model.experts} experts")
+    elif model.experts and model.experts.count % expert:
+        yield Finding("parallel.expert", f"{expert} must divide the model's {model.experts.count} experts")
 
 
 def _tensor_problem(size: int, model: Architecture) -> str | None:
-    def fits(n: int) -> bool:
-        qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_size
-        keys_split = model.kv_heads % n == 0 or n % model.kv_heads == 0
-        return keys_split and model.heads % n == model.ffn_size % n == qkv_rows % n == 0
+    def divides(ranks: int) -> bool:
+        return all(kind.divides_over(ranks) for kind in model.kinds)
 
-    if fits(size):
+    if divides(size):
         return None
-    return (
-        f"{size} does not divide the model's {model.heads} attention heads, {model.kv_heads} key/value heads and "
-        f"MLP width {model.ffn_size}; use one of {[n for n in range(1, model.heads + 1) if fits(n)]}"
-    )
+    possible = [ranks for ranks in range(1, model.attention.heads + 1) if divides(ranks)]
+    return f"{size} does not divide the model's {' and '.join(map(str, model.kinds))}; use one of {possible}"
 
 
 def _unused(name: str, section: Section, keys: str, needs: str, needed_key: str) -> Iterator[Finding]:

@@ -10,13 +10,9 @@ from typing import Any
 from megatron_rl.config.document import Document, read_document
 from megatron_rl.config.load import Finding, section_findings
 from megatron_rl.config.schema import Config
-from megatron_rl.models.architecture import (
-    Architecture,
-    HubUnavailable,
-    model_folder,
-    parse_architecture,
-    read_architecture,
-)
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.families import parse_architecture, read_architecture
+from megatron_rl.models.hub import HubUnavailable, model_folder
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.checks import cautions, conflicts
 from megatron_rl.runtime.errors import InputError

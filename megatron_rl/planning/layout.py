@@ -4,7 +4,9 @@ import math
 
 from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.rounding import round_up
 
 COLOCATED_MEMORY_FRACTION = 0.6  # of a card, for a colocated server's weights and cache
 
@@ -15,9 +17,19 @@ def layers_per_chunk(layers: int, parallel: ParallelConfig) -> list[int]:
     return [layers // chunks + (chunk < layers % chunks) for chunk in range(chunks)]
 
 
+def layers_of_stage(model: Architecture, parallel: ParallelConfig, stage: int) -> list[Layer]:
+    """An interleaved pipeline deals the chunks to its stages in turn."""
+    layers: list[Layer] = []
+    first = 0
+    for chunk, count in enumerate(layers_per_chunk(len(model.layers), parallel)):
+        if chunk % parallel.pipeline == stage:
+            layers += model.layers[first : first + count]
+        first += count
+    return layers
+
+
 def padded_vocab_size(vocab_size: int, tensor: int) -> int:
-    multiple = 64 * tensor
-    return -(-vocab_size // multiple) * multiple
+    return round_up(vocab_size, 64 * tensor)
 
 
 def expert_tensor_size(parallel: ParallelConfig) -> int:
@@ -26,7 +38,7 @@ def expert_tensor_size(parallel: ParallelConfig) -> int:
 
 
 def uses_sequence_parallel(parallel: ParallelConfig, architecture: Architecture) -> bool:
-    return parallel.tensor > 1 and (parallel.sequence or architecture.experts > 0)
+    return parallel.tensor > 1 and (parallel.sequence or architecture.experts is not None)
 
 
 def fewest_ranks(parallel: ParallelConfig) -> int:
@@ -52,7 +64,7 @@ def describe_layout(parallel: ParallelConfig, architecture: Architecture | None,
     if architecture and uses_sequence_parallel(parallel, architecture):
         text += ", sequence parallel"
     if architecture and parallel.pipeline > 1:
-        text += f", layers by chunk {layers_per_chunk(architecture.layers, parallel)}"
+        text += f", layers by chunk {layers_per_chunk(len(architecture.layers), parallel)}"
     return text
 
 

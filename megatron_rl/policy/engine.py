@@ -21,10 +21,10 @@ from megatron_rl.data.microbatch import Microbatch, build_microbatch
 from megatron_rl.data.packing import pack
 from megatron_rl.kernels import attention
 from megatron_rl.kernels.head import HeadSettings, check_row_kernels
-from megatron_rl.models.architecture import read_architecture
+from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf_folder import EXPORT_BYTES, write_folder
 from megatron_rl.models.weight_files import WeightFiles
-from megatron_rl.policy import model as builder
+from megatron_rl.policy import builder
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.layers import AttentionInputs
 from megatron_rl.policy.offload import HostCopy, Parking
@@ -69,7 +69,9 @@ class Engine:
         if parallel.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             self.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-        self.weights = ShardedWeights(world, self.architecture, builder.held_pieces(self.chunks, self.architecture))
+        self.weights = ShardedWeights(
+            world, self.architecture, builder.held_shards(self.chunks, self.architecture), self.config.params_dtype
+        )
         self.weights.load(files)
         self.optimizer = Optimizer(self.chunks, adam)
         self.head = HeadSettings(
@@ -226,7 +228,7 @@ class Engine:
             check_row_kernels(rows_triton, self.world.device)
             gathers_keys = self.train.share_prefixes or self.parallel.context > 1
             dtype = getattr(torch, self.model.dtype)
-            attention.check_attention(self.world.device, dtype, self.architecture.head_size, gathers_keys)
+            attention.check_attention(self.world.device, dtype, self.architecture.attention.head_size, gathers_keys)
 
     def microbatches(self, turns: list[TrainTurn], passes: int) -> list[Microbatch]:
         parallel = self.parallel

@@ -4,24 +4,38 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.mapping import Piece, outgoing_copies, tensor_shapes
+from megatron_rl.models.buckets import in_buckets
+from megatron_rl.models.mapping import Piece
 from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.models.weight_rules import Shape
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.world import World
+
+type PiecesByRank = dict[int, list[Piece]]
+
+
+class Shard(NamedTuple):
+    """This rank's part of a parameter or buffer, and the pieces of Hugging Face tensors in it."""
+
+    values: Tensor
+    pieces: list[Piece]
 
 
 @dataclass
 class Bucket:
-    """Whole tensors, laid end to end in `flat`. Only rank 0 has their values."""
+    """Whole tensors of one dtype, laid end to end in `flat`. On every rank but 0, `flat` is empty."""
 
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, Shape]
     flat: Tensor
+    is_last: bool
 
     @property
     def size(self) -> int:
@@ -32,91 +46,100 @@ class Bucket:
         return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts)}
 
 
-def plan_buckets(shapes: dict[str, tuple[int, ...]], elements: float) -> list[dict[str, tuple[int, ...]]]:
-    buckets: list[dict[str, tuple[int, ...]]] = []
-    room = 0.0
-    for name, shape in shapes.items():
-        if math.prod(shape) > room:
-            buckets.append({})
-            room = elements
-        buckets[-1][name] = shape
-        room -= math.prod(shape)
-    return buckets
-
-
 class ShardedWeights:
-    def __init__(self, world: World, model: Architecture, held: list[tuple[Tensor, list[Piece]]]) -> None:
-        self.world, self.held, self.shapes = world, held, tensor_shapes(model)
-        self.dtype = held[0][0].dtype
+    def __init__(self, world: World, model: Architecture, held: list[Shard], dtype: torch.dtype) -> None:
+        self.world, self.held = world, held
         self.kept_pools: dict[int, list[Tensor]] = {}  # CUDA's allocator keeps freed memory by itself
-        self.parameter_of = {piece: parameter for parameter, pieces in held for piece in pieces}
-        for name, copy in outgoing_copies(model).items():
-            self.shapes[copy] = self.shapes[name]
-            originals = [piece for piece in self.parameter_of if piece.tensor == name]
-            self.parameter_of |= {piece._replace(tensor=copy): self.parameter_of[piece] for piece in originals}
-        owners: dict[tuple[str, int], tuple[int, Piece]] = {}
-        for rank, pieces in enumerate(world.all_gather(list(self.parameter_of))):
-            for piece in pieces:
-                owners.setdefault((piece.tensor, piece.start), (rank, piece))
-        self.owners: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
-        for rank, piece in owners.values():
-            self.owners[piece.tensor].append((rank, piece))
+        # The shape and dtype of each tensor that a sync or an export carries.
+        self.outgoing = {
+            name: torch.empty(shape, dtype=torch.float32 if weight.rule.float32 else dtype, device="meta")
+            for weight in mapping.weights(model)
+            for name, shape in weight.tensors.items()
+        }
+        self.shard_with = {piece: shard.values for shard in held for piece in shard.pieces}
+        for name, second_name in mapping.outgoing_copies(model).items():
+            self.outgoing[second_name] = self.outgoing[name]
+            for piece in [piece for piece in self.shard_with if piece.tensor == name]:
+                self.shard_with[piece._replace(tensor=second_name)] = self.shard_with[piece]
+        self.senders = self._choose_senders()
 
     @torch.no_grad()
     def load(self, files: WeightFiles) -> None:
-        for parameter, pieces in self.held:
-            parameter.zero_()  # vocabulary padding
+        for values, pieces in self.held:
+            values.zero_()  # for the rows that pad the vocabulary
             for piece in pieces:
-                files.read_into(self._local(piece, parameter), piece)
+                files.read_into(values.detach().narrow(piece.dim, piece.offset, piece.length), piece)
             watchdog.progress()
 
     def gather(self, bucket_bytes: float, buffers: int = 1) -> Iterator[Bucket]:
-        """Every rank must run this to its end. A bucket's memory is reused `buffers` buckets later."""
-        limit = max(int(bucket_bytes) // self.dtype.itemsize, 1)
-        pool = [self._empty(0)] * buffers
+        """Every rank must take the same buckets. A bucket's memory is reused `buffers` buckets later."""
+        plan = list(in_buckets(self.outgoing.items(), bucket_bytes))
+        pool = [self._empty(0, torch.uint8)] * buffers
         if buffers > 1 and self.world.device.type == "cpu":  # fresh pages cost a sync more than its copying
             pool = self.kept_pools.setdefault(buffers, pool)
-        for index, shapes in enumerate(plan_buckets(self.shapes, limit)):
-            senders: dict[int, list[Piece]] = defaultdict(list)
-            for rank, piece in (owner for name in shapes for owner in self.owners[name]):
-                senders[rank].append(piece)
+        for index, planned in enumerate(plan):
             watchdog.progress()
+            dtype, senders = next(iter(planned.values())).dtype, self._pieces_by_sender(planned)
+            shapes = {name: tuple(tensor.shape) for name, tensor in planned.items()}
+            bucket = Bucket(shapes, self._empty(0, dtype), is_last=index == len(plan) - 1)
             if not self.world.is_leader:
-                if pieces := senders[self.world.rank]:
-                    self._send(pieces)
-                yield Bucket(shapes, pool[0])
-                continue
-            size = sum(map(math.prod, shapes.values()))
-            if list(senders) == [0] and len(senders[0]) == 1 and self._local(senders[0][0]).is_contiguous():
-                yield Bucket(shapes, self._local(senders[0][0]).view(-1))  # already in its final form
-                continue
-            if not size <= len(pool[index % buffers]) <= max(size, limit):
-                pool[index % buffers] = self._empty(size)
-            bucket = Bucket(shapes, pool[index % buffers][:size])
-            self._assemble(bucket.tensors(), senders)
+                self._send(senders.get(self.world.rank, []), dtype)
+            elif (whole := self._already_whole(senders)) is not None:
+                bucket.flat = whole
+            else:
+                needed, slot = bucket.size * dtype.itemsize, index % buffers
+                if not needed <= len(pool[slot]) <= max(needed, bucket_bytes):  # too small, or left by a huge tensor
+                    pool[slot] = self._empty(needed, torch.uint8)
+                bucket.flat = pool[slot][:needed].view(dtype)
+                self._assemble(bucket, senders)
             yield bucket
 
-    def _send(self, pieces: list[Piece]) -> None:
-        sources = [self._local(piece) for piece in pieces]
-        message = self._empty(sum(source.numel() for source in sources))
-        for source, part in zip(sources, message.split([source.numel() for source in sources])):
-            part.view_as(source).copy_(source)
-        dist.send(message, 0)
+    def _choose_senders(self) -> dict[str, list[tuple[int, Piece]]]:
+        """For each tensor, its pieces, each with the lowest rank that holds it."""
+        senders, seen = defaultdict(list), set()
+        for rank, pieces in enumerate(self.world.all_gather(list(self.shard_with))):
+            for piece in pieces:
+                if (piece.tensor, piece.start) not in seen:
+                    seen.add((piece.tensor, piece.start))
+                    senders[piece.tensor].append((rank, piece))
+        return senders
 
-    def _assemble(self, tensors: dict[str, Tensor], senders: dict[int, list[Piece]]) -> None:
+    def _pieces_by_sender(self, tensors: dict[str, Tensor]) -> PiecesByRank:
+        by_rank = defaultdict(list)
+        for name in tensors:
+            for rank, piece in self.senders[name]:
+                by_rank[rank].append(piece)
+        return by_rank
+
+    def _already_whole(self, senders: PiecesByRank) -> Tensor | None:
+        """A bucket that is one unbroken piece on rank 0 needs no copy."""
+        if list(senders) == [0] and len(senders[0]) == 1 and (values := self._values(senders[0][0])).is_contiguous():
+            return values.view(-1)
+        return None
+
+    def _send(self, pieces: list[Piece], dtype: torch.dtype) -> None:
+        if sources := [self._values(piece) for piece in pieces]:
+            sizes = [source.numel() for source in sources]
+            message = self._empty(sum(sizes), dtype)
+            for source, part in zip(sources, message.split(sizes)):
+                part.view_as(source).copy_(source)
+            dist.send(message, 0)
+
+    def _assemble(self, bucket: Bucket, senders: PiecesByRank) -> None:
+        tensors = bucket.tensors()
         for rank, pieces in senders.items():
             targets = [tensors[piece.tensor].narrow(piece.dim, piece.start, piece.length) for piece in pieces]
             if rank == 0:
-                sources = [self._local(piece) for piece in pieces]
+                sources = [self._values(piece) for piece in pieces]
             else:
-                dist.recv(message := self._empty(sum(target.numel() for target in targets)), rank)
-                sources = list(message.split([target.numel() for target in targets]))
+                sizes = [target.numel() for target in targets]
+                dist.recv(message := self._empty(sum(sizes), bucket.flat.dtype), rank)
+                sources = list(message.split(sizes))
             for target, source in zip(targets, sources):
                 target.copy_(source.view_as(target))
 
-    def _local(self, piece: Piece, parameter: Tensor | None = None) -> Tensor:
-        parameter = self.parameter_of[piece] if parameter is None else parameter
-        return parameter.detach().narrow(piece.dim, piece.offset, piece.length)
+    def _values(self, piece: Piece) -> Tensor:
+        return self.shard_with[piece].detach().narrow(piece.dim, piece.offset, piece.length)
 
-    def _empty(self, elements: int) -> Tensor:
-        return torch.empty(elements, dtype=self.dtype, device=self.world.device)
+    def _empty(self, elements: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(elements, dtype=dtype, device=self.world.device)

@@ -16,7 +16,7 @@ import numpy as np
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch
 from megatron_rl.data.trajectory import Turn
-from megatron_rl.models.architecture import read_architecture
+from megatron_rl.models.families import read_architecture
 from megatron_rl.planning.layout import context_tokens
 from megatron_rl.rollout.episode import Player
 from megatron_rl.rollout.sampler import Sampler

@@ -43,7 +43,6 @@ class WeightSender:
         self.colocated, self.on_gpu = colocated, engine.world.device.type == "cuda"
         self.bucket_bytes = config.sync.bucket_bytes(self.on_gpu)
         self.folder = Path(config.run.dir).resolve() / "weights-in-transit"
-        self.last_name = list(engine.weights.shapes)[-1]
         self.members: list[Member] = []
         self.group: BroadcastGroup | None = None
         self.problem: RunError | None = None
@@ -96,12 +95,16 @@ class WeightSender:
         self._ask("abandon")
 
     def _version_if_last(self, bucket: Bucket, version: int) -> int | None:
-        return version if self.last_name in bucket.shapes else None
+        return version if bucket.is_last else None
 
     def _send_broadcast(self, version: int) -> None:
         def transfer(bucket: Bucket) -> None:
             assert self.group and self.worker
-            arguments = (bucket.shapes, self.config.model.dtype, self._version_if_last(bucket, version))
+            arguments = (
+                bucket.shapes,
+                str(bucket.flat.dtype).removeprefix("torch."),
+                self._version_if_last(bucket, version),
+            )
             self.group.broadcast(bucket.flat, self.worker.call("weights", "load_broadcast", *arguments))
 
         def connect() -> None:
@@ -122,7 +125,7 @@ class WeightSender:
         """NCCL cannot join two ranks on one card, so each server rank maps the copy on its own GPU."""
         for bucket in self.engine.buckets(self.bucket_bytes):
             if self.on_gpu:
-                bucket = Bucket(bucket.shapes, self._own_copy(bucket))
+                bucket = Bucket(bucket.shapes, self._own_copy(bucket), bucket.is_last)
                 # A handle that no server opens would keep its memory for ever.
                 readers = [] if self.problem else [device for m in self.members for device in m.devices or ()]
                 is_read = self.world.rank in self.world.broadcast(readers)

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import Config, EnvironmentConfig
-from megatron_rl.models.architecture import TOKENIZER_FILES, model_folder
+from megatron_rl.models.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.planning.inspection import Inspection
 from megatron_rl.planning.layout import context_tokens
 from megatron_rl.runtime.errors import InputError, excerpt

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from megatron_rl.config.schema import Config
-from megatron_rl.models.architecture import download_model
+from megatron_rl.models.hub import download_model
 from megatron_rl.planning.cluster import place_on_server_node
 from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import InputError, RunError

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.models.families import FAMILIES
 from megatron_rl_patches import require_version
 
 DEFAULT_FLAGS = [  # flags on the command line come later and win
@@ -25,7 +26,6 @@ DEFAULT_FLAGS = [  # flags on the command line come later and win
     "--disable-custom-all-reduce",
     "--sleep-on-idle",  # otherwise the idle scheduler spins on a core
 ]
-MODEL_MODULES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
 def set_environment() -> None:
@@ -40,7 +40,8 @@ def set_environment() -> None:
         "OMP_NUM_THREADS": "1",
         "THP_MEM_ALLOC_ENABLE": "1",  # every bucket of a sync lands in fresh memory, and huge pages fault less
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * 8),  # allows more tensor ranks than NUMA nodes
-        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(m.name for m in shipped if m.name not in MODEL_MODULES),
+        # SGLang names a model's module after its model_type. Importing only ours shortens the start.
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(m.name for m in shipped if m.name not in FAMILIES),
     }
     os.environ.update(defaults | dict(os.environ))
     sys.modules["megatron"] = None  # type: ignore[assignment]  # a debug helper would import it, slowly

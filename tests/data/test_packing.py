@@ -12,7 +12,7 @@ from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.microbatch import build_microbatch
 from megatron_rl.data.packing import bundle, deal_to_replicas, pack
 from megatron_rl.kernels.attention import Segments, segment_attention
-from megatron_rl.models.architecture import parse_architecture
+from megatron_rl.models.families import parse_architecture
 
 MODEL = parse_architecture(TINY_CONFIG)
 # Two token values make shared prefixes, duplicates and nested sequences common.

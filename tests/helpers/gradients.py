@@ -36,4 +36,5 @@ def gradient_errors(folder, target, loss_fn="ppo"):
     return {
         name: float(((before[name] - after[name]).detach() / SCALE - gradient).norm() / gradient.norm())
         for name, gradient in expected.items()
+        if gradient.numel()
     }

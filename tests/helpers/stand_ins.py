@@ -1,10 +1,13 @@
 """Stand-in servers that inject faults, and the calls that a trainer would make to the rollout process."""
 
 import asyncio
+import dataclasses
+from unittest import mock
 
 from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
+from megatron_rl.policy.weights import ShardedWeights
 from tests.helpers.support import write_lines
 
 
@@ -51,3 +54,15 @@ def task(tmp_path, answers, **changes):
         tmp_path / "troubled.jsonl", [{"prompt": f"Case {answer}", "answer": answer} for answer in answers]
     )
     return {"data": {"train": file, "shuffle": False}} | changes
+
+
+def sync_with_a_wrong_name():
+    """A patch under which one tensor travels by a name that SGLang ignores."""
+    gather = ShardedWeights.gather
+
+    def renamed(*arguments, **keywords):
+        for bucket in gather(*arguments, **keywords):
+            shapes = {name.replace("0.mlp.down_proj", "0.mlp.down"): shape for name, shape in bucket.shapes.items()}
+            yield dataclasses.replace(bucket, shapes=shapes)
+
+    return mock.patch.object(ShardedWeights, "gather", renamed)

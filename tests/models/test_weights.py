@@ -12,7 +12,7 @@ from megatron_rl.benchmarks.harness import watch_memory
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
 from megatron_rl.config.schema import Config
 from megatron_rl.models import mapping
-from megatron_rl.models.architecture import parse_architecture, read_architecture
+from megatron_rl.models.families import parse_architecture, read_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.memory import stage_memory
@@ -57,10 +57,13 @@ def local_names(folder):
 @pytest.mark.parametrize("family", TE_NAMES)
 def test_both_layer_specs_have_the_same_places_and_checkpoint_keys(family, model, ranks):
     architecture, keys = read_architecture(model(family)), ranks(1).run(local_names, model(family))[0]
-    local = {mapping.locate(name, architecture) for name in keys}
-    fused = {mapping.locate(f"decoder.layers.{i}.{name}", architecture) for i in range(4) for name in TE_NAMES[family]}
-    assert local == set(mapping.places(architecture))
-    assert fused == {place for place in local if place.layer is not None}
+
+    def located(names):
+        return {(weight.checkpoint_key, weight.expert) for weight in (mapping.locate(n, architecture) for n in names)}
+
+    assert located(keys) == {(weight.checkpoint_key, weight.expert) for weight in mapping.weights(architecture)}
+    fused = located(f"decoder.layers.{i}.{name}" for i in range(4) for name in TE_NAMES[family])
+    assert fused == located(name for name in keys if name.startswith("decoder.layers."))
     assert keys == {name: mapping.locate(name, architecture).checkpoint_key for name in keys}
 
 
@@ -95,6 +98,7 @@ def test_published_shapes_have_the_published_sizes():
         ({"attention_bias": True}, "attention_bias"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         (reference.MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"num_hidden_layers": 10**9}, "at most 4096"),
         ({"hidden_size": "64"}, "hidden_size"),
     ],
 )

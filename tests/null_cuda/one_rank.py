@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatron_rl.algorithms.batch import TrainTurn
-from megatron_rl.models.architecture import model_folder
+from megatron_rl.models.hub import model_folder
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.statistics import Statistics

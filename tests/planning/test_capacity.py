@@ -11,7 +11,7 @@ import pytest
 
 from megatron_rl.cli import main
 from megatron_rl.config.server_flags import flag_value
-from megatron_rl.models.architecture import HubUnavailable
+from megatron_rl.models.hub import HubUnavailable
 from megatron_rl.planning import inspection
 
 BIG = "model.path=Qwen/Qwen3-235B-A22B"

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from itertools import pairwise
-from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
@@ -13,6 +12,7 @@ from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.cli import main
 from tests.helpers import reference
 from tests.helpers.ranks import train_here
+from tests.helpers.stand_ins import sync_with_a_wrong_name
 from tests.helpers.support import ROOT, assert_same_weights, logged_steps, metrics, read_lines, write_lines
 
 
@@ -61,15 +61,7 @@ def test_one_seed_gives_one_run_through_a_resume_and_a_replay(attached, ranks, t
 
 
 def train_with_a_tensor_left_out(config, *overrides):
-    from megatron_rl.sync.weight_sender import Bucket
-
-    def renamed(shapes, flat):
-        return Bucket({name.replace("0.mlp.down_proj", "0.mlp.down"): shape for name, shape in shapes.items()}, flat)
-
-    def buckets(self, *arguments, **keywords):
-        return (renamed(b.shapes, b.flat) for b in self.weights.gather(*arguments, **keywords))
-
-    with mock.patch("megatron_rl.policy.engine.Engine.buckets", buckets):
+    with sync_with_a_wrong_name():
         return train_here(config, *overrides)
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from megatron_rl import InputError
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.data.rollout_file import RolloutFile
-from megatron_rl.models.architecture import read_architecture
+from megatron_rl.models.families import read_architecture
 from megatron_rl.preflight import preflight
 from megatron_rl.tasks.columns import AnswerUse
 from megatron_rl.tasks.prompts import load_prompts

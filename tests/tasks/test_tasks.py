@@ -7,7 +7,7 @@ import pytest
 
 from megatron_rl import Problem, Response
 from megatron_rl.config.schema import DataConfig, RewardConfig
-from megatron_rl.models.architecture import TOKENIZER_FILES, model_folder
+from megatron_rl.models.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.conversation import Conversation

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from megatron_rl.config.document import read_document
-from megatron_rl.models.architecture import parse_architecture
+from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.mapping import tensor_shapes
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.checks import conflicts
@@ -25,6 +25,7 @@ from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.servers.server_process import free_port
 from megatron_rl.tools.doctor import rehearsal, small_model
 from tests.helpers.ranks import world
+from tests.helpers.stand_ins import sync_with_a_wrong_name
 from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, torchrun, write_script
 from tests.null_cuda import library
 from tests.null_cuda.extensions import TRANSFORMER_ENGINE
@@ -133,7 +134,7 @@ def test_a_recipes_shrunken_model_is_small_and_takes_its_layout(recipe, tmp_path
     inspection = inspect_config(recipe, [f"model.path={tmp_path}"])
     real, small = inspection.architecture, parse_architecture(small_model.shrunken_shape(inspection.config))
     assert list(conflicts(inspection.config, small)) == []
-    assert (small.family, small.heads, small.kv_heads) == (real.family, real.heads, real.kv_heads)
+    assert (small.family, small.attention) == (real.family, real.attention)
     assert sum(torch.Size(shape).numel() for shape in tensor_shapes(small).values()) < 250e6
 
 
@@ -154,15 +155,7 @@ def test_the_quickstarts_launch_works_under_torchrun(tmp_path):
 
 
 def sync_that_sends_a_wrong_name():
-    from megatron_rl.sync.weight_sender import Bucket
-
-    def buckets(self, *arguments, **keywords):
-        for bucket in self.weights.gather(*arguments, **keywords):
-            yield Bucket(
-                {name.replace("0.mlp.down_proj", "0.down"): s for name, s in bucket.shapes.items()}, bucket.flat
-            )
-
-    return [mock.patch("megatron_rl.policy.engine.Engine.buckets", buckets)]
+    return [sync_with_a_wrong_name()]
 
 
 @pytest.mark.slow

@@ -18,7 +18,8 @@ import torch.distributed as dist
 from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.cuda_settings import order_kernel_launches
-from megatron_rl.models.architecture import model_folder, read_architecture
+from megatron_rl.models.families import read_architecture
+from megatron_rl.models.hub import model_folder
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.memory import GIB
 from megatron_rl.policy.startup import start_engine

@@ -12,7 +12,9 @@ import torch
 
 from megatron_rl.benchmarks.synthetic import write_random_model
 from megatron_rl.config.schema import Config
-from megatron_rl.models.architecture import model_folder, read_architecture
+from megatron_rl.models.families import read_architecture
+from megatron_rl.models.hub import model_folder
+from megatron_rl.models.layer_kinds import DenseMLP
 
 VOCABULARY = 1024
 SERVER_SEED, TRAINER_SEED = 0, 1  # they differ, so that only a sync that works can close the logprob gap
@@ -60,17 +62,20 @@ def shrunken_shape(config: Config) -> dict[str, Any]:
     folder, parallel = model_folder(config.model.path), config.parallel
     model, shape = read_architecture(folder), json.loads((folder / "config.json").read_bytes())
     server_sizes = config.server.tensor if isinstance(config.server.tensor, list) else [config.server.tensor]
-    ffn = min(model.ffn_size, 128 * math.lcm(parallel.tensor, *server_sizes))
+    widest = 128 * math.lcm(parallel.tensor, *server_sizes)
     shape.pop("layer_types", None)
     shape |= {
-        "num_hidden_layers": min(model.layers, max(2, parallel.pipeline * parallel.virtual_pipeline)),
-        "moe_intermediate_size" if model.experts else "intermediate_size": ffn,
+        "num_hidden_layers": min(len(model.layers), max(2, parallel.pipeline * parallel.virtual_pipeline)),
         "vocab_size": VOCABULARY,
         "bos_token_id": 1,
         "eos_token_id": 2,
         "pad_token_id": None,
     }
+    for kind in model.kinds:
+        if isinstance(kind, DenseMLP):
+            shape["intermediate_size"] = min(kind.width, widest)
     if model.experts:
-        experts = min(model.experts, math.lcm(parallel.expert, 2 * model.experts_per_token, *server_sizes))
+        shape["moe_intermediate_size"] = min(model.experts.width, widest)
+        experts = min(model.experts.count, math.lcm(parallel.expert, 2 * model.experts.per_token, *server_sizes))
         shape |= {key: experts for key in ("num_experts", "num_local_experts") if key in shape}
     return shape

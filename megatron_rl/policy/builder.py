@@ -10,13 +10,16 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron_rl.config.schema import ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_kinds import Attention, DenseMLP, Experts, Kind, Layer
 from megatron_rl.planning import layout
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.layers import PackedAttention, RMSNorm
+from megatron_rl.policy.weights import Shard
 from megatron_rl.runtime.world import World
 
 
@@ -40,19 +43,15 @@ def transformer_config(
     dtype, interleaved = getattr(torch, settings.dtype), parallel.virtual_pipeline > 1
     options: dict[str, Any] = {}
     if parallel.pipeline > 1:
-        stages = [["decoder"] * count for count in layout.layers_per_chunk(model.layers, parallel)]
+        stages = [["decoder"] * count for count in layout.layers_per_chunk(len(model.layers), parallel)]
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         options |= {"pipeline_model_parallel_layout": stages}
+    for kind in model.kinds:
+        options |= _kind_options(kind)
     if model.experts:
-        options |= {
-            "num_moe_experts": model.experts,
-            "moe_ffn_hidden_size": model.ffn_size,
-            "moe_router_topk": model.experts_per_token,
-            "moe_router_pre_softmax": not model.normalize_top_experts,
-            "moe_router_load_balancing_type": "none",
-            "moe_router_dtype": "fp32",
-        }
+        options.setdefault("ffn_hidden_size", model.experts.width)
+        options["moe_layer_freq"] = [int(isinstance(layer.mlp, Experts)) for layer in model.layers]
     if train.recompute == "full":
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     if train.recompute == "attention":
@@ -60,14 +59,8 @@ def transformer_config(
     if settings.fp8:
         options |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}  # stateless, so checkpoints do not change
     return TransformerConfig(
-        num_layers=model.layers,
+        num_layers=len(model.layers),
         hidden_size=model.hidden_size,
-        ffn_hidden_size=model.ffn_size,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_size,
-        qk_layernorm=model.qk_norm,
-        add_qkv_bias=model.qkv_bias,
         add_bias_linear=False,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
@@ -90,7 +83,7 @@ def transformer_config(
         expert_tensor_parallel_size=layout.expert_tensor_size(parallel),
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
-        moe_grouped_gemm=backend.transformer_engine and model.experts > 0,
+        moe_grouped_gemm=backend.transformer_engine and model.experts is not None,
         transformer_impl="transformer_engine" if backend.transformer_engine else "local",
         bias_activation_fusion=backend.transformer_engine,
         gradient_accumulation_fusion=backend.fused_weight_gradients,
@@ -100,32 +93,71 @@ def transformer_config(
     )
 
 
-def layer_spec(config: TransformerConfig) -> tuple[Any, Any]:
-    """One layer's spec, and the final norm's class."""
-    shape = {"num_experts": config.num_moe_experts, "qk_layernorm": config.qk_layernorm}
-    if config.transformer_impl == "transformer_engine":
-        from megatron.core.extensions.transformer_engine import TENorm
+def _kind_options(kind: Kind) -> dict[str, Any]:
+    """Megatron's settings for one kind of attention or MLP."""
+    match kind:
+        case Attention():
+            return {
+                "num_attention_heads": kind.heads,
+                "num_query_groups": kind.kv_heads,
+                "kv_channels": kind.head_size,
+                "qk_layernorm": kind.qk_norm,
+                "add_qkv_bias": kind.qkv_bias,
+            }
+        case DenseMLP():
+            return {"ffn_hidden_size": kind.width}
+        case Experts():
+            biased = kind.scoring == "biased_sigmoid"
+            if biased and not kind.normalize:
+                raise NotImplementedError("Megatron always normalises sigmoid scores")
+            return {
+                "num_moe_experts": kind.count,
+                "moe_ffn_hidden_size": kind.width,
+                "moe_router_topk": kind.per_token,
+                "moe_router_pre_softmax": not kind.normalize,
+                "moe_router_score_function": "sigmoid" if biased else "softmax",
+                "moe_router_enable_expert_bias": biased,
+                "moe_router_bias_update_rate": 0.0,  # or Megatron would move the bias at every optimizer step
+                "moe_router_load_balancing_type": "none",
+                "moe_router_dtype": "fp32",
+            }
 
+
+def _layer_spec(config: TransformerConfig, layer: Layer) -> Any:
+    experts = layer.mlp.count if isinstance(layer.mlp, Experts) else None
+    shape = {"num_experts": experts, "qk_layernorm": layer.attention.qk_norm}
+    if config.transformer_impl == "transformer_engine":
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(moe_grouped_gemm=True, **shape)
         attention = spec.submodules.self_attention.submodules
         flat = attention.core_attention if config.context_parallel_size == 1 and config.bf16 else None
         attention.core_attention = functools.partial(PackedAttention, flat_attention=flat)
-        return spec, TENorm
+        return spec
     spec = gpt_layer_specs.get_gpt_layer_local_spec(moe_grouped_gemm=False, normalization="RMSNorm", **shape)
     attention = spec.submodules.self_attention.submodules
     attention.core_attention = PackedAttention
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
-    if config.qk_layernorm:
+    if layer.attention.qk_norm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
-    if config.num_moe_experts:  # Transformer Engine fuses this norm only into a dense MLP
+    if experts:  # checkpoints use Transformer Engine's names, and it fuses this norm only into a dense MLP
         del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
-    return spec, RMSNorm
+    return spec
+
+
+def _block_spec(config: TransformerConfig, model: Architecture, stage: int | None) -> TransformerBlockSubmodules:
+    """The layers of one of this rank's chunks, and the final norm."""
+    first = get_transformer_layer_offset(config, stage)
+    layers = model.layers[first : first + get_num_layers_to_build(config, stage)]
+    specs = [_layer_spec(config, layer) for layer in layers]
+    if config.transformer_impl == "transformer_engine":
+        from megatron.core.extensions.transformer_engine import TENorm
+
+        return TransformerBlockSubmodules(specs, TENorm)
+    return TransformerBlockSubmodules(specs, RMSNorm)
 
 
 def build_chunks(
     config: TransformerConfig, model: Architecture, parallel: ParallelConfig, device: torch.device
 ) -> list[DistributedDataParallel]:
-    spec, final_norm = layer_spec(config)
     ddp_config = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,
@@ -136,7 +168,7 @@ def build_chunks(
     for stage in range(parallel.virtual_pipeline) if parallel.virtual_pipeline > 1 else [None]:
         gpt = GPTModel(
             config,
-            TransformerBlockSubmodules([spec] * get_num_layers_to_build(config, stage), final_norm),
+            _block_spec(config, model, stage),
             vocab_size=layout.padded_vocab_size(model.vocab_size, parallel.tensor),
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
@@ -144,22 +176,33 @@ def build_chunks(
             share_embeddings_and_output_weights=model.tied_embeddings,
             position_embedding_type="none",  # PackedAttention rotates
             vp_stage=stage,
-        ).to(device, config.params_dtype)
+        ).to(device)
         for parameter in gpt.parameters():
+            parameter.data = parameter.data.to(config.params_dtype)  # buffers keep the dtype that they were made in
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         chunks.append(DistributedDataParallel(config, ddp_config, gpt))
     return chunks
 
 
-def held_pieces(chunks: list[Any], model: Architecture) -> list[tuple[torch.Tensor, list[mapping.Piece]]]:
-    experts_here = model.experts // parallel_state.get_expert_model_parallel_world_size()
-    first_expert = experts_here * parallel_state.get_expert_model_parallel_rank()
-    dense_shard = parallel_state.get_tensor_model_parallel_rank()
-    expert_shard = parallel_state.get_expert_tensor_parallel_rank()
-    held = []
-    for gpt in (chunk.module for chunk in chunks):
-        for name, parameter in gpt.named_parameters():
-            place = mapping.locate(name, model, gpt.decoder.layers[0].layer_number - 1, first_expert)
-            shard = dense_shard if place.expert is None else expert_shard
-            held.append((parameter, mapping.pieces(place, model, tuple(parameter.shape), shard)))
-    return held
+def named_weights(chunk: DistributedDataParallel) -> dict[str, torch.Tensor]:
+    """A chunk's parameters, and those of its buffers that a checkpoint holds."""
+    gpt = chunk.module
+    saved = gpt.state_dict().keys()
+    return dict(gpt.named_parameters()) | {name: buffer for name, buffer in gpt.named_buffers() if name in saved}
+
+
+def held_shards(chunks: list[DistributedDataParallel], model: Architecture) -> list[Shard]:
+    first_expert = 0
+    if model.experts:
+        experts_here = model.experts.count // parallel_state.get_expert_model_parallel_world_size()
+        first_expert = experts_here * parallel_state.get_expert_model_parallel_rank()
+    dense_rank = parallel_state.get_tensor_model_parallel_rank()
+    expert_rank = parallel_state.get_expert_tensor_parallel_rank()
+    shards = []
+    for chunk in chunks:
+        first_layer = chunk.module.decoder.layers[0].layer_number - 1  # Megatron counts layers from 1
+        for name, values in named_weights(chunk).items():
+            weight = mapping.locate(name, model, first_layer, first_expert)
+            rank = dense_rank if weight.expert is None else expert_rank
+            shards.append(Shard(values, weight.pieces(tuple(values.shape), rank)))
+    return shards

@@ -1,0 +1,41 @@
+"""One file for each model family, which turns a Hugging Face config.json into an `Architecture`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.families.family import Family
+from megatron_rl.models.families.llama import Llama
+from megatron_rl.models.families.mistral import Mistral
+from megatron_rl.models.families.qwen2 import Qwen2
+from megatron_rl.models.families.qwen3 import Qwen3
+from megatron_rl.models.families.qwen3_moe import Qwen3Moe
+from megatron_rl.runtime.errors import InputError
+
+FAMILIES: dict[str, type[Family]] = {  # by the model_type in config.json
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+}
+
+
+def read_architecture(folder: Path) -> Architecture:
+    file = folder / "config.json"
+    try:
+        given = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {file} ({error}); a model folder needs its Hugging Face config.json") from None
+    try:
+        return parse_architecture(given if isinstance(given, dict) else {})
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+
+
+def parse_architecture(config: dict[str, Any]) -> Architecture:
+    name = str(config.get("model_type"))
+    if name not in FAMILIES:
+        raise InputError(f"model_type {name!r} is not implemented; the families are {', '.join(FAMILIES)}")
+    return FAMILIES[name](config).architecture()

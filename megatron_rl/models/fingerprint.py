@@ -1,0 +1,54 @@
+"""The description of a model's shape that goes into its fingerprint.
+
+Run folders and checkpoints hold the fingerprint, so a model's description must never change. It begins with the values
+that the first release knew, in that release's order. Fields that came later count only where they are not at their
+default, so adding one changes nothing for the models that do not use it.
+"""
+
+import dataclasses
+from typing import Any
+
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_kinds import Kind
+
+_COVERED = ("qkv_bias", "qk_norm")  # these have defaults, and yet are among the first release's values
+
+
+def shape_description(model: Architecture) -> list[Any]:
+    later_fields = [_chosen_fields(part) for part in (model, *model.kinds)]
+    description = _first_release_values(model) + [fields for fields in later_fields if fields]
+    if len(set(model.layers)) > 1:
+        description.append([[type(kind).__name__ for kind in layer] for layer in model.layers])
+    return description
+
+
+def _first_release_values(model: Architecture) -> list[Any]:
+    attention, experts = model.attention, model.experts
+    return [
+        model.family,
+        model.vocab_size,
+        model.hidden_size,
+        (experts or model.layers[0].mlp).width,
+        len(model.layers),
+        attention.heads,
+        attention.kv_heads,
+        attention.head_size,
+        model.max_positions,
+        model.norm_eps,
+        model.rope_theta,
+        model.llama3_rope,
+        model.tied_embeddings,
+        attention.qkv_bias,
+        attention.qk_norm,
+        *((experts.count, experts.per_token, experts.normalize) if experts else (0, 0, False)),
+    ]
+
+
+def _chosen_fields(part: Architecture | Kind) -> dict[str, Any]:
+    """The optional fields that are not at their default."""
+    optional = [field for field in dataclasses.fields(part) if field.default is not dataclasses.MISSING]
+    return {
+        field.name: getattr(part, field.name)
+        for field in optional
+        if field.name not in _COVERED and getattr(part, field.name) != field.default
+    }
