@@ -19,7 +19,7 @@ def train(job: Job) -> None:
         job.close("stopped")
         log.info(f"stopped, since {stop_reason}; launch again to resume")
     else:
-        job.require_progress(job.config.run.steps)  # also where this launch had no step left
+        job.progress.require(job.config.run.steps)  # also where this launch had no step left
         job.export()
         job.close("finished")
         log.info(f"finished; the weights are in {job.path / 'hf'}")
@@ -27,33 +27,35 @@ def train(job: Job) -> None:
 
 def run_steps(job: Job) -> str | None:
     """Returns the reason for stopping early, if there is one."""
-    config, source = job.config, job.source
-    source.sync(job.resumed_step)
+    config, sampling = job.config, job.sampling
+    sampling.weights.sync(job.resumed_step)
     if job.resumed_step == 0 and config.evaluates_after(0):
-        job.log(0, {}, evaluation=source.evaluate(0))
+        job.log(0, {}, evaluation=sampling.source.evaluate())
 
     for step in range(job.resumed_step + 1, config.run.steps + 1):
         times: dict[str, float] = {}
         with timed(times, "time/rollout"):
-            batch = source.collect(step)  # with rollout.max_staleness, this also sets later steps sampling
+            batch = sampling.source.collect(step)  # with rollout.max_staleness, this also sets later steps sampling
+            sampling.gpu_turns.give_to_trainer()
+            sampling.gap.check_each_server(step, batch)
         with timed(times, "time/train"):
-            metrics = job.update(step, batch)
-        source.verify(step, metrics["rollout/logprob_gap"], metrics["rollout/staleness"])
+            metrics = job.train(step, batch)
+        sampling.gap.check_update(step, metrics["rollout/logprob_gap"], metrics["rollout/staleness"])
         evaluation = None
         try:
             with timed(times, "time/sync"):
-                source.sync(step)
+                sampling.weights.sync(step)
             if config.evaluates_after(step):
                 with timed(times, "time/eval"):
-                    evaluation = source.evaluate(step)
+                    evaluation = sampling.source.evaluate()
         finally:  # the update stands, and can be saved, even if the servers are lost
             times["time/step"] = times["time/rollout"] + times["time/train"] + times["time/sync"]
             job.log(step, metrics | times, batch, evaluation)
 
-        job.require_progress(step)
+        job.progress.require(step)
         last, stop_reason = step == config.run.steps, job.stop_reason()
         if stop_reason or (config.checkpoint.every and (last or step % config.checkpoint.every == 0)):
-            job.save()
+            job.saver.save()
         if stop_reason and not last:
             return stop_reason
     return None

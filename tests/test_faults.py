@@ -1,5 +1,6 @@
 """Real processes, killed and stopped."""
 
+import os
 import random
 import signal
 import time
@@ -118,8 +119,12 @@ def test_killing_a_server_in_generation_and_in_a_sync_loses_nothing(live_config,
         return (run / f"logs/server-{index}.log").read_text().count(words)
 
     def kill_at_next(index, words):
-        guard = next(p for p in job.descendants("guard.py") if any(f"server-{index}" in f.path for f in p.open_files()))
-        victims, count = guard.children(recursive=True), said(index, words)
+        server = next(
+            p for p in job.descendants("sglang_cpu") if any(f"server-{index}" in f.path for f in p.open_files())
+        )
+        group = os.getpgid(server.pid)
+        victims = [p for p in job.descendants() if os.getpgid(p.pid) == group != p.pid]  # all but the guard
+        count = said(index, words)
         job.until(lambda: said(index, words) > count, poll=0.002)
         for process in victims:
             process.kill()

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, random_trajectories, write_random_model
+from megatron_rl.data.rollout_format import write_line
 
 HERE, VOCABULARY, STEPS = Path(__file__).parent, 97, 4
 SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4}
@@ -12,4 +13,4 @@ if __name__ == "__main__":
     with (HERE / "rollouts.jsonl").open("w") as file:
         for step in range(1, STEPS + 1):
             batch = random_trajectories(VOCABULARY, groups=4, samples=3, prompt=10, response=10, seed=step)
-            file.writelines(trajectory.to_line(step) for trajectory in batch)
+            file.writelines(write_line(trajectory, step) for trajectory in batch)

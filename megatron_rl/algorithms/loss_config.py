@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES
 from megatron_rl.config.load import RETIRED_KEYS
-from megatron_rl.data.trajectory import is_number
+from megatron_rl.data.values import is_number
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 from megatron_rl.runtime.imports import import_object
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+# The head computes logprobs, entropy and turn_log_ratio. Any other name here is a column of the sequences.
 LOSS_INPUTS = ("logprobs", "old_logprobs", "advantages", "entropy", "turn_log_ratio")
 
 

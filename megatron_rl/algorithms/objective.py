@@ -7,20 +7,13 @@ from torch import Tensor
 
 from megatron_rl.algorithms.loss_config import Loss
 from megatron_rl.algorithms.losses import cispo, ratio
+from megatron_rl.runtime.errors import InputError
 
 SUMS = ("loss", "tokens", "entropy", "trained", "low", "high", "dual", "ratio", "ratio_squared", "compared", "gap")
 MAXIMA = ("ratio_max", "negative_ratio_min")
 
 
-@dataclass
-class TokenInputs:
-    """One value for each scored token."""
-
-    advantages: Tensor
-    weights: Tensor
-    scales: Tensor
-    old_logprobs: Tensor | None
-    sampler_logprobs: Tensor | None
+type Columns = dict[str, Tensor]  # one value for each scored token of a microbatch
 
 
 @dataclass(frozen=True)
@@ -33,32 +26,44 @@ class Objective:
     def differentiates_entropy(self) -> bool:
         return self.entropy_coef != 0 or "entropy" in self.loss.inputs
 
+    @property
+    def columns(self) -> set[str]:
+        """The columns that it reads where the sequences have them."""
+        own = {"advantages", "weights", "scales", "old_logprobs", "sampler_logprobs", "trainer_logprobs"}
+        return own | set(self.loss.inputs)
+
     def __call__(
-        self, inputs: TokenInputs, rows: slice, logprobs: Tensor, entropy: Tensor, turn_log_ratio: Tensor
+        self, columns: Columns, rows: slice, logprobs: Tensor, entropy: Tensor, turn_log_ratio: Tensor
     ) -> Tensor:
-        weights = inputs.weights[rows]
+        """The summed loss of the tokens in `rows`. The last three arguments hold only those tokens."""
+        weights = columns["weights"][rows]
         active = weights > 0
         # Masked values are replaced before use: NaN times zero would still reach the gradient.
-        old = logprobs.detach()
-        if inputs.old_logprobs is not None:
-            old = torch.where(active, inputs.old_logprobs[rows], old)
-        if self.max_weight is not None and inputs.sampler_logprobs is not None:
-            weights = weights * (old - inputs.sampler_logprobs[rows]).exp().clamp(max=self.max_weight)
-        losses = self.loss(
-            logprobs=logprobs.where(active, logprobs.detach()),
-            old_logprobs=old,
-            advantages=inputs.advantages[rows].where(active, 0),
-            entropy=entropy.where(active, entropy.detach()),
-            turn_log_ratio=turn_log_ratio.where(active, 0),
-        )
+        old = logprobs.detach()  # without the column, this pass runs on the weights from before the update
+        if "old_logprobs" in columns:
+            old = torch.where(active, columns["old_logprobs"][rows], old)
+        if self.max_weight is not None and "sampler_logprobs" in columns:
+            weights = weights * (old - columns["sampler_logprobs"][rows]).exp().clamp(max=self.max_weight)
+        inputs = {
+            "logprobs": logprobs.where(active, logprobs.detach()),
+            "old_logprobs": old,
+            "entropy": entropy.where(active, entropy.detach()),
+            "turn_log_ratio": turn_log_ratio.where(active, 0),
+        }
+        for name in self.loss.inputs:
+            if name not in inputs and name not in columns:
+                raise InputError(f"the loss takes {name}, which these sequences lack; supply it or use another loss")
+            if name not in inputs:
+                inputs[name] = columns[name][rows].where(active, 0)
+        losses = self.loss(**inputs)
         losses = weights.where(active, 0) * losses
         if self.entropy_coef:
             losses = losses - self.entropy_coef * entropy * (weights > 0)
-        return (losses.where(active, 0) * inputs.scales[rows]).sum()
+        return (losses.where(active, 0) * columns["scales"][rows]).sum()
 
     def statistics(
         self,
-        inputs: TokenInputs,
+        columns: Columns,
         loss: Tensor,
         logprobs: Tensor,
         entropy: Tensor,
@@ -66,8 +71,8 @@ class Objective:
         starting_logprobs: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Values for SUMS and MAXIMA. `starting_logprobs` are the trainer's before the step's first update."""
-        settings, active, advantages = self.loss.settings, inputs.weights > 0, inputs.advantages
-        log_ratio = logprobs - (logprobs if inputs.old_logprobs is None else inputs.old_logprobs)
+        settings, active, advantages = self.loss.settings, columns["weights"] > 0, columns["advantages"]
+        log_ratio = logprobs - columns.get("old_logprobs", logprobs)
         r = ratio(turn_log_ratio if "turn_log_ratio" in self.loss.inputs else log_ratio).double().where(active, 1)
         either_sign = self.loss.function is cispo
         sums = {
@@ -83,8 +88,8 @@ class Objective:
             "compared": r[:0],
             "gap": r[:0],
         }
-        if starting_logprobs is not None and inputs.sampler_logprobs is not None:
-            sums |= {"compared": sums["tokens"], "gap": (starting_logprobs - inputs.sampler_logprobs).abs()}
+        if starting_logprobs is not None and "sampler_logprobs" in columns:
+            sums |= {"compared": sums["tokens"], "gap": (starting_logprobs - columns["sampler_logprobs"]).abs()}
         extremes = torch.stack([r, -r]).where(active, -torch.inf).amax(1)
         return torch.stack([sums[name].sum(dtype=torch.float64) for name in SUMS]), extremes
 

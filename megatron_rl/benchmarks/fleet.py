@@ -4,34 +4,35 @@ import time
 from collections.abc import Iterator
 
 from megatron_rl.benchmarks.harness import Bench, Table, summarise_times, watch_memory
-from megatron_rl.benchmarks.stand_in import write_task
+from megatron_rl.benchmarks.stand_in import StandIns, write_task
 from megatron_rl.preflight import preflight
+from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.workers import Worker
+from megatron_rl.servers.weight_receiver import WeightReceiver
 
 RESPONSE_TOKENS = 256
 
 
 def run(bench: Bench) -> Iterator[Table]:
     servers, sizes = (4, (16, 64)) if bench.small else (64, (1024, 2048, 4096, 8192))
-    stand_ins = Worker("megatron_rl.benchmarks.stand_in", "the stand-in servers")
-    urls = stand_ins.call("start", servers).result()
+    stand_ins = Worker(StandIns, "the stand-in servers")
+    urls = stand_ins.call(StandIns.start, servers).result()
     rows = {}
     for size in sizes:
         config = write_task(bench.scratch, {}, urls, prompts_per_step=size // 8, max_new_tokens=RESPONSE_TOKENS)
-        checked, worker = preflight(config, [], 1), Worker("megatron_rl.rollout.service", "the rollout process")
-        for call in (
-            ("start_servers", checked.config, bench.scratch / "model", urls),
-            ("start_sampling", checked.task, 0),
-            ("weights", "begin", False),
-            ("weights", "load_folder", "", 0),
-            ("weights", "finish", 0),
-        ):
-            worker.call(*call).result()
-        peak, seconds = watch_memory(process=worker.process.pid), []
+        checked, worker = preflight(config, [], 1), Worker(RolloutService, "the rollout process")
+        assert checked.task
+        worker.call(RolloutService.start_servers, checked.config, bench.scratch / "model", list(urls)).result()
+        worker.call(RolloutService.start_sampling, checked.task, 0).result()
+        receiver = worker.part(RolloutService.weight_receiver)
+        receiver.call(WeightReceiver.begin, session=False).result()
+        receiver.call(WeightReceiver.load_folder, "", 0).result()
+        receiver.call(WeightReceiver.finish, 0).result()
+        peak, seconds = watch_memory(process=worker.child.process.pid), []
         for step in range(1, bench.repeats + 1):
             started = time.perf_counter()
-            if len(worker.call("collect", step).result().trajectories) != size:
+            if len(worker.call(RolloutService.collect, step).result().trajectories) != size:
                 raise RunError("the step lost trajectories")
             seconds.append(time.perf_counter() - started)
         rows[f"{size:,} trajectories"] = summarise_times(seconds, peak() / 2**20)

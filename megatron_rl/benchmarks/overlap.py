@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 
 from megatron_rl.benchmarks.harness import Bench, Table, summarise_times
-from megatron_rl.benchmarks.stand_in import write_task
+from megatron_rl.benchmarks.stand_in import StandIns, write_task
 from megatron_rl.job import Job
 from megatron_rl.loop import train
 from megatron_rl.preflight import preflight
@@ -17,8 +17,8 @@ PROMPTS, SAMPLES, WARM_UP_STEPS = 4, 8, 2
 
 
 def run(bench: Bench) -> Iterator[Table]:
-    stand_ins = Worker("megatron_rl.benchmarks.stand_in", "the stand-in server")
-    urls = stand_ins.call("start", 1).result()
+    stand_ins = Worker(StandIns, "the stand-in server")
+    urls = stand_ins.call(StandIns.start, 1).result()
     model = {} if bench.small else {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
     sizes = {"prompts_per_step": PROMPTS, "samples_per_prompt": SAMPLES, "max_new_tokens": 8 if bench.small else 256}
     config = write_task(bench.scratch, model, urls, **sizes)
@@ -34,7 +34,7 @@ def run(bench: Bench) -> Iterator[Table]:
 
     calibration = steady_times("calibration", 0)
     delay = statistics.median(calibration["train"]) - statistics.median(calibration["rollout"])
-    stand_ins.call("set_delay", max(delay, 0) / (PROMPTS * SAMPLES)).result()
+    stand_ins.call(StandIns.set_delay, max(delay, 0) / (PROMPTS * SAMPLES)).result()
     synchronous, overlapped = steady_times("synchronous", 0), steady_times("overlapped", 1)
     stand_ins.kill()
     rows = {"staleness 1": summarise_times(overlapped["step"]), "staleness 0": summarise_times(synchronous["step"])}

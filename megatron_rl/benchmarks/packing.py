@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from megatron_rl.algorithms.batch import training_turns
+from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.benchmarks.harness import Bench, Table
 from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.config.schema import AlgorithmConfig
@@ -22,9 +22,9 @@ def run(bench: Bench) -> Iterator[Table]:
 
     def prepare(batch: list[Trajectory]) -> None:
         targets = 0
-        for share in deal_to_replicas(training_turns(batch, AlgorithmConfig()), REPLICAS, model, True):
+        for share in deal_to_replicas(training_sequences(batch, AlgorithmConfig()), REPLICAS, model, True):
             bundles, shared = pack(share, BUDGET, model, True)
-            targets += sum(len(build_microbatch(bundle.turns, shared).targets) for bundle in bundles)
+            targets += sum(len(build_microbatch(bundle.sequences, shared).targets) for bundle in bundles)
         if targets != sum(len(trajectory.turns[0].response) for trajectory in batch):
             raise RunError("packing lost or repeated tokens")
 

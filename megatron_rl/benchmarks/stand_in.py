@@ -81,7 +81,7 @@ class OneTurn:
         return Outcome(response.tokens[0] / 90)
 
 
-class _Service:
+class StandIns:
     async def start(self, count: int) -> list[str]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self.servers = [StandIn() for _ in range(count)]
@@ -93,4 +93,4 @@ class _Service:
 
 
 if __name__ == "__main__":
-    serve(_Service())
+    serve(StandIns())

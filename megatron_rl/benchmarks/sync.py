@@ -3,83 +3,94 @@
 import asyncio
 import importlib.util
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from megatron_rl.benchmarks.harness import Bench, Table
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
-from megatron_rl.benchmarks.update import SHAPES, SMOLLM2_135M, random_engine
+from megatron_rl.benchmarks.update import SHAPES, SMOLLM2_135M, random_trainer
 from megatron_rl.config.schema import Config, TrainConfig
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.workers import Worker, serve
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.trainer import Trainer
 
 FINAL_NORM = "model.norm.weight"
 
 
 def run(bench: Bench) -> Iterator[Table]:
     shape = TINY_CONFIG if bench.small else SHAPES["qwen3-0.6b"].model if bench.on_gpu else SMOLLM2_135M
-    engine = random_engine(bench, shape, TrainConfig())
-    config = Config.model_validate({"run": {"dir": str(bench.scratch)}, "model": engine.model, "server": {"count": 1}})
+    trainer = random_trainer(bench, shape, TrainConfig())
+    settings = {"path": str(trainer.model.folder), "dtype": bench.dtype}
+    config = Config.model_validate({"run": {"dir": str(bench.scratch)}, "model": settings, "server": {"count": 1}})
     bucket_bytes = config.sync.bucket_bytes(bench.on_gpu)
-    flat = torch.cat([bucket.flat.clone() for bucket in engine.buckets(bucket_bytes)])
+    flat = torch.cat([bucket.flat.clone() for bucket in trainer.model.buckets(bucket_bytes)])
     title = f"sync: {flat.nbytes / 2**20:,.0f} MiB in buckets of {bucket_bytes / 2**20:g}"
 
     def gather() -> None:
-        for _ in engine.buckets(bucket_bytes, buffers=2):
+        for _ in trainer.model.buckets(bucket_bytes, buffers=2):
             pass
 
     if not importlib.util.find_spec("sglang") or (bench.on_gpu and torch.cuda.device_count() < 2):
         rows = bench.measure({"copy of the same bytes": flat.clone, "gather and convert": gather})
         yield Table(title, rows, ["transfer and load need SGLang, and on CUDA a second GPU"])
     else:
-        yield _against_server(bench, engine, config, flat, title, gather)
-    engine.close()
+        yield _against_server(bench, trainer, config, flat, title, gather)
+    trainer.groups.close()
 
 
 def _against_server(
-    bench: Bench, engine: Any, config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
+    bench: Bench, trainer: "Trainer", config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
 ) -> Table:
-    from megatron_rl.rollout.live import LiveRollouts
-    from megatron_rl.servers.weight_receiver import Member
-    from megatron_rl.sync.weight_sender import BroadcastGroup
+    from megatron_rl.servers.weight_receiver import Member, WeightReceiver
+    from megatron_rl.sync.broadcast_group import BroadcastGroup
+    from megatron_rl.sync.live_sampling import LiveSampling, start_servers
+    from megatron_rl.sync.transports import Broadcast
 
     (bench.scratch / "logs").mkdir()
-    live = LiveRollouts(bench.world, config, engine.folder, None, 0)
-    receiver = Worker("megatron_rl.benchmarks.sync", "the bare receiver")
-    receiver.call("allocate", flat.nbytes, bench.on_gpu).result()
-    group = BroadcastGroup(config, bench.world.device, [Member("bare", 1, 1, None)], receiver)
-    live.connect(engine)
+    servers = start_servers(bench.world, config, trainer.model.folder, None, 0)
+    receiver = Worker(_BareReceiver, "the bare receiver")
+    receiver.call(_BareReceiver.allocate, flat.nbytes, bench.on_gpu).result()
+
+    def invite(address: str, port: int, name: str, backend: str) -> Future[None]:
+        return receiver.call(_BareReceiver.join_group, address, port, name, backend)
+
+    group = BroadcastGroup(config, bench.world.device, [Member("bare", 1, 1, None)], invite)
+    live = LiveSampling(servers, trainer)
     with torch.no_grad():  # the server must not already hold the right weights
-        for parameter, _ in engine.weights.held:
+        for parameter, _ in trainer.model.weights.held:
             parameter *= 1.25
-    live.sync(0)
+    live.weights.sync(0)
     if not (gap := live.fresh_gap()) <= config.logprob_gap_limit:
         raise RunError(f"the server's logprobs differ by {gap:.1e} after a sync, so it is not timed")
 
     def bare() -> None:
-        group.broadcast(flat, receiver.call("receive"))
+        group.broadcast(flat, receiver.call(_BareReceiver.receive))
 
-    sizes = [bucket.flat.nbytes for bucket in engine.buckets(config.sync.bucket_bytes(bench.on_gpu))]
-    spare, norm = flat.clone(), _final_norm(engine)
+    sizes = [bucket.flat.nbytes for bucket in trainer.model.buckets(config.sync.bucket_bytes(bench.on_gpu))]
+    spare, norm = flat.clone(), _final_norm(trainer)
 
     def in_buckets() -> None:
         for part in flat.view(torch.uint8).split(sizes):
-            group.broadcast(part, receiver.call("receive", part.nbytes))
+            group.broadcast(part, receiver.call(_BareReceiver.receive, part.nbytes))
 
     def requests_alone() -> None:
-        assert live.worker and live.sender.group
-        live.worker.call("weights", "begin", True).result()
+        transport = live.weights.transport
+        assert isinstance(transport, Broadcast) and transport.group
+        servers.receiver.call(WeightReceiver.begin, session=True).result()
         for _ in sizes:
-            request = live.worker.call("weights", "load_broadcast", {FINAL_NORM: norm.shape}, bench.dtype, None)
-            live.sender.group.broadcast(norm, request)
-        live.worker.call("weights", "finish", 0).result()
+            request = servers.receiver.call(WeightReceiver.load_broadcast, {FINAL_NORM: norm.shape}, bench.dtype, None)
+            transport.group.broadcast(norm, request)
+        servers.receiver.call(WeightReceiver.finish, 0).result()
 
     bare()
     contenders: dict[str, Callable[[], object]] = {
         "bare broadcast": bare,
-        "whole sync": lambda: live.sync(0),
+        "whole sync": lambda: live.weights.sync(0),
         "  gather and convert": gather,
         "  transfer in buckets": in_buckets,
         f"  SGLang's {len(sizes) + 4} requests, nearly empty": requests_alone,
@@ -92,8 +103,8 @@ def _against_server(
     return Table(title, rows, [f"the whole less its parts: {whole - sum(parts):.2g} s"])
 
 
-def _final_norm(engine: Any) -> torch.Tensor:
-    return next(b.tensors()[FINAL_NORM].clone() for b in engine.buckets(2**20) if FINAL_NORM in b.shapes)
+def _final_norm(trainer: "Trainer") -> torch.Tensor:
+    return next(b.tensors()[FINAL_NORM].clone() for b in trainer.model.buckets(2**20) if FINAL_NORM in b.shapes)
 
 
 class _BareReceiver:
@@ -102,7 +113,7 @@ class _BareReceiver:
     async def allocate(self, size: int, on_gpu: bool) -> None:
         self.buffer = torch.zeros(size, dtype=torch.uint8, device="cuda:1" if on_gpu else "cpu")
 
-    async def weights(self, _: str, address: str, port: int, name: str, backend: str) -> None:
+    async def join_group(self, address: str, port: int, name: str, backend: str) -> None:
         store: dist.Store = dist.TCPStore(address, port, 2)
         for prefix in (name, f"{name}/", f"{self.buffer.device.type}/"):
             store = dist.PrefixStore(prefix, store)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from megatron_rl.data.trajectory import Trajectory, Turn
+from megatron_rl.data.trajectory import Recorder, Trajectory
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.mapping import tensor_shapes
 
@@ -74,6 +74,20 @@ def random_trajectories(
         question = tokens(prompt)
         for _ in range(samples):
             answer, reward = tokens(response), 1.0 if group < tied_groups else round(rng.random(), 3)
-            logprobs = np.full(len(answer), -np.log(vocab_size), dtype=np.float32)
-            trajectories.append(Trajectory(f"g{group}", [Turn(question, answer, logprobs, reward)]))
+            trajectories.append(trajectory := Trajectory(f"g{group}"))
+            Recorder(trajectory).record(question, answer, _uniform_logprobs(answer, vocab_size), reward)
     return trajectories
+
+
+def random_episode(vocab_size: int, turns: int, tokens_per_turn: int, seed: int = 0) -> Trajectory:
+    """A conversation in which each turn extends the last. Half of a turn's tokens are its response."""
+    rng, recorder = np.random.default_rng(seed), Recorder(Trajectory("episode"))
+    for _ in range(turns):
+        feedback, response = np.array_split(rng.integers(vocab_size, size=tokens_per_turn, dtype=np.int32), 2)
+        prompt = np.concatenate([recorder.context, feedback])
+        recorder.record(prompt, response.copy(), _uniform_logprobs(response, vocab_size), round(rng.random(), 3))
+    return recorder.trajectory
+
+
+def _uniform_logprobs(response: np.ndarray, vocab_size: int) -> dict[str, np.ndarray]:
+    return {"sampler_logprobs": np.full(len(response), -np.log(vocab_size), dtype=np.float32)}

@@ -10,22 +10,23 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from megatron_rl.algorithms.batch import TrainTurn, training_turns
 from megatron_rl.algorithms.losses import ppo
+from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.benchmarks.harness import Bench, Table
 from megatron_rl.benchmarks.head import megatron_scores
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, random_trajectories, write_random_model
 from megatron_rl.config.schema import AdamConfig, AlgorithmConfig, ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.data.microbatch import Microbatch
+from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.published import PUBLISHED_CONFIGS
-from megatron_rl.policy.startup import start_engine
-from megatron_rl.policy.statistics import Statistics
-from megatron_rl.policy.update import Updater
+from megatron_rl.policy.stages import OldLogprobsFromTrainer
+from megatron_rl.policy.startup import start_trainer
+from megatron_rl.policy.update import Update
 from megatron_rl.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from megatron_rl.policy.engine import Engine
+    from megatron_rl.policy.trainer import Trainer
 
 SAMPLES = 8
 
@@ -53,10 +54,10 @@ SHAPES = {
 }
 
 
-def random_engine(bench: Bench, config: dict[str, Any], train: TrainConfig) -> "Engine":
+def random_trainer(bench: Bench, config: dict[str, Any], train: TrainConfig) -> "Trainer":
     write_random_model(folder := bench.scratch / "model", config, getattr(torch, bench.dtype))
     model = ModelConfig(path=str(folder), dtype=bench.dtype)
-    return start_engine(bench.world, folder, model, ParallelConfig(), train, AdamConfig(), 1.0)
+    return start_trainer(bench.world, folder, model, ParallelConfig(), train, AdamConfig(), 1.0)
 
 
 def run(bench: Bench) -> Iterator[Table]:
@@ -68,8 +69,8 @@ def run(bench: Bench) -> Iterator[Table]:
         groups, tied = shape.groups * scale, shape.tied_groups * scale
         batch = random_trajectories(shape.model["vocab_size"], groups, SAMPLES, shape.prompt, shape.response, tied)
         train = TrainConfig(max_tokens_per_microbatch=8192 if bench.on_gpu else 2048)
-        engine = random_engine(bench, shape.model, train)
-        contenders = _contenders(engine, batch)
+        trainer = random_trainer(bench, shape.model, train)
+        contenders = _contenders(trainer, batch)
         expected = next(iter(contenders.values()))()
         for label, contender in list(contenders.items())[1:]:
             bench.require_close(label, contender(), expected)
@@ -84,69 +85,65 @@ def run(bench: Bench) -> Iterator[Table]:
             f"{groups} groups of {SAMPLES} ({tied} tied), prompts near {shape.prompt}, responses near {shape.response}"
         )
         yield Table(f"update, {name}: {title}, {bench.dtype}", rows, notes)
-        engine.close()
+        trainer.groups.close()
 
 
-def _contenders(engine: "Engine", batch: list[Trajectory]) -> dict[str, Callable[[], list[float]]]:
+def _contenders(trainer: "Trainer", batch: list[Trajectory]) -> dict[str, Callable[[], list[float]]]:
     """Each returns its gradient norm and loss. The rate is 0, so that all see the same weights."""
-    updater, train = Updater(engine, AlgorithmConfig()), engine.train
+    algorithm, train = AlgorithmConfig(), trainer.packer.train
 
-    def configure(skip: bool = False, share: bool = False) -> list[TrainTurn]:
-        engine.train = train.model_copy(update={"skip_zero_gradient": skip, "share_prefixes": share})
-        return training_turns(batch, updater.algorithm)
+    def sequences(share: bool = False) -> list[Sequence]:
+        trainer.packer.train = train.model_copy(update={"share_prefixes": share})
+        return training_sequences(batch, algorithm)
 
-    def with_old_pass() -> list[float]:
-        turns, statistics = configure(), Statistics(engine.world)
-        for turn, logprobs in zip(turns, engine.logprobs(turns)):
-            turn.old_logprobs = logprobs
-        engine.accumulate(turns, updater.objective, statistics)
-        return [engine.optim_step(0.0), statistics.metrics()["train/loss"]]
-
-    def ours(**gains: bool) -> list[float]:
-        configure(**gains)
-        metrics = updater(batch, 0.0)
+    def ours(old_pass: bool = False, skip: bool = False, share: bool = False) -> list[float]:
+        update = Update.of(trainer, algorithm, skips_idle_turns=skip)
+        if old_pass:
+            update.stages.append(OldLogprobsFromTrainer(trainer, first_minibatch=0))
+        metrics = update.train(sequences(share), 0.0)
         return [metrics["train/grad_norm"], metrics["train/loss"]]
 
-    plain = _transformers_step(engine.folder, engine.world.device, engine.model.dtype, train.max_tokens_per_microbatch)
+    model = trainer.model
+    plain = _transformers_step(model.folder, model.world.device, model.dtype, train.max_tokens_per_microbatch)
     return {
-        "transformers": lambda: plain(configure()),
-        "usual Megatron path": lambda: _usual_megatron_step(engine, configure()),
-        "+ fused head": with_old_pass,
+        "transformers": lambda: plain(sequences()),
+        "usual Megatron path": lambda: _usual_megatron_step(trainer, sequences()),
+        "+ fused head": lambda: ours(old_pass=True),
         "+ no old-logprob pass": ours,
         "+ tied groups skipped": lambda: ours(skip=True),
         "+ shared prefixes": lambda: ours(skip=True, share=True),
     }
 
 
-def _summed_loss(turns: list[TrainTurn], logprobs: Tensor, old: Tensor) -> Tensor:
-    advantages = np.repeat([turn.advantage for turn in turns], [len(turn.response) for turn in turns])
-    return ppo(logprobs, old, torch.as_tensor(advantages).to(logprobs)).sum() * turns[0].scale
+def _summed_loss(sequences: list[Sequence], logprobs: Tensor, old: Tensor) -> Tensor:
+    advantages = np.concatenate([sequence["advantages"] for sequence in sequences])
+    return ppo(logprobs, old, torch.as_tensor(advantages).to(logprobs)).sum() * float(sequences[0]["scales"][0])
 
 
-def _usual_megatron_step(engine: "Engine", turns: list[TrainTurn]) -> list[float]:
+def _usual_megatron_step(trainer: "Trainer", sequences: list[Sequence]) -> list[float]:
     """The same model, schedule and optimizer, with a separate old-logprob pass and logits for every token."""
-    packed = engine.microbatches(turns, passes=4)
+    packed = trainer.packer.microbatches(sequences, passes=4)
     widened = [dataclasses.replace(batch, rows=np.arange(len(batch.tokens))) for batch in packed]
-    responses = {id(wide): torch.from_numpy(batch.rows).to(engine.world.device) for wide, batch in zip(widened, packed)}
-    old: dict[int, Tensor] = {}
+    responses = {wide: torch.from_numpy(batch.rows).to(trainer.world.device) for wide, batch in zip(widened, packed)}
+    old: dict[Microbatch, Tensor] = {}
     losses = []
 
     def score(microbatch: Microbatch, head: Any) -> Tensor:
-        rows = responses[id(microbatch)]
+        rows = responses[microbatch]
         targets = rows.new_zeros(len(head.hidden)).index_put_((rows,), head.targets)
-        vocab_size = engine.architecture.vocab_size
+        vocab_size = trainer.model.architecture.vocab_size
         weight = head.weight[:vocab_size] if len(head.weight) > vocab_size else head.weight
         logits = (head.hidden @ weight.T).float()
         logprobs = megatron_scores(logits, targets, with_entropy=torch.is_grad_enabled())[0][rows]
-        losses.append(_summed_loss(microbatch.turns, logprobs, old.setdefault(id(microbatch), logprobs)))
+        losses.append(_summed_loss(microbatch.sequences, logprobs, old.setdefault(microbatch, logprobs)))
         return losses[-1]
 
     with torch.no_grad():
-        engine.run_schedule(widened, score, forward_only=True)
+        trainer.model.run(widened, score, forward_only=True)
     losses.clear()
-    engine.run_schedule(widened, score, forward_only=False)
-    engine.has_gradient = True
-    return [engine.optim_step(0.0), float(torch.stack(losses).sum().detach())]
+    trainer.model.run(widened, score, forward_only=False)
+    trainer.has_gradient = True
+    return [trainer.optim_step(0.0), float(torch.stack(losses).sum().detach())]
 
 
 def _transformers_step(folder: Path, device: torch.device, dtype: str, budget: int) -> Callable[..., list[float]]:
@@ -156,19 +153,20 @@ def _transformers_step(folder: Path, device: torch.device, dtype: str, budget: i
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device)
     adam = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
-    def score(turns: list[TrainTurn]) -> Tensor:
-        sequences = [torch.from_numpy(np.concatenate([turn.prompt, turn.response])).long() for turn in turns]
-        ids = pad_sequence(sequences, batch_first=True).to(device)  # on the right, so no mask is needed
+    def score(sequences: list[Sequence]) -> Tensor:
+        rows = [torch.from_numpy(sequence.tokens).long() for sequence in sequences]
+        ids = pad_sequence(rows, batch_first=True).to(device)  # on the right, so no mask is needed
         logprobs = model(ids[:, :-1], use_cache=False).logits.float().log_softmax(-1)
         if torch.is_grad_enabled():
             (logprobs.detach().exp() * logprobs.detach()).sum(-1)  # the entropy, which every trainer logs
         picked = logprobs.gather(2, ids[:, 1:, None])[..., 0]
-        return torch.cat([row[len(turn.prompt) - 1 :][: len(turn.response)] for row, turn in zip(picked, turns)])
+        responses = [row[: len(s.inputs)][-s.target_count :] for row, s in zip(picked, sequences)]  # each has one turn
+        return torch.cat(responses)
 
-    def step(turns: list[TrainTurn]) -> list[float]:
-        turns = sorted(turns, key=lambda turn: len(turn.prompt) + len(turn.response))  # for little padding
-        size = max(budget // (len(turns[-1].prompt) + len(turns[-1].response)), 1)
-        microbatches, total = [turns[start : start + size] for start in range(0, len(turns), size)], 0.0
+    def step(sequences: list[Sequence]) -> list[float]:
+        ordered = sorted(sequences, key=lambda sequence: len(sequence.tokens))  # for little padding
+        size = max(budget // len(ordered[-1].tokens), 1)
+        microbatches, total = [ordered[start : start + size] for start in range(0, len(ordered), size)], 0.0
         with torch.no_grad():
             olds = [score(microbatch) for microbatch in microbatches]
         for microbatch, old in zip(microbatches, olds):

@@ -1,4 +1,4 @@
-"""Saves and loads the engine with Megatron's distributed checkpointing, in a form that fits any layout."""
+"""Saves and loads a trainer with Megatron's distributed checkpointing, in a form that fits any layout."""
 
 import shutil
 from concurrent.futures import Future
@@ -14,39 +14,39 @@ from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.config.schema import CheckpointConfig
 from megatron_rl.models.hf_folder import copy_companions
 from megatron_rl.policy.builder import named_weights
-from megatron_rl.policy.engine import Engine
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.runtime.world import in_thread
 from megatron_rl_patches.megatron_save import DeferredSave
 
 
 class Checkpoints:
-    def __init__(self, engine: Engine, root: Path, settings: CheckpointConfig) -> None:
-        self.engine, self.world, self.root, self.settings = engine, engine.world, root, settings
+    def __init__(self, trainer: Trainer, root: Path, settings: CheckpointConfig) -> None:
+        self.model, self.optimizer, self.world = trainer.model, trainer.optimizer, trainer.world
+        self.root, self.settings = root, settings
         self.writer_group = self.world.new_control_group()
         self.pending: Future[Any] | None = None
 
     def load(self, folder: Path, manifest: Manifest) -> None:
-        engine = self.engine
-        engine.settle_weights()
-        engine.optimizer.set_update_count(manifest.optimizer_updates)
+        self.model.settle_weights()
+        self.optimizer.set_update_count(manifest.optimizer_updates)
         state = dist_checkpointing.load(self._sharded_state(loading=True), str(folder))
         with torch.no_grad():
-            for index, chunk in enumerate(engine.chunks):
+            for index, chunk in enumerate(self.model.chunks):
                 for name, values in named_weights(chunk).items():
                     values.copy_(state[f"model{index}"][name])
-        for index, part in enumerate(engine.optimizer.parts):
+        for index, part in enumerate(self.optimizer.parts):
             part.load_parameter_state_from_fully_reshardable(state[f"optimizer{index}"])
 
     def save(self, manifest: Manifest, digests: dict[str, str] | None = None) -> None:
         self.wait()
-        engine, folder = self.engine, checkpoint_folder.partial_folder(self.root, manifest.step)
+        folder = checkpoint_folder.partial_folder(self.root, manifest.step)
         if self.world.is_leader:
             shutil.rmtree(folder, ignore_errors=True)
-            copy_companions(engine.folder, folder / "model", engine.model.dtype)
+            copy_companions(self.model.folder, folder / "model", self.model.dtype)
             checkpoint_folder.write_origin(folder, manifest, digests or {})
         self.world.barrier()
-        engine.settle_weights()
-        engine.optimizer.set_update_count(engine.optimizer.updates)
+        self.model.settle_weights()
+        self.optimizer.set_update_count(self.optimizer.updates)
         strategy = DeferredSave()
         dist_checkpointing.save(self._sharded_state(loading=False), str(folder), strategy)
 
@@ -86,11 +86,11 @@ class Checkpoints:
             "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         }
         models = {}
-        for index, chunk in enumerate(self.engine.chunks):
+        for index, chunk in enumerate(self.model.chunks):
             shards = chunk.module.sharded_state_dict(metadata=metadata)
             models[f"model{index}"] = {name: shard for name, shard in shards.items() if "_extra_state" not in name}
         optimizers = {
             f"optimizer{index}": part.sharded_param_state_fully_reshardable(models, loading, metadata) or {}
-            for index, part in enumerate(self.engine.optimizer.parts)
+            for index, part in enumerate(self.optimizer.parts)
         }
         return models | optimizers

@@ -1,9 +1,10 @@
-"""Turns a checkpoint into a Hugging Face folder, on one CPU process and without Megatron."""
+"""Writes a Hugging Face folder from a running model, or from a checkpoint on one CPU process without Megatron."""
 
 import warnings
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,6 +17,20 @@ from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf_folder import EXPORT_BYTES, require_empty, write_folder
 from megatron_rl.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.model import Model
+
+
+def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTES) -> None:
+    """Every rank calls this, and rank 0 writes."""
+    buckets = model.buckets(bucket_bytes)
+    if model.world.is_leader:
+        write_folder(target, model.folder, model.dtype, (bucket.tensors() for bucket in buckets))
+    else:
+        for _ in buckets:  # taking a bucket is what sends this rank's part of it
+            pass
+    model.world.barrier()
 
 
 def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES) -> Path:

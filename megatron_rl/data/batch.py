@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import Any
 
-from megatron_rl.data.trajectory import Trajectory, Turn, by_group, is_tied
+from megatron_rl.data.sequence import Sequence
+from megatron_rl.data.trajectory import Trajectory, by_group, is_tied
+
+type GapSamples = dict[str, list[Sequence]]  # a few tokens from each server, which the trainer scores too
 
 
 @dataclass
@@ -15,7 +18,7 @@ class Batch:
     samples: list[dict[str, Any]] = field(default_factory=list)  # a few episodes as text
     failures: list[dict[str, Any]] = field(default_factory=list)
     prompts_taken: int = 0  # where a resume after this step goes on
-    turns_by_server: dict[str, list[Turn]] = field(default_factory=dict)  # for each server's own logprob gap
+    gap_samples: GapSamples = field(default_factory=dict)
 
     def metrics(self, step: int) -> dict[str, float]:
         turns = [turn for trajectory in self.trajectories for turn in trajectory.turns]
@@ -25,7 +28,7 @@ class Batch:
             "reward/std": pstdev(rewards),
             "rollout/trajectories": len(rewards),
             "rollout/turns_mean": len(turns) / len(rewards),
-            "rollout/tokens": sum(len(turn.prompt) + len(turn.response) for turn in turns),
+            "rollout/tokens": sum(turn.length for turn in turns),
             "rollout/response_tokens_mean": fmean(len(turn.response) for turn in turns),
             "rollout/truncated_fraction": fmean(turn.truncated for turn in turns),
             "rollout/dropped_turn_fraction": fmean(not turn.keep for turn in turns),

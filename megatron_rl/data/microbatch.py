@@ -1,84 +1,138 @@
-"""One form for flat packing, shared prefixes and context slices: positions, segments, rows and targets."""
+"""Lays sequences out as one row of tokens. Flat packing, shared prefixes and context slices all take this form.
+
+With the sequences `a b c d` and `a b x y`, shared prefixes and one context rank:
+
+    tokens         a b c x      `d` and `y` are only targets, and `a b` is computed once
+    positions      0 1 2 2
+    query_lengths  3 1          two segments: `a b c`, then `x`
+    key_lengths    3 3          `x` attends to `a b x`
+    key_index      0 1 2 0 1 3  where each segment's keys are in `tokens`
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from megatron_rl.algorithms.batch import TrainTurn
-from megatron_rl.data.packing import prefix_order
+from megatron_rl.data.prefixes import Branch, prefix_order
+from megatron_rl.data.sequence import Sequence
+from megatron_rl.runtime.rounding import round_up
 
-_NONE = np.empty(0, np.int64)
 
-
-@dataclass
+@dataclass(eq=False)
 class Microbatch:
-    """What one context-parallel rank holds. The first five fields are the model's, the rest the head's."""
+    """What one context-parallel rank holds."""
 
+    # For the model:
     tokens: np.ndarray
     positions: np.ndarray
     query_lengths: list[int]
     key_lengths: list[int]
-    key_index: np.ndarray | None  # into the tokens of all context ranks, concatenated; see kernels/attention.py
-    turns: list[TrainTurn]
-    rows: np.ndarray  # the token whose hidden state predicts each target; siblings share their prompt's last
-    targets: np.ndarray
-    held: np.ndarray  # where each target stands in the turns' concatenated responses
+    key_index: np.ndarray | None  # into all context ranks' tokens, joined; None if every segment has its own keys
+    # For the head:
+    sequences: list[Sequence]
+    held: np.ndarray  # which of the sequences' trained tokens, counted through them all, this rank scores
+    targets: np.ndarray  # the ids of those tokens
+    rows: np.ndarray  # for each target, the index of the token whose hidden state predicts it
 
     @property
     def turn_bounds(self) -> list[int]:
-        return [0, *accumulate(len(turn.response) for turn in self.turns)]
+        """Where each turn starts among the sequences' trained tokens, and where the last one ends."""
+        return [0, *accumulate(length for sequence in self.sequences for length in sequence.turn_lengths)]
+
+    def has_column(self, name: str) -> bool:
+        return all(name in sequence for sequence in self.sequences)
+
+    def column(self, name: str) -> np.ndarray:
+        """The column's value for each of `targets`."""
+        return _join([sequence[name] for sequence in self.sequences], np.float32)[self.held]
+
+
+class _Segment(NamedTuple):
+    """The positions from `start` up to `end` of one sequence, which one rank computes."""
+
+    sequence: int
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
 def build_microbatch(
-    turns: list[TrainTurn], share: bool, multiple: int = 1, context_size: int = 1, context_rank: int = 0
+    sequences: list[Sequence], share: bool, multiple: int = 1, context_size: int = 1, context_rank: int = 0
 ) -> Microbatch:
-    """Every rank gets the same number of tokens, a positive multiple of `multiple`, even with no turns."""
-    sequences = prefix_order(turns, share)
-    paths: list[np.ndarray] = []  # for each sequence, the tree nodes from the root to its end
-    runs: list[list[tuple[int, int, int]]] = [[] for _ in range(context_size)]  # (sequence, start, end) by rank
-    nodes = 0
-    for index, (_, tokens, shared) in enumerate(sequences):
-        fresh = len(tokens) - shared
-        paths.append(np.concatenate([paths[-1][:shared] if shared else _NONE, np.arange(nodes, nodes + fresh)]))
-        nodes += fresh
-        for rank, start, end in _zigzag(shared, len(tokens), context_size):
-            runs[(rank + index) % context_size].append((index, start, end))  # rotating spreads the remainders
+    """Every context rank gets the same number of tokens: a multiple of `multiple`, and never none."""
+    branches = prefix_order(sequences, share)
+    sequences = [branch.sequence for branch in branches]
+    segments_by_rank = _deal_segments(branches, context_size)
+    used_by_rank = [sum(segment.length for segment in segments) for segments in segments_by_rank]
+    tokens_per_rank = round_up(max(*used_by_rank, 1), multiple)
+    slots = _assign_slots(branches, segments_by_rank, tokens_per_rank)
 
-    longest = max(sum(end - start for _, start, end in own) for own in runs)
-    length = max(-(-longest // multiple), 1) * multiple
-    slot = np.empty(nodes, np.int64)  # of each node, among the tokens of all ranks
-    for rank, own in enumerate(runs):
-        own_nodes = _join([paths[index][start:end] for index, start, end in own])
-        slot[own_nodes] = rank * length + np.arange(len(own_nodes))
+    segments, used, first_slot = (
+        segments_by_rank[context_rank],
+        used_by_rank[context_rank],
+        context_rank * tokens_per_rank,
+    )
+    tokens = [sequences[segment.sequence].tokens[segment.start : segment.end] for segment in segments]
+    positions = [np.arange(segment.start, segment.end) for segment in segments]
+    key_slots = [slots[segment.sequence][: segment.end] for segment in segments]
+    if padding := tokens_per_rank - used:  # it forms one more segment, which attends only to itself
+        tokens.append(np.zeros(padding, np.int64))
+        positions.append(np.arange(padding))
+        key_slots.append(first_slot + used + np.arange(padding))
+    gathers_keys = context_size > 1 or any(branch.shared for branch in branches)
 
-    own, first = runs[context_rank], context_rank * length
-    used = sum(end - start for _, start, end in own)
-    padding, padding_segment = np.arange(length - used), [length - used] * (length > used)
-    key_index = None
-    if context_size > 1 or any(sequence.shared for sequence in sequences):
-        key_index = _join([*(slot[paths[index][:end]] for index, _, end in own), first + used + padding])
-    rows = slot[_join([path[len(s.turn.prompt) - 1 :] for path, s in zip(paths, sequences)])] - first
-    held = np.flatnonzero((rows >= 0) & (rows < length))
+    # The hidden state at one position predicts the token at the next, so the mask moves back by one.
+    predicting_slots = _join([own_slots[sequence.mask[1:]] for own_slots, sequence in zip(slots, sequences)])
+    held = np.flatnonzero((predicting_slots >= first_slot) & (predicting_slots < first_slot + tokens_per_rank))
     return Microbatch(
-        tokens=_join([*(sequences[index].tokens[start:end] for index, start, end in own), 0 * padding]),
-        positions=_join([*(np.arange(start, end) for _, start, end in own), padding]),
-        query_lengths=[end - start for _, start, end in own] + padding_segment,
-        key_lengths=[end for _, _, end in own] + padding_segment,
-        key_index=key_index,
-        turns=[sequence.turn for sequence in sequences],
-        rows=rows[held],
-        targets=_join([sequence.turn.response for sequence in sequences])[held],
+        tokens=_join(tokens),
+        positions=_join(positions),
+        query_lengths=list(map(len, tokens)),
+        key_lengths=list(map(len, key_slots)),
+        key_index=_join(key_slots) if gathers_keys else None,
+        sequences=sequences,
         held=held,
+        targets=_join([sequence.targets for sequence in sequences])[held],
+        rows=predicting_slots[held] - first_slot,
     )
 
 
-def _zigzag(start: int, end: int, ranks: int) -> list[tuple[int, int, int]]:
-    """Rank r takes slices r and 2 × ranks − 1 − r, which evens out causal attention's work."""
+def _deal_segments(branches: list[Branch], ranks: int) -> list[list[_Segment]]:
+    """Cuts the unshared part of each sequence into slices for the context ranks.
+
+    Late positions attend to more keys, so each rank takes one early and one late slice: 0 1 2 2 1 0 for three ranks.
+    """
     owners = [*range(ranks), *reversed(range(ranks))] if ranks > 1 else [0]
-    edges = [start + (end - start) * i // len(owners) for i in range(len(owners) + 1)]
-    return [(rank, low, high) for rank, low, high in zip(owners, edges, edges[1:]) if high > low]
+    segments: list[list[_Segment]] = [[] for _ in range(ranks)]
+    for index, branch in enumerate(branches):
+        edges = [branch.shared + branch.unshared * cut // len(owners) for cut in range(len(owners) + 1)]
+        for owner, start, end in zip(owners, edges, edges[1:]):
+            if start < end:
+                rank = (owner + index) % ranks  # rotating spreads the uneven remainders over the ranks
+                segments[rank].append(_Segment(index, start, end))
+    return segments
 
 
-def _join(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([_NONE, *arrays])
+def _assign_slots(
+    branches: list[Branch], segments_by_rank: list[list[_Segment]], tokens_per_rank: int
+) -> list[np.ndarray]:
+    """For each position of each sequence, its slot: where it is computed among all context ranks' tokens, joined."""
+    slots = [np.empty(branch.length, np.int64) for branch in branches]
+    for rank, segments in enumerate(segments_by_rank):
+        next_slot = rank * tokens_per_rank
+        for segment in segments:
+            slots[segment.sequence][segment.start : segment.end] = np.arange(next_slot, next_slot + segment.length)
+            next_slot += segment.length
+    for index, branch in enumerate(branches):
+        if branch.shared:
+            slots[index][: branch.shared] = slots[index - 1][: branch.shared]
+    return slots
+
+
+def _join(arrays: list[np.ndarray], dtype: type = np.int64) -> np.ndarray:
+    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)

@@ -6,9 +6,10 @@ import zlib
 from collections import defaultdict
 from pathlib import Path
 
+from megatron_rl.data.rollout_format import COLUMN_KEYS, read_line
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.runtime.errors import InputError, excerpt
+from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import parse_object
 
 
@@ -20,6 +21,7 @@ class RolloutFile:
         self.offsets: dict[int, list[int]] = defaultdict(list)
         self.groups: dict[int, set[str]] = defaultdict(set)
         self.checksums: dict[int, int] = defaultdict(int)  # of each step's trajectories, however they are spelt
+        self.columns: set[str] = set()  # that every turn has
         try:
             with path.open("rb") as file:
                 offset = 0
@@ -59,20 +61,26 @@ class RolloutFile:
     def _parse(self, line: bytes, where: str) -> tuple[int, Trajectory]:
         record = parse_object(line, where)
         try:
-            if type(record.get("step")) is not int or record["step"] < 1:
-                raise InputError(f"step must be a whole number from 1, not {excerpt(record.get('step'))}")
-            trajectory = Trajectory.from_record(record, self.model.vocab_size)
-            longest = max(len(turn.prompt) + len(turn.response) for turn in trajectory.turns)
+            step, trajectory = read_line(record, self.model.vocab_size)
+            self._require_same_columns(trajectory)
+            longest = max(turn.length for turn in trajectory.turns)
             if longest > self.model.max_positions + 1:
                 raise InputError(f"a turn has {longest} tokens, over the model's {self.model.max_positions} positions")
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        return record["step"], trajectory
+        return step, trajectory
+
+    def _require_same_columns(self, trajectory: Trajectory) -> None:
+        for number, turn in enumerate(trajectory.turns):
+            self.columns = self.columns or set(turn.columns)
+            if uneven := [key for key, name in COLUMN_KEYS.items() if (name in turn.columns) != (name in self.columns)]:
+                raise InputError(f"turns[{number}] differs from the first line; give {uneven[0]} in all turns or none")
 
 
 def _checksum(trajectory: Trajectory, checksum: int) -> int:
-    for turn in trajectory.turns:
-        for part in (turn.prompt, turn.response, turn.logprobs):
+    """Checkpoints hold a digest of these, so the value for a file that could be read before must never change."""
+    for turn, prompt in zip(trajectory.turns, trajectory.prompts()):
+        for part in (prompt, turn.response, turn.columns["sampler_logprobs"]):
             checksum = zlib.crc32(part.tobytes(), checksum)
         checksum = zlib.crc32(ascii((trajectory.group, turn.reward, turn.keep)).encode(), checksum)
     return checksum

@@ -20,21 +20,6 @@ from megatron_rl.planning import layout
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.layers import PackedAttention, RMSNorm
 from megatron_rl.policy.weights import Shard
-from megatron_rl.runtime.world import World
-
-
-def initialize_groups(world: World, parallel: ParallelConfig) -> None:
-    parallel_state.initialize_model_parallel(
-        parallel.tensor,
-        parallel.pipeline,
-        parallel.virtual_pipeline if parallel.virtual_pipeline > 1 else None,
-        context_parallel_size=parallel.context,
-        expert_model_parallel_size=parallel.expert,
-        expert_tensor_parallel_size=layout.expert_tensor_size(parallel),
-        distributed_timeout_minutes=world.timeout.total_seconds() / 60,
-    )
-    with torch.random.fork_rng(devices=[]):
-        tensor_parallel.model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; nothing draws from it
 
 
 def transformer_config(
@@ -181,6 +166,9 @@ def build_chunks(
             parameter.data = parameter.data.to(config.params_dtype)  # buffers keep the dtype that they were made in
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         chunks.append(DistributedDataParallel(config, ddp_config, gpt))
+    if parallel.overlap_grad_reduce:  # the schedule then reduces only during the last microbatch
+        no_sync = [chunk.no_sync for chunk in chunks]
+        config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
     return chunks
 
 

@@ -1,26 +1,50 @@
-"""Starts an engine. Megatron is imported only here, once the device is known."""
+"""Puts a trainer together. Megatron is imported only here, once the device is known."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from megatron_rl.config.schema import AdamConfig, ModelConfig, ParallelConfig, TrainConfig
+from megatron_rl.kernels.attention import check_attention
+from megatron_rl.kernels.head import check_row_kernels
+from megatron_rl.models.families import read_architecture
 from megatron_rl.policy.backend import prepare_backend
+from megatron_rl.policy.packer import Packer
 from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
-    from megatron_rl.policy.engine import Engine
+    from megatron_rl.policy.trainer import Trainer
 
 
-def start_engine(
+def start_trainer(
     world: World,
     folder: Path,
-    model: ModelConfig,
+    settings: ModelConfig,
     parallel: ParallelConfig,
     train: TrainConfig,
     adam: AdamConfig,
     temperature: float,
-) -> "Engine":
-    backend = prepare_backend(model, world.device)
-    from megatron_rl.policy.engine import Engine
+) -> "Trainer":
+    """Also starts the process groups, which `trainer.groups.close()` ends."""
+    backend = prepare_backend(settings, world.device)
+    from megatron_rl.policy.groups import ProcessGroups
+    from megatron_rl.policy.head import LogprobHead
+    from megatron_rl.policy.model import Model
+    from megatron_rl.policy.optimizer import Optimizer
+    from megatron_rl.policy.trainer import Trainer
 
-    return Engine(world, backend, folder, model, parallel, train, adam, temperature)
+    if world.device.type == "cuda":
+        from megatron_rl.kernels import rows_triton
+
+        check_row_kernels(rows_triton, world.device)
+        head_size, gathers_keys = (
+            read_architecture(folder).attention.head_size,
+            train.share_prefixes or parallel.context > 1,
+        )
+        check_attention(world.device, getattr(torch, settings.dtype), head_size, gathers_keys)
+
+    groups = ProcessGroups(world, parallel)
+    model = Model(groups, backend, folder, settings, train)
+    head = LogprobHead(groups, model.architecture.vocab_size, temperature, train)
+    return Trainer(model, head, Packer(model, train), Optimizer(model.chunks, adam))

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config.schema import Config, EvalConfig, RolloutConfig
-from megatron_rl.data.trajectory import Trajectory, Turn, is_number
+from megatron_rl.data.trajectory import Recorder, Trajectory, Turn
+from megatron_rl.data.values import is_number
 from megatron_rl.rollout.guarded_environment import EpisodeFailed, GuardedEnvironment
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.runtime.redaction import strike_secrets
@@ -54,7 +55,7 @@ class Player:
         route: Route,
         sampling: RolloutConfig | EvalConfig,
     ) -> Episode:
-        episode, settings = Episode(Trajectory(group, [])), self.config.environment
+        episode, settings = Episode(Trajectory(group)), self.config.environment
         # A reward has a timeout of its own, which leaves out the wait for a free worker.
         environment = GuardedEnvironment(make, settings.timeout_seconds if settings.name else None)
         try:
@@ -74,6 +75,7 @@ class Player:
         sampling: RolloutConfig | EvalConfig,
     ) -> None:
         settings, turns = self.config.environment, episode.trajectory.turns
+        recorder = Recorder(episode.trajectory)
         prompt = checked_prompt(await environment.start(), "the first prompt")
         conversation = Conversation(self.chat, prompt, settings.history == "template", tools)
         max_new_tokens = sampling.max_new_tokens or self.config.rollout.max_new_tokens
@@ -96,9 +98,8 @@ class Player:
                 return
             keep = derive_seed(seed, len(turns), "keep") / 2**31 < float(outcome.keep_probability)
             seen = np.array(conversation.tokens, dtype=np.int32)
-            turn = Turn(seen, generation.tokens, generation.logprobs, float(outcome.reward), keep)
-            turn.version = generation.version
-            turns.append(turn)
+            turn = recorder.record(seen, generation.tokens, generation.columns, float(outcome.reward))
+            turn.keep, turn.version = keep, generation.version
             if generation.truncated:
                 self._cut_off(turn, sampling)
             extras = {str(name): float(value) for name, value in outcome.metrics.items()}

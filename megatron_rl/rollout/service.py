@@ -9,17 +9,17 @@ import os
 import resource
 import secrets
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from megatron_rl.config.schema import Config
-from megatron_rl.data.batch import Batch
-from megatron_rl.data.trajectory import Turn
+from megatron_rl.data.batch import Batch, GapSamples
 from megatron_rl.models.families import read_architecture
 from megatron_rl.planning.layout import context_tokens
 from megatron_rl.rollout.episode import Player
+from megatron_rl.rollout.groups import GroupPlayer
 from megatron_rl.rollout.sampler import Sampler
+from megatron_rl.rollout.step_queue import StepQueue
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
@@ -66,21 +66,23 @@ class RolloutService:
             log.warning(f"a server takes only {context} tokens of context, so responses are cut off there")
         gc.freeze()  # or every full collection would walk all of transformers
         gc.set_threshold(50_000)  # and every few replies would start one, over all the episodes in flight
-        self.sampler = Sampler(Player(config, self.fleet, chat, context), task, self._make_environment, prompts_taken)
+        groups = GroupPlayer(Player(config, self.fleet, chat, context), self._make_environment)
+        self.sampler = Sampler(groups, task, prompts_taken)
+        self.steps = StepQueue(self.sampler, self.fleet)
 
-    async def collect(self, step: int) -> Batch | None:
-        return await self.sampler.collect(step)
+    async def collect(self, step: int) -> Batch:
+        return await self.steps.collect(step)
 
-    async def evaluate(self) -> Batch | None:
-        return await self.sampler.evaluate()
+    async def evaluate(self) -> Batch:
+        return await self.fleet.side_work(self.sampler.sample_evaluation)
 
-    async def probe(self) -> dict[str, list[Turn]] | None:
-        """For callers that have no prompts."""
+    async def probe(self) -> GapSamples:
+        """A few tokens from each server, for a caller that has no prompts."""
         prompt = np.arange(8, dtype=np.int32) * (self.model.vocab_size // 9)
         return await self.fleet.side_work(lambda: self.fleet.probe({s.name: prompt for s in self.fleet.servers}))
 
-    async def weights(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self.receiver, method)(*arguments)
+    def weight_receiver(self) -> WeightReceiver:
+        return self.receiver
 
     async def watch_event_loop(self, seconds: float) -> None:
         """An environment that blocks the loop also stops its own timeout. This ends the process with its stack."""

@@ -1,71 +1,86 @@
-"""Helper processes that serve an object's async methods, and never outlive their parent."""
+"""Helper processes that serve an object's async methods."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
 import os
-import signal
-import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Concatenate, NamedTuple
 
+from megatron_rl.runtime.child_process import ChildProcess, child_environment
 from megatron_rl.runtime.errors import InputError, RunError
 
 log = logging.getLogger("megatron_rl")
-_TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "ROLE_", "GROUP_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 MAX_THREADS = 4096
 _between_loops: list[Callable[[], None]] = []
+
+
+type Method[Service, **P, T] = Callable[Concatenate[Service, P], Coroutine[Any, Any, T]]
 
 
 class WorkerDied(RunError):
     pass
 
 
-def child_environment() -> dict[str, str]:
-    """Without torchrun's variables, which would make a child take itself for a rank."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("RANK", "WORLD_SIZE") and not name.startswith(_TORCHRUN_VARIABLES)
-    }
+class Request(NamedTuple):
+    getters: tuple[str, ...]
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    async def run_on(self, target: object) -> Any:
+        for getter in self.getters:
+            target = getattr(target, getter)()
+        return await getattr(target, self.method)(*self.args, **self.kwargs)
 
 
-def tail(file: Path, lines: int = 20) -> str:
-    with file.open("rb") as stream:
-        stream.seek(max(file.stat().st_size - 400 * lines, 0))
-        return "\n".join(stream.read().decode(errors="replace").splitlines()[-lines:])
+@dataclass
+class Remote[Service]:
+    """An object in a worker. Calls name its methods themselves, so that mypy checks them:
+
+    `worker.call(RolloutService.collect, step)` gives a future of what `collect` returns.
+    """
+
+    send: Callable[[Request], Future[Any]]
+    getters: tuple[str, ...] = ()  # the methods that lead from the worker's service to this object
+
+    def call[**P, T](self, method: Method[Service, P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return self.send(Request(self.getters, method.__name__, args, kwargs))
+
+    def part[Part](self, getter: Callable[[Service], Part]) -> "Remote[Part]":
+        """The object that the plain method `getter` returns in the worker."""
+        return Remote(self.send, (*self.getters, getter.__name__))
 
 
-class Worker:
-    """The parent's side."""
+class Worker[Service](Remote[Service]):
+    """Runs the module of `service` as a program, which must pass an instance to `serve`."""
 
-    def __init__(self, module: str, name: str, output: IO[Any] | None = None) -> None:
+    def __init__(self, service: type[Service], name: str, output: IO[Any] | None = None) -> None:
+        super().__init__(self._send)
         self.name = name
         self.connection, theirs = Pipe()
-        self.process = subprocess.Popen(
-            [sys.executable, "-uP", "-m", module, str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env=child_environment(),
-            start_new_session=True,
-        )
-        theirs.close()
+        command = [sys.executable, "-uP", "-m", service.__module__, str(theirs.fileno())]
+        with theirs:
+            self.child = ChildProcess(command, child_environment(), output, pass_fds=[theirs.fileno()])
         self.alive = True
         self.waiting: dict[int, Future[Any]] = {}
         self.numbers, self.sending = itertools.count(), threading.Lock()
         threading.Thread(target=self._read, daemon=True).start()
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
+    def kill(self) -> None:
+        """Also ends any process that the worker has started."""
+        self.child.stop()
+        self.alive = False
+
+    def _send(self, request: Request) -> Future[Any]:
         future: Future[Any] = Future()
         with self.sending:
             if not self.alive:
@@ -73,21 +88,11 @@ class Worker:
                 return future
             self.waiting[number := next(self.numbers)] = future
             with contextlib.suppress(OSError):  # the reader reports the death
-                self.connection.send((number, method, arguments))
+                self.connection.send((number, request))
         return future
 
-    def kill(self) -> None:
-        """Along with any process that it started in its group."""
-        if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-        if self.process.stdin:
-            self.process.stdin.close()
-        self.alive = False
-
     def _death(self) -> WorkerDied:
-        return WorkerDied(f"{self.name} ended with exit code {self.process.returncode}")
+        return WorkerDied(f"{self.name} ended with exit code {self.child.process.returncode}")
 
     def _read(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -111,10 +116,6 @@ def _settle(future: Future[Any], error: Exception | None, value: Any) -> None:
 
 def serve(service: object) -> None:
     """The child's side, as its main program. Calls run concurrently on the main thread's event loop."""
-    # The parent's death closes standard input. A process of its own then ends our whole group, users' subprocesses
-    # included, even while their code holds the GIL.
-    subprocess.Popen(["sh", "-c", "read _; kill -KILL 0"])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     connection, sending = Connection(int(sys.argv[1])), threading.Lock()
     os.set_inheritable(connection.fileno(), False)
     loop = asyncio.new_event_loop()
@@ -129,9 +130,9 @@ def serve(service: object) -> None:
         def emit(self, record: logging.LogRecord) -> None:
             send(None, None, (record.levelno, record.getMessage()))
 
-    async def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
+    async def answer(number: int, request: Request) -> None:
         try:
-            send(number, None, await getattr(service, method)(*arguments))
+            send(number, None, await request.run_on(service))
         except (InputError, RunError) as error:
             send(number, error, None)
         except BaseException:
@@ -141,8 +142,10 @@ def serve(service: object) -> None:
         try:
             while True:
                 asyncio.run_coroutine_threadsafe(answer(*connection.recv()), loop)
-        finally:
-            os.killpg(0, signal.SIGKILL)
+        except Exception as error:
+            if not isinstance(error, EOFError | OSError):
+                traceback.print_exc()
+            os._exit(1)  # no further call could arrive
 
     log.addHandler(Forward())
     log.setLevel(logging.INFO)

@@ -1,19 +1,19 @@
 """The ranks of a job, and the gloo control group on which they exchange plans and wait."""
 
 import os
-import pickle
 import threading
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
+from enum import IntEnum
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megatron_rl.runtime import network, watchdog
-from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.errors import InputError, RunError
 
 LONGEST_STARTUP = timedelta(hours=2)
 
@@ -80,8 +80,9 @@ class World:
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    def new_control_group(self) -> dist.ProcessGroup:
-        return _gloo_group(self.timeout)
+    def new_control_group(self, ranks: list[int] | None = None) -> Any:
+        """Every rank calls this, even one that is not among `ranks`."""
+        return dist.new_group(ranks, backend="gloo", timeout=self.timeout)
 
     def broadcast(self, value: Any) -> Any:
         box = [value]
@@ -113,39 +114,32 @@ class World:
 
         All ranks meet every second meanwhile, so no timeout runs out and a dead rank is still noticed.
         """
+        return self._on_leader(function, shared_errors=())
+
+    def ask_leader(self, function: Callable[[], Any]) -> Any:
+        """As `on_leader`, but a RunError is raised on every rank, so that all can handle it together."""
+        return self._on_leader(function, shared_errors=(RunError,))
+
+    def _on_leader(self, function: Callable[[], Any], shared_errors: tuple[type[Exception], ...]) -> Any:
         future = in_thread(function) if self.is_leader else None
         while True:
-            done = future is not None and bool(futures.wait([future], timeout=1).done)
-            result = future.result() if future and done else None
-            if self.any(done):
+            state, result = _Progress.RUNNING, None
+            if future and futures.wait([future], timeout=1).done:
+                try:
+                    state, result = _Progress.RETURNED, future.result()
+                except shared_errors as error:
+                    state, result = _Progress.RAISED, error
+            state = _Progress(int(self.maximum(state)))
+            if state == _Progress.RAISED:
+                raise self.broadcast(result)
+            if state == _Progress.RETURNED:
                 return result
 
-    def scatter(self, values: list[Any] | None, teams: list[list[int]]) -> Any:
-        """Gives every rank of `teams[i]` rank 0's `values[i]`, relayed by the team's first rank."""
-        team = next(team for team in teams if self.rank in team)
-        if values is not None:
-            for value, other in zip(values, teams):
-                if other is not team:
-                    self._send(_encode(value), other[0])
-            payload = _encode(values[teams.index(team)])
-        else:
-            payload = self._receive(0 if self.rank == team[0] else team[0])
-        for member in team[1:] if self.rank == team[0] else ():
-            self._send(payload, member)
-        return pickle.loads(payload.numpy().data)
 
-    def _send(self, payload: torch.Tensor, rank: int) -> None:
-        dist.send(torch.tensor([len(payload)]), rank, self.control)
-        dist.send(payload, rank, self.control)
-
-    def _receive(self, rank: int) -> torch.Tensor:
-        dist.recv(length := torch.zeros(1, dtype=torch.int64), rank, self.control)
-        dist.recv(payload := torch.empty(int(length), dtype=torch.uint8), rank, self.control)
-        return payload
-
-
-def _encode(value: Any) -> torch.Tensor:
-    return torch.frombuffer(bytearray(pickle.dumps(value, protocol=5)), dtype=torch.uint8)
+class _Progress(IntEnum):
+    RUNNING = 0
+    RETURNED = 1
+    RAISED = 2
 
 
 def _gloo_group(timeout: timedelta) -> dist.ProcessGroup:

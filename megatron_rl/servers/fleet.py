@@ -9,24 +9,31 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
 import numpy as np
 
 from megatron_rl.config.schema import Config
-from megatron_rl.data.trajectory import Turn, token_ids
+from megatron_rl.data.batch import GapSamples
+from megatron_rl.data.sequence import Sequence
+from megatron_rl.data.values import token_ids
 from megatron_rl.runtime.errors import InputError, RunError, excerpt
-from megatron_rl.servers.server import POLL_SECONDS, Server, ServerBusy, ServerDown
+from megatron_rl.servers.client import Client, ServerBusy, ServerDown, new_session
+from megatron_rl.servers.server import POLL_SECONDS, Server
 from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.supervisor import Supervisor
 
 log = logging.getLogger("megatron_rl")
 MAX_ATTEMPTS = 8
 PROBE_TOKENS = 32
 
 
+class NeedsWeights(RunError):
+    """A server has come back, or has given its memory to the trainer. Sync the weights, then ask again."""
+
+
 @dataclass
 class Generation:
     tokens: np.ndarray
-    logprobs: np.ndarray
+    columns: dict[str, np.ndarray]  # one value for each token
     truncated: bool
     version: int  # of the oldest weights that produced a token
     server: str
@@ -42,28 +49,18 @@ class Route:
 class Fleet:
     def __init__(self, config: Config, targets: list[str | ServerLaunch], admin_key: str, vocab_size: int) -> None:
         self.config, self.vocab_size = config, vocab_size
-        # The server closes idle connections after 5 s; reusing one at that moment would look like a death.
-        self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
-        self.servers = [
-            Server(
-                target if isinstance(target, str) else f"server {i}",
-                target,
-                config,
-                self.session,
-                admin_key,
-                self.update,
-            )
-            for i, target in enumerate(targets)
-        ]
+        self.session = new_session()
+        self.servers: list[Server] = []
+        for index, target in enumerate(targets):
+            name, url, launch = (target, target, None) if isinstance(target, str) else (f"server {index}", "", target)
+            client = Client(name, url, self.session, admin_key)
+            self.servers.append(Server(client, launch, config.server.max_concurrent_requests, self._on_state_change))
         self.label = secrets.token_hex(4)  # tells this launch's weight versions from any other's
         self.admission = asyncio.Semaphore(len(targets) * config.server.max_concurrent_requests)
         self.serving = asyncio.Event()
         self.context_tokens = 0
-        self.interrupted: asyncio.Task[Any] | None = None
-        self.supervisors = [asyncio.create_task(server.supervise()) for server in self.servers]
-
-    def update(self) -> None:
-        (self.serving.set if self._ready() else self.serving.clear)()
+        self.unfinished_side_work: asyncio.Task[Any] | None = None
+        self.supervisors = [asyncio.create_task(Supervisor(server, config).run()) for server in self.servers]
 
     def version_name(self, version: int) -> str:
         return f"{self.label}-{version}"
@@ -80,24 +77,24 @@ class Fleet:
                 raise RunError("every server is down, and none came back within server.start_timeout_seconds")
             await self._pause()
 
-    async def finished(self, work: asyncio.Task[Any]) -> bool:
-        """Waits for `work`. Gives False early when a server has come back and needs weights."""
+    async def result_of[T](self, work: asyncio.Task[T]) -> T:
+        """Waits for `work`, which goes on even if this raises NeedsWeights."""
         while not work.done():
             await self.wait_for_any()
-            if any(server.state == "stale" for server in self.servers):
-                return False
+            self._require_current_weights()
             await self._pause(work)
-        return True
-
-    async def side_work[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
-        """Gives None when `finished` gives False. The next call then goes on waiting for the same work."""
-        work = self.interrupted = self.interrupted or asyncio.create_task(start())
-        if not await self.finished(work):
-            return None
-        self.interrupted = None
         return work.result()
 
-    async def probe(self, prompts: dict[str, np.ndarray]) -> dict[str, list[Turn]]:
+    async def side_work[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Starts work and waits for it. After NeedsWeights, the next call goes on waiting for the same work."""
+        self._require_current_weights()
+        work = self.unfinished_side_work or asyncio.create_task(start())
+        try:
+            return await self.result_of(work)
+        finally:
+            self.unfinished_side_work = None if work.done() else work
+
+    async def probe(self, prompts: dict[str, np.ndarray]) -> GapSamples:
         """A few tokens from each named server that is up, under its current weights. They pass the job's queue."""
         samples, temperature = {}, self.config.rollout.temperature
 
@@ -106,7 +103,7 @@ class Fleet:
             sampling = {"max_new_tokens": length, "temperature": temperature, "ignore_eos": True}
             with contextlib.suppress(ServerDown, ServerBusy):
                 reply = await self._generate_on(server, prompt.tolist(), sampling)
-                samples[server.name] = [Turn(prompt, reply.tokens, reply.logprobs, 0.0)]
+                samples[server.name] = [Sequence.of_one_turn(prompt, reply.tokens, **reply.columns)]
 
         await asyncio.gather(*(ask(server, prompts[server.name]) for server in self._ready() if server.name in prompts))
         return samples
@@ -136,7 +133,7 @@ class Fleet:
     async def close(self) -> None:
         for supervisor in self.supervisors:
             supervisor.cancel()
-        await asyncio.gather(*(server.stop() for server in self.servers))
+        await asyncio.gather(*self.supervisors, return_exceptions=True)  # each stops its server
         await self.session.close()
 
     async def _generate_on(self, server: Server, prompt: list[int], sampling: dict[str, Any]) -> Generation:
@@ -160,12 +157,27 @@ class Fleet:
         if finish not in ("stop", "length") or not rows:
             raise ServerDown(f"{server.name} aborted it")
         names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
-        versions = [int(n.rpartition("-")[2]) if str(n).startswith(f"{self.label}-") else -1 for n in names]
+        versions = [self._version_named(str(name)) for name in names]
         logprobs = np.array([row[0] for row in rows], dtype=np.float32)
         if not np.isfinite(logprobs).all():
             raise InputError("its logprobs are not finite")
         tokens = token_ids([row[1] for row in rows], "its reply", self.vocab_size)
-        return Generation(tokens, logprobs, finish == "length", min(versions), server.name)
+        return Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", min(versions), server.name)
+
+    def _version_named(self, name: str) -> int:
+        """Gives -1 for weights that are not this launch's."""
+        label, _, version = name.rpartition("-")
+        return int(version) if label == self.label else -1
+
+    def _on_state_change(self) -> None:
+        if self._ready():
+            self.serving.set()
+        else:
+            self.serving.clear()
+
+    def _require_current_weights(self) -> None:
+        if stale := [server.name for server in self.servers if server.state == "stale"]:
+            raise NeedsWeights(f"{', '.join(stale)} must be synced")
 
     def _ready(self) -> list[Server]:
         return [server for server in self.servers if server.state == "ready"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_rl.config.cuda_settings import ALLOCATOR_VARIABLES, MAX_CONNECTIONS, without_expandable_segments
-from megatron_rl.runtime.workers import child_environment
+from megatron_rl.runtime.child_process import child_environment
 from megatron_rl_patches import hidden_from_servers
 
 if TYPE_CHECKING:

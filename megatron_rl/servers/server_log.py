@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from megatron_rl.runtime.workers import tail
+from megatron_rl.runtime.child_process import tail
 
 PASS_VARIABLES = "server.command must pass the job's environment variables on"
 MENDS = {  # the first pattern that matches counts

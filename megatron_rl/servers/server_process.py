@@ -1,10 +1,6 @@
 """Starts and stops one SGLang server."""
 
-import contextlib
-import os
-import signal
 import socket
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +9,8 @@ from typing import Any
 from megatron_rl.config.schema import Config
 from megatron_rl.planning.cluster import NO_FLOAT32_ON_GPU, lacks_gpu_attention
 from megatron_rl.planning.layout import COLOCATED_MEMORY_FRACTION
-from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.child_process import ChildProcess
+from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.servers.server_environment import server_environment
 from megatron_rl.servers.server_python import ServerPython, server_python
 
@@ -74,33 +71,14 @@ class ServerLaunch:
         return [*(config.server.command or [sys.executable, "-m", module]), *own, *map(str, config.server.args)]
 
 
-class ServerProcess:
+class ServerProcess(ChildProcess):
     def __init__(self, launch: ServerLaunch, admin_key: str) -> None:
         port = launch.port or free_port(launch.host)
-        self.url = f"http://{launch.host}:{port}"
-        grace_seconds = "5" if launch.config.server.command else "0"  # a container runtime must pass the signal on
-        guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), grace_seconds]
+        self.url, command = f"http://{launch.host}:{port}", launch.command(port)
+        grace_seconds = 5 if launch.config.server.command else 0  # a container runtime must pass the signal on
+        environment = server_environment(launch, admin_key)
         with launch.log_file.open("ab") as log:
-            self.process = subprocess.Popen(
-                guard + launch.command(port),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=server_environment(launch, admin_key),
-                start_new_session=True,
-            )
-
-    @property
-    def running(self) -> bool:
-        # Without reaping, so that the group's id cannot pass to another process before `stop`.
-        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
-        return self.process.returncode is None and os.waitid(os.P_PID, self.process.pid, flags) is None
-
-    def stop(self) -> None:
-        if self.process.returncode is None:
-            assert self.process.stdin
-            self.process.stdin.close()
-            with contextlib.suppress(ProcessLookupError, ChildProcessError):
-                os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
-                os.killpg(self.process.pid, signal.SIGKILL)  # in case the guard itself was killed
-            self.process.wait()
+            try:
+                super().__init__(command, environment, log, grace_seconds=grace_seconds)
+            except OSError as error:
+                raise RunError(f"cannot run {command[0]}: {error.strerror}; check server.command") from None

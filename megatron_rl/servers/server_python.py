@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_rl.runtime.child_process import child_environment
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.runtime.workers import child_environment
 from megatron_rl.servers import cuda_libraries
 
 log = logging.getLogger("megatron_rl")

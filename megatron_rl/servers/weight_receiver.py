@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.servers.client import ServerDown, ServerRefused
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.server import Server, ServerDown, ServerRefused
+from megatron_rl.servers.server import Server
 
 
 class SyncInterrupted(RunError):
@@ -83,8 +84,7 @@ class WeightReceiver:
         for server in self.members:
             server.version, server.paused = version, False
             if server.state != "down":
-                server.state = "ready"
-        self.fleet.update()
+                server.become("ready")
 
     async def abandon(self) -> None:
         await asyncio.gather(*self.calls, return_exceptions=True)
@@ -95,6 +95,8 @@ class WeightReceiver:
 
     async def release_memory(self) -> None:
         self.members = [server for server in self.fleet.servers if server.state != "down"]
+        for server in self.members:
+            server.become("stale")  # so whatever is asked next brings on a sync
         with contextlib.suppress(SyncInterrupted):
             await self._all("pause_generation", {"mode": "retract"})
             await self._memory("release", ["kv_cache", "cuda_graph", "weights"])

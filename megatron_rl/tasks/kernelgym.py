@@ -11,7 +11,7 @@ import aiohttp
 from pydantic import Field
 
 from megatron_rl.config.schema import Count, Natural, NonNegative, Positive, Section, Share, Text
-from megatron_rl.data.trajectory import is_number
+from megatron_rl.data.values import is_number
 from megatron_rl.runtime.errors import RunError, excerpt
 from megatron_rl.tasks.columns import lookup
 from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response, SampledResponse

@@ -19,13 +19,13 @@ class _Seat:
 
     def __init__(self, settings: RewardConfig) -> None:
         self.settings, self.last_reply = settings, 0.0
-        self.worker: Worker | None = None
+        self.worker: Worker[RewardService] | None = None
 
-    async def ready(self) -> tuple[Worker, bool]:
+    async def ready(self) -> tuple[Worker["RewardService"], bool]:
         """Also whether the function is async. Importing it has a time limit of its own."""
         if self.worker is None or not self.worker.alive:
-            self.worker = Worker("megatron_rl.tasks.reward_pool", "the reward's worker")
-            self.loaded = asyncio.wrap_future(self.worker.call("load", self.settings))
+            self.worker = Worker(RewardService, "the reward's worker")
+            self.loaded = asyncio.wrap_future(self.worker.call(RewardService.load, self.settings))
         worker, limit = self.worker, self.settings.import_seconds + KILL_GRACE_SECONDS + START_SECONDS
         try:
             return worker, await asyncio.wait_for(asyncio.shield(self.loaded), limit)
@@ -35,7 +35,7 @@ class _Seat:
 
     async def score(self, call: RewardCall) -> Outcome:
         worker, limit = (await self.ready())[0], self.settings.timeout_seconds
-        reply, started = asyncio.wrap_future(worker.call("score", call)), time.monotonic()
+        reply, started = asyncio.wrap_future(worker.call(RewardService.score, call)), time.monotonic()
         # An async function that blocks makes calls queue, so only a worker that answers none is stuck.
         while not reply.done():
             if (left := max(started, self.last_reply) + limit + KILL_GRACE_SECONDS - time.monotonic()) <= 0:
@@ -91,7 +91,7 @@ class RewardEnvironment:
         return await self.pool.score(RewardCall(self.problem, response, self.answer_key))
 
 
-class _Service:
+class RewardService:
     async def load(self, settings: RewardConfig) -> bool:
         self.function, self.limit = await outside_the_loop(lambda: RewardFunction(settings)), settings.timeout_seconds
         return self.function.is_async
@@ -115,4 +115,4 @@ class _Service:
 
 
 if __name__ == "__main__":
-    serve(_Service())
+    serve(RewardService())

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_rl.runtime.child_process import child_environment, tail
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.files import read_lines, read_mapping
-from megatron_rl.runtime.workers import child_environment, tail
 from megatron_rl.servers.server_process import LOOPBACK, free_port
 from megatron_rl.tools.compare import DEFAULT_METRICS, Options, compare
 from megatron_rl.tracking.runs import read_run

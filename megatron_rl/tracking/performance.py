@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:
-    from megatron_rl.policy.engine import Engine
+    from megatron_rl.policy.trainer import Trainer
 
 # NVIDIA's dense bfloat16 peaks, in FLOPs a second. The first name that matches counts.
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12}
@@ -23,11 +23,10 @@ def device_name(device: torch.device) -> str:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU")
 
 
-def update_performance(engine: "Engine", seconds: float) -> dict[str, float]:
-    """Collective. Covers the engine's work since the last call."""
-    world, work = engine.world, engine.take_work()
-    own = torch.tensor([work.flops, work.tokens, work.tokens_unshared], dtype=torch.float64) * engine.leads_replica
-    flops, tokens, unshared = world.reduce(own).tolist()
+def update_performance(trainer: "Trainer", seconds: float) -> dict[str, float]:
+    """Every rank calls this. It covers the trainer's work since the last call."""
+    world, work = trainer.world, trainer.packer.take_work()
+    flops, tokens, unshared = trainer.groups.sum_over_replicas(work.flops, work.tokens, work.tokens_unshared)
     metrics = {"perf/tflops": flops / seconds / 1e12, "perf/shared_token_fraction": 1 - tokens / max(unshared, 1)}
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if world.device.type == "cuda":

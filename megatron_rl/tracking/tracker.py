@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from megatron_rl.data.batch import Batch
+from megatron_rl.data.rollout_format import write_line
 from megatron_rl.runtime.errors import excerpt
 from megatron_rl.runtime.files import read_lines
 from megatron_rl.runtime.redaction import config_without_secrets
@@ -35,7 +36,7 @@ class Tracker:
 
     def log(self, step: int, metrics: dict[str, float], batch: Batch | None, evaluation: Batch | None) -> None:
         if batch and self.config.rollout.dump:
-            self.folder.append("rollouts.jsonl", (trajectory.to_line(step) for trajectory in batch.trajectories))
+            self.folder.append("rollouts.jsonl", (write_line(trajectory, step) for trajectory in batch.trajectories))
         if evaluation:
             metrics = metrics | evaluation.evaluation_metrics()
         self.folder.record("failures.jsonl", step, [f for part in (batch, evaluation) if part for f in part.failures])

@@ -9,15 +9,17 @@ import pytest
 import torch
 
 from megatron_rl.algorithms.advantages import group_advantages
-from megatron_rl.algorithms.batch import training_turns, worth_scoring
 from megatron_rl.algorithms.corrections import accepted_tokens, kl_adjustment
 from megatron_rl.algorithms.loss_config import bind_loss
-from megatron_rl.algorithms.objective import Objective, TokenInputs, summarise
+from megatron_rl.algorithms.objective import Objective, summarise
 from megatron_rl.algorithms.schedule import learning_rate
-from megatron_rl.benchmarks.synthetic import random_trajectories
-from megatron_rl.config.schema import AlgorithmConfig, CorrectionConfig, OptimizerConfig
+from megatron_rl.config.schema import CorrectionConfig, OptimizerConfig
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_objectives.json").read_text())
+
+
+def columns(*values):
+    return dict(zip(("advantages", "weights", "scales", "old_logprobs", "sampler_logprobs"), values))
 
 
 @pytest.mark.parametrize("case", GOLDEN["losses"], ids=lambda case: f"{case['loss_fn']} by {case['computed_by']}")
@@ -28,7 +30,7 @@ def test_losses(case):
     drift = (old - given["reference_logprobs"]).numpy()
     advantages = given["advantages"] + torch.tensor(kl_adjustment(case["kl_penalty_coef"], drift, drift.mean()))
     turn_means = torch.cat([part.mean().expand(len(part)) for part in (new - old).detach().split(lengths)])
-    inputs = TokenInputs(advantages, torch.ones_like(old), torch.ones_like(old) / len(old), old, None)
+    inputs = columns(advantages, torch.ones_like(old), torch.ones_like(old) / len(old), old)
     loss = Objective(bind_loss(case["loss_fn"], case["loss_fn_config"]))(inputs, slice(None), new, 0 * old, turn_means)
     assert loss.item() == pytest.approx(case["loss"], abs=1e-8)
     assert torch.autograd.grad(loss, new)[0].tolist() == pytest.approx(np.concatenate(case["dloss_dlogprob"]), abs=1e-8)
@@ -60,7 +62,7 @@ def test_ties_are_exactly_zero_and_groups_of_one_have_no_baseline(estimator):
 
 def test_nan_under_the_mask_reaches_neither_loss_nor_gradient():
     nan = torch.tensor([0.5, math.nan])
-    inputs = TokenInputs(nan, torch.tensor([1.0, 0.0]), torch.ones(2), -nan, -nan)
+    inputs = columns(nan, torch.tensor([1.0, 0.0]), torch.ones(2), -nan, -nan)
     new = torch.tensor([-0.5, -1.0], requires_grad=True)
     loss = Objective(bind_loss("ppo", {}), max_weight=2.0)(inputs, slice(None), new, torch.ones(2), nan)
     assert (loss.item(), torch.autograd.grad(loss, new)[0].tolist()) == (-0.5, [-0.5, 0.0])
@@ -68,21 +70,11 @@ def test_nan_under_the_mask_reaches_neither_loss_nor_gradient():
 
 def test_clip_fractions_count_tokens_that_lost_their_gradient():
     ratios, advantages = torch.tensor([0.5, 0.5, 1.5, 1.5, 4.0, 9.0]), torch.tensor([-1.0, 1, 1, -1, -1, 1])
-    inputs = TokenInputs(advantages, torch.tensor([1.0, 1, 1, 1, 1, 0]), torch.ones(6), torch.zeros(6), None)
+    inputs = columns(advantages, torch.tensor([1.0, 1, 1, 1, 1, 0]), torch.ones(6), torch.zeros(6))
     sums = Objective(bind_loss("dual_clip", {})).statistics(inputs, ratios[0], ratios.log(), ratios, ratios, None)
     got = summarise(*sums)
     assert [got[f"train/clip_fraction{side}"] for side in ("_low", "_high", "_dual", "")] == [0.2, 0.2, 0.2, 0.6]
     assert [got[f"train/ratio_{name}"] for name in ("min", "mean", "max")] == pytest.approx([0.5, 1.6, 4.0])
-
-
-@pytest.mark.parametrize(
-    ("settings", "scored"),
-    [({}, 6), ({"entropy_coef": 0.1}, 12), ({"kl_penalty_coef": 0.1}, 12), ({"loss_fn": "cross_entropy"}, 12)],
-)
-def test_tied_groups_are_skipped_only_when_no_term_needs_them(settings, scored):
-    algorithm = AlgorithmConfig(**settings)
-    turns = training_turns(random_trajectories(50, 4, 3, 5, 5, tied_groups=2), algorithm)
-    assert len(worth_scoring(turns, bind_loss(algorithm.loss_fn, {}), algorithm)) == scored
 
 
 def test_schedules():

@@ -15,10 +15,10 @@ def samples():
 
 
 def held_copies(policy):
-    policy._engine.settle_weights()
+    policy._trainer.model.settle_weights()
     return [
         (piece[:4], parameter.detach().narrow(piece.dim, piece.offset, piece.length).float().cpu().numpy().tobytes())
-        for parameter, pieces in policy._engine.weights.held
+        for parameter, pieces in policy._trainer.model.weights.held
         for piece in pieces
     ]
 

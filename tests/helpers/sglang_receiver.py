@@ -5,16 +5,13 @@ import os
 import sys
 from unittest import mock
 
-if os.environ.get("NULL_CUDA_MESSAGES"):  # the trainer is on the null runtime, so this process must be too
+if __name__ == "__main__" and os.environ.get("NULL_CUDA_MESSAGES"):  # on the null runtime, as the trainer is
     from tests.null_cuda import library
 
     library.install()
 
 import torch
 import torch.distributed as dist
-from sglang.srt.utils import MultiprocessingSerializer, init_custom_process_group
-from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
-from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.cuda_libraries import nccl_version
@@ -51,24 +48,25 @@ class Receiver:
     async def take_received(self):
         return {name: tensor.float().numpy() for name, tensor in self.received.items()}
 
-    async def weights(self, method, *arguments):
-        """In place of the rollout process's `WeightReceiver`. What needs only HTTP there does nothing here."""
-        return None if method == "finish" else getattr(self, method)(*arguments)
+    # The rest stands for the rollout process's `WeightReceiver`. What needs only HTTP there does nothing here.
 
-    def begin(self, session):
+    async def finish(self, version):
+        pass
+
+    async def begin(self, session):
         self.received, device = {}, torch.cuda.current_device()
         return [Member("the receiver", 1, 1, range(device, device + 1), nccl_version())]
 
-    def join_group(self, address, port, name, backend):
+    async def join_group(self, address, port, name, backend):
         meeting = f"tcp://{address}:{port}"
         self.group = init_custom_process_group(backend, meeting, world_size=2, rank=1, group_name=name)
 
-    def load_broadcast(self, shapes, dtype, version):
+    async def load_broadcast(self, shapes, dtype, version):
         bucket = FlattenedTensorBucket.empty(list(shapes), [dtype] * len(shapes), list(shapes.values()), "cuda")
         dist.broadcast(bucket.get_flattened_tensor(), src=0, group=self.group)
         self._keep(bucket)
 
-    def load_tensors(self, payloads, version):
+    async def load_tensors(self, payloads, version):
         monkey_patch_torch_reductions()
         self._keep(FlattenedTensorBucket(**MultiprocessingSerializer.deserialize(payloads[0][0])))
 
@@ -78,5 +76,10 @@ class Receiver:
 
 
 if __name__ == "__main__":
+    # Only in the worker: the trainer's process imports this file too, to name the methods.
+    from sglang.srt.utils import MultiprocessingSerializer, init_custom_process_group
+    from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
+    from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
     sys.meta_path.append(MissingKernels())
     serve(Receiver())

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.policy.weights import ShardedWeights
+from megatron_rl.servers.fleet import NeedsWeights
 from tests.helpers.support import write_lines
 
 
@@ -39,14 +40,17 @@ class Faulty(StandIn):
 
 
 async def sync(service, version):
-    for call in (("begin", False), ("load_folder", "", version), ("finish", version)):
-        await service.weights(*call)
+    await service.receiver.begin(session=False)
+    await service.receiver.load_folder("", version)
+    await service.receiver.finish(version)
 
 
 async def collect(service, step=1):
-    while (batch := await service.collect(step)) is None:
-        await sync(service, step - 1)
-    return batch
+    while True:
+        try:
+            return await service.collect(step)
+        except NeedsWeights:
+            await sync(service, step - 1)
 
 
 def task(tmp_path, answers, **changes):

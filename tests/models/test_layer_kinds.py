@@ -58,7 +58,7 @@ def gathered_for_a_sync(folder):
     with mixed_family.registered():
         policy = Policy(folder, dtype="bfloat16", device="cpu", parallel={"pipeline": 2})
     tensors, last = {}, []
-    for bucket in policy._engine.buckets(4096, buffers=2):
+    for bucket in policy._trainer.model.buckets(4096, buffers=2):
         last.append(bucket.is_last)
         if world().is_leader:
             tensors |= {name: tensor.clone() for name, tensor in bucket.tensors().items()}

@@ -10,12 +10,14 @@ from safetensors.torch import save_file
 from megatron_rl import InputError, Policy, Sample
 from megatron_rl.benchmarks.harness import watch_memory
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
+from megatron_rl.checkpoints.export import export_model
 from megatron_rl.config.schema import Config
 from megatron_rl.models import mapping
 from megatron_rl.models.families import parse_architecture, read_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.memory import stage_memory
+from megatron_rl.policy.residency import Residency
 from tests.helpers import reference
 from tests.helpers.ranks import world
 from tests.helpers.support import assert_same_weights, weights
@@ -44,7 +46,7 @@ TE_NAMES = {
 
 def local_names(folder):
     policy = Policy(folder, dtype="float32", device="cpu")
-    gpt = policy._engine.chunks[0].module
+    gpt = policy._trainer.model.chunks[0].module
     from megatron.core import parallel_state
 
     metadata = {"non_homogeneous_layers": True, "dp_cp_group": parallel_state.get_data_parallel_group(True)}
@@ -127,16 +129,16 @@ def test_weights_that_do_not_fit_the_config_are_refused(spoil, message, model, t
 def moving_peaks(folder, target, bucket_bytes):
     """Bytes that a rank needs beyond its shard to load, to gather for a sync, and to export."""
     policy = Policy(folder, dtype="float32", device="cpu", parallel={"tensor": 2})
-    engine, peaks = policy._engine, []
+    held, peaks = policy._trainer.model, []
     for action in (
-        lambda: engine.weights.load(WeightFiles(folder, engine.architecture)),
-        lambda: [None for _ in engine.buckets(bucket_bytes, buffers=2)],
-        lambda: engine.export(target, bucket_bytes),
+        lambda: held.weights.load(WeightFiles(folder, held.architecture)),
+        lambda: [None for _ in held.buckets(bucket_bytes, buffers=2)],
+        lambda: export_model(held, target, bucket_bytes),
     ):
         peak = watch_memory()
         action()
         peaks.append(peak())
-    shard = sum(parameter.nbytes for parameter, _ in engine.weights.held)
+    shard = sum(parameter.nbytes for parameter, _ in held.weights.held)
     policy.close()
     return shard, peaks
 
@@ -161,15 +163,17 @@ def allocated(folder, parallel, dtype):
     policy = Policy(folder, dtype=dtype, device="cpu", parallel=parallel)
     policy.forward_backward([Sample([1], [2], 1.0)])
     policy.optim_step()
-    engine = policy._engine
-    parameters, gradients = ([getattr(b, name) for b in engine._buffers()] for name in ("param_data", "grad_data"))
+    trainer, residency = policy._trainer, Residency(policy._trainer)
+    parameters, gradients = (
+        [getattr(b, name) for b in trainer.model.flat_buffers] for name in ("param_data", "grad_data")
+    )
     addresses = {tensor.untyped_storage().data_ptr() for tensor in parameters}
-    state = [t for t in engine.optimizer.state_tensors() if t.untyped_storage().data_ptr() not in addresses]
+    state = [t for t in trainer.optimizer.state_tensors() if t.untyped_storage().data_ptr() not in addresses]
     sizes = [sum(tensor.nbytes for tensor in tensors) for tensors in (parameters, gradients, state)]
     before = policy.logprobs([Sample([1], [2])])
-    engine.offload()
+    residency.offload()
     assert not any(tensor.untyped_storage().nbytes() for tensor in parameters + gradients + state)
-    engine.onload()
+    residency.onload()
     assert policy.logprobs([Sample([1], [2])]) == before
     policy.close()
     return world().rank, sizes

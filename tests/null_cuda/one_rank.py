@@ -14,18 +14,19 @@ import numpy as np
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron_rl.algorithms.batch import TrainTurn
+from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.hub import model_folder
 from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.policy import startup
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.policy.update import Updater
+from megatron_rl.policy.update import Update
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
 
 
 @contextlib.contextmanager
-def lone_engine(config, ranks, rank):
+def lone_trainer(config, ranks, rank):
     new_group = dist.new_group
 
     def new_fake_group(*arguments, backend=None, **keywords):
@@ -34,15 +35,15 @@ def lone_engine(config, ranks, rank):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     with mock.patch.object(dist, "new_group", new_fake_group), tempfile.TemporaryDirectory() as scratch:
         world = World.join("cuda")
-        backend = prepare_backend(config.model, world.device)
-        from megatron_rl.policy import engine as module
+        prepare_backend(config.model, world.device)
+        from megatron_rl.policy import model
 
         sections = (config.model, config.parallel, config.train, config.optimizer)
-        with mock.patch.object(module, "WeightFiles"), mock.patch.object(module.ShardedWeights, "load"):
-            engine = module.Engine(world, backend, _shape_folder(config.model.path, Path(scratch)), *sections, 1.0)
-        engine.optimizer.set_update_count(0)  # allocates AdamW's moments, as every step after the first finds them
-        yield engine
-        engine.close()
+        with mock.patch.object(model, "WeightFiles"), mock.patch.object(model.ShardedWeights, "load"):
+            trainer = startup.start_trainer(world, _shape_folder(config.model.path, Path(scratch)), *sections, 1.0)
+        trainer.optimizer.set_update_count(0)  # allocates AdamW's moments, as every step after the first finds them
+        yield trainer
+        trainer.groups.close()
     dist.destroy_process_group()
 
 
@@ -55,20 +56,24 @@ def _shape_folder(model, scratch):
 
 def even_groups(groups, samples, prompt_tokens, response_tokens):
     """The samples of a group share their prompt and nothing else."""
-    return [
-        TrainTurn(np.full(prompt_tokens, group), np.full(response_tokens, sample), 1.0, scale=1.0, group=group)
-        for group in range(groups)
-        for sample in range(samples)
-    ]
+    sequences = []
+    for group, sample in itertools.product(range(groups), range(samples)):
+        sequences.append(Sequence.of_one_turn(np.full(prompt_tokens, group), np.full(response_tokens, sample)))
+        sequences[-1].group = group
+        for column in ("advantages", "weights", "scales"):
+            sequences[-1].set_by_turn(column, [1.0])
+    return sequences
 
 
-def accumulate(engine, config, turns):
+def accumulate(trainer, config, sequences):
     """The forward and backward passes. Returns the microbatches."""
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
-    microbatches = engine.microbatches(turns, passes=0)
-    split = config.parallel.tensor if engine.config.sequence_parallel else 1
-    shapes = [(len(microbatch.tokens) // split, 1, engine.architecture.hidden_size) for microbatch in microbatches]
+    microbatches = trainer.packer.microbatches(sequences, passes=0)
+    split = config.parallel.tensor if trainer.model.config.sequence_parallel else 1
+    shapes = [
+        (len(microbatch.tokens) // split, 1, trainer.model.architecture.hidden_size) for microbatch in microbatches
+    ]
     if config.parallel.virtual_pipeline > 1 and len(set(shapes)) > 1:
         raise InputError("an interleaved pipeline is traced only with microbatches of one size; change GROUPS")
     forward, backward = itertools.cycle(shapes), itertools.cycle(shapes)
@@ -77,5 +82,5 @@ def accumulate(engine, config, turns):
         return next(forward) if from_previous else None, next(backward) if from_next else None
 
     with mock.patch.object(P2PCommunicator, "_communicate_shapes", neighbours_shapes):
-        engine.accumulate(turns, Updater(engine, config.algorithm).objective, Statistics(engine.world))
+        trainer.accumulate(sequences, Update.of(trainer, config.algorithm, False).objective, Statistics(trainer.world))
     return microbatches

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from megatron_rl.planning.memory import GIB, RUNTIME_GIB, Load, stage_memory
+from megatron_rl.policy.residency import Residency
 from tests.null_cuda import one_rank
 from tests.null_cuda.roofline import PRODUCTS, Roofline
 
@@ -52,30 +53,33 @@ class Trace:
 
 
 def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
-    turns = one_rank.even_groups(groups, config.rollout.samples_per_prompt, prompt_tokens, response_tokens)
-    with Roofline(LARGEST_COMPUTED_ELEMENTS).everywhere() as mode, one_rank.lone_engine(config, ranks, rank) as engine:
+    sequences = one_rank.even_groups(groups, config.rollout.samples_per_prompt, prompt_tokens, response_tokens)
+    with (
+        Roofline(LARGEST_COMPUTED_ELEMENTS).everywhere() as mode,
+        one_rank.lone_trainer(config, ranks, rank) as trainer,
+    ):
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         cards.launches = cards.waits = 0
         mode.seconds.clear()
-        microbatches = one_rank.accumulate(engine, config, turns)
+        microbatches = one_rank.accumulate(trainer, config, sequences)
         launches, waits, seconds = cards.launches, cards.waits, mode.seconds.copy()
-        engine.optim_step(0.0)
+        trainer.optim_step(0.0)
         peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        engine.offload()
+        Residency(trainer).offload()
 
     stage = rank * config.parallel.pipeline // ranks
     largest = max(microbatches, key=lambda microbatch: len(microbatch.tokens))
     gathered_keys = 0 if largest.key_index is None else len(largest.key_index)
     load = Load(len(largest.tokens), gathered_keys, len(largest.targets), len(microbatches))
-    layers = "transformer_engine" if engine.backend.transformer_engine else "local"
+    layers = "transformer_engine" if trainer.model.backend.transformer_engine else "local"
     as_run = config.model_copy(update={"model": config.model.model_copy(update={"layers": layers})})
 
     def estimate(load):
-        return stage_memory(as_run, engine.architecture, ranks, load)[stage].total_gib - RUNTIME_GIB
+        return stage_memory(as_run, trainer.model.architecture, ranks, load)[stage].total_gib - RUNTIME_GIB
 
     return Trace(
-        backend=engine.backend.description,
+        backend=trainer.model.backend.description,
         stage=stage,
         microbatches=len(microbatches),
         tokens=len(largest.tokens),

@@ -10,7 +10,8 @@ from megatron_rl import Policy
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.schema import CheckpointConfig
 from megatron_rl.kernels.attention import Segments, check_attention, segment_attention
-from megatron_rl.policy.startup import start_engine
+from megatron_rl.policy.residency import Residency
+from megatron_rl.policy.startup import start_trainer
 from megatron_rl.tools.doctor.machine import examine
 from tests.helpers import reference
 from tests.helpers.gradients import REVEALING, drifted, gradient_errors, held_copies, samples
@@ -60,37 +61,38 @@ def one_step(folder, scratch, settings):
     """With an offload before the step, and a checkpoint's round trip after it."""
 
     def start(world, folder, model, *rest):  # Policy has no FP8 argument
-        return start_engine(world, folder, model.model_copy(update={"fp8": dtype == "fp8"}), *rest)
+        return start_trainer(world, folder, model.model_copy(update={"fp8": dtype == "fp8"}), *rest)
 
     world()
     dtype, train = settings["dtype"], {"max_tokens_per_microbatch": 128} | settings["train"]
     settings |= {"dtype": dtype.replace("fp8", "bfloat16"), "train": train}
-    with mock.patch("megatron_rl.api.start_engine", start):
+    with mock.patch("megatron_rl.api.start_trainer", start):
         policy = Policy(folder, device="cuda", temperature=0.7, optimizer=REVEALING, **settings)
-    engine = policy._engine
-    engine.offload()
-    engine.onload()
+    trainer, residency = policy._trainer, Residency(policy._trainer)
+    residency.offload()
+    residency.onload()
     logprobs = policy.logprobs(samples())
     policy.forward_backward(samples(), SMOOTH, entropy_coef=0.05)
     policy.optim_step()
-    save_wipe_and_load(engine, scratch / "checkpoints")
+    save_wipe_and_load(trainer, scratch / "checkpoints")
     policy.save(scratch / "trained")
     copies = held_copies(policy)
     policy.close()
-    return engine.backend, [value for values in logprobs for value in values], copies
+    return trainer.model.backend, [value for values in logprobs for value in values], copies
 
 
-def save_wipe_and_load(engine, root):
+def save_wipe_and_load(trainer, root):
     from megatron_rl.checkpoints.checkpoint import Checkpoints
 
-    checkpoints = Checkpoints(engine, root, CheckpointConfig(background=True))
-    checkpoints.save(manifest := checkpoint_folder.Manifest(1, 1, 0, 0, "", engine.model.dtype))
-    engine.offload()  # as a colocated job does while the write goes on
-    engine.onload()
+    checkpoints = Checkpoints(trainer, root, CheckpointConfig(background=True))
+    checkpoints.save(manifest := checkpoint_folder.Manifest(1, 1, 0, 0, "", trainer.model.dtype))
+    residency = Residency(trainer)
+    residency.offload()  # as a colocated job does while the write goes on
+    residency.onload()
     checkpoints.wait()
-    state = [tensor.detach() for tensor in engine.optimizer.state_tensors()]
+    state = [tensor.detach() for tensor in trainer.optimizer.state_tensors()]
     saved = [tensor.clone() for tensor in state]
-    for tensor in state + [parameter.detach() for parameter, _ in engine.weights.held]:
+    for tensor in state + [parameter.detach() for parameter, _ in trainer.model.weights.held]:
         tensor.zero_()
     checkpoints.load(checkpoint_folder.complete_checkpoints(root)[-1], manifest)
     assert all(map(torch.equal, state, saved)), "the optimizer's state changed"

@@ -116,7 +116,7 @@ def test_episodes_end_and_fail_independently(with_service, tmp_path):
     changes = task(tmp_path, ["short", "raise", "hang", "long"], environment=environment, reward=reward)
     batch = with_service(lambda service, _: collect(service), changes | {"rollout": {"max_context_tokens": 150}})
     assert {(t.group, len(t.turns), t.metrics["turn"]) for t in batch.trajectories} == {("p0", 1, 1), ("p3", 3, 3)}
-    assert all(len(turn.prompt) + len(turn.response) <= 150 for t in batch.trajectories for turn in t.turns)
+    assert all(turn.length <= 150 for t in batch.trajectories for turn in t.turns)
     assert [("tool broke" in f["error"], "timeout_seconds" in f["error"]) for f in batch.failures[::3]] == [
         (True, False),
         (False, True),

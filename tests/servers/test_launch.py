@@ -9,7 +9,6 @@ import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -21,11 +20,11 @@ from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import choose_device, choose_gloo_interface
 from megatron_rl.servers.cuda_libraries import nccl_version
 from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.outside_checks import health
 from megatron_rl.servers.server_environment import server_environment
 from megatron_rl.servers.server_log import explain_log
 from megatron_rl.servers.server_process import ServerLaunch
 from megatron_rl.servers.server_python import server_python
-from megatron_rl.tools.serve import _health
 from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, running_sglang, wait_until, write_script
 from tests.null_cuda import library
@@ -71,7 +70,7 @@ def test_only_a_colocated_server_loses_expandable_segments(name, monkeypatch):
 @pytest.mark.parametrize("name", ALLOCATOR_VARIABLES)
 def test_a_colocated_trainer_stops_using_expandable_segments(name, tmp_path):
     (script := tmp_path / "allocate.py").write_text(
-        "import torch\nfrom megatron_rl.config.cuda_settings import allocate_shareably\n"
+        "import torch\nfrom megatron_rl.sync.gpu_turns import allocate_shareably\n"
         "before = torch.empty(2**24, device='cuda')\nallocate_shareably()\nafter = torch.empty(2**28, device='cuda')\n"
         "print(sorted(segment['is_expandable'] for segment in torch.cuda.memory_snapshot()))"
     )
@@ -117,7 +116,8 @@ def test_a_real_server_starts_behind_a_proxy_and_is_healthy_after_a_stall(model,
 
     def stall():
         started = set(psutil.Process().children(recursive=True)) - earlier
-        workers = [process for process in started if not process.children()]  # all but the HTTP front end
+        # All but the HTTP front end and the guard.
+        workers = [process for process in started if process.ppid() != os.getpid() and not process.children()]
         for worker in workers:
             worker.suspend()
         assert status(f"{url}/health_generate") == 503
@@ -137,7 +137,7 @@ def test_a_real_server_starts_behind_a_proxy_and_is_healthy_after_a_stall(model,
         with pytest.raises(BlockingIOError):
             proxy.accept()
         stall()
-        assert _health(launch_of(on_gpu=False, port=urlsplit(url).port), 30) == "healthy"
+        assert asyncio.run(health(url, "", 30)) == "healthy"
         stall()
         asyncio.run(attach())
         assert status(f"{url}/ready") == 200

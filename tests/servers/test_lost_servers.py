@@ -53,7 +53,7 @@ def test_a_server_out_of_restarts_is_left_out_until_none_is_left(live_config, tm
     async def lose(fleet, server):
         server.state = "ready"
         server.fail("the test says so")
-        return await fleet.finished(asyncio.create_task(asyncio.wait([fleet.supervisors[0]])))
+        return await fleet.result_of(asyncio.create_task(asyncio.wait([fleet.supervisors[0]])))
 
     async def scenario():
         launches = [ServerLaunch(config, tmp_path, False, range(1), tmp_path / f"{i}.log") for i in range(2)]

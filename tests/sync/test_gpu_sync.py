@@ -13,10 +13,15 @@ import torch
 
 from megatron_rl import Policy
 from megatron_rl.config.schema import Config
+from megatron_rl.policy.residency import Residency
+from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.workers import Worker
 from megatron_rl.servers.server_process import ServerLaunch, free_port, reported_nccl
-from megatron_rl.sync.weight_sender import WeightSender
+from megatron_rl.sync.gpu_turns import GpuTurns
+from megatron_rl.sync.transports import choose_transport
+from megatron_rl.sync.weight_sync import WeightSync
 from tests.helpers.ranks import world
+from tests.helpers.sglang_receiver import Receiver
 from tests.helpers.support import ROOT, Launch, cuda_wrapper, metrics, weights
 
 pytestmark = [
@@ -29,24 +34,26 @@ pytestmark = [
 @functools.cache
 def receiver():
     with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
-        return Worker("tests.helpers.sglang_receiver", "the receiver") if world().is_leader else None
+        return Worker(Receiver, "the receiver") if world().is_leader else None
 
 
 def sync_twice(folder, colocated, device):
     """Returns the names that did not arrive bit for bit, and the bytes that the syncs have leaked."""
     config = Config.model_validate({"model": {"path": str(folder)}, "sync": {"bucket_mib": 0.02}})
     if server := receiver():
-        server.call("move_to", device).result(200)
+        server.call(Receiver.move_to, device).result(200)
     policy = Policy(folder, device="cuda", parallel={"tensor": world().size})
-    before, sender = torch.cuda.memory_allocated(), WeightSender(policy._engine, config, server, colocated)
+    remote, residency = LeadersWorker(world(), server), Residency(policy._trainer)
+    transport = choose_transport(policy._trainer.model, config, remote, colocated)
+    before, sender = torch.cuda.memory_allocated(), WeightSync(transport, GpuTurns(residency, remote, colocated))
     sender.sync(1)
     sender.sync(2)
-    policy._engine.onload()
+    residency.onload()
     leaked = torch.cuda.memory_allocated() - before
     policy.close()
     if not server:
         return [], leaked
-    got = server.call("take_received").result(60)
+    got = server.call(Receiver.take_received).result(60)
     return [name for name, value in weights(folder).items() if not value.equal(torch.from_numpy(got[name]))], leaked
 
 
@@ -63,7 +70,7 @@ def test_a_server_on_another_gpu_gets_the_weights_by_nccl(model, cuda_ranks):
 def as_sglang_reads(folder, names):
     config = Config.model_validate({"model": {"path": str(folder)}})
     flags = ServerLaunch(config, folder, True, range(2, 4), Path(os.devnull), colocated=True).command(30000)[3:]
-    return receiver() and receiver().call("parse", flags, names).result(200)
+    return receiver() and receiver().call(Receiver.parse, flags, names).result(200)
 
 
 def test_sglang_takes_the_flags_of_a_colocated_server(model, cuda_ranks):

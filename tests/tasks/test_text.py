@@ -114,7 +114,7 @@ def test_each_rows_tools_reach_the_sampler_without_parquets_padding(with_service
     folder = changed_model(tokenizer_config={"chat_template": WITH_TOOLS})
     changes = {"model": {"path": folder}, "data": {"train": file, "shuffle": False}, "rollout": {"prompts_per_step": 3}}
     batch, chat = with_service(lambda service, _: collect(service), changes), Chat(folder, DataConfig())
-    shown = [chat.decode(t.turns[0].prompt.tolist(), True).partition("<|start|>")[0] for t in batch.trajectories[::3]]
+    shown = [chat.decode(t.turns[0].added.tolist(), True).partition("<|start|>")[0] for t in batch.trajectories[::3]]
     assert shown == [json.dumps(tools[0]), json.dumps(tools[1]), ""]
 
 

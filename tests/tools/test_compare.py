@@ -107,16 +107,16 @@ def test_a_rare_step_of_loss_is_no_shift_if_seeds_have_them_too(tmp_path, capsys
 
 
 def train_with_fault(config, fault, *overrides):
-    from megatron_rl.policy import engine
+    from megatron_rl.policy import trainer
 
-    finalise = engine.finalize_model_grads
+    finalise = trainer.finalize_model_grads
 
     def doubled(chunks):
         finalise(chunks)
         chunks[0].scale_gradients(torch.tensor(2.0))
 
     with mock.patch.object(
-        engine, "finalize_model_grads", {"doubled": doubled, "unsynced": lambda chunks: None}[fault]
+        trainer, "finalize_model_grads", {"doubled": doubled, "unsynced": lambda chunks: None}[fault]
     ):
         train_here(config, *overrides)
 

@@ -15,6 +15,7 @@ import huggingface_hub
 import torch
 import torch.distributed as dist
 
+from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.cuda_settings import order_kernel_launches
@@ -22,15 +23,16 @@ from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hub import model_folder
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.memory import GIB
-from megatron_rl.policy.startup import start_engine
-from megatron_rl.policy.update import Updater
+from megatron_rl.policy.startup import start_trainer
+from megatron_rl.policy.update import Update
 from megatron_rl.preflight import Preflight, preflight
-from megatron_rl.rollout.live import LiveRollouts
+from megatron_rl.rollout.process import RolloutProcess
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.runtime.world import World, choose_device, in_thread
 from megatron_rl.servers.server_process import reported_nccl
 from megatron_rl.servers.server_python import require_same_nccl
+from megatron_rl.sync.live_sampling import LiveSampling, start_servers
 from megatron_rl.tools.doctor import server_nodes
 from megatron_rl.tools.doctor.nodes import Node, inspect_trainer_node, node_name, own_allocation, version_differences
 from megatron_rl.tools.doctor.small_model import (
@@ -119,7 +121,8 @@ class Rehearsal:
         self.world, self.on_gpu = world, world.device.type == "cuda"
         self.config, self.host_gib_needed = rehearsal_config(checked.config), checked.host_gib
         self.folder = Path(self.config.run.dir)
-        self.servers: LiveRollouts | None = None
+        self.servers: RolloutProcess | None = None
+        self.sampling: LiveSampling | None = None  # once the trainer is connected to them
 
     def compare_nodes(self) -> str:
         own = inspect_trainer_node(self.config, self.on_gpu, self.host_gib_needed)
@@ -199,34 +202,36 @@ class Rehearsal:
                 f"the attached servers answer. Their model is not the one in {self.folder.resolve()}, so they are left "
                 "as they are. To sync too, start them with `megatron-rl serve CONFIG --rehearsal` and this run.dir"
             )
-        self.servers = LiveRollouts(self.world, config, self.server_model, None, 0)
+        self.servers = start_servers(self.world, config, self.server_model, None, 0)
         self.servers.wait_until_started()
         return "SGLang is up with a shrunken model"
 
     def update(self) -> str:
         config = self.config
         sections = (config.model, config.parallel, config.train, config.optimizer)
-        self.engine = start_engine(self.world, self.trainer_model, *sections, config.rollout.temperature)
-        groups = config.algorithm.minibatches * len(self.engine.replica_ranks)
+        self.trainer = start_trainer(self.world, self.trainer_model, *sections, config.rollout.temperature)
+        groups = config.algorithm.minibatches * self.trainer.groups.replicas
         batch = random_trajectories(VOCABULARY, groups, samples=2, prompt=32, response=16)
-        metrics = Updater(self.engine, config.algorithm)(batch if self.world.is_leader else None, config.optimizer.lr)
+        sequences = training_sequences(batch, config.algorithm) if self.world.is_leader else None
+        update = Update.of(self.trainer, config.algorithm, config.train.skip_zero_gradient)
+        metrics = update.train(sequences, config.optimizer.lr)
         if not math.isfinite(metrics["train/grad_norm"]):
             raise RunError("the gradient is not finite; run `megatron-rl doctor` with no config to test the kernels")
-        return f"one step with {self.engine.backend.description}"
+        return f"one step with {self.trainer.model.backend.description}"
 
     def sync(self) -> str:
         if not self.servers:
             return "skipped"
-        self.servers.connect(self.engine)
-        self.servers.sync(1)
-        gap = self.servers.fresh_gap()
-        self.servers.verify(1, gap, staleness=0)
+        self.sampling = LiveSampling(self.servers, self.trainer)
+        self.sampling.weights.sync(1)
+        gap = self.sampling.fresh_gap()
+        self.sampling.gap.check_update(1, gap, staleness=0)
         return f"the logprob gap after it is {gap:.1e} (limit {self.config.logprob_gap_limit:g})"
 
     def release_memory(self) -> str:
-        if not (self.servers and self.servers.colocated):
+        if not (self.sampling and self.sampling.gpu_turns.colocated):
             return "not needed, since no server shares the trainer's devices"
-        self.servers.hand_devices_to_trainer()
+        self.sampling.gpu_turns.give_to_trainer()
         if not self.on_gpu:
             return "the servers took the request; on CPU they free nothing"
         free, total = torch.cuda.mem_get_info()
@@ -240,11 +245,11 @@ class Rehearsal:
         return f"at most {self.world.maximum(held):.1f} GiB of a GPU stay taken outside the trainer's allocator"
 
     def save(self) -> str:
-        from megatron_rl.checkpoints.checkpoint import Checkpoints  # imports Megatron, which the engine has readied
+        from megatron_rl.checkpoints.checkpoint import Checkpoints  # imports Megatron, which the trainer has readied
 
         root = self.folder / "checkpoints"
-        checkpoints = Checkpoints(self.engine, root, self.config.checkpoint)
-        updates, dtype = self.engine.optimizer.updates, self.config.model.dtype
+        checkpoints = Checkpoints(self.trainer, root, self.config.checkpoint)
+        updates, dtype = self.trainer.optimizer.updates, self.config.model.dtype
         checkpoints.save(checkpoint_folder.Manifest(1, updates, prompts_taken=0, seed=0, model="", dtype=dtype))
         checkpoints.wait()
         saved = checkpoint_folder.folder_for(root, 1)
@@ -255,13 +260,13 @@ class Rehearsal:
         return f"saved into {self.folder} and loaded again"
 
     def stop_servers(self) -> None:
-        if self.servers and self.servers.worker:
-            self.servers.worker.kill()
+        if self.servers:
+            self.servers.kill()
 
     def close(self) -> None:
-        if self.servers:
-            self.servers.close()
-        self.engine.close()
+        if self.sampling:
+            self.sampling.close()
+        self.trainer.groups.close()
         if self.world.is_leader:
             remove_weights(self.config)
 

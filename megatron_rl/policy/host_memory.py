@@ -9,7 +9,7 @@ PIECE_BYTES = 2**28  # pinned allocations are rounded up to a power of two
 
 
 class HostCopy:
-    """Of a flat tensor."""
+    """The values of a flat tensor, kept in host memory that is pinned if the tensor is on a GPU."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.length = PIECE_BYTES // tensor.itemsize

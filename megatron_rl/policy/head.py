@@ -12,9 +12,12 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, 
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
-from megatron_rl.algorithms.objective import Objective, TokenInputs
+from megatron_rl.algorithms.objective import Columns, Objective
+from megatron_rl.config.schema import TrainConfig
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.head import HeadResult, HeadSettings, fused_head
+from megatron_rl.policy.groups import ProcessGroups
+from megatron_rl.policy.statistics import Statistics
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -43,51 +46,64 @@ class HeadInputs:
             hidden = copy_to_tensor_model_parallel_region(hidden.index_select(0, rows), group=group)
         return cls(hidden, weight, on_device(microbatch.targets, device))
 
-    def logprobs(self, settings: HeadSettings) -> Tensor:
-        return fused_head(self.hidden, self.weight, self.targets, settings).logprobs
 
+class LogprobHead:
+    """Scores tokens with the model's own vocabulary head, and never holds more than a chunk of logits."""
 
-def token_inputs(microbatch: Microbatch, device: torch.device) -> TokenInputs:
-    def column(name: str) -> Any:
-        values = [getattr(turn, name) for turn in microbatch.turns]
-        if any(value is None for value in values):
-            return None
-        spread = [np.broadcast_to(value, len(turn.response)) for value, turn in zip(values, microbatch.turns)]
-        return on_device(np.concatenate([[], *spread], dtype=np.float32)[microbatch.held], device)
+    def __init__(self, groups: ProcessGroups, vocab_size: int, temperature: float, train: TrainConfig) -> None:
+        self.groups = groups
+        float32_logits = train.logits_dtype == "float32"
+        self.settings = HeadSettings(
+            vocab_size, temperature, groups.tensor, float32_logits=float32_logits, chunk_rows=train.head_chunk_tokens
+        )
 
-    return TokenInputs(*map(column, ("advantage", "weight", "scale", "old_logprobs", "sampler_logprobs")))
+    def logprobs(self, inputs: HeadInputs) -> Tensor:
+        return fused_head(inputs.hidden, inputs.weight, inputs.targets, self.settings).logprobs
 
+    def loss(self, microbatch: Microbatch, inputs: HeadInputs, objective: Objective, statistics: Statistics) -> Tensor:
+        """The microbatch's loss. The gradient of the head's weight goes straight into its `main_grad`."""
+        names = filter(microbatch.has_column, objective.columns)
+        columns = {name: on_device(microbatch.column(name), inputs.hidden.device) for name in names}
+        result, turn_log_ratio = self._loss_and_gradients(microbatch, inputs, columns, objective)
+        if self.groups.tensor.rank() == 0 and len(inputs.targets):  # the other tensor ranks have the same values
+            before_any_update = microbatch.sequences[0].minibatch == 0
+            starting_logprobs = result.logprobs if before_any_update else columns.get("trainer_logprobs")
+            scores = (result.loss, result.logprobs, result.entropy, turn_log_ratio, starting_logprobs)
+            statistics.add(*objective.statistics(columns, *scores))
+        return _AttachGradient.apply(inputs.hidden, inputs.weight, result, self.groups.parallel.overlap_grad_reduce)
 
-def train_head(
-    head: HeadInputs, microbatch: Microbatch, inputs: TokenInputs, objective: Objective, settings: HeadSettings
-) -> tuple[HeadResult, Tensor]:
-    """Adds the head's gradient into `main_grad`. Also returns each token's turn-mean log ratio, where needed."""
-    turn_log_ratio = torch.zeros_like(inputs.weights)
-    bounds, means = None, None
-    if "turn_log_ratio" in objective.loss.inputs and inputs.old_logprobs is not None and microbatch.turns:
-        means = _TurnMeans(microbatch, inputs.old_logprobs)
-        context = parallel_state.get_context_parallel_group()
-        if context.size() == 1:
-            bounds = _whole_turn_bounds(microbatch.turn_bounds, settings.rows_per_chunk(head.weight))
-        if bounds is None:  # some turn is split, so its mean costs a pass of its own
-            turn_log_ratio, means = means(slice(None), head.logprobs(settings), context), None
+    def _loss_and_gradients(
+        self, microbatch: Microbatch, inputs: HeadInputs, columns: Columns, objective: Objective
+    ) -> tuple[HeadResult, Tensor]:
+        """Also gives each token the mean log ratio of its turn, if the loss takes that, and otherwise 0."""
+        turn_log_ratio = torch.zeros_like(columns["weights"])
+        whole_turn_chunks, means_in_each_chunk = None, None
+        if "turn_log_ratio" in objective.loss.inputs and "old_logprobs" in columns and microbatch.sequences:
+            means = _TurnMeans(microbatch, columns["old_logprobs"])
+            if self.groups.context.size() == 1:
+                chunk_rows = self.settings.rows_per_chunk(inputs.weight)
+                whole_turn_chunks = _whole_turn_bounds(microbatch.turn_bounds, chunk_rows)
+            if whole_turn_chunks:
+                means_in_each_chunk = means
+            else:  # some turn is split over chunks or ranks, so the means cost a pass of their own
+                turn_log_ratio = means(slice(None), self.logprobs(inputs), self.groups.context)
 
-    def chunk_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-        if means is not None:
-            turn_log_ratio[rows] = means(rows, logprobs.detach())
-        return objective(inputs, rows, logprobs, entropy, turn_log_ratio[rows])
+        def chunk_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
+            if means_in_each_chunk:
+                turn_log_ratio[rows] = means_in_each_chunk(rows, logprobs.detach())
+            return objective(columns, rows, logprobs, entropy, turn_log_ratio[rows])
 
-    result = fused_head(
-        head.hidden,
-        head.weight,
-        head.targets,
-        settings,
-        chunk_loss,
-        head.weight.main_grad,
-        entropy_grad=objective.differentiates_entropy,
-        bounds=bounds,
-    )
-    return result, turn_log_ratio
+        result = fused_head(
+            inputs.hidden,
+            inputs.weight,
+            inputs.targets,
+            self.settings,
+            chunk_loss,
+            inputs.weight.main_grad,
+            entropy_grad=objective.differentiates_entropy,
+            bounds=whole_turn_chunks,
+        )
+        return result, turn_log_ratio
 
 
 class _TurnMeans:
@@ -105,6 +121,7 @@ class _TurnMeans:
 
 
 def _whole_turn_bounds(turn_bounds: list[int], limit: int) -> list[int] | None:
+    """Chunks of at most `limit` rows that split no turn, or None if a turn is longer than that."""
     bounds = [0]
     while bounds[-1] < turn_bounds[-1]:
         bounds.append(turn_bounds[bisect_right(turn_bounds, bounds[-1] + limit) - 1])
@@ -113,7 +130,7 @@ def _whole_turn_bounds(turn_bounds: list[int], limit: int) -> list[int] | None:
     return bounds
 
 
-class AttachGradient(torch.autograd.Function):
+class _AttachGradient(torch.autograd.Function):
     """Gives autograd the gradient that the head has already computed. The schedule never rescales the loss."""
 
     @staticmethod

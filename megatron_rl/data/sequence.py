@@ -1,0 +1,126 @@
+"""What training sees: tokens, a mask of those that are trained, and named columns of values for them."""
+
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, compress
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from megatron_rl.data.trajectory import Trajectory, Turn
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Turns that extend each other, as one run of tokens.
+
+    `sequence["advantages"]` has one value for each trained token. A column that is constant within every turn can be
+    set by turn, which only saves memory: it reads the same.
+    """
+
+    tokens: np.ndarray  # int32; the last one is always trained
+    mask: np.ndarray  # true at the responses' tokens
+    turn_lengths: list[int]  # how many of the trained tokens belong to each turn, in order
+    token_columns: dict[str, np.ndarray] = field(default_factory=dict)
+    turn_columns: dict[str, np.ndarray] = field(default_factory=dict)
+    group: int = 0
+    trajectory: int = 0
+    minibatch: int = 0
+
+    @classmethod
+    def of_one_turn(cls, prompt: np.ndarray, response: np.ndarray, **columns: np.ndarray) -> "Sequence":
+        mask = np.ones(len(prompt) + len(response), bool)
+        mask[: len(prompt)] = False
+        return cls(np.concatenate([prompt, response]), mask, [len(response)], columns)
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """What the model reads. The last token predicts nothing."""
+        return self.tokens[:-1]
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.tokens[self.mask]
+
+    @property
+    def target_count(self) -> int:
+        return sum(self.turn_lengths)
+
+    @property
+    def inputs_turn_by_turn(self) -> int:
+        """How many tokens the model would read if each turn were a sequence of its own."""
+        if len(self.turn_lengths) == 1:
+            return len(self.inputs)
+        last_token_of_each_turn = np.flatnonzero(self.mask)[np.cumsum(self.turn_lengths) - 1]
+        return int(last_token_of_each_turn.sum())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.token_columns or name in self.turn_columns
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name in self.turn_columns:
+            return self.turn_columns[name].repeat(self.turn_lengths)
+        return self.token_columns[name]
+
+    def __setitem__(self, name: str, values: np.ndarray) -> None:
+        if len(values) != self.target_count:
+            raise ValueError(f"the column {name} has {len(values)} values for {self.target_count} trained tokens")
+        self.turn_columns.pop(name, None)
+        self.token_columns[name] = values
+
+    def set_by_turn(self, name: str, values: ArrayLike) -> None:
+        self.token_columns.pop(name, None)
+        self.turn_columns[name] = np.asarray(values, np.float32)
+
+    def split_by_turn(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, list(accumulate(self.turn_lengths[:-1])))
+
+    def nonzero_turns(self, name: str) -> np.ndarray:
+        """For each turn, whether the column has any value but 0 in it."""
+        if name in self.turn_columns:
+            return self.turn_columns[name] != 0
+        return np.array([values.any() for values in self.split_by_turn(self[name])])
+
+    def only(self, turns: np.ndarray) -> "Sequence":
+        """Trains just the turns that are marked true. Earlier turns stay as context, and later ones are cut off."""
+        if turns.all():
+            return self
+        stays = turns.repeat(self.turn_lengths)
+        mask = self.mask.copy()
+        mask[self.mask] = stays
+        end = np.flatnonzero(mask)[-1] + 1
+        return replace(
+            self,
+            tokens=self.tokens[:end],
+            mask=mask[:end],
+            turn_lengths=list(compress(self.turn_lengths, turns)),
+            token_columns={name: values[stays] for name, values in self.token_columns.items()},
+            turn_columns={name: values[turns] for name, values in self.turn_columns.items()},
+        )
+
+
+def merge_turns(trajectory: Trajectory, **turn_columns: list[float]) -> list[Sequence]:
+    """A turn joins the sequence before it if its prompt begins with all of that sequence, or else starts a new one.
+
+    The turns' own columns come along. Each of `turn_columns` has one value for each turn of the trajectory.
+    """
+    turns = trajectory.turns
+    starts = [number for number, turn in enumerate(turns) if number == 0 or turn.reused < turns[number - 1].length]
+    sequences: list[Sequence] = []
+    for start, end in zip(starts, [*starts[1:], len(turns)]):
+        earlier = sequences[-1].tokens if sequences else np.empty(0, np.int32)
+        sequence = _join(earlier[: turns[start].reused], turns[start:end])
+        for name, values in turn_columns.items():
+            sequence.set_by_turn(name, values[start:end])
+        sequences.append(sequence)
+    return sequences
+
+
+def _join(reused: np.ndarray, turns: list[Turn]) -> Sequence:
+    tokens = np.concatenate([reused, *(part for turn in turns for part in (turn.added, turn.response))])
+    mask = np.zeros(len(tokens), bool)
+    for turn in turns:
+        mask[turn.length - len(turn.response) : turn.length] = True
+    columns = dict(turns[0].columns)
+    if len(turns) > 1:
+        columns = {name: np.concatenate([turn.columns[name] for turn in turns]) for name in columns}
+    return Sequence(tokens, mask, [len(turn.response) for turn in turns], columns)

@@ -1,0 +1,102 @@
+"""One rank's part of a model's layers: their weights, and passes through them under Megatron's schedules."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from megatron_rl.config.schema import ModelConfig, TrainConfig
+from megatron_rl.data.microbatch import Microbatch
+from megatron_rl.kernels import attention
+from megatron_rl.models.families import read_architecture
+from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.policy import builder
+from megatron_rl.policy.backend import Backend
+from megatron_rl.policy.groups import ProcessGroups
+from megatron_rl.policy.head import HeadInputs, on_device
+from megatron_rl.policy.layers import AttentionInputs
+from megatron_rl.policy.weights import Bucket, ShardedWeights
+from megatron_rl.runtime import watchdog
+
+type HeadFunction = Callable[[Microbatch, HeadInputs], Tensor]
+
+
+class Model:
+    """Every method is collective."""
+
+    def __init__(
+        self, groups: ProcessGroups, backend: Backend, folder: Path, settings: ModelConfig, train: TrainConfig
+    ) -> None:
+        self.groups, self.world, self.backend, self.folder, self.dtype = (
+            groups,
+            groups.world,
+            backend,
+            folder,
+            settings.dtype,
+        )
+        self.architecture = architecture = read_architecture(folder)
+        files = WeightFiles(folder, architecture)
+        self.config = builder.transformer_config(architecture, settings, groups.parallel, train, backend)
+        self.chunks = builder.build_chunks(self.config, architecture, groups.parallel, self.world.device)
+        shards = builder.held_shards(self.chunks, architecture)
+        self.weights = ShardedWeights(self.world, architecture, shards, self.config.params_dtype)
+        self.weights.load(files)
+        self.frequencies = attention.rotary_frequencies(architecture).to(self.world.device)
+        # With parallel.overlap_param_gather, other ranks' updates arrive only during the next training pass.
+        self.awaits_gather = groups.parallel.overlap_param_gather
+
+    @property
+    def flat_buffers(self) -> list[Any]:
+        """Megatron's own, each of which holds many parameters in `param_data` and their gradients in `grad_data`."""
+        return [buffer for chunk in self.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+
+    def settle_weights(self) -> None:
+        """Finishes an overlapped gather. Anything but a training pass calls this before it reads the weights."""
+        if self.awaits_gather:
+            for chunk in self.chunks:
+                chunk.start_param_sync(force_sync=True)
+        self.awaits_gather = False
+
+    def buckets(self, bucket_bytes: float, buffers: int = 1) -> Iterator[Bucket]:
+        """The current weights as whole Hugging Face tensors on rank 0."""
+        self.settle_weights()
+        return self.weights.gather(bucket_bytes, buffers)
+
+    def run(self, microbatches: list[Microbatch], head: HeadFunction, forward_only: bool) -> None:
+        """The last pipeline stage calls `head` for each microbatch, and the backward pass starts from its result."""
+
+        def forward_step(iterator: Iterator[Microbatch], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            watchdog.progress()
+            microbatch = next(iterator)
+            output = chunk(
+                on_device(microbatch.tokens, self.world.device)[None],
+                position_ids=None,
+                attention_mask=None,
+                packed_seq_params=self._attention_inputs(microbatch),
+                output_processor=lambda **stage: head(microbatch, HeadInputs.select(microbatch, **stage)),
+            )
+            return output, lambda loss: (loss, 0, None)
+
+        if forward_only:
+            self.settle_weights()
+        get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(microbatches) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(microbatches),
+            seq_length=len(microbatches[0].tokens) * self.groups.parallel.context,
+            micro_batch_size=1,
+            forward_only=forward_only,
+        )
+        self.awaits_gather = False
+
+    def _attention_inputs(self, microbatch: Microbatch) -> AttentionInputs:
+        device = self.world.device
+        key_index = None if microbatch.key_index is None else on_device(microbatch.key_index, device)
+        segments = attention.Segments(microbatch.query_lengths, microbatch.key_lengths, key_index, device)
+        positions = on_device(microbatch.positions, device)
+        return AttentionInputs.of(
+            segments, attention.rotary_table(self.frequencies, positions, self.config.params_dtype)
+        )

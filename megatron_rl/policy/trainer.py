@@ -1,0 +1,78 @@
+"""A model with its head and optimizer: logprobs, gradients and optimizer steps."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
+from torch import Tensor
+
+from megatron_rl.algorithms.objective import Objective
+from megatron_rl.data.microbatch import Microbatch
+from megatron_rl.data.sequence import Sequence
+from megatron_rl.policy.head import HeadInputs, LogprobHead, on_device
+from megatron_rl.policy.model import Model
+from megatron_rl.policy.optimizer import Optimizer
+from megatron_rl.policy.packer import Packer
+from megatron_rl.policy.statistics import Statistics
+from megatron_rl.runtime.errors import InputError
+
+
+class Trainer:
+    """Every method is collective, and takes this replica's share of the sequences."""
+
+    def __init__(self, model: Model, head: LogprobHead, packer: Packer, optimizer: Optimizer) -> None:
+        self.model, self.head, self.packer, self.optimizer = model, head, packer, optimizer
+        self.groups, self.world = model.groups, model.world
+        self.has_gradient = False
+
+    @torch.no_grad()
+    def logprobs(self, sequences: list[Sequence]) -> list[np.ndarray]:
+        """The logprobs of each sequence's trained tokens, on every rank of the replica."""
+        microbatches, device = self.packer.microbatches(sequences, passes=1), self.world.device
+        values = torch.zeros(sum(sequence.target_count for sequence in sequences), device=device)
+        parts = dict(zip(microbatches, values.split([microbatch.turn_bounds[-1] for microbatch in microbatches])))
+
+        def score(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
+            parts[microbatch][on_device(microbatch.held, device)] = self.head.logprobs(inputs)
+            return values.new_zeros(())
+
+        self.model.run(microbatches, score, forward_only=True)
+        for group in (self.groups.context, self.groups.pipeline):  # one rank of each has filled in a value
+            if group.size() > 1:
+                dist.all_reduce(values, group=group)
+        packed = [sequence for microbatch in microbatches for sequence in microbatch.sequences]
+        by_sequence = dict(zip(packed, values.cpu().split([sequence.target_count for sequence in packed])))
+        return [by_sequence[sequence].numpy() for sequence in sequences]
+
+    def accumulate(self, sequences: list[Sequence], objective: Objective, statistics: Statistics) -> None:
+        """Adds the gradient of the sequences' loss. Ranks combine their gradients in `optim_step`."""
+        if self.has_gradient and self.groups.parallel.overlap_grad_reduce:
+            raise InputError("parallel.overlap_grad_reduce allows one forward_backward before each optim_step")
+
+        def loss(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
+            return self.head.loss(microbatch, inputs, objective, statistics)
+
+        with torch.enable_grad():  # a backward pass costs two forward passes
+            self.model.run(self.packer.microbatches(sequences, passes=3), loss, forward_only=False)
+        self.has_gradient = True
+
+    def optim_step(self, lr: float) -> float:
+        """Returns the gradient's norm. If that is not finite, no rank has changed anything."""
+        if not self.has_gradient:
+            raise InputError("optim_step needs a forward_backward first")
+        finalize_model_grads(self.model.chunks)
+        norm = self.optimizer.step(lr)
+        self.clear_gradient()
+        self.model.awaits_gather = self.groups.parallel.overlap_param_gather
+        return norm
+
+    def discard_gradient(self) -> None:
+        """Takes the place of `optim_step` after an `accumulate` that ran to its end."""
+        finalize_model_grads(self.model.chunks)  # overlapped reductions must end first
+        self.clear_gradient()
+
+    def clear_gradient(self) -> None:
+        self.optimizer.megatron.zero_grad()
+        for chunk in self.model.chunks:
+            chunk.zero_grad_buffer()
+        self.has_gradient = False

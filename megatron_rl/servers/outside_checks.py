@@ -1,0 +1,63 @@
+"""Looks at servers that another process drives, as `megatron-rl serve` and the doctor must."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Any, Literal
+
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.servers.client import Client, ServerDown, ServerRefused, ServerSilent, WrongKey, new_session
+from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
+from megatron_rl.servers.server_process import ServerLaunch, ServerProcess
+
+log = logging.getLogger("megatron_rl")
+
+
+async def watch_from_outside(launch: ServerLaunch, admin_key: str, process: ServerProcess) -> None:
+    """Returns once the server has ended or hangs. From here a pause for a weight sync looks like a slow start."""
+    settings = launch.config.server
+    last_healthy = last_unready = time.monotonic()
+    while process.running:
+        stuck_for, unready_for = time.monotonic() - max(last_healthy, last_unready), last_unready - last_healthy
+        if stuck_for >= 2 * settings.hang_seconds or unready_for >= settings.start_timeout_seconds:
+            break
+        await asyncio.sleep(min(settings.hang_seconds / 4, 5))
+        state = await health(process.url, admin_key, settings.hang_seconds)
+        if state == "healthy":
+            last_healthy = time.monotonic()
+        elif state == "starting or paused":
+            last_unready = time.monotonic()
+    log.warning(f"{process.url} {'hangs' if process.running else 'ended'}; see {launch.log_file}")
+
+
+async def health(url: str, admin_key: str, seconds: float) -> Literal["healthy", "starting or paused", "stuck"]:
+    async with new_session() as session:
+        client, ready = Client(url, url, session, admin_key), True
+        try:
+            await client.request("ready", None, seconds)
+        except ServerSilent:
+            return "stuck"
+        except RunError:
+            ready = False
+        # Asked of an unready server too: after one failed health check it stays unready until another one succeeds.
+        with contextlib.suppress(RunError):
+            await client.request("health_generate", None, seconds)
+            return "healthy"
+        return "stuck" if ready else "starting or paused"
+
+
+async def wait_for_server_info(url: str, admin_key: str, deadline: float) -> dict[str, Any]:
+    async with new_session() as session:
+        while True:
+            try:
+                return await Client(url, url, session, admin_key).server_info()
+            except WrongKey:
+                raise RunError(f"{url} refuses the key; give both sides the same {ADMIN_KEY_VARIABLE}") from None
+            except (ServerDown, ServerRefused) as error:
+                if time.monotonic() > deadline:
+                    raise RunError(
+                        f"{url} does not answer ({error}). Start it with `megatron-rl serve CONFIG --rehearsal --host "
+                        "ADDRESS`, at an address that this node can reach, and check that no firewall blocks the port"
+                    ) from None
+            await asyncio.sleep(1)

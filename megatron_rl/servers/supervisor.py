@@ -1,0 +1,136 @@
+"""Keeps servers up: starts them, notices when they end or hang, and starts them again."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from megatron_rl.config.schema import Config
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.servers.client import NotSGLang, ServerDown, ServerRefused
+from megatron_rl.servers.server import POLL_SECONDS, Server
+from megatron_rl.servers.server_log import explain_log
+from megatron_rl.servers.server_process import ServerLaunch, ServerProcess, reported_nccl
+
+log = logging.getLogger("megatron_rl")
+TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.hang_seconds
+
+
+async def keep_running(launch: ServerLaunch, admin_key: str, watch: Callable[[ServerProcess], Awaitable[None]]) -> None:
+    """Starts the server again whenever `watch` gives it up by returning, until server.max_restarts are used."""
+    for _ in range(launch.config.server.max_restarts + 1):
+        process = ServerProcess(launch, admin_key)
+        try:
+            await watch(process)
+        finally:
+            with ThreadPoolExecutor(1) as own_thread:  # environments may have filled the shared ones
+                await asyncio.wrap_future(own_thread.submit(process.stop))
+        await asyncio.sleep(1)
+
+
+class Supervisor:
+    """Watches one of a job's servers, whose requests and pauses it knows."""
+
+    def __init__(self, server: Server, config: Config) -> None:
+        self.server, self.client, self.name, self.settings = server, server.client, server.name, config.server
+        self.longest_response = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
+
+    async def run(self) -> None:
+        """Ends only when it is cancelled, or with an error once the server is past hope."""
+        if self.server.launch:
+            await keep_running(self.server.launch, self.client.admin_key, self._watch_one_life)
+            raise RunError(f"{self.name} failed more than server.max_restarts times{self._log_tail()}")
+        while True:  # whoever started it may start it again
+            await self._watch_one_life(None)
+            await asyncio.sleep(1)
+
+    async def _watch_one_life(self, process: ServerProcess | None) -> None:
+        if process:
+            self.client.url = process.url
+        if not await self._wait_until_up(process):
+            return
+        if self.server.incarnation:
+            log.info(f"{self.name} is back, and gets the current weights before any request")
+        self.server.incarnation += 1
+        self.server.paused, self.client.last_generated = False, time.monotonic()
+        self.server.become("stale")
+        while self.server.state != "down":
+            await asyncio.sleep(POLL_SECONDS)
+            if process and not process.running:
+                self.server.fail("its process ended")
+            elif await self._hangs():
+                self.server.fail("it hangs")
+            elif await self._has_lost_its_requests():
+                self.server.fail("it passes its health checks, but leaves requests unanswered")
+
+    async def _wait_until_up(self, process: ServerProcess | None) -> bool:
+        """A server that has never been up and does not come up is an error."""
+        first = self.server.incarnation == 0
+        deadline = time.monotonic() + self.settings.start_timeout_seconds
+        say_so_at = time.monotonic() + 20 if first and not process else math.inf
+        while time.monotonic() < deadline and (process is None or process.running):
+            if time.monotonic() > say_so_at:
+                log.info(f"{self.name} does not answer yet; waiting for up to server.start_timeout_seconds")
+                say_so_at = math.inf
+            try:
+                await self._greet()
+                return True
+            except ServerDown as error:
+                if first and isinstance(error, NotSGLang):
+                    raise RunError(f"{error}; check rollout.servers, and any proxy or login page before it") from None
+            await asyncio.sleep(POLL_SECONDS)
+        if first:
+            ended = process and not process.running
+            what = "ended while starting" if ended else "did not answer within server.start_timeout_seconds"
+            raise RunError(f"{self.name} {what}{self._log_tail()}")
+        return False
+
+    async def _greet(self) -> None:
+        if not self.server.launch:  # an earlier job, or a broken sync, may have left it paused
+            await self.client.request("continue_generation", {}, 10)
+            with contextlib.suppress(ServerRefused):
+                await self.client.request("end_weight_update", {}, 10)
+        try:
+            await self.client.request("ready", None, 10)
+        except NotSGLang:
+            raise
+        except ServerDown:  # after one failed health check it stays unready until another one succeeds
+            await self.client.request("health_generate", None, 10)
+        info = await self.client.server_info()
+        if not {"tp_size", "max_req_input_len"} <= info.keys():
+            raise NotSGLang(f"{self.name} answered /server_info without tp_size, unlike an SGLang server")
+        self.server.tensor_size, self.server.context_tokens = info["tp_size"], info["max_req_input_len"]
+        self.server.nccl = reported_nccl(info)
+
+    async def _hangs(self) -> bool:
+        """Whether it has been silent for long though it has requests, and fails a health check too."""
+        client, hang_seconds = self.client, self.settings.hang_seconds
+        if self.server.paused or not self.server.requests:  # it owes no answer, so its clocks start afresh
+            client.last_heard = client.last_generated = time.monotonic()
+        if time.monotonic() - client.last_heard <= hang_seconds:
+            return False
+        with contextlib.suppress(ServerDown, ServerRefused):
+            await client.request("health_generate", None, hang_seconds)
+        return not self.server.paused and time.monotonic() - client.last_heard > hang_seconds
+
+    async def _has_lost_its_requests(self) -> bool:
+        """Whether no generation has come back for long, and the server is not at work on any."""
+        since, patience = self.client.last_generated, 2 * self.settings.hang_seconds
+        if self.server.state == "down" or time.monotonic() - since < patience:
+            return False
+        try:
+            (load, *_) = json.loads(await self.client.request("v1/loads", None, self.settings.hang_seconds))["loads"]
+            if load["num_running_reqs"] or load["num_waiting_reqs"]:
+                self.client.last_generated = time.monotonic()
+        except (ServerDown, ServerRefused, ValueError, KeyError, TypeError):  # then only the clock can tell
+            patience *= 1 + self.longest_response / TOKENS_IN_PATIENCE
+        await asyncio.sleep(1)  # a reply may be on its way
+        unanswered = bool(self.server.requests) and not self.server.paused and self.client.last_generated == since
+        return unanswered and time.monotonic() - since > patience
+
+    def _log_tail(self) -> str:
+        return f"; {explain_log(self.server.launch.log_file)}" if self.server.launch else ""

@@ -1,0 +1,50 @@
+"""Makes sure that the trainer and the servers hold the same model, by comparing their logprobs of sampled tokens."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from megatron_rl.config.schema import Config
+from megatron_rl.data.batch import Batch, GapSamples
+from megatron_rl.runtime.errors import RolloutFailed, RunError
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.trainer import Trainer
+
+
+class GapCheck:
+    """Every rank calls every method."""
+
+    def __init__(self, trainer: "Trainer", config: Config) -> None:
+        self.trainer, self.limit, self.dtype = trainer, config.logprob_gap_limit, config.model.dtype
+
+    def check_each_server(self, step: int, batch: Batch | None) -> None:
+        """Comes before the update, which may skip all of a server's turns, and so the last step can still be saved."""
+        for server, gap in self.gaps(batch.gap_samples if batch else None).items():
+            if not gap <= self.limit:
+                raise RolloutFailed(self._diagnosis(server, gap, step))
+
+    def check_update(self, step: int, gap: float, staleness: float) -> None:
+        """Judges the gap over all the tokens that the update has scored, unless older weights could explain it."""
+        if not staleness and not gap <= self.limit:
+            raise RunError(self._diagnosis("the samplers", gap, step))
+
+    def gaps(self, samples: GapSamples | None) -> dict[str, float]:
+        """Each server's mean absolute difference from the trainer's logprobs. Only rank 0 passes samples."""
+        groups, world = self.trainer.groups, self.trainer.world
+        by_server: GapSamples = world.broadcast(samples)
+        own_servers = list(by_server)[groups.replica :: groups.replicas]
+        sequences = [sequence for server in own_servers for sequence in by_server[server]]
+        for sequence, logprobs in zip(sequences, self.trainer.logprobs(sequences)):
+            sequence["gap"] = np.abs(logprobs - sequence["sampler_logprobs"])
+        self.trainer.packer.take_work()  # which is no part of an update's
+        own = {server: float(np.concatenate([s["gap"] for s in by_server[server]]).mean()) for server in own_servers}
+        return {server: gap for part in world.all_gather(own) for server, gap in part.items()}
+
+    def _diagnosis(self, sampler: str, gap: float, step: int) -> str:
+        return (
+            f"the trainer and {sampler} hold different models: the logprob gap is {gap:.3g} at step {step}, over the "
+            f"limit of {self.limit:g}. Check that the servers run the architecture and config of model.path in "
+            f"{self.dtype}, unquantised, and that nothing else updates them. SGLang ignores weight "
+            "names that it does not know. If the gap is expected, raise rollout.max_logprob_gap"
+        )

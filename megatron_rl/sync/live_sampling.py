@@ -1,0 +1,52 @@
+"""Puts together a job's live sampling: the servers, the rollouts from them, and what keeps them in step."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatron_rl.config.schema import Config
+from megatron_rl.policy.residency import Residency
+from megatron_rl.rollout.live import LiveRollouts
+from megatron_rl.rollout.process import RolloutProcess, plan_servers
+from megatron_rl.runtime.world import World
+from megatron_rl.servers.weight_receiver import WeightReceiver
+from megatron_rl.sync.gap_check import GapCheck
+from megatron_rl.sync.gpu_turns import GpuTurns, allocate_shareably
+from megatron_rl.sync.transports import choose_transport
+from megatron_rl.sync.weight_sync import WeightSync
+from megatron_rl.tasks.task import Task
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.trainer import Trainer
+
+
+def start_servers(world: World, config: Config, folder: Path, task: Task | None, prompts_taken: int) -> RolloutProcess:
+    """Call before the trainer is built, which then loads while the servers do. Only rank 0 has the task."""
+    plan = world.broadcast(world.on_leader(lambda: plan_servers(world, config, folder)))
+    if plan.colocated and world.device.type == "cuda":
+        allocate_shareably()
+    process = RolloutProcess(world, config, folder, plan, task, prompts_taken)
+    if plan.colocated:  # servers size their cache from the memory that is free, so they go first
+        process.wait_until_started()
+        process.receiver.ask(WeightReceiver.release_memory)
+    return process
+
+
+class LiveSampling:
+    def __init__(self, process: RolloutProcess, trainer: "Trainer") -> None:
+        process.wait_until_started()
+        transport = choose_transport(trainer.model, process.config, process.receiver, process.colocated)
+        self.gpu_turns = GpuTurns(Residency(trainer), process.receiver, process.colocated)
+        self.weights = WeightSync(transport, self.gpu_turns)
+        self.source = LiveRollouts(process, self.weights.sync_again)
+        self.gap = GapCheck(trainer, process.config)
+
+    def fresh_gap(self) -> float:
+        """The worst server's logprob gap on a few tokens sampled now."""
+        samples = self.source.probe()
+        self.gpu_turns.give_to_trainer()
+        return max(self.gap.gaps(samples).values(), default=math.inf)
+
+    def close(self) -> None:
+        self.source.close()
+        self.weights.close()

@@ -1,0 +1,28 @@
+"""The ways in which a run can be asked to stop after its current step."""
+
+import signal
+from pathlib import Path
+
+from megatron_rl.runtime.world import World
+
+
+class StopRequests:
+    def __init__(self, world: World, run_folder: Path) -> None:
+        """Catches SIGTERM from now on."""
+        self.world, self.stop_file, self.signalled = world, run_folder / "STOP", False
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def reason(self, from_tracking: str | None) -> str | None:
+        """Every rank calls this, and all get the same answer."""
+        signalled = self.world.any(self.signalled)
+        reason = from_tracking or ("SIGTERM arrived" if signalled else None)
+        if self.world.is_leader and self.stop_file.exists():
+            reason = "the STOP file appeared"
+        return self.world.broadcast(reason)
+
+    def clear(self) -> None:
+        if self.world.is_leader:
+            self.stop_file.unlink(missing_ok=True)
+
+    def _on_sigterm(self, *_: object) -> None:
+        self.signalled = True

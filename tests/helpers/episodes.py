@@ -1,0 +1,32 @@
+"""Generated episodes whose turns extend, trim or replace what came before."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from megatron_rl.data.trajectory import Recorder, Trajectory
+
+# Two token values make shared prefixes, duplicates and nested sequences common.
+IDS = st.lists(st.sampled_from([1, 256]), min_size=1, max_size=5)
+
+
+@st.composite
+def whole_turns(draw):
+    """Each turn's whole prompt, its response and its logprobs."""
+    turns, context = [], []
+    for _ in range(draw(st.integers(1, 7))):
+        kept = draw(st.just(len(context)) | st.integers(0, len(context)))
+        prompt, response = context[:kept] + draw(IDS | st.just([]) if kept else IDS), draw(IDS)
+        turns.append((prompt, response, [-(len(turns) + i / 8) for i in range(len(response))]))
+        context = prompt + response
+    return turns
+
+
+def recorded(turns):
+    recorder = Recorder(Trajectory("group"))
+    for prompt, response, logprobs in turns:
+        columns = {"sampler_logprobs": np.array(logprobs, np.float32)}
+        recorder.record(np.array(prompt, np.int32), np.array(response, np.int32), columns, reward=0.5)
+    return recorder.trajectory
+
+
+TRAJECTORIES = whole_turns().map(recorded)
