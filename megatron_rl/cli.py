@@ -16,7 +16,7 @@ from typing import Any
 from megatron_rl import __version__
 from megatron_rl.runtime.errors import InputError, RunError, printable
 
-BENCHMARKS = ("head", "update", "sync", "packing", "fleet", "overlap")
+BENCHMARKS = ("head", "update", "sync", "packing", "episodes", "fleet", "overlap")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,23 +4,66 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?P<bare>[^\s${][^$\n]*))")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?P<bare>[^\s${][^$\n]*))")  # "\boxed{", or "\boxed 5" without braces
 _TAG = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL | re.IGNORECASE)
-# As GSM8K ends a solution. "#### 2. Add the spares" is a Markdown heading.
-_HASHES = re.compile(r"(?<!#)####[ \t]*(?!\d+[.):]\s+\S)([-$\\(]*\.?\d.*|\\.*|\S+[ \t]*\Z)")
-_PHRASE = re.compile(
-    r"(?:\banswers?\b[*_ ]*(?::|=|\b(?:is|are)\b[*_ ]*:?)|答案[是为:：]+)[*_]*\s*(?=(.*))", re.IGNORECASE
+_HASHES = re.compile(
+    r"""
+    (?<!\#) \#\#\#\# [ \t]*     # as GSM8K ends a solution
+    (?! \d+[.):]\s+\S )         # but not a numbered Markdown heading, such as "2. Add the spares"
+    ( [-$\\(]*\.?\d.*           # a number
+    | \\.*                      # LaTeX
+    | \S+[ \t]*\Z )             # or one word that ends the text
+    """,
+    re.VERBOSE,
 )
-_DISPLAY = re.compile(r"\\\[(.*?)\\\]|\$\$(.*?)\$\$", re.DOTALL)
-_INLINE = re.compile(r"\\\((.+?)\\\)|(?<!\\)\$((?:\\.|[^$\\])+)\$(?!\d)")  # "$5 and $10" is money
-_JOINER = re.compile(r"(?:[\s$,]|\\[()\[\], ]|\\q?quad|\\text\s*\{\s*(?:and|or)\s*\}|\band\b|\bor\b|\b\w(?:_\w)?\s*=)*")
+_PHRASE = re.compile(
+    r"""
+    (?: \banswers?\b [*_ ]* (?: : | = | \b(?:is|are)\b [*_ ]* :? )  # "Answer:", "**answer** is"
+    | 答案[是为:：]+ )
+    [*_]* \s*
+    (?=(.*))                    # the rest of the line, in which a later phrase can still match
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_DISPLAY = re.compile(r"\\\[(.*?)\\\]|\$\$(.*?)\$\$", re.DOTALL)  # \[...\] or $$...$$
+_INLINE = re.compile(
+    r"""
+    \\\( (.+?) \\\)                             # \(...\)
+    | (?<!\\)\$ ((?:\\.|[^$\\])+) \$ (?!\d)     # $...$, though "$5 and $10" is money
+    """,
+    re.VERBOSE,
+)
+_JOINER = re.compile(  # what may stand between two boxes of one answer
+    r"""
+    (?: [\s$,] | \\[()\[\], ] | \\q?quad                    # spaces, commas and delimiters
+    | \\text\s*\{\s*(?:and|or)\s*\} | \band\b | \bor\b
+    | \b\w(?:_\w)?\s*= )*                                   # a name, as in "x_2 ="
+    """,
+    re.VERBOSE,
+)
 _SHORT_WORDS = "am|an|as|at|be|by|do|he|if|in|is|it|me|my|no|of|oh|ok|on|or|so|to|up|us|we"
 _FUNCTIONS = "a?(?:rc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|inf"
-# A word of prose, and not a command, a function or a product such as 2xyz or abc^2.
-_WORD = (
-    rf"(?<![\\\w^'])(?!(?:{_FUNCTIONS})\b)(?:[a-z]{{3,}}|{_SHORT_WORDS}|i(?=')|[ai](?= [a-z]{{2}}))(?:'[a-z]+)?\b(?!\^)"
+_WORD = re.compile(  # a word of prose
+    rf"""
+    (?<![\\\w^'])                       # not a command, nor the end of a product such as 2xyz
+    (?! (?:{_FUNCTIONS})\b )
+    (?: [a-z]{{3,}} | {_SHORT_WORDS}
+    | i(?=') | [ai](?=\ [a-z]{{2}}) )   # "I'm", "a number"
+    (?:'[a-z]+)? \b
+    (?!\^)                              # not a product such as abc^2
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
-_PROSE = re.compile(rf"{_WORD}|[\u0400-\u1fff\u3000-\ud7ff，：]+|[.!?;](?=\s|$)|:(?= )(?<!\d:)|\n", re.IGNORECASE)
+_PROSE = re.compile(
+    rf"""
+    {_WORD.pattern}
+    | [\u0400-\u1fff\u3000-\ud7ff，：]+     # Cyrillic, Chinese and other scripts
+    | [.!?;](?=\s|$)                        # the end of a sentence
+    | :(?=\ )(?<!\d:)                       # a colon, but not that of a ratio
+    | \n
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 _BRACES = re.compile(r"\{[^{}]*\}")
 _DECORATION = " \t*`\"'“”:,="
 
@@ -80,7 +123,7 @@ def math_in(line: str) -> list[Span]:
 
 
 def has_prose(text: str) -> bool:
-    return bool(re.search(_WORD, _outside_braces(text), re.IGNORECASE))
+    return bool(_WORD.search(_outside_braces(text)))
 
 
 def _stretches(line: str) -> Iterator[Span]:

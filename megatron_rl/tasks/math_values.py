@@ -17,19 +17,32 @@ MAX_CHARACTERS = 2000  # of a value that is parsed; longer ones are compared as 
 MAX_DIGITS = 20_000  # of a number that is evaluated; larger ones are compared as they are written
 ROUNDING = 1e-4  # a decimal must also be this close, relatively, since math-verify compares six places
 
-_NUMBER = r"[-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:[eE][-+]?\d+|\s*\\(?:times|cdot)\s*10\^(?:\{[-+]?\d+\}|\d))?"
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}((,|\s|\\,|,\\!|\{,\})\d{3})+(\.\d+)?")
+_NUMBER = r"""
+    [-+]? (?: \d[\d,]*\.?\d* | \.\d+ )
+    (?: [eE][-+]?\d+ | \s*\\(?:times|cdot)\s*10\^(?:\{[-+]?\d+\}|\d) )?     # 2e5, or 2 \times 10^5
+"""
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}((,|\s|\\,|,\\!|\{,\})\d{3})+(\.\d+)?")  # 1,234 or 1 234 or 1{,}234
 _E_NOTATION = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]\+?(-?\d+)\b")
-_POWER = r"(?:\^\{?-?\d\}?|[²³])?"
-_PLAIN_UNIT = rf"(?!pi\b|[ei]\b)(?:[a-zA-Zµ]{{2}}|[mgshLNJKVWAΩ]){_POWER}(?:\s*[/·]\s*[a-zA-Z]+{_POWER})*"
-_LATEX_UNIT = rf"(?:[\s~/]*(?:\\[,; ]\s*)?\\(?:text|mathrm|mbox)\s*\{{(?!\s*[ei]\s*\}})[^{{}}\d]*\}}{_POWER})+"
-_METRIC_OR_TEXT_UNIT = rf"(?:{_LATEX_UNIT}|\s+(?:[cmk]m|kg|ft){_POWER})"
+_POWER = r"(?:\^\{?-?\d\}?|[²³])?"  # of a unit, if it has one
+_PLAIN_UNIT = rf"""
+    (?! pi\b | [ei]\b )                                 # these are numbers
+    (?: [a-zA-Zµ]{{2}} | [mgshLNJKVWAΩ] ) {_POWER}      # km, m^2
+    (?: \s*[/·]\s*[a-zA-Z]+ {_POWER} )*                 # /h
+"""
+_LATEX_UNIT = rf"""
+    (?: [\s~/]* (?:\\[,; ]\s*)?
+    \\(?:text|mathrm|mbox)\s* \{{ (?!\s*[ei]\s*\}}) [^{{}}\d]* \}} {_POWER} )+  # \text{{ cm}}, but not \mathrm{{e}}
+"""
 _WITH_UNIT = re.compile(
-    rf"({_NUMBER})(?:\s+{_PLAIN_UNIT}|\s*\([a-zA-Z/ ]{{2,}}\)|\s*°[CF]?)|(.+?){_METRIC_OR_TEXT_UNIT}"
+    rf"""
+    ({_NUMBER}) (?: \s+{_PLAIN_UNIT} | \s*\([a-zA-Z/ ]{{2,}}\) | \s*°[CF]? )    # 5 km/h, 5 (apples), 5 °C
+    | (.+?) (?: {_LATEX_UNIT} | \s+(?:[cmk]m|kg|ft){_POWER} )                   # any value, with an unmistakable unit
+    """,
+    re.VERBOSE,
 )
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")  # between digits a space matters: 1 1/2 is not 11/2
-_CLOCK = re.compile(r"0?(\d\d?:\d\d) ?(?:([ap])\.?m)?", re.IGNORECASE)
-_BASE = re.compile(r"\d_\{?(\d+)\}?$")
+_CLOCK = re.compile(r"0?(\d\d?:\d\d) ?(?:([ap])\.?m)?", re.IGNORECASE)  # 4:30 or 04:30 p.m
+_BASE = re.compile(r"\d_\{?(\d+)\}?$")  # 101_2
 _LETTER = re.compile(r"\\[a-zA-Z]+|([a-zA-Z])")  # a command matches with an empty group
 # math-verify's own removal of units would also take the m from 2m.
 _EXTRACTION = math_verify.LatexExtractionConfig()

@@ -18,8 +18,8 @@ FALSE_ALARM_RATE = 0.04
 METRIC_WEIGHTS = {"reward/mean": 8, "train/entropy": 3}  # others have 1
 WINDOWS = ((0, 1, 0.64), (0, 1 / 3, 0.03), (1 / 3, 2 / 3, 0.03), (2 / 3, 1, 0.3))  # start, end, weight
 SMALLEST_SHIFT = 0.05  # of the metric's level; seeds that happen to agree closely must not make less an alarm
-# An on-policy loss can be zero but for rare steps, which may all miss a window of the seeds.
-ODD_STEPS_ALLOWED = {"train/loss": 2}
+# An on-policy loss can be zero but for rare spikes, which may all miss a window of the seeds.
+SPIKES_ALLOWED = {"train/loss": 2}
 # Two or three seeds give intervals so wide that a collapse would pass. This much of a shift is judged as if by five.
 GROSS_SHIFTS = {"reward/mean": 0.3, "train/entropy": 0.3}
 ENOUGH_SEEDS = 5
@@ -120,15 +120,15 @@ def _step_by_step(name: str, steps: list[int], values: np.ndarray, options: Opti
 
 def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float, options: Options) -> list[Difference]:
     found = []
-    oddest_step = np.abs(values[1:] - np.median(values[1:], 0)).max()
+    largest_spike = np.abs(values[1:] - np.median(values[1:], 0)).max()
     for start, end, weight in WINDOWS:
         first, last = round(start * len(steps)), round(end * len(steps))
         if first == last:
             continue
         means = values[:, first:last].mean(1)
         own, centre = means[0], means[1:].mean()
-        odd_steps = ODD_STEPS_ALLOWED.get(name, 0) * oddest_step / (last - first)
-        allowed = max(_allowed_shift(name, means[1:], rate * weight, options), odd_steps)
+        room_for_spikes = SPIKES_ALLOWED.get(name, 0) * largest_spike / (last - first)
+        allowed = max(_allowed_shift(name, means[1:], rate * weight, options), room_for_spikes)
         if abs(own - centre) > allowed:
             span = f"steps {steps[first]} to {steps[last - 1]}"
             detail = f"mean {own:.4g} over {span}, outside {centre:.4g} ± {allowed:.2g}"

@@ -19,6 +19,8 @@ from tests.helpers.mixed_family import BIAS
 from tests.helpers.ranks import train_here, world
 from tests.helpers.support import assert_same_weights, weights
 
+pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")  # the shared experts that it lacks
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

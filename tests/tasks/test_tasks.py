@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -93,6 +94,22 @@ def test_a_template_that_rewrites_history(follow, kept, model, tmp_path):
     expected = f"<|bos|><|start|>Q<|end|><|start|>{kept}<|end|><|start|>No<|end|><|end|><|start|>"
     assert chat.decode(conversation.tokens, special=True) == expected
     assert (conversation.tokens.count(256), conversation.tokens.count(258)) == (1, 3)
+
+
+NUMBERED = "{% for m in messages %}<|start|>{{ m.content }}<|end|>Round {{ loop.index }}{% endfor %}<|start|>"
+
+
+@pytest.mark.parametrize(("template", "whole_renders"), [(FORGETFUL, 1), (NUMBERED, 2)], ids=["usual", "numbered"])
+def test_a_turn_renders_the_whole_conversation_once_unless_the_template_counts(
+    template, whole_renders, model, tmp_path
+):
+    chat = chat_with(template, model, tmp_path)
+    conversation = Conversation(chat, "Q")
+    for turn in range(5):
+        with mock.patch.object(chat, "render", wraps=chat.render) as render:
+            conversation.advance(Response(f"A{turn}", [*chat.encode(f"A{turn}"), 258]), "More")
+        assert chat.decode(conversation.tokens, special=True) == chat.render(conversation.messages)
+    assert sum(len(call.args[0]) > 3 for call in render.call_args_list) == whole_renders
 
 
 def test_trimming_is_no_rewrite_and_template_arguments_arrive(model, tmp_path):

@@ -1,0 +1,39 @@
+"""Rules about the repository itself that import-linter cannot hold."""
+
+import pkgutil
+import re
+
+import pytest
+
+from tests.helpers.support import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "patches/README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("configs/**/*.yaml")]
+# Named by the docs of a release, and so promised whether or not today's still name them.
+RELEASED = [
+    "megatron_rl.__main__",
+    "megatron_rl.cli",
+    "megatron_rl.config.reference",
+    "megatron_rl.tasks.kernelgym:KernelGym",
+]
+DOCUMENTED = {name for page in PAGES for name in re.findall(r"\bmegatron_rl(?:\.\w+)+(?::\w+)?", page.read_text())}
+
+
+@pytest.mark.parametrize("name", sorted({*RELEASED, *DOCUMENTED}))
+def test_every_documented_import_path_works(name):
+    assert pkgutil.resolve_name(name)
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    places = [ROOT, ROOT / "megatron_rl"]
+    assert len(names) > 20 and [name for name in names if not any((place / name).exists() for place in places)] == []
+
+
+def test_no_test_file_imports_another():
+    importing = re.compile(r"^\s*(from|import) [\w. ]*\btest_\w+", re.MULTILINE)
+    assert [file.name for file in ROOT.glob("tests/**/*.py") if importing.search(file.read_text())] == []
+
+
+def test_the_tests_mirror_the_package():
+    folders = {file.parent.name for file in ROOT.glob("tests/*/test_*.py")}
+    assert [name for name in folders if not (ROOT / "megatron_rl" / name).is_dir()] == []
