@@ -71,7 +71,7 @@ class Policy:
         *,
         dtype: Literal["float32", "bfloat16"] = "bfloat16",
         device: Literal["auto", "cpu", "cuda"] = "auto",
-        layers: Literal["auto", "transformer_trainer", "local"] = "auto",
+        layers: Literal["auto", "transformer_engine", "local"] = "auto",
         temperature: float = 1.0,
         parallel: dict[str, Any] | None = None,
         optimizer: dict[str, Any] | None = None,
@@ -123,7 +123,7 @@ class Policy:
         sequences = as_sequences(batch, trainer.model.architecture)
         if len({"old_logprobs" in sequence for sequence in sequences}) != 1:
             raise InputError("a batch needs at least one sample, and old_logprobs on all of them or on none")
-        if loss.function not in [probed.function for probed in self._probed]:
+        if not any(loss.function is probed.function for probed in self._probed):  # a user's `==` may mean anything
             require_tokens_apart(loss, trainer.world.device)
             self._probed = [*self._probed[-7:], loss]
         normalise(sequences, aggregation)

@@ -114,6 +114,8 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
             done = max(map(step_of, complete_checkpoints(Path(config.run.dir, "checkpoints"))), default=0)
             if inspection.sound("run.steps algorithm.minibatches"):
                 file.require(range(done + 1, config.run.steps + 1), config.algorithm.minibatches)
+            if inspection.sound("algorithm.loss_fn algorithm.loss_fn_config"):
+                file.require_columns(bind_loss(config.algorithm.loss_fn, config.algorithm.loss_fn_config).inputs)
             lines, updates = sum(map(len, file.offsets.values())), config.algorithm.minibatches
             result.facts.append(
                 ("batch", f"{lines:,} replayed trajectories in {len(file.offsets)} steps; updates a step: {updates}")

@@ -123,7 +123,7 @@ def test_killing_a_server_in_generation_and_in_a_sync_loses_nothing(live_config,
             p for p in job.descendants("sglang_cpu") if any(f"server-{index}" in f.path for f in p.open_files())
         )
         group = os.getpgid(server.pid)
-        victims = [p for p in job.descendants() if os.getpgid(p.pid) == group != p.pid]  # all but the guard
+        victims = [p for p in job.descendants() if os.getpgid(p.pid) == group]
         count = said(index, words)
         job.until(lambda: said(index, words) > count, poll=0.002)
         for process in victims:

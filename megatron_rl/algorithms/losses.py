@@ -9,8 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from megatron_rl.data.rollout_format import optional_columns
+
 # The head computes logprobs, entropy and turn_log_ratio. Any other name here is a column of the sequences.
-LOSS_INPUTS = ("logprobs", "old_logprobs", "advantages", "entropy", "turn_log_ratio")
+LOSS_INPUTS = ("logprobs", "old_logprobs", "advantages", "entropy", "turn_log_ratio", *optional_columns())
 
 
 def ratio(log_ratio: Tensor) -> Tensor:

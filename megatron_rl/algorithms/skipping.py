@@ -7,7 +7,7 @@ import numpy as np
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.data.sequence import Sequence
 
-PROBE_TURNS = 2
+TURNS_ALWAYS_SCORED = 2
 
 
 class Needs(IntEnum):
@@ -18,10 +18,10 @@ class Needs(IntEnum):
     EVERYTHING = 3  # for a stage that averages over the step, or that can give a tied group a gradient
 
 
-def mark_probes(sequences: list[Sequence], objective: Objective) -> None:
-    """Sets `probe` on a few turns that are never skipped, so that a step in which all groups tie still has metrics."""
+def mark_always_scored(sequences: list[Sequence], objective: Objective) -> None:
+    """Sets `always_scored` on a few turns, so that a step in which all groups tie still has metrics."""
     for sequence in sequences:
-        sequence.set_by_turn("probe", np.zeros(len(sequence.turn_lengths)))
+        sequence.set_by_turn("always_scored", np.zeros(len(sequence.turn_lengths)))
     candidates = [
         (sequence, turn, has_gradient)
         for sequence in sequences
@@ -29,15 +29,15 @@ def mark_probes(sequences: list[Sequence], objective: Objective) -> None:
         for turn, has_gradient in enumerate(_has_gradient(sequence, objective))
     ]
     trained_anyway = [candidate for candidate in candidates if candidate[2]]
-    for sequence, turn, _ in (trained_anyway or candidates)[:PROBE_TURNS]:
-        sequence.turn_columns["probe"][turn] = 1
+    for sequence, turn, _ in (trained_anyway or candidates)[:TURNS_ALWAYS_SCORED]:
+        sequence.turn_columns["always_scored"][turn] = 1
 
 
 def without_idle_turns(sequences: list[Sequence], objective: Objective, needs: Needs) -> list[Sequence]:
-    """Call `mark_probes` first."""
+    """Call `mark_always_scored` first."""
     if needs == Needs.EVERYTHING:
         return sequences
-    wanted = [_has_gradient(sequence, objective) | sequence.nonzero_turns("probe") for sequence in sequences]
+    wanted = [_has_gradient(sequence, objective) | sequence.nonzero_turns("always_scored") for sequence in sequences]
     if needs == Needs.WHOLE_TRAJECTORIES:
         trained = {sequence.trajectory for sequence, turns in zip(sequences, wanted) if turns.any()}
         return [sequence for sequence in sequences if sequence.trajectory in trained]

@@ -36,8 +36,7 @@ class Origin:
     replay: RolloutFile | None
 
     def up_to(self, step: int) -> dict[str, str]:
-        replayed = self.replay.digest(step) if self.replay else None
-        return self.digests | ({"rollouts": replayed} if replayed else {})
+        return self.digests | (self.replay.digests(step) if self.replay else {})
 
 
 def find_checkpoint(config: Config, world: World, origin: Origin) -> tuple[Path, Manifest] | None:
@@ -65,7 +64,8 @@ def find_checkpoint(config: Config, world: World, origin: Origin) -> tuple[Path,
 
 
 def _compare(config: Config, folder: Path, then: dict[str, Any], now: dict[str, str]) -> None:
-    changed = {name for name in now if then.get(name, now[name]) != now[name]}
+    # A digest that the checkpoint lacks is taken on trust. "rollouts/COLUMN" counts as "rollouts".
+    changed = {name.partition("/")[0] for name in now if then.get(name, now[name]) != now[name]}
     if "weights" not in then:
         log.info(f"{folder} is from a release that did not record its data and template, so they are taken on trust")
     if "weights" in changed:

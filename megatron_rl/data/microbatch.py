@@ -1,12 +1,17 @@
 """Lays sequences out as one row of tokens. Flat packing, shared prefixes and context slices all take this form.
 
-With the sequences `a b c d` and `a b x y`, shared prefixes and one context rank:
+Take the sequences `a b C D` and `a b X y Z`, whose capitals are trained, with shared prefixes and one context rank:
 
-    tokens         a b c x      `d` and `y` are only targets, and `a b` is computed once
-    positions      0 1 2 2
-    query_lengths  3 1          two segments: `a b c`, then `x`
-    key_lengths    3 3          `x` attends to `a b x`
-    key_index      0 1 2 0 1 3  where each segment's keys are in `tokens`
+    tokens         a b C X y        `a b` is computed once; `D` and `Z` are only predicted, never read
+    positions      0 1 2 2 3
+    query_lengths  3 2              two segments: `a b C`, then `X y`
+    key_lengths    3 4              the second attends to `a b X y`
+    key_index      0 1 2 0 1 3 4    where each segment's keys are in `tokens`
+    targets        C D X Z
+    rows           1 2 1 4          `b` predicts both `C` and `X`; `y` is not trained, so row 3 is not scored
+    held           0 1 2 3          all four targets are scored here
+
+With several context ranks, each has only some of the segments, and `held` names the targets that its rows predict.
 """
 
 from dataclasses import dataclass

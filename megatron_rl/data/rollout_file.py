@@ -6,7 +6,7 @@ import zlib
 from collections import defaultdict
 from pathlib import Path
 
-from megatron_rl.data.rollout_format import COLUMN_KEYS, read_line
+from megatron_rl.data.rollout_format import COLUMN_KEYS, optional_columns, read_line
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError
@@ -21,6 +21,7 @@ class RolloutFile:
         self.offsets: dict[int, list[int]] = defaultdict(list)
         self.groups: dict[int, set[str]] = defaultdict(set)
         self.checksums: dict[int, int] = defaultdict(int)  # of each step's trajectories, however they are spelt
+        self.column_checksums: dict[str, dict[int, int]] = {name: defaultdict(int) for name in optional_columns()}
         self.columns: set[str] = set()  # that every turn has
         try:
             with path.open("rb") as file:
@@ -30,7 +31,7 @@ class RolloutFile:
                         step, trajectory = self._parse(line, f"{path}:{number}")
                         self.offsets[step].append(offset)
                         self.groups[step].add(trajectory.group)
-                        self.checksums[step] = _checksum(trajectory, self.checksums[step])
+                        self._add_to_checksums(step, trajectory)
                     offset += len(line)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -46,12 +47,25 @@ class RolloutFile:
                     f"too few for {minibatches} minibatches; lower algorithm.minibatches"
                 )
 
-    def digest(self, last_step: int) -> str | None:
-        """Of the steps up to that one. None for a file that starts later, and so only continues a run."""
+    def require_columns(self, loss_inputs: tuple[str, ...]) -> None:
+        for name, key in optional_columns().items():
+            if name in loss_inputs and name not in self.columns:
+                raise InputError(f"algorithm.loss_fn takes {name}, but {self.path} lacks it; add {key} to every turn")
+
+    def digests(self, last_step: int) -> dict[str, str]:
+        """Digests of the steps up to that one. A file that starts later only continues a run, and has none.
+
+        Each optional column has its own, since a checkpoint may come from a release that ignored the column.
+        """
         steps = range(1, last_step + 1)
         if any(step not in self.checksums for step in steps):
-            return None
-        return hashlib.sha256(str([self.checksums[step] for step in steps]).encode()).hexdigest()[:16]
+            return {}
+        parts = {"rollouts": self.checksums}
+        parts |= {f"rollouts/{name}": own for name, own in self.column_checksums.items() if name in self.columns}
+        return {
+            name: hashlib.sha256(str([checksums[step] for step in steps]).encode()).hexdigest()[:16]
+            for name, checksums in parts.items()
+        }
 
     def read(self, step: int) -> list[Trajectory]:
         with self.path.open("rb") as file:
@@ -69,6 +83,13 @@ class RolloutFile:
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         return step, trajectory
+
+    def _add_to_checksums(self, step: int, trajectory: Trajectory) -> None:
+        self.checksums[step] = _checksum(trajectory, self.checksums[step])
+        for name, checksums in self.column_checksums.items():
+            for turn in trajectory.turns:
+                if name in turn.columns:
+                    checksums[step] = zlib.crc32(turn.columns[name].tobytes(), checksums[step])
 
     def _require_same_columns(self, trajectory: Trajectory) -> None:
         for number, turn in enumerate(trajectory.turns):

@@ -9,10 +9,16 @@ from megatron_rl.data.trajectory import Recorder, Trajectory
 from megatron_rl.data.values import as_vector, is_number, token_ids
 from megatron_rl.runtime.errors import InputError, excerpt
 
-# The keys of a turn that hold one number for each response token, and the column that each becomes.
+# Each key of a turn that holds one number for each response token, and the name of the column that it becomes.
+# Only "logprobs" is required. A loss can take any of the others by its column's name.
 COLUMN_KEYS = {"logprobs": "sampler_logprobs"}
 # So many turns spell their prompt out, which is easy on other programs. Later ones give only what is new in it.
 TURNS_WITH_WHOLE_PROMPTS = 4
+
+
+def optional_columns() -> dict[str, str]:
+    """The columns that a file may leave out, each with its key."""
+    return {name: key for key, name in COLUMN_KEYS.items() if key != "logprobs"}
 
 
 def write_line(trajectory: Trajectory, step: int) -> str:

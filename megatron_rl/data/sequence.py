@@ -59,6 +59,8 @@ class Sequence:
     def __getitem__(self, name: str) -> np.ndarray:
         if name in self.turn_columns:
             return self.turn_columns[name].repeat(self.turn_lengths)
+        if name not in self.token_columns:
+            raise KeyError(f"no column {name}; there are {', '.join([*self.token_columns, *self.turn_columns])}")
         return self.token_columns[name]
 
     def __setitem__(self, name: str, values: np.ndarray) -> None:

@@ -33,7 +33,7 @@ class Architecture:
 
     def __post_init__(self) -> None:
         if len({type(kind) for kind in self.kinds}) < len(self.kinds):
-            raise ValueError(f"Megatron needs all layers of one kind to have the same sizes, unlike {self.kinds}")
+            raise ValueError(f"Megatron needs all layers of one kind to have the same settings, unlike {self.kinds}")
 
     @cached_property
     def kinds(self) -> list[Kind]:

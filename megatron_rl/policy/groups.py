@@ -37,23 +37,30 @@ class ProcessGroups:
         ranks_of: dict[int, list[int]] = defaultdict(list)
         for rank, replica in enumerate(world.all_gather(self.replica)):
             ranks_of[replica].append(rank)
-        self._replica_leader = ranks_of[self.replica][0]
-        self._all_leaders = world.new_control_group([ranks[0] for ranks in ranks_of.values()])
-        self._own_replica = {replica: world.new_control_group(ranks) for replica, ranks in ranks_of.items()}[
-            self.replica
-        ]
+        self._leaders = {replica: ranks[0] for replica, ranks in ranks_of.items()}
+        self._own_replica = None  # a control group, where a replica has several ranks
+        if parallel.ranks_per_replica > 1:  # all ranks must take part in making each group
+            self._own_replica = {index: world.new_control_group(ranks) for index, ranks in ranks_of.items()}[
+                self.replica
+            ]
 
     @property
     def leads_replica(self) -> bool:
-        return self.world.rank == self._replica_leader
+        return self.world.rank == self._leaders[self.replica]
 
     def scatter(self, shares: list[Any] | None) -> Any:
         """Rank 0 passes one value for each replica, and every rank gets its own replica's."""
         box = [None]
-        if self.leads_replica:
-            dist.scatter_object_list(box, shares, src=0, group=self._all_leaders)
-        if self.parallel.ranks_per_replica > 1:
-            dist.broadcast_object_list(box, src=self._replica_leader, group=self._own_replica)
+        if shares is not None:
+            box = [shares[self.replica]]
+            # One by one, since `scatter_object_list` would hold all the pickles at once, padded to the largest.
+            for replica, leader in self._leaders.items():
+                if replica != self.replica:
+                    dist.send_object_list([shares[replica]], leader, self.world.control)
+        elif self.leads_replica:
+            dist.recv_object_list(box, 0, self.world.control)
+        if self._own_replica:
+            dist.broadcast_object_list(box, self._leaders[self.replica], self._own_replica)
         return box[0]
 
     def sum_over_replicas(self, *values: float) -> list[float]:
@@ -62,6 +69,6 @@ class ProcessGroups:
 
     def close(self) -> None:
         self.world.barrier()
-        dist.destroy_process_group(self._all_leaders)
-        dist.destroy_process_group(self._own_replica)
+        if self._own_replica:
+            dist.destroy_process_group(self._own_replica)
         parallel_state.destroy_model_parallel()

@@ -77,20 +77,16 @@ class LogprobHead:
     ) -> tuple[HeadResult, Tensor]:
         """Also gives each token the mean log ratio of its turn, if the loss takes that, and otherwise 0."""
         turn_log_ratio = torch.zeros_like(columns["weights"])
-        whole_turn_chunks, means_in_each_chunk = None, None
-        if "turn_log_ratio" in objective.loss.inputs and "old_logprobs" in columns and microbatch.sequences:
-            means = _TurnMeans(microbatch, columns["old_logprobs"])
-            if self.groups.context.size() == 1:
-                chunk_rows = self.settings.rows_per_chunk(inputs.weight)
-                whole_turn_chunks = _whole_turn_bounds(microbatch.turn_bounds, chunk_rows)
-            if whole_turn_chunks:
-                means_in_each_chunk = means
-            else:  # some turn is split over chunks or ranks, so the means cost a pass of their own
-                turn_log_ratio = means(slice(None), self.logprobs(inputs), self.groups.context)
+        takes_means = "turn_log_ratio" in objective.loss.inputs and "old_logprobs" in columns
+        means = _TurnMeans(microbatch, columns["old_logprobs"]) if takes_means and microbatch.sequences else None
+        # A chunk that holds whole turns can take their means itself. Otherwise they cost a pass of their own.
+        whole_turn_chunks = self._whole_turn_chunks(microbatch, inputs) if means else None
+        if means and not whole_turn_chunks:
+            turn_log_ratio = means(slice(None), self.logprobs(inputs), self.groups.context)
 
         def chunk_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            if means_in_each_chunk:
-                turn_log_ratio[rows] = means_in_each_chunk(rows, logprobs.detach())
+            if means and whole_turn_chunks:
+                turn_log_ratio[rows] = means(rows, logprobs.detach())
             return objective(columns, rows, logprobs, entropy, turn_log_ratio[rows])
 
         result = fused_head(
@@ -105,6 +101,19 @@ class LogprobHead:
         )
         return result, turn_log_ratio
 
+    def _whole_turn_chunks(self, microbatch: Microbatch, inputs: HeadInputs) -> list[int] | None:
+        """The bounds of chunks that split no turn. None if context ranks split the turns, or one is too long."""
+        if self.groups.context.size() > 1:
+            return None
+        turn_bounds, limit = microbatch.turn_bounds, self.settings.rows_per_chunk(inputs.weight)
+        bounds = [0]
+        while bounds[-1] < turn_bounds[-1]:
+            furthest = turn_bounds[bisect_right(turn_bounds, bounds[-1] + limit) - 1]
+            if furthest == bounds[-1]:
+                return None
+            bounds.append(furthest)
+        return bounds
+
 
 class _TurnMeans:
     def __init__(self, microbatch: Microbatch, old_logprobs: Tensor) -> None:
@@ -118,16 +127,6 @@ class _TurnMeans:
         if group is not None and group.size() > 1:
             dist.all_reduce(sums, group=group)
         return (sums / self.lengths).float()[self.turns[rows]]
-
-
-def _whole_turn_bounds(turn_bounds: list[int], limit: int) -> list[int] | None:
-    """Chunks of at most `limit` rows that split no turn, or None if a turn is longer than that."""
-    bounds = [0]
-    while bounds[-1] < turn_bounds[-1]:
-        bounds.append(turn_bounds[bisect_right(turn_bounds, bounds[-1] + limit) - 1])
-        if bounds[-1] == bounds[-2]:
-            return None
-    return bounds
 
 
 class _AttachGradient(torch.autograd.Function):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.objective import Objective
-from megatron_rl.algorithms.skipping import Needs, mark_probes, without_idle_turns
+from megatron_rl.algorithms.skipping import Needs, mark_always_scored, without_idle_turns
 from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.policy.stages import Stage, stages_for
@@ -55,7 +55,7 @@ class Update:
     def deal(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         """One share for each replica, without the turns that neither a stage nor the gradient needs."""
         if self.skips_idle_turns:
-            mark_probes(sequences, self.objective)
+            mark_always_scored(sequences, self.objective)
             needs = max((stage.needs for stage in self.stages), default=Needs.TRAINED_TURNS)
             sequences = without_idle_turns(sequences, self.objective, needs)
         return self.trainer.packer.deal(sequences)

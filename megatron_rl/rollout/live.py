@@ -11,6 +11,10 @@ from megatron_rl.servers.fleet import NeedsWeights
 
 
 class LiveRollouts(Source):
+    """Only the trainer's ranks can send weights. So when a server lacks them in the middle of sampling, the rollout
+    process answers with NeedsWeights and goes on working, while the ranks sync and then ask the same again.
+    """
+
     def __init__(self, process: RolloutProcess, send_weights_again: Callable[[], None]) -> None:
         self.process, self.service, self.send_weights_again = process, process.service, send_weights_again
 

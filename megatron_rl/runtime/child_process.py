@@ -5,18 +5,28 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
-# The parent holds the other end of the guard's standard input, so `read` returns however the parent ends. The guard
-# is a process of its own because the child may be stuck, or be a program that knows nothing of us.
-_GUARD = """trap "" TERM HUP; read _; [ "$1" = 0 ] || { kill -TERM 0; sleep "$1"; }; kill -KILL 0"""
+# The guard is a process of its own because the child may be stuck, or be a program that knows nothing of us.
+_GUARD = """
+trap '' TERM HUP
+read group || exit
+read _  # returns when the parent's end of the pipe closes, however the parent ends
+[ "$1" = 0 ] || kill -s TERM -- "-$group"
+for _ in $(seq "$1"); do
+    sleep 1
+    kill -s 0 -- "-$group" || exit
+done
+kill -s KILL -- "-$group"
+"""
 _TORCHRUN_VARIABLES = ("TORCHELASTIC_", "MASTER_", "ROLE_", "GROUP_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class ChildProcess:
-    """A command in a process group of its own, which a guard leads."""
+    """A command in a session of its own, with a guard that ends its process group if the parent cannot."""
 
     def __init__(
         self,
@@ -33,7 +43,8 @@ class ChildProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            process_group=0,
+            bufsize=0,
+            start_new_session=True,
         )
         try:
             self.process = subprocess.Popen(
@@ -43,34 +54,38 @@ class ChildProcess:
                 stderr=output,
                 env=environment,
                 pass_fds=pass_fds,
-                process_group=self.guard.pid,
+                start_new_session=True,  # without a terminal, a prompt for a password fails and does not hang
             )
         except BaseException:
-            self._kill_group()
+            self.guard.communicate()
             raise
+        assert self.guard.stdin
+        self.guard.stdin.write(f"{self.process.pid}\n".encode())
 
     @property
     def running(self) -> bool:
-        return self.process.poll() is None
+        # Without reaping the child, so that its id, which is the group's, cannot pass to another process before `stop`.
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return self.process.returncode is None and os.waitid(os.P_PID, self.process.pid, flags) is None
 
     def stop(self) -> None:
         """Ends the whole group. Any thread may call this, any number of times."""
         with self.stopping:
-            if self.guard.returncode is not None:
+            if self.process.returncode is not None:
                 return
             if self.grace_seconds:
-                os.killpg(self.guard.pid, signal.SIGTERM)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self.process.wait(self.grace_seconds)
-            self._kill_group()
-            self.process.kill()  # in case it has left the group
+                self._signal_group(signal.SIGTERM)
+                deadline = time.monotonic() + self.grace_seconds
+                while self.running and time.monotonic() < deadline:
+                    time.sleep(0.05)
+            self._signal_group(signal.SIGKILL)
+            self.guard.kill()
+            self.guard.communicate()
             self.process.wait()
 
-    def _kill_group(self) -> None:
-        # Only here is the guard waited for. Until then no other process can get its id, which is the group's.
+    def _signal_group(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.guard.pid, signal.SIGKILL)
-        self.guard.communicate()
+            os.killpg(self.process.pid, number)
 
 
 def child_environment() -> dict[str, str]:

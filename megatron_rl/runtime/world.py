@@ -129,7 +129,7 @@ class World:
                     state, result = _Progress.RETURNED, future.result()
                 except shared_errors as error:
                     state, result = _Progress.RAISED, error
-            state = _Progress(int(self.maximum(state)))
+            state = _Progress(int(self.maximum(state)))  # the others say RUNNING, so this is rank 0's state
             if state == _Progress.RAISED:
                 raise self.broadcast(result)
             if state == _Progress.RETURNED:

@@ -86,7 +86,7 @@ class Fleet:
         return work.result()
 
     async def side_work[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Starts work and waits for it. After NeedsWeights, the next call goes on waiting for the same work."""
+        """Starts work and waits for it. After NeedsWeights, repeat the call: it waits for that work, not a new one."""
         self._require_current_weights()
         work = self.unfinished_side_work or asyncio.create_task(start())
         try:

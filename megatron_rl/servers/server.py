@@ -11,7 +11,8 @@ from megatron_rl.servers.server_process import ServerLaunch
 log = logging.getLogger("megatron_rl")
 POLL_SECONDS = 0.25
 
-type State = Literal["down", "stale", "ready"]  # a stale server answers, but lacks the current weights
+# A stale server answers but lacks the current weights: it has just started, or has given its memory to the trainer.
+type State = Literal["down", "stale", "ready"]
 
 
 class Server:

@@ -74,7 +74,8 @@ class ServerLaunch:
 class ServerProcess(ChildProcess):
     def __init__(self, launch: ServerLaunch, admin_key: str) -> None:
         port = launch.port or free_port(launch.host)
-        self.url, command = f"http://{launch.host}:{port}", launch.command(port)
+        host = f"[{launch.host}]" if ":" in launch.host else launch.host  # as a URL writes an IPv6 address
+        self.url, command = f"http://{host}:{port}", launch.command(port)
         grace_seconds = 5 if launch.config.server.command else 0  # a container runtime must pass the signal on
         environment = server_environment(launch, admin_key)
         with launch.log_file.open("ab") as log:

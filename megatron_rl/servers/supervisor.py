@@ -22,14 +22,21 @@ TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.
 
 async def keep_running(launch: ServerLaunch, admin_key: str, watch: Callable[[ServerProcess], Awaitable[None]]) -> None:
     """Starts the server again whenever `watch` gives it up by returning, until server.max_restarts are used."""
-    for _ in range(launch.config.server.max_restarts + 1):
-        process = ServerProcess(launch, admin_key)
+    for restarts in range(launch.config.server.max_restarts + 1):
+        if restarts:
+            await asyncio.sleep(1)
+        try:
+            process = ServerProcess(launch, admin_key)
+        except (OSError, RunError) as error:
+            if not restarts:
+                raise
+            log.warning(f"a server could not be started again: {error}")  # it has started before, so this may pass
+            continue
         try:
             await watch(process)
         finally:
             with ThreadPoolExecutor(1) as own_thread:  # environments may have filled the shared ones
                 await asyncio.wrap_future(own_thread.submit(process.stop))
-        await asyncio.sleep(1)
 
 
 class Supervisor:

@@ -36,6 +36,7 @@ class Transport:
         self.model, self.world, self.config, self.receiver = model, model.world, config, receiver
         self.on_gpu = model.world.device.type == "cuda"
         self.bucket_bytes = config.sync.bucket_bytes(self.on_gpu)
+        self.folder = Path(config.run.dir).resolve() / "weights-in-transit"
 
     def send(self, members: list[Member], version: int) -> None:
         raise NotImplementedError
@@ -44,7 +45,8 @@ class Transport:
         """Readies the transport for another attempt after a failure."""
 
     def close(self) -> None:
-        """Removes what the transport has left behind."""
+        if self.world.is_leader:  # whatever the method is now, an earlier launch may have left the folder
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def advice(self, members: list[Member]) -> str:
         """What to add to the message when every attempt has failed."""
@@ -130,17 +132,9 @@ class Folder(Transport):
 
     needs_update_session = False
 
-    @property
-    def folder(self) -> Path:
-        return Path(self.config.run.dir).resolve() / "weights-in-transit"
-
     def send(self, members: list[Member], version: int) -> None:
         export_model(self.model, self.folder)
         self.receiver.ask(WeightReceiver.load_folder, str(self.folder), version)
-
-    def close(self) -> None:
-        if self.world.is_leader:
-            shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _payload(bucket: Bucket) -> str:

@@ -32,6 +32,7 @@ def set_environment() -> None:
     spec = importlib.util.find_spec("sglang")
     assert spec and spec.submodule_search_locations
     shipped = pkgutil.iter_modules([os.path.join(spec.submodule_search_locations[0], "srt", "models")])
+    ours = {family.sglang_module or model_type for model_type, family in FAMILIES.items()}
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_NCCL_SO_PATH=os.devnull, CUDA_VISIBLE_DEVICES="")
     defaults = {
         "SGLANG_HOST_IP": "127.0.0.1",  # skips address discovery through a public address
@@ -40,8 +41,7 @@ def set_environment() -> None:
         "OMP_NUM_THREADS": "1",
         "THP_MEM_ALLOC_ENABLE": "1",  # every bucket of a sync lands in fresh memory, and huge pages fault less
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * 8),  # allows more tensor ranks than NUMA nodes
-        # SGLang names a model's module after its model_type. Importing only ours shortens the start.
-        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(m.name for m in shipped if m.name not in FAMILIES),
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(m.name for m in shipped if m.name not in ours),  # for a short start
     }
     os.environ.update(defaults | dict(os.environ))
     sys.modules["megatron"] = None  # type: ignore[assignment]  # a debug helper would import it, slowly

@@ -77,7 +77,7 @@ def test_the_digests_that_checkpoints_hold_never_change(tmp_path):
         model, one_rank = checked.inspection.architecture, SimpleNamespace(rank=0, size=1, all_gather=lambda own: [own])
         assert WeightFiles(Path("model"), model).verify(one_rank) == "3e0e78c68f8b15e5"
         assert (checked.task.train.digest, checked.task.template_digest) == ("f6c27c04e71584a2", "6bf7fc3f63d31779")
-        assert RolloutFile(Path("rollouts.jsonl"), model).digest(2) == "d29cd8a4222dc9b7"
+        assert RolloutFile(Path("rollouts.jsonl"), model).digests(2) == {"rollouts": "d29cd8a4222dc9b7"}
 
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

@@ -80,7 +80,7 @@ def test_an_episode_holds_and_writes_each_token_about_once():
 def test_the_stored_long_episodes_read_the_same_in_both_spellings():
     whole, short = (RolloutFile(ROOT / f"tests/stored/episodes-{name}.jsonl", MODEL) for name in ("whole", "reused"))
     assert list(map(turns_of, whole.read(1))) == list(map(turns_of, short.read(1)))
-    assert whole.digest(1) == short.digest(1) == "c433446b4714c9b6"
+    assert whole.digests(1) == short.digests(1) == {"rollouts": "c433446b4714c9b6"}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from megatron_rl import Policy, Sample
 from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.minibatches import normalise, training_sequences
 from megatron_rl.algorithms.objective import Objective
-from megatron_rl.algorithms.skipping import Needs, mark_probes, without_idle_turns
+from megatron_rl.algorithms.skipping import Needs, mark_always_scored, without_idle_turns
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, random_episode, random_trajectories, write_random_model
 from megatron_rl.config.schema import AdamConfig, AlgorithmConfig, ModelConfig, TrainConfig
 from megatron_rl.data.rollout_format import write_line
@@ -54,7 +54,7 @@ def test_a_stage_sees_the_turns_that_it_needs(needs, turns):
     sequences = training_sequences([random_episode(259, 5, 4, seed) for seed in (0, 1)], AlgorithmConfig())
     sequences[0].set_by_turn("advantages", [0, 1, 0, 1, 0])
     sequences[1].set_by_turn("advantages", [0] * 5)
-    mark_probes(sequences, objective := Objective(bind_loss("ppo", {})))
+    mark_always_scored(sequences, objective := Objective(bind_loss("ppo", {})))
     assert [len(sequence.turn_lengths) for sequence in without_idle_turns(sequences, objective, needs)] == turns
 
 

@@ -51,6 +51,13 @@ def test_stopping_ends_what_a_dead_child_left_and_may_be_repeated(tmp_path):
     wait_until(lambda: not alive(orphans), 20)
 
 
+def test_a_child_has_no_terminal_on_which_it_could_wait():
+    child = ChildProcess(["sleep", "600"], dict(os.environ))
+    session = os.getsid(child.process.pid)
+    child.stop()
+    assert session == child.process.pid
+
+
 def test_a_command_that_cannot_start_leaves_no_guard():
     before = psutil.Process().children()
     with pytest.raises(FileNotFoundError):

@@ -1,7 +1,9 @@
 """Servers that stay broken: bounded restarts, going on without one, and saving when none is left."""
 
 import asyncio
+import logging
 import sys
+from unittest import mock
 
 import pytest
 from aiohttp import web
@@ -11,9 +13,10 @@ from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.server_process import ServerLaunch, free_port
+from megatron_rl.servers.supervisor import keep_running
 from megatron_rl.tools.serve import serve_forever
 from tests.helpers.ranks import train_here
-from tests.helpers.support import metrics
+from tests.helpers.support import metrics, wait_until, write_script
 
 
 def scripted_server(tmp_path, answered, **settings):
@@ -43,6 +46,27 @@ def test_serve_restarts_a_server_that_hangs_up_to_a_bound(answered, start_timeou
     with pytest.raises(RunError, match="max_restarts"):
         serve_forever(config, 0, "127.0.0.1", free_port(), "node")
     assert (tmp_path / "run/logs/server-node-0.log").read_text().count("started") == 2
+
+
+@pytest.mark.timeout(60)
+def test_a_restart_that_cannot_begin_uses_one_restart(live_config, tmp_path):
+    program = write_script(tmp_path / "server", 'rm "$0"')
+    config = preflight(
+        live_config({"server": {"command": [program], "max_restarts": 2}}), [], 1, read_data=False
+    ).config
+    launch, urls = ServerLaunch(config, tmp_path, False, range(1), tmp_path / "log", host="::1", port=30000), []
+
+    async def watch(process):
+        urls.append(process.url)
+        wait_until(lambda: not process.running)
+
+    def mend(message):
+        assert "check server.command" in message
+        write_script(program, "true")
+
+    with mock.patch.object(logging.getLogger("megatron_rl"), "warning", mend):
+        asyncio.run(keep_running(launch, "", watch))
+    assert urls == ["http://[::1]:30000"] * 2
 
 
 @pytest.mark.timeout(60)

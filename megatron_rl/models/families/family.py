@@ -18,7 +18,9 @@ class Family:
     """
 
     defaults: dict[str, Any] = {}  # what transformers assumes for the keys that a file leaves out
-    sglang_ties_embeddings = True  # if not, a tied embedding is synced and exported as the head too
+    sglang_module: str | None = None  # the file in sglang/srt/models that serves it, unless that is named model_type
+    # False if that file ignores tie_word_embeddings. A tied embedding is then synced and exported as the head too.
+    sglang_ties_embeddings = True
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, **self.defaults, **config}

@@ -1,0 +1,77 @@
+"""What every registered family owes to transformers and to SGLang, beyond the gradients of one tiny model."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import transformers
+
+from megatron_rl.models.families import FAMILIES, parse_architecture
+from tests.helpers import reference
+
+each_family = pytest.mark.parametrize("model_type", FAMILIES)
+
+# Keys that a family may leave unread, since they change neither logprobs nor the shapes of weights.
+HARMLESS = {
+    "attention_dropout",  # there is no dropout in training
+    "bos_token_id",
+    "eos_token_id",
+    "initializer_range",
+    "output_router_logits",
+    "pad_token_id",
+    "pretraining_tp",
+    "router_aux_loss_coef",  # nor an auxiliary loss
+    "use_cache",
+}
+HARMLESS_IN = {
+    "qwen2": {"sliding_window", "max_window_layers"},  # they act only with use_sliding_window, which is read
+    "qwen3": {"sliding_window", "max_window_layers"},
+    "qwen3_moe": {"sliding_window", "intermediate_size"},  # the latter sizes dense layers, which are refused
+}
+
+
+class Watched(dict):
+    """A config that remembers which keys were looked at."""
+
+    def __init__(self, values):
+        super().__init__(values)
+        self.seen = {"rope_parameters"}  # which a family's constructor reads
+
+    def get(self, key, default=None):
+        self.seen.add(key)
+        return super().get(key, default)
+
+    def __getitem__(self, key):
+        self.seen.add(key)
+        return super().__getitem__(key)
+
+
+def tiny_config(model_type):
+    cases = [case for case in reference.FAMILIES.values() if case["model_type"] == model_type]
+    assert cases, f"add a tiny {model_type} to FAMILIES in tests/helpers/reference.py"
+    return reference.SHAPE | cases[0]
+
+
+@each_family
+def test_every_key_that_transformers_has_is_read_refused_or_known_to_be_harmless(model_type):
+    config = transformers.AutoConfig.for_model(**tiny_config(model_type)).to_dict()
+    family = FAMILIES[model_type](config)
+    family.config = Watched(family.config)
+    family.architecture()
+    unread = set(config) - set(transformers.PreTrainedConfig().to_dict()) - family.config.seen
+    assert unread - HARMLESS - HARMLESS_IN.get(model_type, set()) == set()
+
+
+@each_family
+def test_keys_that_a_file_leaves_out_mean_what_they_do_in_transformers(model_type):
+    optional = ("num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings", "norm_topk_prob")
+    minimal = {key: value for key, value in tiny_config(model_type).items() if key not in optional}
+    minimal |= {"num_attention_heads": 32, "hidden_size": 64}
+    assert parse_architecture(minimal) == parse_architecture(transformers.AutoConfig.for_model(**minimal).to_dict())
+
+
+@each_family
+@pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang")
+def test_sglang_has_a_module_for_it(model_type):
+    sglang = Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
+    assert (sglang / f"srt/models/{FAMILIES[model_type].sglang_module or model_type}.py").exists()
