@@ -109,8 +109,11 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
         result.task, facts = inspect_task(inspection, try_reward)
         result.facts += facts
     elif model and config.rollout.replay:
+        with_routes = config.algorithm.replay_routes and model.experts is not None  # else it is reported already
         with inspection.checking("rollout.replay"):
-            file = result.replay = RolloutFile(Path(config.rollout.replay), model)
+            file = result.replay = RolloutFile(Path(config.rollout.replay), model, with_routes)
+            if file.has_unread_routes:
+                inspection.cautions.append(f"{file.path} has routed_experts, which only algorithm.replay_routes uses")
             done = max(map(step_of, complete_checkpoints(Path(config.run.dir, "checkpoints"))), default=0)
             if inspection.sound("run.steps algorithm.minibatches"):
                 file.require(range(done + 1, config.run.steps + 1), config.algorithm.minibatches)

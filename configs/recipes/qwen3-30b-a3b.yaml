@@ -4,3 +4,4 @@ extends: qwen3-32b.yaml
 run: {dir: runs/qwen3-30b-a3b}
 model: {path: Qwen/Qwen3-30B-A3B}
 parallel: {tensor: 4, pipeline: 2, expert: 8}
+algorithm: {replay_routes: true}

@@ -267,6 +267,8 @@ class AlgorithmConfig(Section):
     """Zero-mean KL adjustment of the advantages, against `model.path`."""
     entropy_coef: NonNegative = 0.0
     """Entropy bonus."""
+    replay_routes: bool = False
+    """In a mixture of experts, train each token on the experts that the sampler chose for it."""
     correction: CorrectionConfig = CorrectionConfig()
 
 

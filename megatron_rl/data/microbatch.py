@@ -35,6 +35,7 @@ class Microbatch:
     query_lengths: list[int]
     key_lengths: list[int]
     key_index: np.ndarray | None  # into all context ranks' tokens, joined; None if every segment has its own keys
+    input_columns: dict[str, np.ndarray]  # one row for each of `tokens`, but none for the padding at their end
     # For the head:
     sequences: list[Sequence]
     held: np.ndarray  # which of the sequences' trained tokens, counted through them all, this rank scores
@@ -89,6 +90,10 @@ def build_microbatch(
         tokens.append(np.zeros(padding, np.int64))
         positions.append(np.arange(padding))
         key_slots.append(first_slot + used + np.arange(padding))
+    input_columns = {
+        name: np.concatenate([rows[:0], *(sequences[i].input_columns[name][start:end] for i, start, end in segments)])
+        for name, rows in (sequences[0].input_columns.items() if sequences else ())
+    }
     gathers_keys = context_size > 1 or any(branch.shared for branch in branches)
 
     # The hidden state at one position predicts the token at the next, so the mask moves back by one.
@@ -100,6 +105,7 @@ def build_microbatch(
         query_lengths=list(map(len, tokens)),
         key_lengths=list(map(len, key_slots)),
         key_index=_join(key_slots) if gathers_keys else None,
+        input_columns=input_columns,
         sequences=sequences,
         held=held,
         targets=_join([sequence.targets for sequence in sequences])[held],

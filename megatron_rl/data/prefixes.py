@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.data.trajectory import common_prefix_length
+from megatron_rl.data.trajectory import agreeing_rows, common_prefix_length
 
 
 class Branch(NamedTuple):
@@ -18,11 +18,17 @@ class Branch(NamedTuple):
 
 
 def prefix_order(sequences: Iterable[Sequence], share: bool) -> list[Branch]:
-    """Once they are sorted, no earlier sequence has more in common with a sequence than the one just before it."""
+    """In sorted order, no earlier sequence has more tokens in common with a sequence than the one just before it."""
     if not share:
         return [Branch(sequence, len(sequence.inputs), shared=0) for sequence in sequences]
     branches: list[Branch] = []
     for sequence in sorted(sequences, key=lambda sequence: sequence.inputs.tobytes()):
-        shared = common_prefix_length(branches[-1].sequence.inputs, sequence.inputs) if branches else 0
+        shared = _shared_length(branches[-1].sequence, sequence) if branches else 0
         branches.append(Branch(sequence, len(sequence.inputs), shared))
     return branches
+
+
+def _shared_length(first: Sequence, second: Sequence) -> int:
+    """Equal tokens have equal hidden states only as far as their input columns, such as their routes, agree too."""
+    equal_tokens = common_prefix_length(first.inputs, second.inputs)
+    return agreeing_rows(first.input_columns, second.input_columns, equal_tokens)

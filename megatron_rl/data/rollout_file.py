@@ -16,12 +16,13 @@ from megatron_rl.runtime.files import parse_object
 class RolloutFile:
     """Checks every line at once, and keeps only where each step's lines start."""
 
-    def __init__(self, path: Path, model: Architecture) -> None:
-        self.path, self.model = path, model
+    def __init__(self, path: Path, model: Architecture, with_routes: bool = False) -> None:
+        self.path, self.model, self.with_routes = path, model, with_routes
+        self.has_unread_routes = False
         self.offsets: dict[int, list[int]] = defaultdict(list)
         self.groups: dict[int, set[str]] = defaultdict(set)
         self.checksums: dict[int, int] = defaultdict(int)  # of each step's trajectories, however they are spelt
-        self.column_checksums: dict[str, dict[int, int]] = {name: defaultdict(int) for name in optional_columns()}
+        self.column_checksums: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         self.columns: set[str] = set()  # that every turn has
         try:
             with path.open("rb") as file:
@@ -61,7 +62,7 @@ class RolloutFile:
         if any(step not in self.checksums for step in steps):
             return {}
         parts = {"rollouts": self.checksums}
-        parts |= {f"rollouts/{name}": own for name, own in self.column_checksums.items() if name in self.columns}
+        parts |= {f"rollouts/{name}": own for name, own in self.column_checksums.items()}
         return {
             name: hashlib.sha256(str([checksums[step] for step in steps]).encode()).hexdigest()[:16]
             for name, checksums in parts.items()
@@ -75,7 +76,8 @@ class RolloutFile:
     def _parse(self, line: bytes, where: str) -> tuple[int, Trajectory]:
         record = parse_object(line, where)
         try:
-            step, trajectory = read_line(record, self.model.vocab_size)
+            step, trajectory = read_line(record, self.model, self.with_routes)
+            self.has_unread_routes |= not self.with_routes and "routed_experts" in record["turns"][0]
             self._require_same_columns(trajectory)
             longest = max(turn.length for turn in trajectory.turns)
             if longest > self.model.max_positions + 1:
@@ -86,10 +88,11 @@ class RolloutFile:
 
     def _add_to_checksums(self, step: int, trajectory: Trajectory) -> None:
         self.checksums[step] = _checksum(trajectory, self.checksums[step])
-        for name, checksums in self.column_checksums.items():
-            for turn in trajectory.turns:
-                if name in turn.columns:
-                    checksums[step] = zlib.crc32(turn.columns[name].tobytes(), checksums[step])
+        for turn in trajectory.turns:
+            optional = {name: turn.columns[name] for name in optional_columns() if name in turn.columns}
+            for name, values in (optional | turn.input_columns).items():
+                checksums = self.column_checksums[name]
+                checksums[step] = zlib.crc32(values.tobytes(), checksums[step])
 
     def _require_same_columns(self, trajectory: Trajectory) -> None:
         for number, turn in enumerate(trajectory.turns):

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.data.trajectory import Recorder, Trajectory
+from megatron_rl.data.routes import ROUTES, decode_routes, encode_routes
+from megatron_rl.data.trajectory import Recorder, Trajectory, common_prefix_length
 from megatron_rl.data.values import as_vector, is_number, token_ids
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, excerpt
 
 # Each key of a turn that holds one number for each response token, and the name of the column that it becomes.
@@ -32,11 +34,13 @@ def write_line(trajectory: Trajectory, step: int) -> str:
         record["response"] = turn.response.tolist()
         record |= {key: turn.columns[name].tolist() for key, name in COLUMN_KEYS.items() if name in turn.columns}
         record |= {"reward": turn.reward, "keep": turn.keep, "truncated": turn.truncated, "version": turn.version}
+        if ROUTES in turn.input_columns:
+            record["routed_experts"] = encode_routes(turn.input_columns[ROUTES])
         turns.append(record)
     return json.dumps({"step": step, "group": trajectory.group, "turns": turns, "metrics": trajectory.metrics}) + "\n"
 
 
-def read_line(record: dict[str, Any], vocab_size: int) -> tuple[int, Trajectory]:
+def read_line(record: dict[str, Any], model: Architecture, with_routes: bool = False) -> tuple[int, Trajectory]:
     """From a parsed line to its step and its trajectory."""
     step, group, turns, metrics = (record.get(key) for key in ("step", "group", "turns", "metrics"))
     if type(step) is not int or step < 1:
@@ -50,16 +54,16 @@ def read_line(record: dict[str, Any], vocab_size: int) -> tuple[int, Trajectory]
         trajectory.metrics = {name: value for name, value in metrics.items() if is_number(value)}
     recorder = Recorder(trajectory)
     for number, turn in enumerate(turns):
-        _read_turn(turn, f"turns[{number}]", vocab_size, recorder)
+        _read_turn(turn, f"turns[{number}]", model, recorder, with_routes)
     return step, trajectory
 
 
-def _read_turn(record: dict[str, Any], where: str, vocab_size: int, recorder: Recorder) -> None:
+def _read_turn(record: dict[str, Any], where: str, model: Architecture, recorder: Recorder, with_routes: bool) -> None:
     prompt_keys = ["reused", "added"] if "prompt" not in record and "reused" in record else ["prompt"]
     if missing := [key for key in (*prompt_keys, "response", "logprobs", "reward") if key not in record]:
         raise InputError(f"{where} lacks {', '.join(missing)}")
-    prompt = _read_prompt(record, where, vocab_size, recorder.context)
-    response = token_ids(record["response"], f"{where}.response", vocab_size)
+    prompt = _read_prompt(record, where, model.vocab_size, recorder.context)
+    response = token_ids(record["response"], f"{where}.response", model.vocab_size)
     columns = {
         name: _read_column(record[key], f"{where}.{key}", len(response))
         for key, name in COLUMN_KEYS.items()
@@ -69,7 +73,8 @@ def _read_turn(record: dict[str, Any], where: str, vocab_size: int, recorder: Re
         raise InputError(f"{where}.reward must be a finite number, not {excerpt(record['reward'])}")
     if not isinstance(keep := record.get("keep", True), bool):
         raise InputError(f"{where}.keep must be true or false, not {excerpt(keep)}")
-    turn = recorder.record(prompt, response, columns, float(record["reward"]))
+    input_columns = {ROUTES: _read_routes(record, where, model, recorder, prompt, response)} if with_routes else {}
+    turn = recorder.record(prompt, response, columns, float(record["reward"]), input_columns)
     turn.keep, turn.truncated = keep, record.get("truncated") is True
     if type(record.get("version")) is int:
         turn.version = record["version"]
@@ -94,3 +99,29 @@ def _read_column(values: Any, name: str, length: int) -> np.ndarray:
     if column is None or len(column) != length or not (np.abs(column) < 1e38).all():
         raise InputError(f"{name} must hold {length} finite numbers, one for each response token")
     return column.astype(np.float32)
+
+
+def _read_routes(
+    record: dict[str, Any],
+    where: str,
+    model: Architecture,
+    recorder: Recorder,
+    prompt: np.ndarray,
+    response: np.ndarray,
+) -> np.ndarray:
+    """A turn may leave out its first rows, as far as it repeats the turn before it."""
+    if record.get("routed_experts") is None:
+        raise InputError(
+            f"{where} has no routed_experts. Write the file in a run that has algorithm.replay_routes and "
+            "rollout.dump, or set algorithm.replay_routes to false"
+        )
+    routes = decode_routes(record["routed_experts"], f"{where}.routed_experts", model)
+    earlier = recorder.input_columns.get(ROUTES, routes[:0])[: common_prefix_length(recorder.context, prompt)]
+    positions = len(prompt) + len(response) - 1
+    left_out = positions - len(routes)
+    if not 0 <= left_out <= len(earlier):
+        raise InputError(
+            f"{where}.routed_experts has {len(routes)} positions, and needs {positions}: "
+            "one for each token of the prompt and the response but the last"
+        )
+    return np.concatenate([earlier[:left_out], routes])

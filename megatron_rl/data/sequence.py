@@ -14,7 +14,8 @@ class Sequence:
     """Turns that extend each other, as one run of tokens.
 
     `sequence["advantages"]` has one value for each trained token. A column that is constant within every turn can be
-    set by turn, which only saves memory: it reads the same.
+    set by turn, which only saves memory: it reads the same. Input columns, such as the experts that the sampler chose,
+    belong to the tokens that the model reads, whether or not those are trained.
     """
 
     tokens: np.ndarray  # int32; the last one is always trained
@@ -22,6 +23,7 @@ class Sequence:
     turn_lengths: list[int]  # how many of the trained tokens belong to each turn, in order
     token_columns: dict[str, np.ndarray] = field(default_factory=dict)
     turn_columns: dict[str, np.ndarray] = field(default_factory=dict)
+    input_columns: dict[str, np.ndarray] = field(default_factory=dict)  # one row for each of `inputs`
     group: int = 0
     trajectory: int = 0
     minibatch: int = 0
@@ -97,6 +99,7 @@ class Sequence:
             turn_lengths=list(compress(self.turn_lengths, turns)),
             token_columns={name: values[stays] for name, values in self.token_columns.items()},
             turn_columns={name: values[turns] for name, values in self.turn_columns.items()},
+            input_columns={name: rows[: end - 1] for name, rows in self.input_columns.items()},
         )
 
 
@@ -109,20 +112,26 @@ def merge_turns(trajectory: Trajectory, **turn_columns: list[float]) -> list[Seq
     starts = [number for number, turn in enumerate(turns) if number == 0 or turn.reused < turns[number - 1].length]
     sequences: list[Sequence] = []
     for start, end in zip(starts, [*starts[1:], len(turns)]):
-        earlier = sequences[-1].tokens if sequences else np.empty(0, np.int32)
-        sequence = _join(earlier[: turns[start].reused], turns[start:end])
+        sequence = _join(sequences[-1] if sequences else None, turns[start:end])
         for name, values in turn_columns.items():
             sequence.set_by_turn(name, values[start:end])
         sequences.append(sequence)
     return sequences
 
 
-def _join(reused: np.ndarray, turns: list[Turn]) -> Sequence:
-    tokens = np.concatenate([reused, *(part for turn in turns for part in (turn.added, turn.response))])
+def _join(earlier: Sequence | None, turns: list[Turn]) -> Sequence:
+    """`earlier` ends with the turn before these, from which the first of them takes what it reuses."""
+    reused = [earlier.tokens[: turns[0].reused]] if earlier else []
+    tokens = np.concatenate([*reused, *(part for turn in turns for part in (turn.added, turn.response))])
     mask = np.zeros(len(tokens), bool)
     for turn in turns:
         mask[turn.length - len(turn.response) : turn.length] = True
     columns = dict(turns[0].columns)
     if len(turns) > 1:
         columns = {name: np.concatenate([turn.columns[name] for turn in turns]) for name in columns}
-    return Sequence(tokens, mask, [len(turn.response) for turn in turns], columns)
+    sequence = Sequence(tokens, mask, [len(turn.response) for turn in turns], columns)
+    for name in turns[0].input_columns:
+        parts = [earlier.input_columns[name][: turns[0].reused_inputs]] if earlier else []
+        parts += [turn.input_columns[name] for turn in turns]
+        sequence.input_columns[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return sequence

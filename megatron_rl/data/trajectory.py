@@ -20,6 +20,13 @@ class Turn:
     keep: bool = True  # a dropped turn has weight 0 and still counts in baselines and divisors
     truncated: bool = False
     version: int | None = None  # the oldest weights behind the response, in completed steps
+    # One row for each token that the model read, which is all but the last. The first `reused_inputs` are left out.
+    input_columns: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def reused_inputs(self) -> int:
+        """How many rows of the input columns are the last turn's."""
+        return self.length - 1 - len(next(iter(self.input_columns.values())))
 
     @property
     def length(self) -> int:
@@ -52,19 +59,47 @@ class Recorder:
     def __init__(self, trajectory: Trajectory) -> None:
         self.trajectory = trajectory
         self.context = _NO_TOKENS  # the last turn's prompt and response
+        self.input_columns: dict[str, np.ndarray] = {}  # the last turn's, in full
 
-    def record(self, prompt: np.ndarray, response: np.ndarray, columns: dict[str, np.ndarray], reward: float) -> Turn:
+    def record(
+        self,
+        prompt: np.ndarray,
+        response: np.ndarray,
+        columns: dict[str, np.ndarray],
+        reward: float,
+        input_columns: dict[str, np.ndarray] | None = None,
+    ) -> Turn:
+        """Tokens count as reused only as far as their input columns are the same too."""
+        input_columns = input_columns or {}
         reused = common_prefix_length(self.context, prompt)
-        added = prompt[reused:].copy() if reused else prompt  # a view would keep the whole prompt in memory
-        self.trajectory.turns.append(turn := Turn(reused, added, response, columns, reward))
-        self.context = np.concatenate([prompt, response])
+        # The last turn never read its own last token, so that one has no row which could differ.
+        comparable = max(min(reused, len(self.context) - 1), 0)
+        reused_inputs = agreeing_rows(self.input_columns, input_columns, comparable)
+        if reused_inputs < comparable:
+            reused = reused_inputs
+        turn = Turn(reused, _without_first(reused, prompt), response, columns, reward)
+        turn.input_columns = {name: _without_first(reused_inputs, rows) for name, rows in input_columns.items()}
+        self.trajectory.turns.append(turn)
+        self.context, self.input_columns = np.concatenate([prompt, response]), input_columns
         return turn
 
 
 def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many leading values, or leading rows, are equal."""
     length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
+    differs = (first[:length] != second[:length]).reshape(-1)
+    return int(differs.argmax()) // (differs.size // length) if differs.any() else length
+
+
+def agreeing_rows(first: dict[str, np.ndarray], second: dict[str, np.ndarray], at_most: int) -> int:
+    """How many leading rows are equal in every one of two sets of input columns."""
+    for name, rows in first.items():
+        at_most = common_prefix_length(rows[:at_most], second[name])
+    return at_most
+
+
+def _without_first(count: int, values: np.ndarray) -> np.ndarray:
+    return values[count:].copy() if count else values  # a view would keep the whole array in memory
 
 
 def by_group(trajectories: list[Trajectory]) -> list[list[Trajectory]]:

@@ -48,6 +48,11 @@ class Architecture:
     def experts(self) -> Experts | None:
         return next((kind for kind in self.kinds if isinstance(kind, Experts)), None)
 
+    @cached_property
+    def expert_layers(self) -> list[int]:
+        """The numbers of the layers that have experts, from 0."""
+        return [number for number, layer in enumerate(self.layers) if isinstance(layer.mlp, Experts)]
+
     def forward_flops(self, tokens: float, attention_pairs: float, scored_rows: float) -> float:
         head = 2 * self.hidden_size * self.vocab_size * scored_rows
         return self._flops_per_token * tokens + self._flops_per_pair * attention_pairs + head

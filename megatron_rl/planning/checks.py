@@ -14,7 +14,7 @@ from megatron_rl.planning.layout import context_tokens, expert_tensor_size
 
 def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
     yield from layout_conflicts(config.parallel, architecture)
-    yield from _algorithm_conflicts(config)
+    yield from _algorithm_conflicts(config, architecture)
     yield from _trainer_conflicts(config)
     if config.rollout.replay is None:
         yield from _task_conflicts(config, architecture)
@@ -99,7 +99,7 @@ def _unused(name: str, section: Section, keys: str, needs: str, needed_key: str)
             yield Finding(f"{name}.{key} {needed_key}", f"has no effect without {needs}; remove it or set that")
 
 
-def _algorithm_conflicts(config: Config) -> Iterator[Finding]:
+def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
     algorithm, correction = config.algorithm, config.algorithm.correction
     for key, message in loss_problems(algorithm.loss_fn, algorithm.loss_fn_config):
         yield Finding(f"algorithm.{key} algorithm.loss_fn", message)
@@ -107,6 +107,10 @@ def _algorithm_conflicts(config: Config) -> Iterator[Finding]:
         yield from _unused("algorithm", algorithm, "gamma", "algorithm.advantage: trloo", "algorithm.advantage")
     if algorithm.loss_fn == "cross_entropy":
         yield from _unused("algorithm", algorithm, "kl_penalty_coef", "a loss that uses advantages", "")
+    if algorithm.replay_routes and model and not model.experts:
+        yield Finding(
+            "algorithm.replay_routes", f"has no effect, since this {model.family} model has no experts; remove it"
+        )
     bounds = {name: getattr(correction, name) for name in ("reject_level", "reject_low", "reject_high")}
     missing = [name for name, value in bounds.items() if value is None]
     if 0 < len(missing) < len(bounds):

@@ -9,17 +9,19 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from megatron_rl.kernels.attention import Segments, rotate, segment_attention
+from megatron_rl.policy.route_replay import Routes
 
 
 @dataclass
-class AttentionInputs(PackedSeqParams):
+class LayerInputs(PackedSeqParams):
     """Rides through Megatron's layers as their `packed_seq_params`."""
 
     segments: Segments | None = None
     rotary: tuple[Tensor, Tensor] | None = None
+    routes: Routes | None = None
 
     @classmethod
-    def of(cls, segments: Segments, rotary: tuple[Tensor, Tensor]) -> "AttentionInputs":
+    def of(cls, segments: Segments, rotary: tuple[Tensor, Tensor]) -> "LayerInputs":
         inputs = cls(segments=segments, rotary=rotary)
         # Transformer Engine's attention reads these, and is only given flat microbatches.
         inputs.qkv_format = "thd"
@@ -54,7 +56,7 @@ class PackedAttention(torch.nn.Module):
         value: Tensor,
         mask: None,
         *,
-        packed_seq_params: AttentionInputs,
+        packed_seq_params: LayerInputs,
         **kwargs: Any,
     ) -> Tensor:
         segments, rotary = packed_seq_params.segments, packed_seq_params.rotary

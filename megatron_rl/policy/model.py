@@ -16,7 +16,8 @@ from megatron_rl.policy import builder
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.groups import ProcessGroups
 from megatron_rl.policy.head import HeadInputs, on_device
-from megatron_rl.policy.layers import AttentionInputs
+from megatron_rl.policy.layers import LayerInputs
+from megatron_rl.policy.route_replay import RouteReplay
 from megatron_rl.policy.weights import Bucket, ShardedWeights
 from megatron_rl.runtime import watchdog
 
@@ -44,6 +45,7 @@ class Model:
         self.weights = ShardedWeights(self.world, architecture, shards, self.config.params_dtype)
         self.weights.load(files)
         self.frequencies = attention.rotary_frequencies(architecture).to(self.world.device)
+        self.route_replay = RouteReplay(self.chunks, architecture, groups)
         # With parallel.overlap_param_gather, other ranks' updates arrive only during the next training pass.
         self.awaits_gather = groups.parallel.overlap_param_gather
 
@@ -74,13 +76,14 @@ class Model:
                 on_device(microbatch.tokens, self.world.device)[None],
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=self._attention_inputs(microbatch),
+                packed_seq_params=self._layer_inputs(microbatch),
                 output_processor=lambda **stage: head(microbatch, HeadInputs.select(microbatch, **stage)),
             )
             return output, lambda loss: (loss, 0, None)
 
         if forward_only:
             self.settle_weights()
+        self.route_replay.begin_pass()
         get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(microbatches) for _ in self.chunks],
@@ -92,11 +95,11 @@ class Model:
         )
         self.awaits_gather = False
 
-    def _attention_inputs(self, microbatch: Microbatch) -> AttentionInputs:
+    def _layer_inputs(self, microbatch: Microbatch) -> LayerInputs:
         device = self.world.device
         key_index = None if microbatch.key_index is None else on_device(microbatch.key_index, device)
         segments = attention.Segments(microbatch.query_lengths, microbatch.key_lengths, key_index, device)
         positions = on_device(microbatch.positions, device)
-        return AttentionInputs.of(
-            segments, attention.rotary_table(self.frequencies, positions, self.config.params_dtype)
-        )
+        inputs = LayerInputs.of(segments, attention.rotary_table(self.frequencies, positions, self.config.params_dtype))
+        inputs.routes = self.route_replay.routes_of(microbatch)
+        return inputs

@@ -1,5 +1,6 @@
 """The stages of an update. Each adds or changes a column of the sequences before any gradient is taken."""
 
+import dataclasses
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
@@ -84,8 +85,9 @@ class KLPenalty(Stage):
         self.coefficient, self.reference = coefficient, FrozenWeights(trainer.model)
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
-        with self.reference.swapped_in():
-            reference_logprobs = self.trainer.logprobs(sequences)
+        without_routes = [dataclasses.replace(sequence, input_columns={}) for sequence in sequences]
+        with self.reference.swapped_in():  # the sampler's routes are those of other weights, so it routes for itself
+            reference_logprobs = self.trainer.logprobs(without_routes)
         drifts = [sequence["old_logprobs"] - logprobs for sequence, logprobs in zip(sequences, reference_logprobs)]
         mean_drift = self.token_mean(drifts)
         for sequence, drift in zip(sequences, drifts):

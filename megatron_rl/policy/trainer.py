@@ -54,6 +54,8 @@ class Trainer:
 
         with torch.enable_grad():  # a backward pass costs two forward passes
             self.model.run(self.packer.microbatches(sequences, passes=3), loss, forward_only=False)
+        if (route_counts := self.model.route_replay.counts_of_the_pass()) is not None:
+            statistics.add_route_counts(route_counts)
         self.has_gradient = True
 
     def optim_step(self, lr: float) -> float:

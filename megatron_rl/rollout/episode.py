@@ -15,7 +15,7 @@ from megatron_rl.data.values import is_number
 from megatron_rl.rollout.guarded_environment import EpisodeFailed, GuardedEnvironment
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.runtime.redaction import strike_secrets
-from megatron_rl.servers.fleet import Fleet, Route
+from megatron_rl.servers.fleet import Affinity, Fleet
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.conversation import Conversation
 from megatron_rl.tasks.environment import Environment, Outcome
@@ -52,14 +52,14 @@ class Player:
         tools: Tools | None,
         group: str,
         seed: int,
-        route: Route,
+        affinity: Affinity,
         sampling: RolloutConfig | EvalConfig,
     ) -> Episode:
         episode, settings = Episode(Trajectory(group)), self.config.environment
         # A reward has a timeout of its own, which leaves out the wait for a free worker.
         environment = GuardedEnvironment(make, settings.timeout_seconds if settings.name else None)
         try:
-            await environment.run(self._play(episode, environment, tools, seed, route, sampling))
+            await environment.run(self._play(episode, environment, tools, seed, affinity, sampling))
         except (EpisodeFailed, InputError) as error:
             message = strike_secrets(str(error), [self.config.reward.args, settings.args])
             episode.error = message if len(message) <= MAX_ERROR_CHARACTERS else _shortened(message)
@@ -71,7 +71,7 @@ class Player:
         environment: GuardedEnvironment,
         tools: Tools | None,
         seed: int,
-        route: Route,
+        affinity: Affinity,
         sampling: RolloutConfig | EvalConfig,
     ) -> None:
         settings, turns = self.config.environment, episode.trajectory.turns
@@ -79,6 +79,7 @@ class Player:
         prompt = checked_prompt(await environment.start(), "the first prompt")
         conversation = Conversation(self.chat, prompt, settings.history == "template", tools)
         max_new_tokens = sampling.max_new_tokens or self.config.rollout.max_new_tokens
+        for_training = isinstance(sampling, RolloutConfig)
         while (room := self.context_tokens - len(conversation.tokens)) > 0:
             parameters = {
                 "max_new_tokens": min(max_new_tokens, room),
@@ -88,7 +89,7 @@ class Player:
                 "stop_token_ids": self.chat.stop_ids,
                 "sampling_seed": derive_seed(seed, len(turns)),
             }
-            generation = await self.fleet.generate(conversation.tokens, parameters, route)
+            generation = await self.fleet.generate(conversation.tokens, parameters, affinity, for_training)
             response = conversation.response(generation.tokens.tolist(), generation.truncated)
             episode.response, episode.first_server = response.text, episode.first_server or generation.server
             episode.context_full = generation.truncated and room < max_new_tokens
@@ -98,7 +99,9 @@ class Player:
                 return
             keep = derive_seed(seed, len(turns), "keep") / 2**31 < float(outcome.keep_probability)
             seen = np.array(conversation.tokens, dtype=np.int32)
-            turn = recorder.record(seen, generation.tokens, generation.columns, float(outcome.reward))
+            turn = recorder.record(
+                seen, generation.tokens, generation.columns, float(outcome.reward), generation.input_columns
+            )
             turn.keep, turn.version = keep, generation.version
             if generation.truncated:
                 self._cut_off(turn, sampling)

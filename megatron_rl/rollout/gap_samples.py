@@ -27,7 +27,9 @@ def _first_tokens(turns: list[Turn]) -> list[Sequence]:
     chosen, room = [], TOKENS
     for turn in turns[:MOST_TURNS]:
         columns = {name: values[:room] for name, values in turn.columns.items()}
-        chosen.append(Sequence.of_one_turn(turn.added, turn.response[:room], **columns))
+        sample = Sequence.of_one_turn(turn.added, turn.response[:room], **columns)
+        sample.input_columns = {name: rows[: len(sample.inputs)] for name, rows in turn.input_columns.items()}
+        chosen.append(sample)
         if (room := room - len(turn.response)) <= 0:
             break
     return chosen

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from megatron_rl.config.schema import EvalConfig, RolloutConfig
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.rollout.episode import Episode, Player, derive_seed
-from megatron_rl.servers.fleet import Route
+from megatron_rl.servers.fleet import Affinity
 from megatron_rl.tasks.environment import Environment, Problem
 from megatron_rl.tasks.prompts import PromptSet
 
@@ -36,7 +36,7 @@ class GroupPlayer:
         def environment() -> Environment:
             return self.make_environment(prompts[row], prompts)  # a copy of the row, which it may change
 
-        tools, route = prompts.tools(problem.row), Route()
+        tools, affinity = prompts.tools(problem.row), Affinity()
         seeds = [derive_seed(self.player.config.run.seed, name, sample) for sample in samples]
-        plays = [self.player.play(environment, tools, name, seed, route, sampling) for seed in seeds]
+        plays = [self.player.play(environment, tools, name, seed, affinity, sampling) for seed in seeds]
         return Group(problem, await asyncio.gather(*plays))

@@ -45,7 +45,7 @@ class RolloutService:
             "" if config.rollout.servers else secrets.token_urlsafe(32)
         )
         self.config, self.folder, self.model = config, folder, read_architecture(folder)
-        self.fleet = Fleet(config, targets, admin_key, self.model.vocab_size)
+        self.fleet = Fleet(config, targets, admin_key, self.model)
         self.receiver = WeightReceiver(self.fleet)
         await self.fleet.started()
 

@@ -1,4 +1,4 @@
-"""Routes generation over the servers, and retries what a failed one loses."""
+"""Spreads generation over the servers, and retries what a failed one loses."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,20 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import GapSamples
+from megatron_rl.data.routes import ROUTES
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.values import token_ids
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, RunError, excerpt
 from megatron_rl.servers.client import Client, ServerBusy, ServerDown, new_session
+from megatron_rl.servers.route_replies import read_routes
 from megatron_rl.servers.server import POLL_SECONDS, Server
 from megatron_rl.servers.server_process import ServerLaunch
 from megatron_rl.servers.supervisor import Supervisor
@@ -37,18 +40,19 @@ class Generation:
     truncated: bool
     version: int  # of the oldest weights that produced a token
     server: str
+    input_columns: dict[str, np.ndarray] = field(default_factory=dict)  # for the prompt and all tokens but the last
 
 
 @dataclass
-class Route:
+class Affinity:
     """Shared by the requests of one group, which then meet in one prefix cache."""
 
     server: Server | None = None
 
 
 class Fleet:
-    def __init__(self, config: Config, targets: list[str | ServerLaunch], admin_key: str, vocab_size: int) -> None:
-        self.config, self.vocab_size = config, vocab_size
+    def __init__(self, config: Config, targets: list[str | ServerLaunch], admin_key: str, model: Architecture) -> None:
+        self.config, self.model = config, model
         self.session = new_session()
         self.servers: list[Server] = []
         for index, target in enumerate(targets):
@@ -102,17 +106,22 @@ class Fleet:
             length = min(PROBE_TOKENS, self.context_tokens - len(prompt))
             sampling = {"max_new_tokens": length, "temperature": temperature, "ignore_eos": True}
             with contextlib.suppress(ServerDown, ServerBusy):
-                reply = await self._generate_on(server, prompt.tolist(), sampling)
-                samples[server.name] = [Sequence.of_one_turn(prompt, reply.tokens, **reply.columns)]
+                reply = await self._generate_on(server, prompt.tolist(), sampling, for_training=True)
+                sample = Sequence.of_one_turn(prompt, reply.tokens, **reply.columns)
+                sample.input_columns = reply.input_columns
+                samples[server.name] = [sample]
 
         await asyncio.gather(*(ask(server, prompts[server.name]) for server in self._ready() if server.name in prompts))
         return samples
 
-    async def generate(self, prompt: list[int], sampling: dict[str, Any], route: Route) -> Generation:
-        token_ids(prompt, "the prompt", self.vocab_size)  # one bad id would kill the server
+    async def generate(
+        self, prompt: list[int], sampling: dict[str, Any], affinity: Affinity, for_training: bool = True
+    ) -> Generation:
+        """An evaluation passes `for_training=False`, which spares it the routes."""
+        token_ids(prompt, "the prompt", self.model.vocab_size)  # one bad id would kill the server
         async with self.admission:
             for attempt in range(MAX_ATTEMPTS):
-                server = await self._choose(route)
+                server = await self._choose(affinity)
                 server.load += 1
                 try:
                     async with server.slots:
@@ -120,11 +129,11 @@ class Fleet:
                             await asyncio.sleep(POLL_SECONDS / 10)
                         if server.state != "ready":
                             raise ServerDown(f"{server.name} went down")
-                        return await self._generate_on(server, prompt, sampling)
+                        return await self._generate_on(server, prompt, sampling, for_training)
                 except (ServerDown, ServerBusy) as error:
                     last_problem = error
                     if isinstance(error, ServerBusy):
-                        route.server = None
+                        affinity.server = None
                         await asyncio.sleep(2**attempt)
                 finally:
                     server.load -= 1
@@ -136,11 +145,15 @@ class Fleet:
         await asyncio.gather(*self.supervisors, return_exceptions=True)  # each stops its server
         await self.session.close()
 
-    async def _generate_on(self, server: Server, prompt: list[int], sampling: dict[str, Any]) -> Generation:
+    async def _generate_on(
+        self, server: Server, prompt: list[int], sampling: dict[str, Any], for_training: bool
+    ) -> Generation:
         expected = server.version
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
+        if wants_routes := for_training and self.config.algorithm.replay_routes:
+            body["return_routed_experts"] = True
         reply = await server.call("generate", body)
         try:
             generation = self._read_reply(reply["meta_info"], server)
@@ -150,6 +163,9 @@ class Fleet:
             problem = str(error) if isinstance(error, InputError) else f"its reply is not SGLang's: {excerpt(reply)}"
             server.fail(problem)
             raise ServerDown(f"{server.name}: {problem}") from None
+        if wants_routes:
+            positions = len(prompt) + len(generation.tokens) - 1
+            generation.input_columns[ROUTES] = read_routes(reply["meta_info"], positions, self.model, server.name)
         return generation
 
     def _read_reply(self, meta: dict[str, Any], server: Server) -> Generation:
@@ -161,7 +177,7 @@ class Fleet:
         logprobs = np.array([row[0] for row in rows], dtype=np.float32)
         if not np.isfinite(logprobs).all():
             raise InputError("its logprobs are not finite")
-        tokens = token_ids([row[1] for row in rows], "its reply", self.vocab_size)
+        tokens = token_ids([row[1] for row in rows], "its reply", self.model.vocab_size)
         return Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", min(versions), server.name)
 
     def _version_named(self, name: str) -> int:
@@ -182,11 +198,11 @@ class Fleet:
     def _ready(self) -> list[Server]:
         return [server for server in self.servers if server.state == "ready"]
 
-    async def _choose(self, route: Route) -> Server:
-        while route.server is None or route.server.state != "ready":
+    async def _choose(self, affinity: Affinity) -> Server:
+        while affinity.server is None or affinity.server.state != "ready":
             await self.serving.wait()
-            route.server = min(self._ready(), key=lambda server: server.load, default=None)
-        return route.server
+            affinity.server = min(self._ready(), key=lambda server: server.load, default=None)
+        return affinity.server
 
     async def _pause(self, *work: asyncio.Task[Any]) -> None:
         await asyncio.wait([*self.supervisors, *work], timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)

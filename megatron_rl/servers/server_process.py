@@ -11,6 +11,7 @@ from megatron_rl.planning.cluster import NO_FLOAT32_ON_GPU, lacks_gpu_attention
 from megatron_rl.planning.layout import COLOCATED_MEMORY_FRACTION
 from megatron_rl.runtime.child_process import ChildProcess
 from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.servers.route_replies import RETURN_ROUTES_FLAG
 from megatron_rl.servers.server_environment import server_environment
 from megatron_rl.servers.server_python import ServerPython, server_python
 
@@ -67,6 +68,8 @@ class ServerLaunch:
         if self.on_gpu and self.colocated:
             flags["--mem-fraction-static"] = COLOCATED_MEMORY_FRACTION
             switches.append("--enable-memory-saver")
+        if config.algorithm.replay_routes:
+            switches.append(RETURN_ROUTES_FLAG)
         own = [str(part) for pair in flags.items() for part in pair] + switches
         return [*(config.server.command or [sys.executable, "-m", module]), *own, *map(str, config.server.args)]
 

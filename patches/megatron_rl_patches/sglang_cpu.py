@@ -92,6 +92,16 @@ def skip_cuda_synchronize() -> None:
     torch.cuda.synchronize = torch.cpu.synchronize
 
 
+def capture_routes_unpinned() -> None:
+    import torch
+    from sglang.srt.state_capturer import base
+
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype, **_: Any) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype)
+
+    base.ALLOC_MEMORY_FUNCS = {"cpu": allocate}
+
+
 def fork_workers() -> None:
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *args, **kwargs: None
@@ -132,6 +142,7 @@ if __name__ in ("__main__", "__mp_main__"):  # uvicorn spawns its own workers, w
     register_seed_hash()
     skip_cuda_synchronize()
     sleep_while_paused()
+    capture_routes_unpinned()
     gc.freeze()
     gc.enable()
 if __name__ == "__main__":

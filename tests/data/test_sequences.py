@@ -46,7 +46,7 @@ def old_line(turns):
 @given(whole_turns())
 def test_both_spellings_of_a_line_give_back_every_turn(turns):
     for line in (json.loads(write_line(recorded(turns), 1)), old_line(turns)):
-        assert turns_of(read_line(line, 259)[1]) == turns
+        assert turns_of(read_line(line, MODEL)[1]) == turns
 
 
 @given(whole_turns())

@@ -1,7 +1,9 @@
 """A model whose layers differ and which has buffers, through training, sync, checkpoints and export."""
 
+import base64
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from megatron_rl.models.families import parse_architecture, read_architecture
 from megatron_rl.models.fingerprint import shape_description
 from megatron_rl.models.layer_kinds import Attention, Layer
 from megatron_rl.planning.memory import parameter_count
+from megatron_rl.servers.route_replies import read_routes
 from tests.helpers import mixed_family
 from tests.helpers.gradients import REVEALING, gradient_errors, samples
 from tests.helpers.mixed_family import BIAS
@@ -116,3 +119,11 @@ def test_buckets_keep_dtypes_apart_and_a_large_tensor_alone():
         (name, torch.empty(n, dtype=torch.float32 if name == "bias" else torch.bfloat16)) for name, n in sizes.items()
     ]
     assert sorted(map(list, in_buckets(tensors, 8))) == [["a", "b"], ["bias"], ["c"], ["large"]]
+
+
+def test_a_servers_routes_leave_out_the_dense_layers(folder):
+    with mixed_family.registered():
+        model = read_architecture(folder)
+    as_sglang_sends = np.array([[[0, 0], [1, 0], [2, 1], [3, 2]]], np.int32)
+    meta = {"routed_experts": base64.b64encode(as_sglang_sends).decode()}
+    assert read_routes(meta, 1, model, "a server").tolist() == [[[0, 1], [1, 2], [2, 3]]]

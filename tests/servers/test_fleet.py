@@ -1,19 +1,23 @@
 """Routing, sampling and faults. Stand-in servers inject the faults; test_faults.py kills real ones."""
 
 import asyncio
+import base64
 import json
 import logging
 import re
 from collections import defaultdict
 from unittest import mock
 
+import numpy as np
 import pytest
 from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
+from megatron_rl.benchmarks.synthetic import TINY_CONFIG
+from megatron_rl.models.families import parse_architecture
 from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.servers.fleet import Fleet, Route
+from megatron_rl.servers.fleet import Affinity, Fleet
 from tests.helpers.stand_ins import collect, sync, task
 from tests.helpers.support import ROOT
 
@@ -66,7 +70,7 @@ def test_a_hung_server_loses_its_requests_and_gets_weights_before_any_more(with_
 def test_an_id_outside_the_vocabulary_is_never_sent(with_service):
     async def scenario(service, servers):
         with pytest.raises(ValueError, match="token id 259"):
-            await service.fleet.generate([1, 259], {}, Route())
+            await service.fleet.generate([1, 259], {}, Affinity())
         assert not servers[0].prompts
 
     with_service(scenario, servers=1)
@@ -152,7 +156,7 @@ def test_a_servers_fault_is_its_own_and_costs_no_episode(answer, words, with_ser
 def test_a_server_that_is_at_work_may_take_long(with_service):
     async def scenario(service, servers):
         servers[0].seconds_per_request, servers[0].reports_load = 2.5, True
-        await service.fleet.generate([1], {"max_new_tokens": 1}, Route())
+        await service.fleet.generate([1], {"max_new_tokens": 1}, Affinity())
         return len(servers[0].prompts)
 
     assert with_service(scenario, {"server": {"hang_seconds": 0.3}}, servers=1) == 1
@@ -164,7 +168,12 @@ def test_a_web_page_at_the_servers_address_is_refused_at_once(live_config):
             return web.Response(text="\n<!DOCTYPE html><p>Please log in")
 
     async def scenario():
-        fleet = Fleet(preflight(live_config(), [], 1, read_data=False).config, [await page.start()], "", 259)
+        fleet = Fleet(
+            preflight(live_config(), [], 1, read_data=False).config,
+            [await page.start()],
+            "",
+            parse_architecture(TINY_CONFIG),
+        )
         try:
             await asyncio.wait_for(fleet.started(), 30)
         finally:
@@ -174,3 +183,22 @@ def test_a_web_page_at_the_servers_address_is_refused_at_once(live_config):
     page = LoginPage()
     with pytest.raises(RunError, match="web page.*check rollout.servers"):
         asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("routes", "message"),
+    [
+        (None, "returns no routed experts.*--enable-return-routed-experts"),
+        (np.zeros((2, 4, 2), np.int32), "same expert twice.*--moe-runner-backend"),  # what an unused buffer holds
+        (np.arange(7, dtype=np.int32), "do not fit model.path"),
+    ],
+)
+def test_a_server_without_sound_routes_ends_the_run_but_can_evaluate(routes, message, with_service, model):
+    async def scenario(service, servers):
+        request = ([1, 2], {"max_new_tokens": 1}, Affinity())
+        assert not (await service.fleet.generate(*request, for_training=False)).input_columns
+        servers[0].faults = [{} if routes is None else {"routed_experts": base64.b64encode(routes).decode()}]
+        await service.fleet.generate(*request)
+
+    with pytest.raises(RunError, match=message):
+        with_service(scenario, {"model": {"path": model("qwen3-moe")}, "algorithm": {"replay_routes": True}}, 1)

@@ -14,7 +14,9 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.config.schema import Config
+from megatron_rl.models.families import parse_architecture
 from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import choose_device, choose_gloo_interface
@@ -126,7 +128,7 @@ def test_a_real_server_starts_behind_a_proxy_and_is_healthy_after_a_stall(model,
         assert status(f"{url}/ready") == 503
 
     async def attach():
-        fleet = Fleet(launch_of().config, [url], os.environ["SGLANG_ADMIN_API_KEY"], 259)
+        fleet = Fleet(launch_of().config, [url], os.environ["SGLANG_ADMIN_API_KEY"], parse_architecture(TINY_CONFIG))
         try:
             await asyncio.wait_for(fleet.started(), 60)
         finally:

@@ -9,6 +9,8 @@ import pytest
 from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
+from megatron_rl.benchmarks.synthetic import TINY_CONFIG
+from megatron_rl.models.families import parse_architecture
 from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.fleet import Fleet
@@ -81,7 +83,7 @@ def test_a_server_out_of_restarts_is_left_out_until_none_is_left(live_config, tm
 
     async def scenario():
         launches = [ServerLaunch(config, tmp_path, False, range(1), tmp_path / f"{i}.log") for i in range(2)]
-        fleet = Fleet(config, launches, "", 259)
+        fleet = Fleet(config, launches, "", parse_architecture(TINY_CONFIG))
         try:
             await fleet.started()
             fleet.servers[1].state = "ready"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.helpers.ranks import in_ranks, train_here
-from tests.helpers.support import metrics
+from tests.helpers.support import ROOT, assert_same_weights, metrics
 
 pytestmark = pytest.mark.slow
 COLOCATED = {"rollout": {"colocate": True}, "checkpoint": {"every": 1}, "algorithm": {"kl_penalty_coef": 0.1}}
@@ -40,3 +40,22 @@ def test_colocated_in_bfloat16_with_evaluation(live_config, ranks, tmp_path):
 def test_the_sync_benchmark(ranks, tmp_path):
     assert ranks(1).run(in_ranks, "bench", "sync", "--small", "--repeats", 1, "--json", tmp_path / "b.json") == [0]
     assert {"bare broadcast", "whole sync"} < set(json.loads((tmp_path / "b.json").read_text())["tables"][0]["rows"])
+
+
+def test_routes_come_from_a_real_server_through_a_file_and_back(live_config, ranks, tmp_path):
+    """In float32 the server chooses what the trainer would, so any changed route would be one that was misplaced."""
+    changes = {
+        "algorithm": {"replay_routes": True},
+        "environment": {"name": f"{ROOT}/tests/helpers/user_code.py:Chatter", "max_turns": 6, "history": "keep"},
+        "reward": {"fn": None, "workers": 2},
+        "train": {"skip_zero_gradient": False},
+        "parallel": {"expert": 2},
+        "run": {"steps": 2},
+    }
+    config, run = live_config(changes, {"algorithm": {"entropy_coef": 0.1}}, family="qwen3-moe"), tmp_path / "run"
+    assert ranks(2).run(train_here, config, timeout=400) == [None] * 2
+    assert metrics(run, "rollout/turns_mean") == [6, 6] and max(metrics(run, "rollout/logprob_gap")) < 1e-5
+    assert max(metrics(run, "train/changed_route_fraction")) < 1e-3
+    replayed = (f"rollout.replay={run}/rollouts.jsonl", f"run.dir={tmp_path / 'replayed'}")
+    assert ranks(2).run(train_here, config, *replayed) == [None] * 2
+    assert_same_weights(run / "hf", tmp_path / "replayed/hf")
