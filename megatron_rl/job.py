@@ -12,6 +12,7 @@ from megatron_rl.data.batch import Batch
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf_folder import EXPORT_BYTES
 from megatron_rl.models.hub import download_model
+from megatron_rl.models.overrides import folder_with_overrides
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.preflight import Preflight
@@ -40,6 +41,7 @@ class Job:
         self.stop_requests = StopRequests(world, self.path)
         world.on_leader(lambda: download_model(config.model.path))
         folder = download_model(config.model.path)  # cached by now, unless this node has a disk of its own
+        folder = folder_with_overrides(folder, config.model.overrides, self.path)
         origin = _origin(checked, WeightFiles(folder, read_architecture(folder)), world)
 
         template_date = checked.task.template_date if checked.task else None

@@ -39,6 +39,9 @@ class RunConfig(Section):
 class ModelConfig(Section):
     path: Text
     """A Hugging Face hub name, or a folder with config.json and safetensors weights."""
+    overrides: dict[str, Any] = {}
+    """Entries that replace those of the model's config.json, for the trainer, the servers and the export alike; see
+    [Models](layouts.md#changing-a-models-config)."""
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """Of weights and activations. Master weights and gradient reduction are always float32."""
     layers: Literal["auto", "transformer_engine", "local"] = "auto"

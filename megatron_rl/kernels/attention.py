@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.rope import Yarn
 from megatron_rl.runtime.errors import RunError
 
 
@@ -48,6 +49,8 @@ class Segments:
 def rotary_frequencies(model: Architecture) -> Tensor:
     head_size = model.attention.head_size
     frequencies = 1.0 / model.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    if model.yarn:
+        return _yarn_frequencies(frequencies, model.yarn, model.rope_theta)
     if model.llama3_rope is None:
         return frequencies
     factor, low, high, original_positions = model.llama3_rope
@@ -56,10 +59,25 @@ def rotary_frequencies(model: Architecture) -> Tensor:
     return (1 - unscaled_share) * frequencies / factor + unscaled_share * frequencies
 
 
-def rotary_table(frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _yarn_frequencies(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
+    def index_that_turns(times: float) -> float:
+        """The place among the frequencies of one that turns so often over the original context."""
+        return len(frequencies) * math.log(yarn.original_positions / (2 * math.pi * times)) / math.log(theta)
+
+    first, last = index_that_turns(yarn.beta_fast), index_that_turns(yarn.beta_slow)
+    if yarn.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)  # the bounds that transformers and SGLang use
+    scaled_share = ((torch.arange(len(frequencies)) - first) / (last - first or 0.001)).clamp(0, 1)
+    return scaled_share * frequencies / yarn.factor + (1 - scaled_share) * frequencies
+
+
+def rotary_table(
+    frequencies: Tensor, positions: Tensor, dtype: torch.dtype, magnitude: float = 1.0
+) -> tuple[Tensor, Tensor]:
     """Cosines and signed sines, [tokens, 1, head size]."""
     angles = positions[:, None, None].float() * frequencies
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    cos, sin = (magnitude * angles.cos()).to(dtype), (magnitude * angles.sin()).to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 

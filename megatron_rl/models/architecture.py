@@ -2,18 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from megatron_rl.models.layer_kinds import Attention, Experts, Kind, Layer
-
-
-class Llama3Rope(NamedTuple):
-    """Llama 3's scaling of the rotary frequencies, under the names that config.json uses."""
-
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: float
+from megatron_rl.models.rope import Llama3Rope, Yarn
 
 
 @dataclass(frozen=True)
@@ -30,6 +21,7 @@ class Architecture:
     tied_embeddings: bool
     repeats_tied_head: bool  # whether syncs and exports carry the embedding a second time, as the head
     layers: tuple[Layer, ...]
+    yarn: Yarn | None = None
 
     def __post_init__(self) -> None:
         if len({type(kind) for kind in self.kinds}) < len(self.kinds):

@@ -11,8 +11,9 @@ from megatron_rl.config.document import Document, read_document
 from megatron_rl.config.load import Finding, section_findings
 from megatron_rl.config.schema import Config
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.families import parse_architecture, read_architecture
+from megatron_rl.models.families import parse_architecture, read_architecture, read_config
 from megatron_rl.models.hub import HubUnavailable, model_folder
+from megatron_rl.models.overrides import overridden_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.checks import cautions, conflicts
 from megatron_rl.runtime.errors import InputError
@@ -73,18 +74,28 @@ def inspect_config(path: Path, overrides: Sequence[str], hub_optional: bool = Fa
     for finding in findings:
         inspection.report(*finding)
     if inspection.sound("model.path"):
-        name = inspection.config.model.path
-        with inspection.checking("model.path"):
-            try:
-                inspection.architecture = read_architecture(model_folder(name))
-            except HubUnavailable:
-                if not hub_optional or name not in PUBLISHED_CONFIGS:
-                    raise
-                inspection.architecture, inspection.has_model_files = parse_architecture(PUBLISHED_CONFIGS[name]), False
-                inspection.cautions.append(f"the hub did not give {name}: its known shape was checked, but no prompt")
+        _inspect_model(inspection, hub_optional)
     inspection.cautions += cautions(inspection.config)
     inspection.report_findings(conflicts(inspection.config, inspection.architecture))
     return inspection
+
+
+def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
+    name, overrides, config = inspection.config.model.path, inspection.config.model.overrides, None
+    with inspection.checking("model.path"):
+        try:
+            config = read_config(folder := model_folder(name))
+            if not overrides:  # with them, the file alone need not be a model that can be trained
+                inspection.architecture = read_architecture(folder)
+        except HubUnavailable:
+            if not hub_optional or name not in PUBLISHED_CONFIGS:
+                raise
+            config, inspection.has_model_files = PUBLISHED_CONFIGS[name], False
+            inspection.architecture = None if overrides else parse_architecture(config)
+            inspection.cautions.append(f"the hub did not give {name}: its known shape was checked, but no prompt")
+    if overrides and config is not None:
+        with inspection.checking("model.overrides"):
+            inspection.architecture = overridden_architecture(config, overrides)
 
 
 def _remove(values: dict[Any, Any], path: list[str]) -> None:

@@ -100,6 +100,8 @@ class Model:
         key_index = None if microbatch.key_index is None else on_device(microbatch.key_index, device)
         segments = attention.Segments(microbatch.query_lengths, microbatch.key_lengths, key_index, device)
         positions = on_device(microbatch.positions, device)
-        inputs = LayerInputs.of(segments, attention.rotary_table(self.frequencies, positions, self.config.params_dtype))
+        magnitude = self.architecture.yarn.magnitude if self.architecture.yarn else 1.0
+        rotary = attention.rotary_table(self.frequencies, positions, self.config.params_dtype, magnitude)
+        inputs = LayerInputs.of(segments, rotary)
         inputs.routes = self.route_replay.routes_of(microbatch)
         return inputs

@@ -2,6 +2,8 @@
 
 import json
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,3 +48,17 @@ def read_mapping(file: Path) -> dict[str, Any]:
         return dict((json.loads if file.suffix == ".json" else yaml.safe_load)(file.read_bytes()))
     except (ValueError, TypeError, RecursionError, yaml.YAMLError):
         raise InputError(f"{file} is damaged; restore or remove it") from None
+
+
+def folder_made_once(folder: Path, write: Callable[[Path], None]) -> Path:
+    """Has `write` make the folder unless it is there. It appears whole, however many processes call this at once."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            write(draft := Path(scratch, "draft"))
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not folder.exists():  # otherwise another process was faster
+                    raise
+    return folder

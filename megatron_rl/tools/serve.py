@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron_rl.config.schema import Config
 from megatron_rl.models.hub import download_model
+from megatron_rl.models.overrides import folder_with_overrides
 from megatron_rl.planning.cluster import place_on_server_node
 from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import InputError, RunError
@@ -28,7 +29,8 @@ def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: s
     if host not in ("localhost", address := network.resolve(host)) and network.is_loopback(address):
         log.warning(f"--host {host} is {address} on this node, which no other node can reach; give the node's address")
     require_server_program(config.server.command)
-    folder, logs = download_model(config.model.path), Path(config.run.dir, "logs")
+    folder = folder_with_overrides(download_model(config.model.path), config.model.overrides, Path(config.run.dir))
+    logs = Path(config.run.dir, "logs")
     logs.mkdir(parents=True, exist_ok=True)
     on_gpu = gpus > 0 and config.run.device != "cpu"
     launches = [

@@ -27,6 +27,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 6.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 MOE = {
     "model_type": "qwen3_moe",
     "head_dim": 16,
@@ -41,6 +42,7 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "qwen3-wide": {"model_type": "qwen3", "head_dim": 16, "intermediate_size": 64},  # FP8 needs shards of 16 columns
+    "qwen3-yarn": {"model_type": "qwen3", "head_dim": 16, "rope_parameters": YARN},
     "qwen3-moe": MOE | {"norm_topk_prob": True},
     "qwen3-moe-unnormalised": MOE | {"norm_topk_prob": False, "tie_word_embeddings": True},
     # Rounding cannot change which experts a token takes, which would swamp a comparison in bfloat16.

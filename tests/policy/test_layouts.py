@@ -34,6 +34,7 @@ CASES = [  # family, ranks, parallel, train
     ("qwen3", 2, {"pipeline": 2}, {}),
     ("qwen3", 8, {"tensor": 4}, {}),
     ("qwen3", 8, {"tensor": 2, "sequence": True, "pipeline": 2, "virtual_pipeline": 2, "context": 2}, {}),
+    ("qwen3-yarn", 2, {"context": 2}, {}),
     ("qwen3-moe", 1, {}, {}),
     ("qwen3-moe", 2, {"expert": 2}, {}),
     ("qwen3-moe", 8, {"tensor": 2, "pipeline": 2, "expert": 2} | OVERLAP, {"recompute": "full"}),

@@ -18,6 +18,7 @@ COLOCATED = {"rollout": {"colocate": True}, "checkpoint": {"every": 1}, "algorit
         ("mistral", {"parallel": {"context": 2}, "sync": {"method": "folder"}}),
         ("qwen2", {"parallel": {"tensor": 2, "sequence": True}, "server": {"tensor": [1, 2]}}),
         ("qwen3", COLOCATED | {"parallel": {"overlap_grad_reduce": True, "overlap_param_gather": True}}),
+        ("qwen3-yarn", {"model": {"overrides": {"rope_scaling": {"factor": 16}, "max_position_embeddings": 1024}}}),
         ("qwen3-moe", {"parallel": {"expert": 2}}),
         ("qwen3-moe-unnormalised", {"parallel": {"tensor": 2}}),
     ],

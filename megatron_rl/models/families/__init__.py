@@ -22,16 +22,21 @@ FAMILIES: dict[str, type[Family]] = {  # by the model_type in config.json
 }
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_config(folder: Path) -> dict[str, Any]:
     file = folder / "config.json"
     try:
         given = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {file} ({error}); a model folder needs its Hugging Face config.json") from None
+    return given if isinstance(given, dict) else {}
+
+
+def read_architecture(folder: Path) -> Architecture:
+    config = read_config(folder)
     try:
-        return parse_architecture(given if isinstance(given, dict) else {})
+        return parse_architecture(config)
     except InputError as error:
-        raise InputError(f"{file}: {error}") from None
+        raise InputError(f"{folder / 'config.json'}: {error}") from None
 
 
 def parse_architecture(config: dict[str, Any]) -> Architecture:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_rl.models.architecture import Architecture, Llama3Rope
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Attention, DenseMLP, Experts, Layer
+from megatron_rl.models.rope import read_llama3, read_yarn, unsupported_in_yarn
 from megatron_rl.runtime.errors import InputError
 
 MAX_LAYERS = 4096
@@ -46,8 +47,12 @@ class Family:
             yield f"layer_types {sorted(set(config['layer_types']))}"
         if config.get("quantization_config"):
             yield "quantised weights (quantization_config)"
-        if rope["rope_type"] not in ("default", "llama3"):
+        if rope["rope_type"] not in ("default", "llama3", "yarn"):
             yield f"rope_type {rope['rope_type']!r}"
+        if rope["rope_type"] == "yarn":
+            yield from unsupported_in_yarn(rope)
+            if config.get("original_max_position_embeddings"):  # transformers reads it there, and SGLang does not
+                yield "original_max_position_embeddings outside the rope settings"
         if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
             yield "partial_rotary_factor"
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -64,15 +69,17 @@ class Family:
         layers = self.whole_number("num_hidden_layers")
         if layers > MAX_LAYERS:
             raise InputError(f"num_hidden_layers must be at most {MAX_LAYERS}, not {layers}")
+        max_positions = self.whole_number("max_position_embeddings")
         tied = bool(self.config.get("tie_word_embeddings"))
         return Architecture(
             family=self.config["model_type"],
             vocab_size=self.whole_number("vocab_size"),
             hidden_size=self.whole_number("hidden_size"),
-            max_positions=self.whole_number("max_position_embeddings"),
+            max_positions=max_positions,
             norm_eps=_positive(self.config, "rms_norm_eps", int, float),
             rope_theta=float(_positive(self.rope, "rope_theta", int, float)),
-            llama3_rope=self._llama3_rope(),
+            llama3_rope=read_llama3(self.rope) if self.rope["rope_type"] == "llama3" else None,
+            yarn=read_yarn(self.rope, max_positions) if self.rope["rope_type"] == "yarn" else None,
             tied_embeddings=tied,
             repeats_tied_head=tied and not self.sglang_ties_embeddings,
             layers=tuple(Layer(self.attention(layer), self.mlp(layer)) for layer in range(layers)),
@@ -91,11 +98,6 @@ class Family:
         window = self.config.get("sliding_window")
         if window and window < self.whole_number("max_position_embeddings"):
             yield f"sliding_window {window}"
-
-    def _llama3_rope(self) -> Llama3Rope | None:
-        if self.rope["rope_type"] != "llama3":
-            return None
-        return Llama3Rope(*(float(_positive(self.rope, key, int, float)) for key in Llama3Rope._fields))
 
 
 def _positive(source: dict[str, Any], key: str, *types: type) -> Any:

@@ -19,8 +19,9 @@ from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.cuda_settings import order_kernel_launches
-from megatron_rl.models.families import read_architecture
+from megatron_rl.models.families import read_config
 from megatron_rl.models.hub import model_folder
+from megatron_rl.models.overrides import overridden_architecture
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.memory import GIB
 from megatron_rl.policy.startup import start_trainer
@@ -164,7 +165,7 @@ class Rehearsal:
         name = self.config.model.path
         folder = model_folder(name)
         if Path(name).is_dir() or any(folder.glob("*.safetensors")):
-            WeightFiles(folder, read_architecture(folder))
+            WeightFiles(folder, overridden_architecture(read_config(folder), self.config.model.overrides))
             return f"{name} has every tensor that its config implies"
         try:
             huggingface_hub.model_info(name, timeout=30)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,11 @@ import torch
 
 from megatron_rl.benchmarks.synthetic import write_random_model
 from megatron_rl.config.schema import Config
-from megatron_rl.models.families import read_architecture
+from megatron_rl.models.families import parse_architecture, read_config
 from megatron_rl.models.hub import model_folder
 from megatron_rl.models.layer_kinds import DenseMLP
+from megatron_rl.models.overrides import overridden
+from megatron_rl.runtime.files import folder_made_once
 
 VOCABULARY = 1024
 SERVER_SEED, TRAINER_SEED = 0, 1  # they differ, so that only a sync that works can close the logprob gap
@@ -36,17 +37,8 @@ def small_model(rehearsal: Config, seed: int) -> Path:
     """Writes the model unless it is there. Any number of nodes may call this at once."""
     shape = shrunken_shape(rehearsal)
     digest = hashlib.sha256(json.dumps([shape, rehearsal.model.dtype, seed]).encode()).hexdigest()[:8]
-    folder = Path(rehearsal.run.dir).resolve() / "models" / digest
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            write_random_model(Path(scratch, "model"), shape, getattr(torch, rehearsal.model.dtype), seed)
-            try:
-                Path(scratch, "model").rename(folder)
-            except OSError:
-                if not folder.exists():  # otherwise another node was faster
-                    raise
-    return folder
+    folder, dtype = Path(rehearsal.run.dir).resolve() / "models" / digest, getattr(torch, rehearsal.model.dtype)
+    return folder_made_once(folder, lambda draft: write_random_model(draft, shape, dtype, seed))
 
 
 def remove_weights(rehearsal: Config) -> None:
@@ -60,7 +52,8 @@ def shrunken_shape(config: Config) -> dict[str, Any]:
     The hidden size and the heads stay, since they decide which kernels run and which layouts are possible.
     """
     folder, parallel = model_folder(config.model.path), config.parallel
-    model, shape = read_architecture(folder), json.loads((folder / "config.json").read_bytes())
+    shape = overridden(read_config(folder), config.model.overrides)
+    model = parse_architecture(shape)
     server_sizes = config.server.tensor if isinstance(config.server.tensor, list) else [config.server.tensor]
     widest = 128 * math.lcm(parallel.tensor, *server_sizes)
     shape.pop("layer_types", None)

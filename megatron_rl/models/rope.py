@@ -1,0 +1,78 @@
+"""The ways of stretching rotary positions over a longer context. kernels/attention.py computes them."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from megatron_rl.runtime.errors import InputError
+
+_YARN_KEYS = (
+    "factor",
+    "original_max_position_embeddings",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    "mscale",
+    "mscale_all_dim",
+)
+_OTHER_KEYS = ("type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned")
+
+
+class Llama3Rope(NamedTuple):
+    """Llama 3's scaling of the rotary frequencies, under the names that config.json uses."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: float
+
+
+class Yarn(NamedTuple):
+    """Slow frequencies are divided by `factor`, fast ones stay, and those between are blended."""
+
+    factor: float
+    original_positions: float
+    beta_fast: float  # a frequency that turns more often than this over the original context stays as it is
+    beta_slow: float  # one that turns less often than this is divided in full
+    truncate: bool  # whether the blend begins and ends at whole dimensions
+    magnitude: float  # by which the rotation also scales queries and keys
+
+
+def read_llama3(rope: dict[str, Any]) -> Llama3Rope:
+    return Llama3Rope(*(_number(rope, key) for key in Llama3Rope._fields))
+
+
+def read_yarn(rope: dict[str, Any], max_positions: int) -> Yarn:
+    factor = _number(rope, "factor")
+    if factor < 1:
+        raise InputError(f"YaRN's factor must be at least 1, not {factor}")
+
+    def magnitude(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(factor)
+
+    scale = magnitude(1)
+    if rope.get("mscale") is not None and rope.get("mscale_all_dim") is not None:
+        scale = magnitude(_number(rope, "mscale")) / magnitude(_number(rope, "mscale_all_dim"))
+    return Yarn(
+        factor,
+        original_positions=_number(rope, "original_max_position_embeddings", max_positions),
+        beta_fast=_number(rope, "beta_fast", 32),
+        beta_slow=_number(rope, "beta_slow", 1),
+        truncate=bool(rope.get("truncate", True)),
+        magnitude=scale,
+    )
+
+
+def unsupported_in_yarn(rope: dict[str, Any]) -> Iterator[str]:
+    """Of the keys that are left, transformers reads attention_factor and SGLang two others, so they would disagree."""
+    for key, value in rope.items():
+        is_neutral = value is None or (key in ("attn_factor", "extrapolation_factor") and value == 1)
+        if key not in (*_YARN_KEYS, *_OTHER_KEYS) and not is_neutral:
+            yield f"{key} in YaRN, whose keys are {', '.join(_YARN_KEYS)}"
+
+
+def _number(rope: dict[str, Any], key: str, default: float | None = None) -> float:
+    value: Any = default if rope.get(key) is None else rope[key]
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise InputError(f"{key} must be a positive number, not {value!r}")
+    return float(value)
