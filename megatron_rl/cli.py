@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import os
+import shlex
 import socket
 import sys
 from argparse import Namespace
@@ -134,11 +135,15 @@ def serve(arguments: Namespace) -> None:
     import torch
 
     from megatron_rl.planning.cluster import place_on_server_node
-    from megatron_rl.tools.serve import serve_forever
+    from megatron_rl.tools.serve import model_to_serve, serve_forever
 
     config, gpus = _config_alone(arguments), torch.cuda.device_count()
     if arguments.count:
         print(len(place_on_server_node(config, gpus)))
+        return
+    if arguments.print_model:  # perhaps on a login node, so its lack of GPUs says nothing
+        folder, flags = model_to_serve(config, on_gpu=config.run.device != "cpu")
+        print(shlex.join(["--model-path", str(folder), *flags]))
         return
     if arguments.rehearsal:
         from megatron_rl.tools.doctor.server_nodes import prepare_server_node
@@ -273,6 +278,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=_at_least(1), default=30000, help="of the first server; the others follow it")
     add("--name", default=socket.gethostname().split(".")[0], help="for the log files (default: the host's)")
     add("--count", action="store_true", help="only print how many servers this node would run")
+    add("--print-model", action="store_true", help="only print the model's flags, for a server that you start by hand")
     add("--rehearsal", action="store_true", help="serve the shrunken model that `doctor CONFIG` syncs to")
     add = command(get, "print resolved config values, one a line, for scripts")
     add("key", metavar="section.key[,...]")

@@ -13,6 +13,7 @@ os.environ |= {
 }
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+sys.modules["fla"] = None  # where it is installed, transformers would give its GPU kernels the references' CPU tensors
 
 import hypothesis
 import pytest

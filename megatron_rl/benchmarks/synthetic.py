@@ -33,12 +33,15 @@ CHAT_TEMPLATE = (
 
 def write_random_model(folder: Path, config: dict[str, Any], dtype: torch.dtype = torch.float32, seed: int = 0) -> None:
     """Norms and biases are random too, since constant ones would hide a mix-up."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
-    for name, shape in tensor_shapes(parse_architecture(config)).items():
+    generator, tensors, model = torch.Generator().manual_seed(seed), {}, parse_architecture(config)
+    for name, shape in tensor_shapes(model).items():
         values = torch.randn(shape, generator=generator)
-        tensors[name] = (values * 0.1 + ("norm" in name) if len(shape) == 1 else values * 0.8 / shape[1] ** 0.5).to(
-            dtype
-        )
+        if len(shape) == 1:
+            is_near_1 = "norm" in name and (not model.zero_centred_norms or "linear_attn" in name)
+            values = values * 0.1 + is_near_1
+        else:
+            values = values * 0.8 / shape[-1] ** 0.5
+        tensors[name] = values.to(dtype)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     classes = [config["model_type"].title().replace("_", "") + "ForCausalLM"]

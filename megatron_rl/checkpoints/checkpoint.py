@@ -52,6 +52,8 @@ class Checkpoints:
 
         def write_files() -> None:
             strategy.write(self.writer_group)
+            if self.world.is_leader:
+                self.model.folder_form.save(folder / "model", self.model.dtype)
             own = {file.name: checkpoint_folder.checksum(file) for file in folder.glob(f"__{self.world.rank}_*")}
             checksums = [own] * self.world.size
             dist.all_gather_object(checksums, own, self.writer_group)

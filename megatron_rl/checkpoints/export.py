@@ -15,6 +15,7 @@ from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture
+from megatron_rl.models.folder_form import FolderForm
 from megatron_rl.models.hf_folder import EXPORT_BYTES, require_empty, write_folder
 from megatron_rl.runtime.errors import InputError
 
@@ -22,11 +23,14 @@ if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
 
 
-def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTES) -> None:
-    """Every rank calls this, and rank 0 writes."""
+def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTES, plain: bool = False) -> None:
+    """Every rank calls this, and rank 0 writes. A `plain` folder, for a weight sync, holds only what is trained."""
     buckets = model.buckets(bucket_bytes)
     if model.world.is_leader:
-        write_folder(target, model.folder, model.dtype, (bucket.tensors() for bucket in buckets))
+        files: Iterator[dict[str, Tensor]] = (bucket.tensors() for bucket in buckets)
+        if not plain:
+            files = model.folder_form.exported(files, model.dtype, bucket_bytes)
+        write_folder(target, model.folder, model.dtype, files)
     else:
         for _ in buckets:  # taking a bucket is what sends this rank's part of it
             pass
@@ -44,8 +48,9 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
     require_empty(target)
     manifest = checkpoint_folder.read_manifest(folder)
     checkpoint_folder.verify(folder, manifest)
-    tensors = _read_tensors(folder, read_architecture(folder / "model"))
-    write_folder(target.resolve(), folder / "model", manifest.dtype, in_buckets(tensors, bucket_bytes))
+    form = FolderForm.load(folder / "model", read_architecture(folder / "model"))
+    files = form.exported(in_buckets(_read_tensors(folder, form.model), bucket_bytes), manifest.dtype, bucket_bytes)
+    write_folder(target.resolve(), folder / "model", manifest.dtype, files)
     return folder
 
 

@@ -41,7 +41,7 @@ class ModelConfig(Section):
     """A Hugging Face hub name, or a folder with config.json and safetensors weights."""
     overrides: dict[str, Any] = {}
     """Entries that replace those of the model's config.json, for the trainer, the servers and the export alike; see
-    [Models](layouts.md#changing-a-models-config)."""
+    [Models](models.md#changing-a-models-config)."""
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """Of weights and activations. Master weights and gradient reduction are always float32."""
     layers: Literal["auto", "transformer_engine", "local"] = "auto"

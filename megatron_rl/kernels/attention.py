@@ -37,6 +37,13 @@ class Segments:
     def key_bounds(self) -> Tensor:
         return self.query_bounds if self.key_index is None else self._bounds(self.key_lengths)
 
+    @cached_property
+    def query_index(self) -> Tensor:
+        """Where the queries' own tokens lie among the segments' keys, concatenated."""
+        ends = accumulate(self.key_lengths)
+        index = torch.cat([torch.arange(end - length, end) for end, length in zip(ends, self.query_lengths)])
+        return index.to(self.device, non_blocking=True)
+
     @property
     def longest(self) -> tuple[int, int]:
         """Of queries and of keys. An upper bound is enough, and cuDNN's backward pass refuses 1."""
@@ -47,8 +54,8 @@ class Segments:
 
 
 def rotary_frequencies(model: Architecture) -> Tensor:
-    head_size = model.attention.head_size
-    frequencies = 1.0 / model.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    size = model.attention.rotary_size
+    frequencies = 1.0 / model.rope_theta ** (torch.arange(0, size, 2).float() / size)
     if model.yarn:
         return _yarn_frequencies(frequencies, model.yarn, model.rope_theta)
     if model.llama3_rope is None:
@@ -75,13 +82,17 @@ def _yarn_frequencies(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
 def rotary_table(
     frequencies: Tensor, positions: Tensor, dtype: torch.dtype, magnitude: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines, [tokens, 1, head size]."""
+    """Cosines and signed sines, [tokens, 1, rotary size]."""
     angles = positions[:, None, None].float() * frequencies
     cos, sin = (magnitude * angles.cos()).to(dtype), (magnitude * angles.sin()).to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """Where the table is narrower than a head, the rest of the head stays as it is."""
+    if (size := cos.shape[-1]) < x.shape[-1]:
+        rotating, staying = x.split([size, x.shape[-1] - size], -1)
+        return torch.cat([rotate(rotating, cos, signed_sin), staying], -1)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
 
 
@@ -89,10 +100,11 @@ def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segme
     """All tensors are [tokens, heads, head size]."""
     if query.is_cuda and query.dtype != torch.float32:
         return _flash_attention(query, key, value.contiguous(), segments)
-    return _plain_attention(query, _gather(key, segments), _gather(value, segments), segments)
+    return _plain_attention(query, gather_keys(key, segments), gather_keys(value, segments), segments)
 
 
-def _gather(x: Tensor, segments: Segments) -> Tensor:
+def gather_keys(x: Tensor, segments: Segments) -> Tensor:
+    """From one row for each token to one for each key of each segment."""
     return x if segments.key_index is None else _GatherRows.apply(x, segments.key_index)
 
 
@@ -135,7 +147,7 @@ def _flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     # torch 2.11 has no such argument, and always takes grouped heads.
     grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     sizes = (segments.query_bounds, segments.key_bounds, *segments.longest)
-    gathered = (_gather(key, segments), _gather(value, segments))
+    gathered = (gather_keys(key, segments), gather_keys(value, segments))
     with _gathering_again(gathered, (key, value), segments.key_index):
         out = varlen_attn(query, *gathered, *sizes, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
     assert isinstance(out, Tensor)

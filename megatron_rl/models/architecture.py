@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from megatron_rl.models.layer_kinds import Attention, Experts, Kind, Layer
+from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
+from megatron_rl.models.layer_kinds import Kind, Layer
+from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.models.rope import Llama3Rope, Yarn
 
 
@@ -22,6 +24,10 @@ class Architecture:
     repeats_tied_head: bool  # whether syncs and exports carry the embedding a second time, as the head
     layers: tuple[Layer, ...]
     yarn: Yarn | None = None
+    zero_centred_norms: bool = False  # whether RMS norms multiply by 1 + weight. A delta net's own norm never does
+    multimodal: bool = False  # whether this is the language model of a larger one, whose other parts are not trained
+    published_with_fused_experts: bool = False  # so that its loaders take them, and an export may keep them fused
+    untrained: tuple[str, ...] = ()  # how the names begin of the tensors that only an export carries along
 
     def __post_init__(self) -> None:
         if len({type(kind) for kind in self.kinds}) < len(self.kinds):
@@ -33,8 +39,13 @@ class Architecture:
         return list(dict.fromkeys(kind for layer in self.layers for kind in layer))
 
     @property
-    def attention(self) -> Attention:
-        return next(kind for kind in self.kinds if isinstance(kind, Attention))
+    def attention(self) -> Attention | LatentAttention:
+        """The kind that has keys and rotary positions. Every model has one, with or without delta nets beside it."""
+        return next(kind for kind in self.kinds if isinstance(kind, Attention | LatentAttention))
+
+    @property
+    def delta_net(self) -> DeltaNet | None:
+        return next((kind for kind in self.kinds if isinstance(kind, DeltaNet)), None)
 
     @property
     def experts(self) -> Experts | None:

@@ -9,6 +9,7 @@ import dataclasses
 from typing import Any
 
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
 from megatron_rl.models.layer_kinds import Kind
 
 _COVERED = ("qkv_bias", "qk_norm")  # these have defaults, and yet are among the first release's values
@@ -23,7 +24,8 @@ def shape_description(model: Architecture) -> list[Any]:
 
 
 def _first_release_values(model: Architecture) -> list[Any]:
-    attention, experts = model.attention, model.experts
+    attention = model.attention if isinstance(model.attention, Attention) else Attention(0, 0, 0)
+    experts = model.experts
     return [
         model.family,
         model.vocab_size,
@@ -45,10 +47,8 @@ def _first_release_values(model: Architecture) -> list[Any]:
 
 
 def _chosen_fields(part: Architecture | Kind) -> dict[str, Any]:
-    """The optional fields that are not at their default."""
-    optional = [field for field in dataclasses.fields(part) if field.default is not dataclasses.MISSING]
-    return {
-        field.name: getattr(part, field.name)
-        for field in optional
-        if field.name not in _COVERED and getattr(part, field.name) != field.default
-    }
+    """The fields that the first release's values leave out, unless they are at their default."""
+    fields = [field for field in dataclasses.fields(part) if field.name not in _COVERED]
+    if not isinstance(part, LatentAttention | DeltaNet):  # the first release knew every other kind's required fields
+        fields = [field for field in fields if field.default is not dataclasses.MISSING]
+    return {field.name: getattr(part, field.name) for field in fields if getattr(part, field.name) != field.default}

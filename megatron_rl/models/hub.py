@@ -27,7 +27,8 @@ def model_folder(path: str, patterns: tuple[str, ...] = ("config.json",)) -> Pat
 
 
 def download_model(path: str) -> Path:
-    return model_folder(path, (*TOKENIZER_FILES, "*.safetensors"))
+    """The model's code is fetched only so that an export can carry it along."""
+    return model_folder(path, (*TOKENIZER_FILES, "*.py", "*.safetensors"))
 
 
 class HubUnavailable(InputError):

@@ -43,8 +43,7 @@ class Weight:
     @property
     def tensors(self) -> dict[str, Shape]:
         """The Hugging Face tensors that it holds, by their full names."""
-        prefix = "" if self.layer is None else f"model.layers.{self.layer}."
-        return {prefix + name.format(expert=self.expert): shape for name, shape in self.rule.tensors.items()}
+        return {self._full_name(name): shape for name, shape in self.rule.tensors.items()}
 
     def pieces(self, shard_shape: Shape, shard_index: int) -> list[Piece]:
         """What the shard of one tensor-parallel rank holds."""
@@ -65,12 +64,13 @@ class Weight:
         return pieces
 
     def _unsharded_pieces(self, dim: int) -> Iterator[Piece]:
-        offset, tensors = 0, self.tensors
-        for block in range(self.rule.blocks):
-            for name, shape in tensors.items():
-                length = shape[dim] // self.rule.blocks
-                yield Piece(name, dim, block * length, length, offset)
-                offset += length
+        offset, one_after_the_other = 0, [(name, 0, shape[dim]) for name, shape in self.rule.tensors.items()]
+        for name, start, length in self.rule.order or one_after_the_other:
+            yield Piece(self._full_name(name), dim, start, length, offset)
+            offset += length
+
+    def _full_name(self, name: str) -> str:
+        return name if self.layer is None else f"model.layers.{self.layer}.{name.format(expert=self.expert)}"
 
 
 def weights(model: Architecture) -> Iterator[Weight]:
@@ -92,6 +92,11 @@ def tensor_shapes(model: Architecture) -> dict[str, Shape]:
 def outgoing_copies(model: Architecture) -> dict[str, str]:
     """The tensors that syncs and exports carry twice, each with its second name."""
     return {EMBEDDING: HEAD} if model.repeats_tied_head else {}
+
+
+def followers(model: Architecture) -> set[str]:
+    """The tensors that a sync must put into the same bucket as the one before them."""
+    return {name for weight in weights(model) if weight.rule.travel_together for name in list(weight.tensors)[1:]}
 
 
 def locate(name: str, model: Architecture, first_layer: int = 0, first_expert: int = 0) -> Weight:
@@ -126,4 +131,4 @@ def _rule_named(name: str, rules: list[Rule]) -> Rule:
     for rule in rules:
         if name in (rule.name, rule.local_name):
             return rule
-    raise LookupError(f"Megatron has built {name}, but no rule in models/layer_kinds.py says what it holds")
+    raise LookupError(f"Megatron has built {name}, but no rule of its layer's kinds says what it holds")

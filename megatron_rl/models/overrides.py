@@ -7,13 +7,31 @@ from typing import Any
 
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.families import parse_architecture, read_config
+from megatron_rl.models.rope import UNSCALED_KEYS
 from megatron_rl.runtime.errors import InputError, suggestion
 from megatron_rl.runtime.files import folder_made_once
 
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "language_model_only")  # read outside text_config
 
 
 def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """In a multimodal model, a key goes to the language model's `text_config` unless only the outer config has it."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return _overridden_section(config, overrides)
+    overrides = _unnested(overrides)
+    outer = {key: value for key, value in overrides.items() if key in config or key in _OUTER_KEYS}
+    inner = {key: value for key, value in overrides.items() if key in text or key not in outer}
+    return config | outer | {"text_config": _overridden_section(text, inner)}
+
+
+def _unnested(overrides: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(nested := overrides.get("text_config", {}), dict):
+        raise InputError(f"text_config must be a mapping, not {nested!r}")
+    return {key: value for key, value in overrides.items() if key != "text_config"} | nested
+
+
+def _overridden_section(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Rope settings in either spelling go where the file keeps its own. Beside them they would hide its rope_theta."""
     keeps_theta_inside = bool(config.get("rope_parameters")) and not config.get("rope_scaling")
     spelling = "rope_parameters" if keeps_theta_inside else "rope_scaling"
@@ -23,26 +41,32 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
             result[spelling] = _with_rope_settings(result.get(spelling) or {}, key, value)
         else:
             result[key] = value
-    # transformers 5 prefers the theta among the rope settings, and transformers 4 the one outside, so they must agree.
-    rope = result.get(spelling) or {}
-    if "rope_theta" in overrides and "rope_theta" in rope:
-        result[spelling] = rope | {"rope_theta": overrides["rope_theta"]}
-    elif "rope_theta" in rope and overrides.keys() & set(_ROPE_SPELLINGS):
-        result["rope_theta"] = rope["rope_theta"]
+    # transformers 5 prefers these keys among the rope settings, and transformers 4 outside them, so they must agree.
+    for key in ("rope_theta", "partial_rotary_factor"):
+        rope = result.get(spelling) or {}
+        if key in overrides and key in rope:
+            result[spelling] = rope | {key: overrides[key]}
+        elif key in rope and overrides.keys() & set(_ROPE_SPELLINGS):
+            result[key] = rope[key]
     return result
 
 
 def overridden_architecture(config: dict[str, Any], overrides: dict[str, Any]) -> Architecture:
     """Refuses an override that is neither in the file nor changes the model, as a misspelt one is."""
     model = parse_architecture(overridden(config, overrides))
-    for key in [key for key in overrides if key not in (*config, *_ROPE_SPELLINGS, "rope_theta")]:
+    in_the_file = list(config)
+    if model.multimodal:
+        in_the_file, overrides = [*config, *config["text_config"]], _unnested(overrides)
+    for key in [key for key in overrides if key not in (*in_the_file, *_ROPE_SPELLINGS, "rope_theta")]:
         others = {name: value for name, value in overrides.items() if name != key}
         try:
             is_idle = parse_architecture(overridden(config, others)) == model
         except InputError:  # the model cannot do without it
             is_idle = False
         if is_idle:
-            raise InputError(f"{key} is not in the model's config.json and changes nothing{suggestion(key, config)}")
+            raise InputError(
+                f"{key} is not in the model's config.json and changes nothing{suggestion(key, in_the_file)}"
+            )
     return model
 
 
@@ -53,7 +77,11 @@ def folder_with_overrides(source: Path, overrides: dict[str, Any], run_folder: P
     """
     if not overrides:
         return source
-    text = json.dumps(overridden(read_config(source), overrides), indent=2) + "\n"
+    return folder_with_config(source, overridden(read_config(source), overrides), run_folder)
+
+
+def folder_with_config(source: Path, config: dict[str, Any], run_folder: Path) -> Path:
+    text = json.dumps(config, indent=2) + "\n"
     files = sorted(file for file in source.iterdir() if file.name != "config.json")
 
     def write(folder: Path) -> None:
@@ -67,14 +95,14 @@ def folder_with_overrides(source: Path, overrides: dict[str, Any], run_folder: P
 
 
 def _with_rope_settings(old: dict[str, Any], key: str, new: Any) -> dict[str, Any] | None:
-    """Settings that name a type replace the old ones, all but theta. Any others change single keys."""
+    """Settings that name a type replace the old scaling. Any others change single keys."""
     if not isinstance(new, dict | None):
         raise InputError(f"{key} must be a mapping or null, not {new!r}")
     if new is not None and not new.keys() & {"rope_type", "type"}:
         if new.keys() - {"rope_theta"} and old.get("rope_type", old.get("type", "default")) == "default":
             raise InputError(f"{key} needs a rope_type, such as yarn, since the model scales nothing yet")
         return old | new
-    theta = {"rope_theta": old["rope_theta"]} if "rope_theta" in old else {}
+    unscaled = {name: value for name, value in old.items() if name in UNSCALED_KEYS}
     if new is None:
-        return theta | {"rope_type": "default"} if theta else None
-    return theta | new
+        return unscaled | {"rope_type": "default"} if unscaled else None
+    return unscaled | new

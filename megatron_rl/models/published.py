@@ -1,4 +1,4 @@
-"""Shapes of the Qwen3 models, so that `megatron-rl check` works on a node that cannot reach the hub."""
+"""Shapes of some published models, so that `megatron-rl check` works on a node that cannot reach the hub."""
 
 from typing import Any
 
@@ -24,6 +24,64 @@ def _qwen3(layers: int, hidden: int, ffn: int, heads: int, **other: Any) -> dict
     return _QWEN3 | sizes | other
 
 
+def _qwen3_5(model_type: str, tied: bool, **sizes: int) -> dict[str, Any]:
+    """The heads of both kinds of attention have the sizes that the family assumes."""
+    text = {"vocab_size": 248320, "max_position_embeddings": 262144, "rope_theta": 1e7, "num_attention_heads": 16}
+    return {"model_type": model_type, "tie_word_embeddings": tied, "text_config": text | sizes}
+
+
+_QWEN3_5_4B = _qwen3_5("qwen3_5", True, num_hidden_layers=32, hidden_size=2560, intermediate_size=9216)
+_QWEN3_5_35B = _qwen3_5(
+    "qwen3_5_moe",
+    False,
+    num_hidden_layers=40,
+    hidden_size=2048,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)
+_GLM_4_7_FLASH = {
+    "model_type": "glm4_moe_lite",
+    "vocab_size": 154880,
+    "num_hidden_layers": 47,
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "num_attention_heads": 20,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "rope_theta": 1e6,
+}
+_DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_attention_heads": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "max_position_embeddings": 163840,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
 PUBLISHED_CONFIGS = {
     "Qwen/Qwen3-0.6B": _qwen3(28, 1024, 3072, 16, tie_word_embeddings=True),
     "Qwen/Qwen3-8B": _qwen3(36, 4096, 12288, 32),
@@ -31,4 +89,8 @@ PUBLISHED_CONFIGS = {
     "Qwen/Qwen3-32B": _qwen3(64, 5120, 25600, 64),
     "Qwen/Qwen3-30B-A3B": _qwen3(48, 2048, 6144, 32, moe_intermediate_size=768, **_EXPERTS),
     "Qwen/Qwen3-235B-A22B": _qwen3(94, 4096, 12288, 64, moe_intermediate_size=1536, **_EXPERTS),
+    "Qwen/Qwen3.5-4B": _QWEN3_5_4B,
+    "Qwen/Qwen3.5-35B-A3B": _QWEN3_5_35B,
+    "zai-org/GLM-4.7-Flash": _GLM_4_7_FLASH,
+    "deepseek-ai/DeepSeek-V3": _DEEPSEEK_V3,
 }

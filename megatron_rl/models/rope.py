@@ -15,7 +15,9 @@ _YARN_KEYS = (
     "mscale",
     "mscale_all_dim",
 )
-_OTHER_KEYS = ("type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned")
+# Which dimensions turn, and how fast before any scaling. Text has one position, so the mrope keys do nothing to it.
+UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_OTHER_KEYS = ("type", "rope_type", "finetuned", *UNSCALED_KEYS)
 
 
 class Llama3Rope(NamedTuple):
@@ -47,12 +49,10 @@ def read_yarn(rope: dict[str, Any], max_positions: int) -> Yarn:
     if factor < 1:
         raise InputError(f"YaRN's factor must be at least 1, not {factor}")
 
-    def magnitude(mscale: float) -> float:
-        return 1 + 0.1 * mscale * math.log(factor)
-
-    scale = magnitude(1)
+    scale = yarn_magnitude(factor, 1)
     if rope.get("mscale") is not None and rope.get("mscale_all_dim") is not None:
-        scale = magnitude(_number(rope, "mscale")) / magnitude(_number(rope, "mscale_all_dim"))
+        own, for_all = (yarn_magnitude(factor, _number(rope, key)) for key in ("mscale", "mscale_all_dim"))
+        scale = own / for_all
     return Yarn(
         factor,
         original_positions=_number(rope, "original_max_position_embeddings", max_positions),
@@ -61,6 +61,17 @@ def read_yarn(rope: dict[str, Any], max_positions: int) -> Yarn:
         truncate=bool(rope.get("truncate", True)),
         magnitude=scale,
     )
+
+
+def yarn_magnitude(factor: float, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(factor)
+
+
+def yarn_sharpening(rope: dict[str, Any]) -> float:
+    """Latent attention rotates only part of each key, so it applies `mscale_all_dim` to the whole score."""
+    if rope["rope_type"] != "yarn" or rope.get("mscale_all_dim") is None:
+        return 1.0
+    return yarn_magnitude(_number(rope, "factor"), _number(rope, "mscale_all_dim")) ** 2
 
 
 def unsupported_in_yarn(rope: dict[str, Any]) -> Iterator[str]:

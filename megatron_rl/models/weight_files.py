@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.fingerprint import shape_description
-from megatron_rl.models.hf_folder import INDEX
+from megatron_rl.models.folder_form import FolderForm, plain_name
 from megatron_rl.models.mapping import EMBEDDING, HEAD, Piece, tensor_shapes
+from megatron_rl.models.stored_tensors import StoredTensor, stored_tensors
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
@@ -25,11 +25,10 @@ READ_ELEMENTS = 2**22
 _FUSED_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(gate_up_proj|down_proj)(\.weight)?")
 
 
-class Stored(NamedTuple):
+class Place(NamedTuple):
     """Where a tensor lies. It may be part of one that holds all of a layer's experts."""
 
-    file: Path
-    name: str
+    stored: StoredTensor
     expert: int | None = None
     first_row: int = 0
 
@@ -39,19 +38,14 @@ class WeightFiles:
 
     def __init__(self, folder: Path, model: Architecture) -> None:
         self.folder, self.model, self.shapes = folder, model, tensor_shapes(model)
-        self.stored: dict[str, Stored] = {}
-        for file in _weight_files(folder):
-            try:
-                with safe_open(file, "pt") as opened:
-                    for name in opened.keys():  # noqa: SIM118
-                        tensor = opened.get_slice(name)
-                        self._register(file, name, tuple(tensor.get_shape()), tensor.get_dtype())
-            except (OSError, SafetensorError) as error:
-                raise InputError(f"{file} is missing or damaged ({error}); download or copy it again") from None
-        if model.tied_embeddings and HEAD in self.stored:
-            self.stored.setdefault(EMBEDDING, self.stored[HEAD])  # some writers keep the other of the two names
+        self.places: dict[str, Place] = {}
+        self.form = FolderForm(model, fused_experts=False, untrained=[])
+        for stored in stored_tensors(folder):
+            self._register(stored)
+        if model.tied_embeddings and HEAD in self.places:
+            self.places.setdefault(EMBEDDING, self.places[HEAD])  # some writers keep the other of the two names
             self._require_tied(range(min(model.vocab_size, 64)))
-        if missing := [name for name in self.shapes if name not in self.stored]:
+        if missing := [name for name in self.shapes if name not in self.places]:
             hint = "; if it shares the embedding, set tie_word_embeddings to true" if missing == [HEAD] else ""
             raise InputError(
                 f"{folder} lacks {len(missing)} tensors that config.json implies, such as {missing[0]}{hint}"
@@ -90,8 +84,12 @@ class WeightFiles:
             digest.update(sample.numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def _register(self, file: Path, name: str, shape: tuple[int, ...], dtype: str) -> None:
+    def _register(self, stored: StoredTensor) -> None:
+        name, where = plain_name(stored.name), f"{stored.file}: {stored.name}"
         if name.endswith("rotary_emb.inv_freq"):  # a derived buffer, which some writers store
+            return
+        if name.startswith(self.model.untrained):
+            self.form.untrained.append(stored)
             return
         fused = _FUSED_EXPERTS.fullmatch(name)  # as transformers holds them in memory
         if fused and self.model.experts and f"{fused[1]}.0.down_proj.weight" in self.shapes:
@@ -100,28 +98,27 @@ class WeightFiles:
             expected: tuple[int, ...] = (self.model.experts.count, len(parts) * rows, columns)
             for expert in range(self.model.experts.count):
                 for index, part in enumerate(parts):
-                    self.stored[f"{fused[1]}.{expert}.{part}.weight"] = Stored(file, name, expert, index * rows)
+                    self.places[f"{fused[1]}.{expert}.{part}.weight"] = Place(stored, expert, index * rows)
+            self.form.fused_experts = self.model.published_with_fused_experts
         elif name in self.shapes or name == HEAD:
             expected = self.shapes[EMBEDDING if name == HEAD else name]
-            self.stored[name] = Stored(file, name)
+            self.places[name] = Place(stored)
         else:
-            raise InputError(f"{file} holds {name}, which is no part of a {self.model.family} model as configured")
-        if shape != expected:
-            raise InputError(f"{file}: {name} has shape {shape}, but config.json implies {expected}")
-        if dtype not in ("F64", "F32", "F16", "BF16"):
-            raise InputError(f"{file}: {name} is {dtype}; quantised weights are not implemented")
+            raise InputError(
+                f"{stored.file} holds {stored.name}, which is no part of a {self.model.family} model as configured"
+            )
+        if stored.shape != expected:
+            raise InputError(f"{where} has shape {stored.shape}, but config.json implies {expected}")
+        if stored.dtype not in ("F64", "F32", "F16", "BF16") and not stored.scales:
+            raise InputError(f"{where} is {stored.dtype}; of quantised weights, only FP8 in blocks is implemented")
 
     def _blocks(self, name: str, rows: int) -> Iterator[range]:
         size = max(READ_ELEMENTS // math.prod(self.shapes[name][1:]), 1)
         return (range(start, min(start + size, rows)) for start in range(0, rows, size))
 
     def _read(self, name: str, rows: range) -> Tensor:
-        file, stored_name, expert, first_row = self.stored[name]
-        wanted = slice(first_row + rows.start, first_row + rows.stop)
-        # Opened anew each time, so that the mapped pages do not pile up in this process.
-        with safe_open(file, "pt") as opened:
-            tensor = opened.get_slice(stored_name)
-            return tensor[wanted] if expert is None else tensor[expert : expert + 1, wanted][0]
+        stored, expert, first_row = self.places[name]
+        return stored.read(slice(first_row + rows.start, first_row + rows.stop), expert)
 
     def _checksum(self, name: str) -> int:
         checksum = 0
@@ -129,10 +126,10 @@ class WeightFiles:
             values = self._read(name, rows).float().contiguous()
             if not values.isfinite().all():
                 raise InputError(
-                    f"{self.stored[name].file}: {name} holds NaN or infinity; "
+                    f"{self.places[name].stored.file}: {name} holds NaN or infinity; "
                     "download it again, or go back to weights from before the run that wrote it diverged"
                 )
-            if name == EMBEDDING and self.model.tied_embeddings and HEAD in self.stored:
+            if name == EMBEDDING and self.model.tied_embeddings and HEAD in self.places:
                 self._require_tied(rows)
             checksum = zlib.crc32(values.numpy().data, checksum)
             watchdog.progress()
@@ -146,14 +143,3 @@ class WeightFiles:
                 f"{self.folder}: config.json sets tie_word_embeddings, but the file holds an {HEAD} that differs from "
                 "the embedding. Set tie_word_embeddings to false to train that head, which is the one transformers uses"
             )
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    try:
-        return sorted({folder / name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()})
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{folder} has no model.safetensors and no readable {INDEX}; save the model with save_pretrained"
-        ) from None

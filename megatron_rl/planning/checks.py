@@ -15,7 +15,7 @@ from megatron_rl.planning.layout import context_tokens, expert_tensor_size
 def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
     yield from layout_conflicts(config.parallel, architecture)
     yield from _algorithm_conflicts(config, architecture)
-    yield from _trainer_conflicts(config)
+    yield from _trainer_conflicts(config, architecture)
     if config.rollout.replay is None:
         yield from _task_conflicts(config, architecture)
         yield from _server_conflicts(config, architecture)
@@ -123,10 +123,13 @@ def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator
         )
 
 
-def _trainer_conflicts(config: Config) -> Iterator[Finding]:
+def _trainer_conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
     model, optimizer = config.model, config.optimizer
     if model.fp8 and (model.dtype != "bfloat16" or model.layers == "local" or config.run.device == "cpu"):
         yield Finding("model.fp8 model.dtype", "needs bfloat16 and Transformer Engine's layers on CUDA")
+    if model.fp8 and architecture and architecture.delta_net:
+        why = "whose decay rates come from the same matrix product as its values, and need more precision"
+        yield Finding("model.fp8", f"is not implemented for a gated delta net, {why}; set it to false")
     if model.layers == "transformer_engine" and config.run.device == "cpu":
         yield Finding("model.layers run.device", "Transformer Engine needs CUDA; use auto or local")
     if optimizer.schedule == "constant":

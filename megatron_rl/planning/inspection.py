@@ -11,9 +11,9 @@ from megatron_rl.config.document import Document, read_document
 from megatron_rl.config.load import Finding, section_findings
 from megatron_rl.config.schema import Config
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.families import parse_architecture, read_architecture, read_config
+from megatron_rl.models.families import family_of, parse_architecture, read_architecture, read_config
 from megatron_rl.models.hub import HubUnavailable, model_folder
-from megatron_rl.models.overrides import overridden_architecture
+from megatron_rl.models.overrides import overridden, overridden_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.checks import cautions, conflicts
 from megatron_rl.runtime.errors import InputError
@@ -96,6 +96,9 @@ def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
     if overrides and config is not None:
         with inspection.checking("model.overrides"):
             inspection.architecture = overridden_architecture(config, overrides)
+    if inspection.architecture and config is not None and inspection.config.rollout.replay is None:
+        with inspection.checking("model.path"):  # it may be a model that can be trained and not served
+            family_of(overridden(config, overrides)).entries_for_sglang()
 
 
 def _remove(values: dict[Any, Any], path: list[str]) -> None:

@@ -7,9 +7,10 @@ from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.data.packing import KEYS_PER_BUDGET
 from megatron_rl.kernels.head import HEAD_CHUNK_ROWS
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.layer_kinds import Experts, Layer
+from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.weight_rules import Split
 from megatron_rl.planning import layout
+from megatron_rl.planning.activations import Widths, residual_width
 
 GIB = 2**30
 RUNTIME_GIB = 4  # an allowance for the CUDA context, NCCL's buffers and fragmentation
@@ -116,7 +117,7 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
 def _peaks(config: Config, model: Architecture, load: Load, shard: Shard, stage: int) -> list[tuple[float, float]]:
     """Activations and workspace, counted in values, at each moment that can be the peak."""
     parallel, recomputes = config.parallel, config.train.recompute == "full"
-    layers = [_Widths(config, model, layer) for layer in shard.layers]
+    layers = [Widths(config, model, layer) for layer in shard.layers]
     microbatch = load.tokens * sum(widths.residual if recomputes else widths.kept_by_a_layer for widths in layers)
     in_flight = parallel.pipeline - stage if parallel.virtual_pipeline == 1 else 1.5 * parallel.pipeline
     kept = microbatch * min(in_flight, load.microbatches)
@@ -130,42 +131,12 @@ def _peaks(config: Config, model: Architecture, load: Load, shard: Shard, stage:
     if stage == parallel.pipeline - 1:
         chunk = min(config.train.head_chunk_tokens or HEAD_CHUNK_ROWS, load.scored_rows)
         copies = 3 if config.train.logits_dtype == "float32" and value_bytes(config) == 2 else 1
-        hidden_states = 2 * (load.scored_rows * model.hidden_size + load.tokens * _residual_width(parallel, model))
+        hidden_states = 2 * (load.scored_rows * model.hidden_size + load.tokens * residual_width(parallel, model))
         peaks.append((kept, chunk * vocabulary_rows * copies + hidden_states))
     if stage == 0:  # the embedding's gradient comes last, when its microbatch's activations are gone
         peaks.append((kept - microbatch, (vocabulary_rows + 2 * load.tokens) * model.hidden_size))
     return peaks
 
 
-class _Widths:
-    """Values for each token on a rank. The factors count the tensors that Megatron's layers keep or make."""
-
-    def __init__(self, config: Config, model: Architecture, layer: Layer) -> None:
-        parallel, tensor = config.parallel, config.parallel.tensor
-        fused = config.model.layers == "transformer_engine" or config.model.fp8
-        self.residual, qk_norm = _residual_width(parallel, model), layer.attention.qk_norm
-        query = max(layer.attention.heads / tensor, 1) * layer.attention.head_size
-        key = max(layer.attention.kv_heads / tensor, 1) * layer.attention.head_size
-        ffn, routed = layer.mlp.width / tensor, 0.0
-        if isinstance(layer.mlp, Experts):
-            ffn *= layer.mlp.per_token
-            routed = layer.mlp.per_token * model.hidden_size / (tensor if parallel.expert > 1 else 1)
-
-        # The rotated query and key, the value and the output; the norms of query and key keep their inputs too.
-        attention = (2 + qk_norm * (1 if fused else 2)) * (query + key)
-        attention -= key * (config.train.recompute == "attention" and qk_norm)
-        self.kept_by_attention = 2 * self.residual + attention
-        self.kept_by_a_layer = self.kept_by_attention + 2 * self.residual + (3 if fused else 5) * ffn + routed
-
-        self.mlp_backward = 2 * model.hidden_size + 2 * ffn + 2 * routed
-        self.attention_backward = 2 * self.residual + 4 * query
-        # Keys and values with their gradients, which flash attention first computes for every query head.
-        self.gathered_key_backward = 4 * key + 2 * query * (query > key)
-
-
 def _vocabulary_rows(parallel: ParallelConfig, model: Architecture) -> int:
     return layout.padded_vocab_size(model.vocab_size, parallel.tensor) // parallel.tensor
-
-
-def _residual_width(parallel: ParallelConfig, model: Architecture) -> float:
-    return model.hidden_size / (parallel.tensor if layout.uses_sequence_parallel(parallel, model) else 1)

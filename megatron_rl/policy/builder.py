@@ -8,18 +8,24 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron_rl.config.schema import ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.layer_kinds import Attention, DenseMLP, Experts, Kind, Layer
+from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
+from megatron_rl.models.layer_kinds import Kind, Layer
+from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.planning import layout
 from megatron_rl.policy.backend import Backend
+from megatron_rl.policy.delta_net import DeltaNetLayer
+from megatron_rl.policy.latent_attention import LatentAttentionLayer
 from megatron_rl.policy.layers import PackedAttention, RMSNorm
 from megatron_rl.policy.weights import Shard
+
+_OWN_ATTENTION: dict[type, type] = {LatentAttention: LatentAttentionLayer, DeltaNet: DeltaNetLayer}
 
 
 def transformer_config(
@@ -49,6 +55,7 @@ def transformer_config(
         add_bias_linear=False,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
+        layernorm_zero_centered_gamma=model.zero_centred_norms,
         gated_linear_unit=True,
         activation_func=F.silu,
         hidden_dropout=0.0,
@@ -88,13 +95,17 @@ def _kind_options(kind: Kind) -> dict[str, Any]:
                 "kv_channels": kind.head_size,
                 "qk_layernorm": kind.qk_norm,
                 "add_qkv_bias": kind.qkv_bias,
+                "attention_output_gate": kind.output_gate,
             }
+        case LatentAttention():  # our own module, so Megatron only checks these
+            return {"num_attention_heads": kind.heads, "kv_channels": kind.head_size}
+        case DeltaNet():
+            return {}
         case DenseMLP():
             return {"ffn_hidden_size": kind.width}
         case Experts():
             biased = kind.scoring == "biased_sigmoid"
-            if biased and not kind.normalize:
-                raise NotImplementedError("Megatron always normalises sigmoid scores")
+            assert kind.normalize or not biased, "Megatron always normalises sigmoid scores"
             return {
                 "num_moe_experts": kind.count,
                 "moe_ffn_hidden_size": kind.width,
@@ -105,39 +116,49 @@ def _kind_options(kind: Kind) -> dict[str, Any]:
                 "moe_router_bias_update_rate": 0.0,  # or Megatron would move the bias at every optimizer step
                 "moe_router_load_balancing_type": "none",
                 "moe_router_dtype": "fp32",
+                "moe_router_topk_scaling_factor": None if kind.scale == 1 else kind.scale,
+                "moe_shared_expert_intermediate_size": kind.shared_width or None,
+                "moe_shared_expert_gate": kind.shared_gate,
             }
 
 
 def _layer_spec(config: TransformerConfig, layer: Layer) -> Any:
     experts = layer.mlp.count if isinstance(layer.mlp, Experts) else None
-    shape = {"num_experts": experts, "qk_layernorm": layer.attention.qk_norm}
+    shape = {"num_experts": experts, "qk_layernorm": config.qk_layernorm}
     if config.transformer_impl == "transformer_engine":
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(moe_grouped_gemm=True, **shape)
         attention = spec.submodules.self_attention.submodules
         flat = attention.core_attention if config.context_parallel_size == 1 and config.bf16 else None
         attention.core_attention = functools.partial(PackedAttention, flat_attention=flat)
-        return spec
-    spec = gpt_layer_specs.get_gpt_layer_local_spec(moe_grouped_gemm=False, normalization="RMSNorm", **shape)
-    attention = spec.submodules.self_attention.submodules
-    attention.core_attention = PackedAttention
-    spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
-    if layer.attention.qk_norm:
-        attention.q_layernorm = attention.k_layernorm = RMSNorm
-    if experts:  # checkpoints use Transformer Engine's names, and it fuses this norm only into a dense MLP
-        del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
+    else:
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(moe_grouped_gemm=False, normalization="RMSNorm", **shape)
+        attention = spec.submodules.self_attention.submodules
+        attention.core_attention = PackedAttention
+        spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
+        if config.qk_layernorm:
+            attention.q_layernorm = attention.k_layernorm = RMSNorm
+        if experts:  # checkpoints use Transformer Engine's names, and it fuses this norm only into a dense MLP
+            del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
+    if module := _OWN_ATTENTION.get(type(layer.attention)):
+        spec.submodules.self_attention = ModuleSpec(module, params={"kind": layer.attention})
+        spec.submodules.input_layernorm = _norm_class(config)  # which is fused into nothing, and so keeps its name
+        spec.submodules.sharded_state_dict_keys_map.pop("input_layernorm.", None)
     return spec
+
+
+def _norm_class(config: TransformerConfig) -> Any:
+    if config.transformer_impl == "transformer_engine":
+        from megatron.core.extensions.transformer_engine import TENorm
+
+        return TENorm
+    return RMSNorm
 
 
 def _block_spec(config: TransformerConfig, model: Architecture, stage: int | None) -> TransformerBlockSubmodules:
     """The layers of one of this rank's chunks, and the final norm."""
     first = get_transformer_layer_offset(config, stage)
     layers = model.layers[first : first + get_num_layers_to_build(config, stage)]
-    specs = [_layer_spec(config, layer) for layer in layers]
-    if config.transformer_impl == "transformer_engine":
-        from megatron.core.extensions.transformer_engine import TENorm
-
-        return TransformerBlockSubmodules(specs, TENorm)
-    return TransformerBlockSubmodules(specs, RMSNorm)
+    return TransformerBlockSubmodules([_layer_spec(config, layer) for layer in layers], _norm_class(config))
 
 
 def build_chunks(
@@ -162,8 +183,9 @@ def build_chunks(
             position_embedding_type="none",  # PackedAttention rotates
             vp_stage=stage,
         ).to(device)
-        for parameter in gpt.parameters():
-            parameter.data = parameter.data.to(config.params_dtype)  # buffers keep the dtype that they were made in
+        for name, parameter in gpt.named_parameters():  # buffers keep the dtype that they were made in
+            rule = mapping.locate(name, model, get_transformer_layer_offset(config, stage)).rule
+            parameter.data = parameter.data.to(torch.float32 if rule.float32 else config.params_dtype)
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         chunks.append(DistributedDataParallel(config, ddp_config, gpt))
     if parallel.overlap_grad_reduce:  # the schedule then reduces only during the last microbatch

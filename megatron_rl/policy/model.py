@@ -44,6 +44,7 @@ class Model:
         shards = builder.held_shards(self.chunks, architecture)
         self.weights = ShardedWeights(self.world, architecture, shards, self.config.params_dtype)
         self.weights.load(files)
+        self.folder_form = files.form
         self.frequencies = attention.rotary_frequencies(architecture).to(self.world.device)
         self.route_replay = RouteReplay(self.chunks, architecture, groups)
         # With parallel.overlap_param_gather, other ranks' updates arrive only during the next training pass.

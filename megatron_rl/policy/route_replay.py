@@ -4,7 +4,6 @@ The routes travel with their microbatch through the layers' arguments. Megatron'
 instead, which gives wrong gradients when recompute, a pipeline or a forward-only pass changes the order of the calls.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,9 @@ from torch import Tensor
 
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.routes import ROUTES
+from megatron_rl.kernels.routing import best_experts
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.policy.head import on_device
 
 if TYPE_CHECKING:
@@ -39,8 +40,9 @@ class RouteReplay:
         self.groups, self.device = groups, groups.world.device
         self.counts: list[Counts] = []  # of the microbatches of the latest pass
         for layer in (layer for chunk in chunks for layer in chunk.module.decoder.layers):
-            if (number := layer.layer_number - 1) in model.expert_layers:
-                layer.mlp.router.router_replay = choice = _ExpertChoice(model.expert_layers.index(number))
+            if model.experts and (number := layer.layer_number - 1) in model.expert_layers:
+                choice = _ExpertChoice(model.experts, model.expert_layers.index(number))
+                layer.mlp.router.router_replay = choice
                 layer.register_forward_pre_hook(choice.take_routes, with_kwargs=True)
 
     def begin_pass(self) -> None:
@@ -69,29 +71,25 @@ class RouteReplay:
 class _ExpertChoice:
     """Stands in one router where Megatron expects its `RouterReplay`."""
 
-    def __init__(self, expert_layer: int) -> None:
-        self.expert_layer = expert_layer
+    def __init__(self, kind: Experts, expert_layer: int) -> None:
+        self.kind, self.expert_layer = kind, expert_layer
         self.routes: Routes | None = None
 
     def take_routes(self, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Runs before every call of the layer, including the one that recompute makes in the backward pass."""
         self.routes = kwargs["packed_seq_params"].routes
 
-    def get_replay_topk(
-        self,
-        scores: Tensor,
-        topk: int,
-        num_groups: int | None,
-        group_topk: int | None,
-        own_topk: Callable[..., tuple[Tensor, Tensor]],
-    ) -> tuple[Tensor, Tensor]:
+    def get_replay_topk(self, scores: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        """The chosen experts' scores, and their numbers."""
         routes, self.routes = self.routes, None
-        if routes is None:
-            return own_topk(scores, topk, num_groups, group_topk)
+        experts = best_experts(scores.detach(), self.kind) if routes is None else self._replayed(routes, scores)
+        return scores.gather(1, experts), experts
+
+    def _replayed(self, routes: Routes, scores: Tensor) -> Tensor:
         experts = routes.experts[:, self.expert_layer].long()
         if self.expert_layer not in routes.counts:  # or this is the recompute
-            _, own_experts = own_topk(scores.detach(), topk, num_groups, group_topk)
+            own_experts = best_experts(scores.detach(), self.kind)
             changed = (own_experts.sort(dim=1).values != experts).any(dim=1)
             targets = routes.targets_by_row
             routes.counts[self.expert_layer] = torch.stack([(targets * changed).sum(), targets.sum()])
-        return scores.gather(1, experts), experts
+        return experts

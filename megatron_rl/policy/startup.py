@@ -7,6 +7,7 @@ import torch
 
 from megatron_rl.config.schema import AdamConfig, ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.kernels.attention import check_attention
+from megatron_rl.kernels.delta_rule import check_delta_net
 from megatron_rl.kernels.head import check_row_kernels
 from megatron_rl.models.families import read_architecture
 from megatron_rl.policy.backend import prepare_backend
@@ -38,11 +39,11 @@ def start_trainer(
         from megatron_rl.kernels import rows_triton
 
         check_row_kernels(rows_triton, world.device)
-        head_size, gathers_keys = (
-            read_architecture(folder).attention.head_size,
-            train.share_prefixes or parallel.context > 1,
-        )
-        check_attention(world.device, getattr(torch, settings.dtype), head_size, gathers_keys)
+        architecture, dtype = read_architecture(folder), getattr(torch, settings.dtype)
+        gathers_keys = train.share_prefixes or parallel.context > 1
+        check_attention(world.device, dtype, architecture.attention.head_size, gathers_keys)
+        if architecture.delta_net:
+            check_delta_net(world.device, dtype, architecture.delta_net)
 
     groups = ProcessGroups(world, parallel)
     model = Model(groups, backend, folder, settings, train)

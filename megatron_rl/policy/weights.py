@@ -61,6 +61,7 @@ class ShardedWeights:
             self.outgoing[second_name] = self.outgoing[name]
             for piece in [piece for piece in self.shard_with if piece.tensor == name]:
                 self.shard_with[piece._replace(tensor=second_name)] = self.shard_with[piece]
+        self.followers = mapping.followers(model)
         self.senders = self._choose_senders()
 
     @torch.no_grad()
@@ -73,7 +74,7 @@ class ShardedWeights:
 
     def gather(self, bucket_bytes: float, buffers: int = 1) -> Iterator[Bucket]:
         """Every rank must take the same buckets. A bucket's memory is reused `buffers` buckets later."""
-        plan = list(in_buckets(self.outgoing.items(), bucket_bytes))
+        plan = list(in_buckets(self.outgoing.items(), bucket_bytes, self.followers))
         pool = [self._empty(0, torch.uint8)] * buffers
         if buffers > 1 and self.world.device.type == "cpu":  # fresh pages cost a sync more than its copying
             pool = self.kept_pools.setdefault(buffers, pool)

@@ -16,6 +16,7 @@ from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.workers import Worker
 from megatron_rl.runtime.world import World
+from megatron_rl.servers.served_model import served_model
 from megatron_rl.servers.server_process import ServerLaunch
 from megatron_rl.servers.server_python import require_same_nccl
 from megatron_rl.tasks.task import Task
@@ -73,8 +74,9 @@ def plan_servers(world: World, config: Config, folder: Path) -> ServerPlan:
     if colocated and (findings := list(colocation_conflicts(config))):
         raise InputError("\n".join(f"{keys}: {message}" for keys, message in findings))
     logs = Path(config.run.dir, "logs")
+    model = served_model(folder, Path(config.run.dir), on_gpu)
     launches = [
-        ServerLaunch(config, folder, on_gpu, devices, logs / f"server-{index}.log", colocated)
+        ServerLaunch(config, model, on_gpu, devices, logs / f"server-{index}.log", colocated)
         for index, devices in enumerate(placement)
     ]
     if (python := launches[0].python) and not colocated and config.sync.method == "broadcast":

@@ -27,6 +27,8 @@ def server_environment(launch: "ServerLaunch", admin_key: str) -> Variables:
     settings = launch.config.server
     patience = math.ceil(settings.start_timeout_seconds + 3 * settings.hang_seconds)
     variables.setdefault("SGLANG_HEALTH_CHECK_TIMEOUT", str(patience))
+    # A delta net's convolution state is otherwise kept in bfloat16, whatever --dtype says.
+    variables.setdefault("SGLANG_MAMBA_CONV_DTYPE", launch.config.model.dtype)
     if launch.on_gpu and launch.colocated:
         _ready_memory_saver(variables, launch.python.runtime_folder if launch.python else None)
     return variables

@@ -12,6 +12,7 @@ from megatron_rl.planning.layout import COLOCATED_MEMORY_FRACTION
 from megatron_rl.runtime.child_process import ChildProcess
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.servers.route_replies import RETURN_ROUTES_FLAG
+from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_environment import server_environment
 from megatron_rl.servers.server_python import ServerPython, server_python
 
@@ -34,7 +35,7 @@ def reported_nccl(server_info: dict[str, Any]) -> str | None:
 @dataclass
 class ServerLaunch:
     config: Config
-    model_folder: Path
+    model: ServedModel
     on_gpu: bool
     devices: range
     log_file: Path
@@ -53,7 +54,7 @@ class ServerLaunch:
         config = self.config
         module = "sglang.launch_server" if self.on_gpu else "megatron_rl_patches.sglang_cpu"
         flags = {
-            "--model-path": self.model_folder,
+            "--model-path": self.model.folder,
             "--host": self.host,
             "--port": port,
             "--tp-size": len(self.devices),
@@ -64,7 +65,7 @@ class ServerLaunch:
             flags["--base-gpu-id"] = self.devices[0]
         if self.python and self.python.nccl:
             flags["--weight-version"] = NCCL_LABEL + self.python.nccl
-        switches = ["--skip-tokenizer-init"]
+        switches = ["--skip-tokenizer-init", *self.model.flags]
         if self.on_gpu and self.colocated:
             flags["--mem-fraction-static"] = COLOCATED_MEMORY_FRACTION
             switches.append("--enable-memory-saver")

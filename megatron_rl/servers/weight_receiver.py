@@ -73,7 +73,9 @@ class WeightReceiver:
         await self._all("update_weights_from_tensor", lambda i: body | {"serialized_named_tensors": payloads[i]})
 
     async def load_folder(self, folder: str, version: int) -> None:
-        await self._all("update_weights_from_disk", {"model_path": folder} | self._marks(version))
+        # Without a format, a server that began with dummy weights would make up new ones.
+        source = {"model_path": folder, "load_format": "auto"}
+        await self._all("update_weights_from_disk", source | self._marks(version))
 
     async def finish(self, version: int) -> None:
         if self.in_session:

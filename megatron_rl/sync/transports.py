@@ -133,7 +133,7 @@ class Folder(Transport):
     needs_update_session = False
 
     def send(self, members: list[Member], version: int) -> None:
-        export_model(self.model, self.folder)
+        export_model(self.model, self.folder, plain=True)
         self.receiver.ask(WeightReceiver.load_folder, str(self.folder), version)
 
 

@@ -162,8 +162,9 @@ def _end_ids(folder: Path) -> list[int]:
     ids: list[Any] = []
     for file in (folder / "config.json", folder / "generation_config.json"):
         try:
-            value = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
-        except (ValueError, AttributeError) as error:
+            settings = json.loads(file.read_bytes()) if file.exists() else {}
+            value = (settings | (settings.get("text_config") or {})).get("eos_token_id")
+        except (ValueError, AttributeError, TypeError) as error:
             raise InputError(f"{file} is damaged ({error}); download or copy it again") from None
         ids += value if isinstance(value, list) else [value]
         if any(type(token) is not int for token in ids if token is not None):

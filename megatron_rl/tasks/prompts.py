@@ -29,6 +29,7 @@ from megatron_rl.tasks.messages import Tools, checked_prompt, checked_tools
 from megatron_rl.tasks.rows import read_rows
 
 PARTS_OF_A_PROMPT = ("system", "choices", "options", "context", "passage", "image", "images")
+MEDIA_COLUMNS = ("image", "images", "image_url", "image_path", "video", "videos")
 # (the row's place, its prompt, its tools) -> whether it is short enough
 type Screen = Callable[[str, str | Messages, Tools | None], bool]
 
@@ -74,9 +75,13 @@ class PromptSet:
 
 
 def load_prompts(
-    path: Path, data: DataConfig, answer_use: AnswerUse = AnswerUse.POSSIBLE, screen: Screen = lambda *_: True
+    path: Path,
+    data: DataConfig,
+    answer_use: AnswerUse = AnswerUse.POSSIBLE,
+    screen: Screen = lambda *_: True,
+    multimodal: bool = False,
 ) -> PromptSet:
-    """Rows that `screen` finds too long are counted and left out."""
+    """Rows that `screen` finds too long are counted and left out. A `multimodal` model refuses rows with media."""
     wanted = {key.lower() for key in ([data.prompt_key] if data.prompt_key else PROMPT_KEYS)}
     wanted |= {key.partition(".")[0] for key in wanted}
     prompts, answers, digest, tools_seen = None, AnswerSurvey(data, answer_use), hashlib.sha256(), False
@@ -87,6 +92,8 @@ def load_prompts(
                 prompts.cautions += _unseen_parts(row, prompts.prompt_key)
             prompt, tools = prompts.prompt(row), prompts.tools(row)
             _refuse_header(prompt, row)
+            if multimodal:
+                _refuse_media(row)
             answers.add(where, row)
             tools_seen |= tools is not None
             if screen(where, prompt, tools):
@@ -127,6 +134,16 @@ def _settle_missing_answers(prompts: PromptSet, gap: str, skip: bool) -> None:
 def _unseen_parts(row: dict[str, Any], prompt_key: str) -> list[str]:
     unseen = [name for name in PARTS_OF_A_PROMPT if name != prompt_key and is_filled(lookup(row, name))]
     return [f"the model sees {prompt_key} alone; put {name} into it if the model needs that" for name in unseen]
+
+
+def _refuse_media(row: dict[str, Any]) -> None:
+    """Whoever gives an image to a model that can see expects it to be seen."""
+    for name, value in row.items():
+        if str(name).lower() in MEDIA_COLUMNS and is_filled(value):
+            raise InputError(
+                f"the row has an image or a video in {name}, but only the language model is trained, on text; "
+                "remove the row, or the column if its prompt makes sense without it"
+            )
 
 
 def _refuse_header(prompt: str | Messages, row: dict[str, Any]) -> None:

@@ -121,7 +121,7 @@ def _load(inspection: Inspection, name: str, path: Path, chat: Chat | None, answ
         return load_prompts(path, data, answer_use)
     limit = data.max_prompt_tokens or context_tokens(config, model) - config.rollout.max_new_tokens
     screen = PromptScreen(chat, limit if limit > 0 else sys.maxsize, model.vocab_size)  # no room is reported elsewhere
-    prompts = load_prompts(path, data, answer_use, screen)
+    prompts = load_prompts(path, data, answer_use, screen, model.multimodal)
     inspection.cautions += [f"{name}: {caution}" for caution in (*prompts.cautions, *screen.cautions())]
     if prompts.overlong and (config.data.overlong == "error" or not len(prompts)):
         raise InputError(f"{_overlong(prompts, limit)}; shorten them, or raise data.max_prompt_tokens")

@@ -32,7 +32,7 @@ def set_environment() -> None:
     spec = importlib.util.find_spec("sglang")
     assert spec and spec.submodule_search_locations
     shipped = pkgutil.iter_modules([os.path.join(spec.submodule_search_locations[0], "srt", "models")])
-    ours = {family.sglang_module or model_type for model_type, family in FAMILIES.items()}
+    ours = {*FAMILIES, *(family.sglang_module for family in FAMILIES.values())}
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_NCCL_SO_PATH=os.devnull, CUDA_VISIBLE_DEVICES="")
     defaults = {
         "SGLANG_HOST_IP": "127.0.0.1",  # skips address discovery through a public address
@@ -139,6 +139,7 @@ if __name__ in ("__main__", "__mp_main__"):  # uvicorn spawns its own workers, w
     require_version("sglang")
     set_environment()
     stub_kernel_package()
+    importlib.import_module("megatron_rl_patches.sglang_cpu_layers").install()  # torch must wait for the environment
     register_seed_hash()
     skip_cuda_synchronize()
     sleep_while_paused()

@@ -35,6 +35,54 @@ MOE = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,
 }
+SIGMOID_EXPERTS = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "routed_scaling_factor": 1.8,
+    "n_group": 1,
+    "topk_group": 1,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    **SIGMOID_EXPERTS,
+    **LATENT,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    "n_group": 2,
+}
+QWEN3_5 = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+QWEN3_5_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 32,
+}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True},
     "llama3": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE, "num_hidden_layers": 5},
@@ -47,22 +95,65 @@ FAMILIES = {
     "qwen3-moe-unnormalised": MOE | {"norm_topk_prob": False, "tie_word_embeddings": True},
     # Rounding cannot change which experts a token takes, which would swamp a comparison in bfloat16.
     "qwen3-moe-all-experts": MOE | {"norm_topk_prob": True, "num_experts_per_tok": 4},
+    "qwen3.5": {"model_type": "qwen3_5", "text_config": QWEN3_5, "tie_word_embeddings": True},
+    "qwen3.5-text": {"model_type": "qwen3_5_text", **QWEN3_5},
+    # A delta net normalises outputs that can be nearly zero, which magnifies rounding: in bfloat16, transformers' own
+    # gradients of the models above are 12% off. A large epsilon keeps that from swamping a comparison.
+    "qwen3.5-smooth": {"model_type": "qwen3_5_text", **QWEN3_5, "rms_norm_eps": 1e-2},
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe", "text_config": QWEN3_5 | QWEN3_5_EXPERTS},
+    "qwen3.5-moe-text": {"model_type": "qwen3_5_moe_text", **QWEN3_5, **QWEN3_5_EXPERTS},
+    "deepseek-v3": DEEPSEEK,
+    # No query latent, no interleaving, values wider than keys, an epsilon that the latent norms must not take, and
+    # groups that Megatron's own router would score differently.
+    "deepseek-v3-unusual": DEEPSEEK
+    | {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 32, "rms_norm_eps": 1e-2}
+    | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "tie_word_embeddings": True},
+    "deepseek-v3-dense": DEEPSEEK | {"first_k_dense_replace": 4},  # with experts, tensor ranks always split the tokens
+    "deepseek-v3-all-experts": DEEPSEEK | {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1},
+    "glm4-moe": {
+        "model_type": "glm4_moe",
+        **SIGMOID_EXPERTS,
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "glm4-moe-lite": {"model_type": "glm4_moe_lite", **SIGMOID_EXPERTS, **LATENT, "v_head_dim": 24},
 }
+
+
+def settings(family):
+    """For `AutoConfig.for_model`. A multimodal model keeps the usual shape in its text_config."""
+    given = copy.deepcopy(FAMILIES[family])  # transformers changes the rope settings in place
+    if "text_config" not in given:
+        return SHAPE | given
+    text = SHAPE | given["text_config"] | {"tie_word_embeddings": given.get("tie_word_embeddings", False)}
+    return given | {"text_config": text, "vision_config": dict(VISION)}
+
+
+def _auto_class(config):
+    multimodal = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
 
 
 def write_model(folder, family, seed=0):
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SHAPE | FAMILIES[family]))
-    for parameter in model.parameters():
+    config = transformers.AutoConfig.for_model(**settings(family))
+    model = _auto_class(config).from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # a slow decay, so that a lost state shows
+            parameter.data.uniform_(-4, 0)
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)
         parameter.data = parameter.data.bfloat16().float()  # so that both precisions start from the same weights
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # large enough to change the choice, and too fine for bfloat16
+            buffer.normal_(0, 0.1)
     model.save_pretrained(folder, max_shard_size="60KB" if family == "qwen2" else "1GB")
     return folder
 
 
 def load(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    return _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype).eval()
 
 
 def score(model, prompt, response, temperature):
@@ -100,7 +191,8 @@ def gradients(folder, dtype=torch.float32, loss_fn="ppo", temperature=0.7, entro
         logprobs.append(new.detach())
     loss = total / sum(map(len, logprobs))
     loss.backward()
-    return {name: p.grad.float() for name, p in model.named_parameters()}, loss.item(), torch.cat(logprobs)
+    trained = {name: p.grad.float() for name, p in model.named_parameters() if not name.startswith("model.visual.")}
+    return trained, loss.item(), torch.cat(logprobs)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Made-up routes, and a transformers Qwen3-MoE that is forced to take them."""
+"""Made-up routes, and a transformers model that is forced to take them."""
 
 import contextlib
 import random
@@ -10,10 +10,14 @@ from tests.helpers import reference
 LAYERS, EXPERTS, PER_TOKEN = 4, 4, 2
 
 
-def made_up_routes(tokens, variant=0, differing_from=0):
+def made_up_routes(tokens, variant=0, differing_from=0, layers=LAYERS):
     """They depend on the tokens so far, and from position `differing_from` on also on `variant`."""
     draws = [random.Random(repr((tokens[: i + 1], variant * (i >= differing_from)))) for i in range(len(tokens) - 1)]
-    return [[draw.sample(range(EXPERTS), PER_TOKEN) for _ in range(LAYERS)] for draw in draws]
+    return [[draw.sample(range(EXPERTS), PER_TOKEN) for _ in range(layers)] for draw in draws]
+
+
+def routers(model):
+    return [layer.mlp.gate for layer in model.get_decoder().layers if hasattr(layer.mlp, "gate")]
 
 
 @contextlib.contextmanager
@@ -26,15 +30,17 @@ def forced(model, routes):
             logits, _, own = output
             own_choices.append(own[:-1])
             experts = torch.cat([torch.tensor(routes)[:, number], own[-1:]])  # the last token predicts nothing
-            weights = logits.float().softmax(-1).gather(1, experts)
-            weights = weights / weights.sum(-1, keepdim=True) if router.norm_topk_prob else weights
+            has_bias = hasattr(router, "e_score_correction_bias")  # which only chooses, and so plays no part here
+            weights = (logits.float().sigmoid() if has_bias else logits.float().softmax(-1)).gather(1, experts)
+            if getattr(router, "norm_topk_prob", True):
+                weights = weights / weights.sum(-1, keepdim=True) * getattr(router, "routed_scaling_factor", 1)
             return logits, weights.to(logits.dtype), experts
 
         return reroute
 
     with contextlib.ExitStack() as hooks:
-        for number, layer in enumerate(model.model.layers):
-            hooks.enter_context(layer.mlp.gate.register_forward_hook(hook(number)))
+        for number, router in enumerate(routers(model)):
+            hooks.enter_context(router.register_forward_hook(hook(number)))
         yield own_choices
 
 
@@ -55,6 +61,7 @@ def rollouts(folder):
     model, lines, rng = reference.load(folder), reference.rollouts(folder, steps=1, turns=6), random.Random(0)
     for turn in (turn for line in lines for turn in line["turns"]):
         tokens = turn["prompt"] + turn["response"]
-        turn["routed_experts"] = made_up_routes(tokens, rng.choice([0, 0, 0, 1, 2]), len(turn["prompt"]) // 2)
+        variant = rng.choice([0, 0, 0, 1, 2])
+        turn["routed_experts"] = made_up_routes(tokens, variant, len(turn["prompt"]) // 2, len(routers(model)))
         turn["logprobs"] = score(model, turn)[0].tolist()
     return lines

@@ -121,10 +121,13 @@ def wait_until(condition, seconds=180, what="the condition", poll=0.05):
 def running_sglang(folder, log):
     """Gives the URL of a real SGLang server for the model in `folder`."""
     from megatron_rl.config.schema import Config
+    from megatron_rl.servers.served_model import ServedModel
     from megatron_rl.servers.server_process import ServerLaunch, ServerProcess
 
     config = Config.model_validate({"model": {"path": str(folder), "dtype": "float32"}})
-    server = ServerProcess(ServerLaunch(config, folder, False, range(1), log), os.environ["SGLANG_ADMIN_API_KEY"])
+    server = ServerProcess(
+        ServerLaunch(config, ServedModel(folder), False, range(1), log), os.environ["SGLANG_ADMIN_API_KEY"]
+    )
 
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

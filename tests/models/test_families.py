@@ -1,5 +1,6 @@
 """What every registered family owes to transformers and to SGLang, beyond the gradients of one tiny model."""
 
+import copy
 import importlib.util
 from pathlib import Path
 
@@ -27,6 +28,12 @@ HARMLESS_IN = {
     "qwen2": {"sliding_window", "max_window_layers"},  # they act only with use_sliding_window, which is read
     "qwen3": {"sliding_window", "max_window_layers"},
     "qwen3_moe": {"sliding_window", "intermediate_size"},  # the latter sizes dense layers, which are refused
+    # transformers works these out from the sizes that are read.
+    "deepseek_v3": {"head_dim", "qk_head_dim"},
+    "glm4_moe_lite": {"qk_head_dim"},
+    # Its config class has no such key, and keeps it only because the tiny models all set it.
+    "qwen3_5_moe": {"intermediate_size"},
+    "qwen3_5_moe_text": {"intermediate_size"},
 }
 
 
@@ -47,9 +54,9 @@ class Watched(dict):
 
 
 def tiny_config(model_type):
-    cases = [case for case in reference.FAMILIES.values() if case["model_type"] == model_type]
-    assert cases, f"add a tiny {model_type} to FAMILIES in tests/helpers/reference.py"
-    return reference.SHAPE | cases[0]
+    names = [name for name, case in reference.FAMILIES.items() if case["model_type"] == model_type]
+    assert names, f"add a tiny {model_type} to FAMILIES in tests/helpers/reference.py"
+    return reference.settings(names[0])
 
 
 @each_family
@@ -58,16 +65,25 @@ def test_every_key_that_transformers_has_is_read_refused_or_known_to_be_harmless
     family = FAMILIES[model_type](config)
     family.config = Watched(family.config)
     family.architecture()
-    unread = set(config) - set(transformers.PreTrainedConfig().to_dict()) - family.config.seen
+    unread = (
+        set(config.get("text_config", config)) - set(transformers.PreTrainedConfig().to_dict()) - family.config.seen
+    )
     assert unread - HARMLESS - HARMLESS_IN.get(model_type, set()) == set()
 
 
 @each_family
 def test_keys_that_a_file_leaves_out_mean_what_they_do_in_transformers(model_type):
+    minimal = tiny_config(model_type)
+    section = minimal.get("text_config", minimal)
     optional = ("num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings", "norm_topk_prob")
-    minimal = {key: value for key, value in tiny_config(model_type).items() if key not in optional}
-    minimal |= {"num_attention_heads": 32, "hidden_size": 64}
-    assert parse_architecture(minimal) == parse_architecture(transformers.AutoConfig.for_model(**minimal).to_dict())
+    has_default = FAMILIES[model_type].defaults.keys() - {"sliding_window"}  # whose default is refused
+    for key in (*optional, *has_default, "layer_types", "rope_parameters"):
+        section.pop(key, None)
+    section |= {"num_attention_heads": 128, "hidden_size": 512}
+    section |= {"num_key_value_heads": 128} if "kv_lora_rank" in section else {}  # latent attention allows no other
+    section |= {"n_routed_experts": 16} if "n_routed_experts" in section else {}
+    completed = transformers.AutoConfig.for_model(**copy.deepcopy(minimal)).to_dict()
+    assert parse_architecture(minimal) == parse_architecture(completed)
 
 
 @each_family

@@ -10,24 +10,23 @@ import torch
 from megatron_rl import Policy
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.cli import main
+from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import parse_architecture, read_architecture
 from megatron_rl.models.fingerprint import shape_description
-from megatron_rl.models.layer_kinds import Attention, Layer
+from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.planning.memory import parameter_count
 from megatron_rl.servers.route_replies import read_routes
-from tests.helpers import mixed_family
-from tests.helpers.gradients import REVEALING, gradient_errors, samples
-from tests.helpers.mixed_family import BIAS
 from tests.helpers.ranks import train_here, world
 from tests.helpers.support import assert_same_weights, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")  # the shared experts that it lacks
+BIAS = "e_score_correction_bias"
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return mixed_family.write_model(tmp_path_factory.mktemp("mixed"))
+@pytest.fixture
+def folder(model):
+    """Its first layer is dense, and the others choose their experts with the help of a float32 buffer."""
+    return model("glm4-moe-lite")
 
 
 def biases(tensors):
@@ -36,32 +35,8 @@ def biases(tensors):
     return found
 
 
-def one_step(folder, target, parallel):
-    with mixed_family.registered():
-        policy = Policy(folder, dtype="float32", device="cpu", temperature=0.7, parallel=parallel, optimizer=REVEALING)
-    policy.forward_backward(samples(), entropy_coef=0.05)
-    policy.optim_step()
-    policy.save(target)
-    policy.close()
-
-
-@pytest.mark.parametrize(
-    ("size", "parallel"),
-    [
-        (2, {"tensor": 2}),
-        (2, {"pipeline": 2, "virtual_pipeline": 2}),
-        pytest.param(8, {"pipeline": 4, "expert": 2}, marks=pytest.mark.slow),  # its first stage has no experts
-    ],
-)
-def test_gradients_match_transformers_and_the_buffers_stay_as_they_are(size, parallel, folder, ranks, tmp_path):
-    ranks(size).run(one_step, folder, tmp_path / "out", parallel)
-    assert max(gradient_errors(folder, tmp_path / "out").values()) < 1e-4
-    assert biases(weights(tmp_path / "out")) == biases(weights(folder))
-
-
 def gathered_for_a_sync(folder):
-    with mixed_family.registered():
-        policy = Policy(folder, dtype="bfloat16", device="cpu", parallel={"pipeline": 2})
+    policy = Policy(folder, dtype="bfloat16", device="cpu", parallel={"pipeline": 2})
     tensors, last = {}, []
     for bucket in policy._trainer.model.buckets(4096, buffers=2):
         last.append(bucket.is_last)
@@ -77,24 +52,17 @@ def test_a_sync_carries_the_buffers_in_float32(folder, ranks):
     assert last == [False] * (len(last) - 1) + [True]
 
 
-def train_mixed(config, *overrides):
-    with mixed_family.registered():
-        return train_here(config, *overrides)
-
-
 def test_a_checkpoint_holds_the_buffers(folder, replay_config, ranks, tmp_path):
     config = replay_config({"model": {"path": folder, "dtype": "bfloat16"}, "checkpoint": {"every": 1}})
-    assert ranks(2).run(train_mixed, config, "run.steps=1", "parallel.expert=2") == [None] * 2
-    assert ranks(2).run(train_mixed, config, "run.steps=2", "parallel.pipeline=2") == [None] * 2
-    with mixed_family.registered():
-        assert main(["export", str(tmp_path / "run"), str(tmp_path / "exported")]) == 0
+    assert ranks(2).run(train_here, config, "run.steps=1", "parallel.expert=2") == [None] * 2
+    assert ranks(2).run(train_here, config, "run.steps=2", "parallel.pipeline=2") == [None] * 2
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "exported")]) == 0
     assert_same_weights(tmp_path / "exported", tmp_path / "run/hf")
     assert biases(weights(tmp_path / "exported")) == biases(weights(folder))
 
 
 def test_the_memory_estimate_counts_each_layer_by_its_kind(folder):
-    with mixed_family.registered():
-        model = read_architecture(folder)
+    model = read_architecture(folder)
     padding = 2 * (320 - 259) * 32  # of the embedding and the head
     assert parameter_count(model) == sum(tensor.numel() for tensor in weights(folder).values()) + padding
 
@@ -121,9 +89,15 @@ def test_buckets_keep_dtypes_apart_and_a_large_tensor_alone():
     assert sorted(map(list, in_buckets(tensors, 8))) == [["a", "b"], ["bias"], ["c"], ["large"]]
 
 
+def test_a_follower_joins_the_bucket_before_it():
+    assert [list(bucket) for bucket in in_buckets([(name, torch.empty(2)) for name in "abc"], 8, {"b"})] == [
+        ["a", "b"],
+        ["c"],
+    ]
+
+
 def test_a_servers_routes_leave_out_the_dense_layers(folder):
-    with mixed_family.registered():
-        model = read_architecture(folder)
+    model = read_architecture(folder)
     as_sglang_sends = np.array([[[0, 0], [1, 0], [2, 1], [3, 2]]], np.int32)
     meta = {"routed_experts": base64.b64encode(as_sglang_sends).decode()}
     assert read_routes(meta, 1, model, "a server").tolist() == [[[0, 1], [1, 2], [2, 3]]]

@@ -108,3 +108,15 @@ def test_overrides_reach_the_trainer_the_doctor_and_both_exports(replay_config, 
     exact = replay_config(changes, lines=reference.rollouts(run / "hf", steps=1, noise=0), steps=1)
     assert ranks(1).run(train_here, exact, f"run.dir={tmp_path / 'exact'}") == [None]
     assert metrics(tmp_path / "exact", "rollout/logprob_gap")[0] < 1e-5
+
+
+@pytest.mark.parametrize("nest", [lambda entries: entries, lambda entries: {"text_config": entries}])
+def test_overrides_reach_the_language_model_of_a_multimodal_one(nest):
+    config = reference.settings("qwen3.5")
+    longer = {"max_position_embeddings": 2048, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    model = overridden_architecture(config, nest(longer))
+    assert (model.max_positions, model.yarn.factor, model.rope_theta) == (2048, 4.0, 500.0)
+    assert model.attention.rotary_fraction == 0.5 and model.tied_embeddings
+    assert not overridden_architecture(config, nest({"tie_word_embeddings": False})).tied_embeddings
+    with pytest.raises(InputError, match="max_positon_embeddings is not in .* max_position_embeddings"):
+        overridden_architecture(config, nest({"max_positon_embeddings": 2048}))

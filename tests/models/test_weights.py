@@ -71,7 +71,8 @@ def test_both_layer_specs_have_the_same_places_and_checkpoint_keys(family, model
 
 @pytest.mark.parametrize("family", reference.FAMILIES)
 def test_the_table_names_exactly_what_transformers_saves(family, model):
-    saved = {name: tuple(tensor.shape) for name, tensor in weights(model(family)).items()}
+    language_model = {name: tensor for name, tensor in weights(model(family)).items() if ".visual." not in name}
+    saved = {name.replace(".language_model", ""): tuple(tensor.shape) for name, tensor in language_model.items()}
     assert mapping.tensor_shapes(read_architecture(model(family))) == saved
 
 
@@ -84,13 +85,28 @@ def test_published_shapes_have_the_published_sizes():
         32.8,
         30.5,
         235.1,
+        4.2,
+        34.7,
+        29.9,
+        671.0,
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "active_billions"),
+    [("Qwen/Qwen3.5-4B", 4.2), ("Qwen/Qwen3.5-35B-A3B", 3), ("deepseek-ai/DeepSeek-V3", 37)],
+)
+def test_a_token_costs_two_flops_for_each_published_active_parameter(name, active_billions):
+    flops = parse_architecture(PUBLISHED_CONFIGS[name]).forward_flops(tokens=1, attention_pairs=0, scored_rows=1)
+    assert flops == pytest.approx(2e9 * active_billions, rel=0.03)
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma"}, "gemma"),
+        ({"model_type": "gemma"}, "'gemma' is not implemented; the families are deepseek_v3, glm4_moe, .* qwen3_5"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "other than FP8 in blocks"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "mistral", "sliding_window": 64}, "sliding_window"),
         ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 64}, "sliding_window"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
@@ -110,6 +126,34 @@ def test_published_shapes_have_the_published_sizes():
 def test_what_is_not_implemented_is_refused_by_name(change, named):
     with pytest.raises(InputError, match=named):
         parse_architecture(TINY_CONFIG | change)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        ("deepseek-v3", {"norm_topk_prob": False}, "norm_topk_prob False"),
+        ("deepseek-v3", {"topk_method": "greedy", "scoring_func": "softmax"}, "'greedy'; scoring_func 'softmax'"),
+        ("deepseek-v3", {"moe_layer_freq": 2}, "moe_layer_freq 2"),
+        ("deepseek-v3", {"num_experts_per_tok": 1}, "num_experts_per_tok 1"),
+        ("deepseek-v3", {"n_group": 3}, "n_group .3. must divide"),
+        ("deepseek-v3", {"topk_group": 3}, "topk_group must be at most n_group"),
+        ("deepseek-v3", {"attention_bias": True}, "attention_bias"),
+        ("deepseek-v3", {"rope_parameters": reference.YARN | {"mscale_all_dim": 1.0}}, "only one of YaRN's mscale"),
+        ("glm4-moe", {"partial_rotary_factor": 0.2}, "even part of a head"),
+        ("glm4-moe-lite", {"first_k_dense_replace": 2}, "first_k_dense_replace other than the 1 dense"),
+        ("glm4-moe-lite", {"mlp_layer_types": ["sparse", "dense", "sparse", "sparse"]}, "mlp_layer_types other than"),
+        ("qwen3.5", {"text_config": None}, "text_config must hold"),
+        ("qwen3.5", {"architectures": ["Qwen3_5ForSequenceClassification"]}, "ForSequenceClassification"),
+        ("qwen3.5-text", {"layer_types": ["full_attention"]}, "one entry for each of the 4 layers"),
+        ("qwen3.5-text", {"layer_types": ["linear_attention"] * 4}, "no full_attention layer"),
+        ("qwen3.5-text", {"attn_output_gate": False}, "attn_output_gate False"),
+        ("qwen3.5-text", {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
+        ("qwen3.5-text", {"linear_num_value_heads": 6}, "must divide linear_num_value_heads"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused_by_name(family, change, named):
+    with pytest.raises(InputError, match=named):
+        parse_architecture(reference.settings(family) | change)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,11 @@ class HostValues(TorchDispatchMode):
     def __init__(self, limit=math.inf):
         super().__init__()
         self.limit = limit
+        self.experts = None  # their count. Tables of tokens by experts decide shapes, so those may be larger
+
+    def is_small(self, tensor):
+        is_routing = tensor.dim() in (2, 3) and tensor.shape[-1] == self.experts and tensor.dtype != torch.bfloat16
+        return tensor.numel() <= self.limit * (4 if is_routing else 1)
 
     @contextlib.contextmanager
     def everywhere(self):
@@ -55,9 +60,10 @@ class HostValues(TorchDispatchMode):
             yield self
 
     def compute_triton(self, name, arguments):
-        assert name in TRITON_TWINS, f"{name} needs a twin in {__package__}/triton_twins.py"
+        only_traced = name.startswith("fla.") and self.limit < math.inf
+        assert name in TRITON_TWINS or only_traced, f"{name} needs a twin in {__package__}/triton_twins.py"
         tensors = [value for value in arguments.values() if on_gpu(value)]
-        if all(tensor.numel() <= self.limit for tensor in tensors):
+        if not only_traced and all(map(self.is_small, tensors)):
             TRITON_TWINS[name](**{key: host(value) for key, value in arguments.items()})
         else:  # which of them are results is not known, and indices must stay valid
             self._make_up(tensor for tensor in tensors if tensor.is_floating_point())
@@ -72,19 +78,19 @@ class HostValues(TorchDispatchMode):
 
         result = operator(*arguments, **keywords)
         outputs = tree.tree_leaves(result)
-        sizes = [value.numel() for value in inputs + outputs if on_gpu(value)]
+        tensors = [value for value in inputs + outputs if on_gpu(value)]
         in_place = operator._schema.is_mutable
-        if sizes and max(sizes) <= self.limit:
+        if tensors and all(map(self.is_small, tensors)):
             computed = tree.tree_leaves(_on_host(operator, arguments, keywords))
             for output, values in zip(outputs, computed):
                 if isinstance(output, torch.Tensor) and values is not None and not in_place:
                     host(output).copy_(values.reshape(output.shape))
-        elif sizes and (not in_place or "out" in keywords):
+        elif tensors and (not in_place or "out" in keywords):
             self._make_up(output for output in outputs if isinstance(output, torch.Tensor))
         return result
 
     def _make_up(self, tensors):
-        for values in (host(tensor) for tensor in tensors if tensor.numel() <= self.limit):
+        for values in (host(tensor) for tensor in tensors if self.is_small(tensor)):
             if values.is_floating_point():
                 values.uniform_()
             else:

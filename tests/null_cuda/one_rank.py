@@ -39,7 +39,11 @@ def lone_trainer(config, ranks, rank):
         from megatron_rl.policy import model
 
         sections = (config.model, config.parallel, config.train, config.optimizer)
-        with mock.patch.object(model, "WeightFiles"), mock.patch.object(model.ShardedWeights, "load"):
+        with (
+            mock.patch.object(model, "WeightFiles"),
+            mock.patch.object(model.ShardedWeights, "load"),
+            mock.patch.object(startup, "check_delta_net"),  # in a trace its kernels compute nothing
+        ):
             trainer = startup.start_trainer(world, _shape_folder(config.model.path, Path(scratch)), *sections, 1.0)
         trainer.optimizer.set_update_count(0)  # allocates AdamW's moments, as every step after the first finds them
         yield trainer

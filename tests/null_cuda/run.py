@@ -26,10 +26,11 @@ def main() -> None:
     from tests.null_cuda import library
 
     library.install(int(os.environ.get("NULL_CUDA_DEVICES", 8)))
-    from tests.null_cuda import extensions
+    from tests.null_cuda import extensions, linear_attention
     from tests.null_cuda.host_values import HostValues
 
     extensions.install(os.environ.get("NULL_CUDA_TE", ""))
+    linear_attention.install(real_kernels=False)
     with HostValues().everywhere():
         if as_module:
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

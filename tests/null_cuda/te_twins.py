@@ -154,14 +154,14 @@ def accumulate_weight_gradient(x, grad, main_grad):
 
 @provides
 def rmsnorm_fwd(x, weight, eps, out, quantizer, dtype, margin, zero_centered):
-    assert out is None and not zero_centered and x.is_contiguous()
-    normed, scales = aten._fused_rms_norm(x, weight.shape, weight, eps)
+    assert out is None and x.is_contiguous()
+    normed, scales = aten._fused_rms_norm(x, weight.shape, 1 + weight if zero_centered else weight, eps)
     return quantize(normed.to(torch_dtype(dtype)), quantizer), None, scales.flatten()
 
 
 @provides
 def rmsnorm_bwd(grad, x, scales, weight, margin, zero_centered):
-    scales = scales.view(*x.shape[:-1], 1)
+    scales, weight = scales.view(*x.shape[:-1], 1), 1 + weight if zero_centered else weight
     return aten._fused_rms_norm_backward(grad.reshape(x.shape), x, weight.shape, scales, weight, [True, True])
 
 

@@ -32,13 +32,14 @@ def main() -> None:
     from megatron_rl.config.load import parse_section
     from megatron_rl.config.schema import Config
     from megatron_rl.runtime.errors import InputError
-    from tests.null_cuda import extensions
+    from tests.null_cuda import extensions, linear_attention
     from tests.null_cuda.tracing import trace
 
     try:
         config = parse_section(Config, "", read_document(arguments.config, arguments.overrides).values)
         needs_te = config.model.layers == "transformer_engine" or config.model.fp8
         extensions.install(os.environ.get("NULL_CUDA_TE") or ("1" if needs_te else ""))
+        linear_attention.install(real_kernels=True)
         lengths = (arguments.prompt_tokens, arguments.response_tokens, arguments.groups)
         print(trace(cards, config, arguments.ranks, arguments.rank, *lengths))
     except InputError as error:

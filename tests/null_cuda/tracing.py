@@ -58,6 +58,7 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         Roofline(LARGEST_COMPUTED_ELEMENTS).everywhere() as mode,
         one_rank.lone_trainer(config, ranks, rank) as trainer,
     ):
+        mode.experts = getattr(trainer.model.architecture.experts, "count", None)
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         cards.launches = cards.waits = 0

@@ -47,6 +47,10 @@ def embedding_long_sums(**_):
     """`embedding_sums` has already added the rows that Megatron leaves to this kernel."""
 
 
+def inside_an_operator(**_):
+    """torch launches this kernel from an operator, whose own result is computed on the CPU afterwards."""
+
+
 HEAD = "megatron_rl.kernels.rows_triton"
 SWIGLU = "megatron.core.fusions.fused_swiglu_triton"
 EMBEDDING = "megatron.core.fusions.fused_embedding_wgrad"
@@ -61,4 +65,5 @@ TRITON_TWINS = {
     f"{EMBEDDING}._sort_tokens_kernel": embedding_sort,
     f"{EMBEDDING}._partial_sums_kernel": embedding_sums,
     f"{EMBEDDING}._long_run_sums_kernel": embedding_long_sums,
+    "torch._native.ops.bmm_outer_product.triton_kernels._bmm_outer_product_kernel": inside_an_operator,
 }

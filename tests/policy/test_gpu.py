@@ -5,11 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_rl import Policy
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.schema import CheckpointConfig
 from megatron_rl.kernels.attention import Segments, check_attention, segment_attention
+from megatron_rl.models import mapping
 from megatron_rl.policy.residency import Residency
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.tools.doctor.machine import examine
@@ -52,6 +54,15 @@ CASES = [
     case(2, TE, "qwen3-wide", "fp8", SEQUENCE, FLAT),
     case(2, TE, "qwen3-moe", "float32", {"expert": 2}),
     case(2, TE, "qwen3-moe-all-experts", "bfloat16", {"expert": 2} | OVERLAP, {"recompute": "full"}),
+    case(1, LOCAL, "qwen3.5-smooth", "bfloat16"),
+    case(1, LOCAL, "deepseek-v3-all-experts", "bfloat16"),
+    case(2, LOCAL, "qwen3.5-smooth", "bfloat16", SEQUENCE | OVERLAP, FLAT | {"recompute": "full"}),
+    case(2, LOCAL, "qwen3.5-moe", "float32", {"context": 2, "expert": 2}),
+    case(2, LOCAL, "glm4-moe-lite", "float32", {"tensor": 2}),
+    case(2, TE, "qwen3.5-smooth", "bfloat16", SEQUENCE, FLAT),
+    case(2, TE, "qwen3.5-moe-text", "float32", {"tensor": 2, "expert": 2}),
+    case(2, TE, "deepseek-v3", "float32", {"tensor": 2}, {"recompute": "full"}),
+    case(2, TE, "glm4-moe", "float32", {"pipeline": 2}),
     case(4, LOCAL, "qwen3", "float32", SEQUENCE | {"pipeline": 2}),
     case(4, LOCAL, "qwen3-moe", "float32", {"context": 2, "expert": 4} | OVERLAP),
 ]
@@ -90,6 +101,8 @@ def save_wipe_and_load(trainer, root):
     residency.offload()  # as a colocated job does while the write goes on
     residency.onload()
     checkpoints.wait()
+    keys = FileSystemReader(checkpoint_folder.complete_checkpoints(root)[-1]).read_metadata().state_dict_metadata.keys()
+    assert keys >= {weight.checkpoint_key for weight in mapping.weights(trainer.model.architecture)}  # in either spec
     state = [tensor.detach() for tensor in trainer.optimizer.state_tensors()]
     saved = [tensor.clone() for tensor in state]
     for tensor in state + [parameter.detach() for parameter, _ in trainer.model.weights.held]:

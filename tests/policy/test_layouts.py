@@ -41,6 +41,21 @@ CASES = [  # family, ranks, parallel, train
     ("qwen3-moe", 8, {"tensor": 2, "context": 2, "expert": 4}, {}),
     ("qwen3-moe-unnormalised", 2, {"tensor": 2}, {}),
     ("qwen3-moe-unnormalised", 8, {"pipeline": 2, "virtual_pipeline": 2, "expert": 2}, {}),
+    ("qwen3.5", 1, {}, {"share_prefixes": False}),
+    ("qwen3.5", 2, {"tensor": 2}, {}),
+    ("qwen3.5", 8, {"tensor": 4, "sequence": True, "context": 2}, {"recompute": "full"}),
+    ("qwen3.5-text", 2, {"context": 2}, {"recompute": "attention"}),
+    ("qwen3.5-text", 8, {"pipeline": 2, "virtual_pipeline": 2} | OVERLAP, {}),
+    ("qwen3.5-moe", 2, {"tensor": 2, "expert": 2}, {}),
+    ("qwen3.5-moe-text", 8, {"tensor": 2, "pipeline": 2, "context": 2} | OVERLAP, {"recompute": "full"}),
+    ("deepseek-v3", 2, {"tensor": 2}, {}),
+    ("deepseek-v3", 8, {"tensor": 2, "pipeline": 2, "context": 2, "expert": 4} | OVERLAP, {"recompute": "full"}),
+    ("deepseek-v3-unusual", 2, {"tensor": 2, "expert": 2}, {"share_prefixes": False}),
+    ("deepseek-v3-dense", 2, {"tensor": 2}, {}),
+    ("glm4-moe", 2, {"pipeline": 2, "virtual_pipeline": 2}, {}),
+    ("glm4-moe", 8, {"tensor": 4, "expert": 2}, {}),
+    ("glm4-moe-lite", 2, {"context": 2}, {"recompute": "attention"}),
+    ("glm4-moe-lite", 8, {"pipeline": 4, "expert": 2}, {}),
 ]
 
 
@@ -104,6 +119,8 @@ def test_the_comparison_fails_without_gradient_finalisation(model, ranks, tmp_pa
         pytest.param("llama", 8, {"tensor": 2, "sequence": True, "pipeline": 2}, marks=pytest.mark.slow),
         ("qwen2", 2, {"context": 2}),
         ("qwen3-moe-all-experts", 2, {"expert": 2}),
+        pytest.param("qwen3.5-smooth", 2, {"tensor": 2}, marks=pytest.mark.slow),
+        pytest.param("deepseek-v3-all-experts", 2, {"tensor": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_bfloat16_is_as_exact_as_transformers_own(family, size, parallel, model, ranks, tmp_path):
@@ -115,7 +132,9 @@ def test_bfloat16_is_as_exact_as_transformers_own(family, size, parallel, model,
     errors = list(gradient_errors(model(family), tmp_path / "out", smooth).values())
     assert sum(errors) <= 1.5 * sum(their_errors)
     assert (torch.tensor(logprobs) - exact_logprobs).norm() <= 1.5 * (their_logprobs - exact_logprobs).norm()
-    assert {tensor.dtype for tensor in weights(tmp_path / "out").values()} == {torch.bfloat16}
+    for name, tensor in weights(tmp_path / "out").items():
+        stays_float32 = name.endswith(("e_score_correction_bias", "A_log", "linear_attn.norm.weight"))
+        assert tensor.dtype == (torch.float32 if stays_float32 else torch.bfloat16), name
 
 
 def several_steps(folder, parallel, dtype):

@@ -23,6 +23,7 @@ from megatron_rl.runtime.world import choose_device, choose_gloo_interface
 from megatron_rl.servers.cuda_libraries import nccl_version
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.outside_checks import health
+from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_environment import server_environment
 from megatron_rl.servers.server_log import explain_log
 from megatron_rl.servers.server_process import ServerLaunch
@@ -38,7 +39,7 @@ EXPANDABLE = "max_split_size_mb:512,expandable_segments:True"
 
 def launch_of(colocated=True, on_gpu=True, port=None):
     config = Config.model_validate({"model": {"path": "any"}})
-    return ServerLaunch(config, Path("any"), on_gpu, range(1), Path(os.devnull), colocated, port=port)
+    return ServerLaunch(config, ServedModel(Path("any")), on_gpu, range(1), Path(os.devnull), colocated, port=port)
 
 
 def variables(**launch):

@@ -14,6 +14,7 @@ from megatron_rl.models.families import parse_architecture
 from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_process import ServerLaunch, free_port
 from megatron_rl.servers.supervisor import keep_running
 from megatron_rl.tools.serve import serve_forever
@@ -56,7 +57,10 @@ def test_a_restart_that_cannot_begin_uses_one_restart(live_config, tmp_path):
     config = preflight(
         live_config({"server": {"command": [program], "max_restarts": 2}}), [], 1, read_data=False
     ).config
-    launch, urls = ServerLaunch(config, tmp_path, False, range(1), tmp_path / "log", host="::1", port=30000), []
+    launch, urls = (
+        ServerLaunch(config, ServedModel(tmp_path), False, range(1), tmp_path / "log", host="::1", port=30000),
+        [],
+    )
 
     async def watch(process):
         urls.append(process.url)
@@ -82,7 +86,9 @@ def test_a_server_out_of_restarts_is_left_out_until_none_is_left(live_config, tm
         return await fleet.result_of(asyncio.create_task(asyncio.wait([fleet.supervisors[0]])))
 
     async def scenario():
-        launches = [ServerLaunch(config, tmp_path, False, range(1), tmp_path / f"{i}.log") for i in range(2)]
+        launches = [
+            ServerLaunch(config, ServedModel(tmp_path), False, range(1), tmp_path / f"{i}.log") for i in range(2)
+        ]
         fleet = Fleet(config, launches, "", parse_architecture(TINY_CONFIG))
         try:
             await fleet.started()

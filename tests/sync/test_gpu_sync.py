@@ -16,6 +16,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.policy.residency import Residency
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.workers import Worker
+from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_process import ServerLaunch, free_port, reported_nccl
 from megatron_rl.sync.gpu_turns import GpuTurns
 from megatron_rl.sync.transports import choose_transport
@@ -69,7 +70,9 @@ def test_a_server_on_another_gpu_gets_the_weights_by_nccl(model, cuda_ranks):
 
 def as_sglang_reads(folder, names):
     config = Config.model_validate({"model": {"path": str(folder)}})
-    flags = ServerLaunch(config, folder, True, range(2, 4), Path(os.devnull), colocated=True).command(30000)[3:]
+    flags = ServerLaunch(config, ServedModel(folder), True, range(2, 4), Path(os.devnull), colocated=True).command(
+        30000
+    )[3:]
     return receiver() and receiver().call(Receiver.parse, flags, names).result(200)
 
 

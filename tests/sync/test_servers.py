@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import torch
 
+from tests.helpers import published_forms, reference
 from tests.helpers.ranks import in_ranks, train_here
-from tests.helpers.support import ROOT, assert_same_weights, metrics
+from tests.helpers.support import ROOT, assert_same_weights, metrics, read_lines
 
 pytestmark = pytest.mark.slow
 COLOCATED = {"rollout": {"colocate": True}, "checkpoint": {"every": 1}, "algorithm": {"kl_penalty_coef": 0.1}}
@@ -60,3 +62,42 @@ def test_routes_come_from_a_real_server_through_a_file_and_back(live_config, ran
     replayed = (f"rollout.replay={run}/rollouts.jsonl", f"run.dir={tmp_path / 'replayed'}")
     assert ranks(2).run(train_here, config, *replayed) == [None] * 2
     assert_same_weights(run / "hf", tmp_path / "replayed/hf")
+
+
+LONGER = {"max_position_embeddings": 2048, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+ROUTES = {"algorithm": {"replay_routes": True}}
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "changes"),
+    [
+        ("qwen3.5", "published", {"model": {"overrides": LONGER}, "parallel": {"tensor": 2}}),
+        ("qwen3.5-moe", "published", ROUTES | {"parallel": {"expert": 2}}),
+        ("qwen3.5-text", "saved", {"rollout": {"colocate": True}}),
+        ("qwen3.5-moe-text", "saved", {"parallel": {"pipeline": 2}}),
+        ("deepseek-v3", "fp8", ROUTES | {"parallel": {"tensor": 2}}),
+        ("deepseek-v3", "fp8", {"sync": {"method": "folder", "bucket_mib": None}}),
+        ("glm4-moe", "saved", {"parallel": {"expert": 2}}),
+        ("glm4-moe-lite", "saved", ROUTES | {"parallel": {"pipeline": 2}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_todays_families_sync_a_tensor_at_a_time(family, form, changes, model, live_config, ranks, tmp_path):
+    folder = model(family)
+    if form == "published":
+        folder = published_forms.qwen3_5(tmp_path / "model", folder)
+    if form == "fp8":
+        folder, _ = published_forms.in_block_fp8(tmp_path / "model", folder)
+    smallest_buckets = {"model": {"path": folder}, "sync": {"bucket_mib": 1e-6}, "run": {"steps": 2}}
+    run = tmp_path / "run"
+    assert ranks(2).run(train_here, live_config(smallest_buckets, changes), timeout=400) == [None] * 2
+    gaps = metrics(run, "rollout/logprob_gap")
+    print(family, "logprob gaps", gaps)
+    assert len(gaps) == 2 and max(gaps) < 1e-4
+    if "algorithm" in changes:
+        assert max(metrics(run, "train/changed_route_fraction")) < 0.01
+    # The second step was sampled after a sync, so the first weights must be far from its logprobs.
+    first = reference.load(model(family))
+    turns = [line["turns"][0] for line in read_lines(run / "rollouts.jsonl") if line["step"] == 2]
+    drifts = [reference.score(first, t["prompt"], t["response"], 0.8)[0] - torch.tensor(t["logprobs"]) for t in turns]
+    assert torch.cat(drifts).abs().mean() > 0.1

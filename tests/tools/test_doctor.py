@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import re
 import shutil
@@ -135,7 +136,9 @@ def test_a_recipes_shrunken_model_is_small_and_takes_its_layout(recipe, tmp_path
     real, small = inspection.architecture, parse_architecture(small_model.shrunken_shape(inspection.config))
     assert list(conflicts(inspection.config, small)) == []
     assert (small.family, small.attention) == (real.family, real.attention)
-    assert sum(torch.Size(shape).numel() for shape in tensor_shapes(small).values()) < 250e6
+    assert set(map(type, small.kinds)) == set(map(type, real.kinds))
+    small_size, real_size = (sum(map(math.prod, tensor_shapes(each).values())) for each in (small, real))
+    assert small_size < max(250e6, real_size / 250)  # DeepSeek's eight stages each keep a whole attention layer
 
 
 def doctor(*launcher, config, **variables):

@@ -5,19 +5,30 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.families.deepseek_v3 import DeepseekV3
 from megatron_rl.models.families.family import Family
+from megatron_rl.models.families.glm4_moe import Glm4Moe
+from megatron_rl.models.families.glm4_moe_lite import Glm4MoeLite
 from megatron_rl.models.families.llama import Llama
 from megatron_rl.models.families.mistral import Mistral
 from megatron_rl.models.families.qwen2 import Qwen2
 from megatron_rl.models.families.qwen3 import Qwen3
+from megatron_rl.models.families.qwen3_5 import Qwen35, Qwen35Moe
 from megatron_rl.models.families.qwen3_moe import Qwen3Moe
 from megatron_rl.runtime.errors import InputError
 
 FAMILIES: dict[str, type[Family]] = {  # by the model_type in config.json
+    "deepseek_v3": DeepseekV3,
+    "glm4_moe": Glm4Moe,
+    "glm4_moe_lite": Glm4MoeLite,
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_moe": Qwen3Moe,
 }
 
@@ -40,7 +51,11 @@ def read_architecture(folder: Path) -> Architecture:
 
 
 def parse_architecture(config: dict[str, Any]) -> Architecture:
+    return family_of(config).architecture()
+
+
+def family_of(config: dict[str, Any]) -> Family:
     name = str(config.get("model_type"))
     if name not in FAMILIES:
         raise InputError(f"model_type {name!r} is not implemented; the families are {', '.join(FAMILIES)}")
-    return FAMILIES[name](config).architecture()
+    return FAMILIES[name](config)

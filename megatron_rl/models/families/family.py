@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.layer_kinds import Attention, DenseMLP, Experts, Layer
+from megatron_rl.models.attention_kinds import Attention
+from megatron_rl.models.block_fp8 import block_shape
+from megatron_rl.models.layer_kinds import AttentionKind, Layer, MLPKind
+from megatron_rl.models.mlp_kinds import DenseMLP
 from megatron_rl.models.rope import read_llama3, read_yarn, unsupported_in_yarn
 from megatron_rl.runtime.errors import InputError
 
@@ -22,6 +25,9 @@ class Family:
     sglang_module: str | None = None  # the file in sglang/srt/models that serves it, unless that is named model_type
     # False if that file ignores tie_word_embeddings. A tied embedding is then synced and exported as the head too.
     sglang_ties_embeddings = True
+    layer_types: tuple[str, ...] = ("full_attention",)  # those that `attention` tells apart
+    rotates_part_of_a_head = False  # whether transformers reads partial_rotary_factor for this family
+    model_class_ending = "ForCausalLM"
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, **self.defaults, **config}
@@ -29,39 +35,58 @@ class Family:
         rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
         self.rope = {"rope_theta": self.config["rope_theta"], "rope_type": rope.get("type", "default"), **rope}
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionKind:
+        return self.plain_attention()
+
+    def plain_attention(self) -> Attention:
         heads = self.whole_number("num_attention_heads")
         kv_heads = self.whole_number("num_key_value_heads", default=heads)
         if heads % kv_heads:
             raise InputError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
         head_size = self.whole_number("head_dim", default=self.whole_number("hidden_size") // heads)
-        return Attention(heads, kv_heads, head_size)
+        attention = Attention(heads, kv_heads, head_size, rotary_fraction=self.rotary_fraction())
+        if attention.rotary_size % 2 or not 0 < attention.rotary_size <= head_size:
+            raise InputError(f"partial_rotary_factor must leave an even part of a head's {head_size} dimensions")
+        return attention
 
-    def mlp(self, layer: int) -> DenseMLP | Experts:
+    def rotary_fraction(self) -> float:
+        key = "partial_rotary_factor"
+        outside_the_rope_settings = self.config.get(key) or 1
+        return float(_positive({key: self.rope.get(key) or outside_the_rope_settings}, key, int, float))
+
+    def mlp(self, layer: int) -> MLPKind:
         return DenseMLP(self.whole_number("intermediate_size"))
 
     def unsupported(self) -> Iterator[str]:
         """Names each setting of this config that is not implemented."""
         config, rope = self.config, self.rope
-        if set(config.get("layer_types") or []) - {"full_attention"}:
+        if set(config.get("layer_types") or []) - set(self.layer_types):
             yield f"layer_types {sorted(set(config['layer_types']))}"
-        if config.get("quantization_config"):
-            yield "quantised weights (quantization_config)"
+        if config.get("quantization_config") and not block_shape(config):
+            yield "quantised weights other than FP8 in blocks (quantization_config)"
         if rope["rope_type"] not in ("default", "llama3", "yarn"):
             yield f"rope_type {rope['rope_type']!r}"
         if rope["rope_type"] == "yarn":
             yield from unsupported_in_yarn(rope)
             if config.get("original_max_position_embeddings"):  # transformers reads it there, and SGLang does not
                 yield "original_max_position_embeddings outside the rope settings"
-        if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+        if self.rotary_fraction() != 1 and not self.rotates_part_of_a_head:
             yield "partial_rotary_factor"
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
             yield f"hidden_act {config['hidden_act']!r}"
-        if (classes := config.get("architectures")) and not str(classes[0]).endswith("ForCausalLM"):
+        if (classes := config.get("architectures")) and not str(classes[0]).endswith(self.model_class_ending):
             yield f"architectures {classes}"
         if config.get("use_sliding_window"):
             yield from self.short_sliding_window()
         yield from self.keys_that_are_set("rope_interleaved")
+
+    def untrained(self) -> tuple[str, ...]:
+        """How the names begin of any tensors that a folder may hold besides the model that is trained."""
+        return ()
+
+    def entries_for_sglang(self) -> dict[str, Any]:
+        """What SGLang must find in config.json to build the same model, where it reads other keys than transformers."""
+        return {}
 
     def architecture(self) -> Architecture:
         if unsupported := list(dict.fromkeys(self.unsupported())):
@@ -83,12 +108,27 @@ class Family:
             tied_embeddings=tied,
             repeats_tied_head=tied and not self.sglang_ties_embeddings,
             layers=tuple(Layer(self.attention(layer), self.mlp(layer)) for layer in range(layers)),
+            untrained=self.untrained(),
         )
 
     def whole_number(self, key: str, default: int | None = None) -> int:
         if default is not None and not self.config.get(key):
             return default
         return _positive(self.config, key, int)
+
+    def number(self, key: str) -> float:
+        return float(_positive(self.config, key, int, float))
+
+    def list_by_layer(self, key: str) -> list[Any]:
+        values, layers = self.config[key], self.whole_number("num_hidden_layers")
+        if not isinstance(values, list) or len(values) != layers:
+            raise InputError(f"{key} must be a list with one entry for each of the {layers} layers")
+        return values
+
+    def keys_that_differ(self, **implemented: Any) -> list[str]:
+        """Names each key that the file gives another value than the one that is implemented."""
+        given = {key: self.config.get(key, value) for key, value in implemented.items()}
+        return [f"{key} {value!r}" for key, value in given.items() if value != implemented[key]]
 
     def keys_that_are_set(self, *keys: str) -> list[str]:
         return [key for key in keys if self.config.get(key)]

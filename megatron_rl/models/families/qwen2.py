@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.models.families.family import Family
-from megatron_rl.models.layer_kinds import Attention
 
 
 class Qwen2(Family):
     defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
 
     def attention(self, layer: int) -> Attention:
-        return replace(super().attention(layer), qkv_bias=True)
+        return replace(self.plain_attention(), qkv_bias=True)

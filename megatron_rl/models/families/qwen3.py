@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.models.families.family import Family
-from megatron_rl.models.layer_kinds import Attention
 
 
 class Qwen3(Family):
     defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128}
 
     def attention(self, layer: int) -> Attention:
-        return replace(super().attention(layer), qk_norm=True)
+        return replace(self.plain_attention(), qk_norm=True)
 
     def unsupported(self) -> Iterator[str]:
         yield from super().unsupported()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from megatron_rl.models.families.qwen3 import Qwen3
-from megatron_rl.models.layer_kinds import Experts
+from megatron_rl.models.mlp_kinds import Experts
 
 
 class Qwen3Moe(Qwen3):

@@ -11,10 +11,12 @@ import torch
 
 from megatron_rl.benchmarks.synthetic import write_random_model
 from megatron_rl.config.schema import Config
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.families import parse_architecture, read_config
 from megatron_rl.models.hub import model_folder
-from megatron_rl.models.layer_kinds import DenseMLP
+from megatron_rl.models.mlp_kinds import DenseMLP
 from megatron_rl.models.overrides import overridden
+from megatron_rl.planning.layout import expert_tensor_size
 from megatron_rl.runtime.files import folder_made_once
 
 VOCABULARY = 1024
@@ -56,19 +58,27 @@ def shrunken_shape(config: Config) -> dict[str, Any]:
     model = parse_architecture(shape)
     server_sizes = config.server.tensor if isinstance(config.server.tensor, list) else [config.server.tensor]
     widest = 128 * math.lcm(parallel.tensor, *server_sizes)
-    shape.pop("layer_types", None)
-    shape |= {
-        "num_hidden_layers": min(len(model.layers), max(2, parallel.pipeline * parallel.virtual_pipeline)),
-        "vocab_size": VOCABULARY,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "pad_token_id": None,
-    }
+    changes = _fewer_layers(model, parallel.pipeline * parallel.virtual_pipeline)
+    changes |= {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     for kind in model.kinds:
         if isinstance(kind, DenseMLP):
-            shape["intermediate_size"] = min(kind.width, widest)
-    if model.experts:
-        shape["moe_intermediate_size"] = min(model.experts.width, widest)
-        experts = min(model.experts.count, math.lcm(parallel.expert, 2 * model.experts.per_token, *server_sizes))
-        shape |= {key: experts for key in ("num_experts", "num_local_experts") if key in shape}
-    return shape
+            changes["intermediate_size"] = min(kind.width, widest)
+    if experts := model.experts:
+        widest_expert = math.lcm(128 * math.lcm(expert_tensor_size(parallel), *server_sizes), parallel.tensor)
+        changes["moe_intermediate_size"] = min(experts.width, widest_expert)
+        count = math.lcm(parallel.expert, 2 * experts.per_token, 2 * experts.groups, *server_sizes)
+        keys = ("num_experts", "num_local_experts", "n_routed_experts")
+        changes |= {key: min(experts.count, count) for key in keys if key in shape.get("text_config", shape)}
+    shape.pop("quantization_config", None)
+    return overridden(shape, changes)
+
+
+def _fewer_layers(model: Architecture, chunks: int) -> dict[str, Any]:
+    """Enough layers for every pipeline chunk, and one of each kind."""
+    layers = min(len(model.layers), max(2, chunks))
+    changes: dict[str, Any] = {"num_hidden_layers": layers, "layer_types": None}
+    if model.delta_net:
+        changes["full_attention_interval"] = 2
+    if 0 < len(model.expert_layers) < len(model.layers):
+        changes |= {"first_k_dense_replace": 1, "mlp_layer_types": None}
+    return changes

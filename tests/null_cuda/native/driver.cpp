@@ -102,6 +102,8 @@ LAUNCHES(cublasSgemmEx)
 LAUNCHES(cublasSgemmStridedBatched)
 LAUNCHES(cublasSgemv_v2)
 LAUNCHES(cublasSdot_v2)
+LAUNCHES(cublasStrsm_v2)
+LAUNCHES(cublasStrsmBatched)
 LAUNCHES(cublasLtMatmul)
 
 API int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* found) {

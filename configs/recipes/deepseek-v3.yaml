@@ -1,0 +1,27 @@
+# Not yet run on a GPU; its update has been traced at full size. 32 nodes of 8 H200s train (256 ranks).
+# A server needs two such nodes for its bfloat16 weights, and a job cannot start one that spans nodes. So start it
+# yourself as docs/models.md describes, which has never been tried, and give its address:
+#   sbatch --nodes 32 --gpus-per-node 8 launch/slurm/train.sbatch configs/recipes/deepseek-v3.yaml \
+#     data.train=YOUR_FILE rollout.servers=[http://YOUR_SERVER:30000]
+run: {dir: runs/deepseek-v3, steps: 500, timeout_seconds: 7200}
+model: {path: deepseek-ai/DeepSeek-V3, dtype: bfloat16}
+data:
+  train: examples/arithmetic/train.jsonl  # a placeholder: give your own
+  max_prompt_tokens: 1024
+reward: {fn: math, workers: 32}
+rollout:
+  servers: [http://127.0.0.1:30000]  # a placeholder: give your own
+  prompts_per_step: 128
+  samples_per_prompt: 8
+  max_new_tokens: 8192
+  max_staleness: 1
+algorithm:
+  loss_fn_config: {clip_low_threshold: 0.8, clip_high_threshold: 1.28}
+  correction: {max_weight: 2.0}
+  minibatches: 2
+  replay_routes: true
+parallel: {tensor: 8, sequence: true, pipeline: 8, expert: 32, overlap_grad_reduce: true}
+train: {max_tokens_per_microbatch: 16384, logits_dtype: float32, recompute: full}
+optimizer: {lr: 1e-6}
+sync: {timeout_seconds: 3600}
+checkpoint: {every: 50, keep: 1, background: true}

@@ -1,0 +1,111 @@
+"""Qwen3.5 and its successors, dense or with experts. Most layers are gated delta nets, and every fourth has attention.
+
+They are published as multimodal models, whose config holds the language model's under `text_config`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.attention_kinds import DeltaNet
+from megatron_rl.models.families.family import Family
+from megatron_rl.models.layer_kinds import AttentionKind
+from megatron_rl.models.mlp_kinds import Experts
+from megatron_rl.runtime.errors import InputError
+
+_FULL, _LINEAR = "full_attention", "linear_attention"
+
+
+class Qwen35(Family):
+    defaults = {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    }
+    sglang_module = "qwen3_5_text"
+    layer_types = (_FULL, _LINEAR)
+    rotates_part_of_a_head = True
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.multimodal = not config["model_type"].endswith("_text")
+        if self.multimodal:
+            if not isinstance(config.get("text_config"), dict):
+                raise InputError("text_config must hold the settings of the language model")
+            outer_keys = ("model_type", "architectures", "tie_word_embeddings", "quantization_config")
+            config = config["text_config"] | {key: config.get(key) for key in outer_keys}
+            self.model_class_ending = "ForConditionalGeneration"
+        super().__init__(config)
+
+    def has_attention(self, layer: int) -> bool:
+        if self.config.get("layer_types"):
+            return self.list_by_layer("layer_types")[layer] == _FULL
+        return (layer + 1) % self.whole_number("full_attention_interval") == 0
+
+    def attention(self, layer: int) -> AttentionKind:
+        if self.has_attention(layer):
+            return replace(self.plain_attention(), qk_norm=True, output_gate=True)
+        key_heads, value_heads = self.whole_number("linear_num_key_heads"), self.whole_number("linear_num_value_heads")
+        if value_heads % key_heads:
+            raise InputError(f"linear_num_key_heads ({key_heads}) must divide linear_num_value_heads ({value_heads})")
+        return DeltaNet(
+            key_heads,
+            value_heads,
+            key_size=self.whole_number("linear_key_head_dim"),
+            value_size=self.whole_number("linear_value_head_dim"),
+            window=self.whole_number("linear_conv_kernel_dim"),
+        )
+
+    def unsupported(self) -> Iterator[str]:
+        yield from super().unsupported()
+        yield from self.keys_that_are_set("attention_bias", "mlp_only_layers")
+        yield from self.keys_that_differ(attn_output_gate=True)
+        if self.config.get("output_gate_type") not in (None, "silu", "swish"):
+            yield f"output_gate_type {self.config['output_gate_type']!r}"
+        if not any(map(self.has_attention, range(self.whole_number("num_hidden_layers")))):
+            yield f"a model with no {_FULL} layer"
+
+    def untrained(self) -> tuple[str, ...]:
+        return ("model.visual.", "mtp.")  # the vision tower, and the layer for multi-token prediction
+
+    def architecture(self) -> Architecture:
+        return replace(super().architecture(), zero_centred_norms=True, multimodal=self.multimodal)
+
+    def entries_for_sglang(self) -> dict[str, Any]:
+        pattern = list(map(self.has_attention, range(self.whole_number("num_hidden_layers"))))
+        interval = pattern.index(True) + 1
+        if pattern != [(layer + 1) % interval == 0 for layer in range(len(pattern))]:
+            raise InputError(f"SGLang serves only layer_types in which {_FULL} comes at even intervals")
+        entries = {"full_attention_interval": interval, "partial_rotary_factor": self.rotary_fraction()}
+        # Without a vision tower, a server needs no image processor and has more room for its cache.
+        return {"text_config": entries, "language_model_only": True} if self.multimodal else entries
+
+
+class Qwen35Moe(Qwen35):
+    defaults = Qwen35.defaults | {"num_key_value_heads": 2}
+
+    def mlp(self, layer: int) -> Experts:
+        return Experts(
+            width=self.whole_number("moe_intermediate_size"),
+            count=self.whole_number("num_experts"),
+            per_token=self.whole_number("num_experts_per_tok"),
+            normalize=True,
+            shared_width=self.whole_number("shared_expert_intermediate_size"),
+            shared_gate=True,
+        )
+
+    def architecture(self) -> Architecture:
+        return replace(super().architecture(), published_with_fused_experts=True)
+
+    def unsupported(self) -> Iterator[str]:
+        yield from super().unsupported()
+        yield from self.keys_that_differ(norm_topk_prob=True)  # which SGLang reads, and transformers does not
+        if self.config.get("num_experts_per_tok") == 1:
+            yield "num_experts_per_tok 1"
