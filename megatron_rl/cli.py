@@ -141,14 +141,14 @@ def serve(arguments: Namespace) -> None:
     if arguments.count:
         print(len(place_on_server_node(config, gpus)))
         return
-    if arguments.print_model:  # perhaps on a login node, so its lack of GPUs says nothing
-        folder, flags = model_to_serve(config, on_gpu=config.run.device != "cpu")
-        print(shlex.join(["--model-path", str(folder), *flags]))
-        return
     if arguments.rehearsal:
         from megatron_rl.tools.doctor.server_nodes import prepare_server_node
 
         config = prepare_server_node(config, gpus > 0 and config.run.device != "cpu", arguments.host, arguments.port)
+    if arguments.print_model:  # perhaps on a login node, so its lack of GPUs says nothing
+        folder, flags = model_to_serve(config, on_gpu=config.run.device != "cpu")
+        print(shlex.join(["--model-path", str(folder), *flags]))
+        return
     serve_forever(config, gpus, arguments.host, arguments.port, arguments.name)
 
 

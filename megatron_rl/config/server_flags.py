@@ -19,6 +19,7 @@ OWN_FLAGS = {
 }
 # Above 1, these give a server ranks that have no GPU set aside and that no weight sync reaches.
 WIDENING_FLAGS = ("--pp-size", "--pipeline-parallel-size", "--nnodes")
+STATE_RATIO_FLAG = "--mamba-full-memory-ratio"
 
 
 def flag_value(arguments: Arguments, flag: str) -> str | None:
@@ -37,6 +38,8 @@ def flag_problems(arguments: Arguments) -> Iterator[str]:
             yield f"{given} is not supported, since weights reach only a server's tensor ranks; use server.tensor"
         elif _stands_for(given, "--mem-fraction-static") and not re.fullmatch(r"0?\.\d+|1(\.0*)?", value):
             yield f"{given} needs a share of the card, such as 0.7"
+        elif _stands_for(given, STATE_RATIO_FLAG) and not re.fullmatch(r"\d*\.?\d+", value):
+            yield f"{given} needs a number, such as 0.9"
 
 
 def _stands_for(given: str, flag: str) -> bool:

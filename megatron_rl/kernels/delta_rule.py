@@ -120,6 +120,11 @@ def check_delta_net(device: torch.device, dtype: torch.dtype, kind: DeltaNet) ->
         out = delta_rule(*heads, -0.1 * F.softplus(decay.float()), strength.sigmoid(), bounds)
         return [x.detach().float().cpu() for x in (out, *torch.autograd.grad(out, leaves, upstream.to(out)))]
 
-    for actual, expected in zip(run(device, dtype), run(torch.device("cpu"), torch.float32)):
+    mend = "use Triton 3.7.1 or later, and try FLA_TILELANG=0 or another fla-core"
+    try:
+        on_device = run(device, dtype)
+    except RuntimeError as error:  # the library refuses the Triton versions that miscompile it on Hopper
+        raise RunError(f"the delta net fails on {device} ({error}); {mend}") from error
+    for actual, expected in zip(on_device, run(torch.device("cpu"), torch.float32)):
         if not (actual - expected).norm() <= 0.05 * expected.norm():
-            raise RunError(f"the delta net on {device} disagrees with the plain path; try another fla-core or Triton")
+            raise RunError(f"the delta net on {device} disagrees with the plain path; {mend}")

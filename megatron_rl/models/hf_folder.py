@@ -14,7 +14,7 @@ from megatron_rl.runtime.errors import InputError
 INDEX = "model.safetensors.index.json"
 MODEL_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py")  # which config.json may name; never run here
 COMPANIONS = (
-    *("tokenizer*", "vocab.*", "merges.txt", "*_tokens*.json", "chat_template.*"),
+    *("tokenizer*", "tiktoken.model", "vocab.*", "merges.txt", "*_tokens*.json", "chat_template.*"),
     *("generation_config.json", "*processor_config.json", *MODEL_CODE),
 )
 EXPORT_BYTES = 512 * 2**20

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megatron_rl.models.weight_rules import Rule, Shape, Split
+from megatron_rl.runtime.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class Experts:
     groups_per_token: int = 1  # a token chooses among the experts of so many best groups
     shared_width: int = 0  # of one more network, through which every token goes
     shared_gate: bool = False  # whether a learnt sigmoid scales that network's output
+
+    def __post_init__(self) -> None:
+        if self.per_token > self.count:
+            raise InputError(f"num_experts_per_tok ({self.per_token}) must not exceed the {self.count} experts")
 
     def rules(self, hidden: int) -> list[Rule]:
         gate_and_up, down = _swiglu_tensors("mlp.experts.{expert}", hidden, self.width)

@@ -80,9 +80,10 @@ def folder_with_overrides(source: Path, overrides: dict[str, Any], run_folder: P
     return folder_with_config(source, overridden(read_config(source), overrides), run_folder)
 
 
-def folder_with_config(source: Path, config: dict[str, Any], run_folder: Path) -> Path:
+def folder_with_config(source: Path, config: dict[str, Any], run_folder: Path, with_weights: bool = True) -> Path:
     text = json.dumps(config, indent=2) + "\n"
     files = sorted(file for file in source.iterdir() if file.name != "config.json")
+    files = [file for file in files if with_weights or ".safetensors" not in file.name]
 
     def write(folder: Path) -> None:
         folder.mkdir()

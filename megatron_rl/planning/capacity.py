@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config
-from megatron_rl.config.server_flags import flag_value
+from megatron_rl.config.server_flags import STATE_RATIO_FLAG, flag_value
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import layout
 from megatron_rl.planning.cluster import Cluster, Servers
@@ -15,6 +15,7 @@ from megatron_rl.planning.memory import GIB, parameter_count, shard_of, stage_me
 from megatron_rl.runtime.errors import counted
 
 OWN_CARD_FRACTION = 0.85  # about what SGLang takes for weights and cache when a card is its own
+STATE_RATIO = 0.9  # SGLang's default for the memory of delta nets' states over that of keys and values
 FEW_SEQUENCES = 8  # a cache that holds fewer at full length makes a server generate them nearly one by one
 PROCESS_GIB = 4  # an allowance for the Python, torch and CUDA libraries of a rank or a server
 SAVED_OPTIMIZER_BYTES = 12  # for each parameter: a float32 master weight and two moments
@@ -58,17 +59,21 @@ def _servers_of_one_size(
     fraction = float(flag_value(config.server.args, "--mem-fraction-static") or fraction)
     room, weights = fraction * cluster.card_gib * GIB, parameter_count(model) * value_bytes(config) / tensor
     token_bytes = sum(layer.attention.cached_values(tensor) for layer in model.layers) * value_bytes(config)
-    cache = max(room - weights, 0)
+    state_ratio = float(flag_value(config.server.args, STATE_RATIO_FLAG) or STATE_RATIO) if model.delta_net else 0
+    share_for_keys = 1 / (1 + state_ratio)
+    cache = max(room - weights, 0) * share_for_keys
     cached_tokens, longest = int(cache / token_bytes), layout.longest_sequence(config, model)
 
     count = counted(servers.tensor_sizes.count(tensor), "colocated server" if servers.colocated else "server")
     sizes = f"weights {weights / GIB:.1f} GiB and KV cache {cache / GIB:.1f} GiB a GPU, for {cached_tokens:,} tokens"
+    if state_ratio:
+        sizes += f", and {cache * state_ratio / GIB:.1f} GiB for the delta nets' states"
     capacity.facts.append(("servers", f"{count} of {counted(tensor, 'GPU')}: {sizes}"))
     if flag_value(config.server.args, "--cpu-offload-gb"):
         return  # the figures above then say little
     if flag_value(config.server.args, "--quantization"):
         weights /= 4  # at best
-        cached_tokens = int(max(room - weights, 0) / token_bytes)
+        cached_tokens = int(max(room - weights, 0) * share_for_keys / token_bytes)
     if (flag_value(config.server.args, "--kv-cache-dtype") or "").startswith("fp8"):
         cached_tokens *= 2
     mend = "Raise server.tensor, use larger cards, or raise --mem-fraction-static in server.args"

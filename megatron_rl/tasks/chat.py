@@ -163,10 +163,11 @@ def _end_ids(folder: Path) -> list[int]:
     for file in (folder / "config.json", folder / "generation_config.json"):
         try:
             settings = json.loads(file.read_bytes()) if file.exists() else {}
-            value = (settings | (settings.get("text_config") or {})).get("eos_token_id")
-        except (ValueError, AttributeError, TypeError) as error:
+            values = [section.get("eos_token_id") for section in (settings, settings.get("text_config") or {})]
+        except (ValueError, AttributeError) as error:
             raise InputError(f"{file} is damaged ({error}); download or copy it again") from None
-        ids += value if isinstance(value, list) else [value]
+        for value in values:
+            ids += value if isinstance(value, list) else [value]
         if any(type(token) is not int for token in ids if token is not None):
             raise InputError(f"{file}: eos_token_id must be a token id or a list of them")
     return ids

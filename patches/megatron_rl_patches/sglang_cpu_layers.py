@@ -13,9 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl_patches import require_version
+
 
 def install() -> None:
     """Call before SGLang is imported, and after `sgl_kernel` has been stubbed."""
+    require_version("sglang")
     delta_net_kernels()
     shared_expert_gate()
     absorbed_latent_attention()

@@ -13,6 +13,7 @@ from megatron_rl.runtime.redaction import strike_secrets, without_secrets
 from tests.helpers.support import ROOT
 
 RANKS = {"qwen3-8b": 8, "qwen3-32b": 16, "qwen3-30b-a3b": 16, "dr-kernel-8b": 16, "dr-kernel-14b": 16}
+RANKS |= {"qwen3.5-4b": 8, "qwen3.5-35b-a3b": 16, "glm-4.7-flash": 16, "deepseek-v3": 256}
 
 
 def refusal(config, *overrides, ranks=1):

@@ -45,6 +45,12 @@ def test_a_missing_library_is_named():
         delta_rule.fused_kernels()
 
 
+def test_a_kernel_that_raises_gets_advice():
+    refusing = mock.patch.object(delta_rule, "convolve", side_effect=RuntimeError("not this Triton"))
+    with refusing, pytest.raises(RunError, match="not this Triton.*use Triton 3.7.1"):
+        check_delta_net(torch.device("cpu"), torch.bfloat16, KIND)
+
+
 def check_with_and_without_a_fault():
     check_delta_net(world().device, torch.bfloat16, KIND)
     sound = delta_rule.fused_kernels()

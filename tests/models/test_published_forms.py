@@ -121,6 +121,7 @@ def test_servers_get_a_config_of_their_own_only_where_they_need_one(model, tmp_p
         published_forms.in_block_fp8(tmp_path / "fp8", model("deepseek-v3"))[0], tmp_path, True
     )
     assert flags == ("--load-format=dummy",) and "quantization_config" not in read_config(folder)
+    assert not list(folder.glob("*.safetensors*"))
     folder, flags = served_model(model("qwen3.5"), tmp_path, on_gpu=True)
     assert flags == () and read_config(folder)["language_model_only"] is True
     assert read_config(folder)["text_config"]["full_attention_interval"] == 2

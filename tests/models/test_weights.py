@@ -120,6 +120,10 @@ def test_a_token_costs_two_flops_for_each_published_active_parameter(name, activ
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         (reference.MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ({"num_hidden_layers": 10**9}, "at most 4096"),
+        ({"layer_types": 4}, "layer_types must be a list of names"),
+        ({"architectures": {"a": 1}}, "architectures must be a list of names"),
+        ({"rope_parameters": "yarn"}, "rope_parameters must be a mapping"),
+        (reference.MOE | {"num_experts_per_tok": 5}, "must not exceed the 4 experts"),
         ({"hidden_size": "64"}, "hidden_size"),
     ],
 )

@@ -154,3 +154,12 @@ def test_the_last_value_of_a_flag_counts_as_in_sglang():
     arguments = ["--mem-fraction-static", 0.5, "--enable-metrics", "--mem-frac=0.7"]
     assert flag_value(arguments, "--mem-fraction-static") == "0.7"
     assert (flag_value(arguments, "--enable-metrics"), flag_value(arguments, "--quantization")) == ("", None)
+
+
+def test_delta_nets_states_take_their_share_of_a_servers_cache(check):
+    def cached_tokens(ratio):
+        output = check(f"qwen3.5-4b --nodes 1 server.args=[--mamba-full-memory-ratio,{ratio}]")[1]
+        return int(re.search(r"for ([\d,]+) tokens, and [\d.]+ GiB for the delta nets", output)[1].replace(",", ""))
+
+    assert cached_tokens(1) == pytest.approx(2 * cached_tokens(3), abs=2)
+    assert "needs a number" in check("qwen3.5-4b --nodes 1 server.args=[--mamba-full-memory-ratio,much]")[1]

@@ -32,6 +32,7 @@ from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, running_sglang, wait_until, write_script
 from tests.null_cuda import library
 from tests.null_cuda.extensions import TRANSFORMER_ENGINE
+from tests.null_cuda.linear_attention import FLA_CORE
 
 ALLOCATOR_VARIABLES = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
 EXPANDABLE = "max_split_size_mb:512,expandable_segments:True"
@@ -254,4 +255,6 @@ def test_both_requirement_files_pin_the_same_versions():
 
     cuda = pins("cuda")
     assert f"transformer-engine=={cuda.pop('transformer-engine[pytorch,core-cu13]')}" == TRANSFORMER_ENGINE
+    # On CPU, transformers would give its kernels CPU tensors.
+    assert f"fla-core=={cuda.pop('fla-core')}" == FLA_CORE and "fla-core" not in pins("cpu")
     assert cuda.items() <= pins("cpu").items()

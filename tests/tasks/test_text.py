@@ -73,6 +73,11 @@ def test_the_templates_end_of_turn_stops_a_response(changed_model):
     assert chat.stop_ids == [256, 258] and chat.decode([*chat.encode("41"), 258]) == "41"
 
 
+def test_a_multimodal_models_two_configs_both_name_end_tokens(changed_model):
+    chat = Chat(changed_model(config={"eos_token_id": 7, "text_config": {"eos_token_id": [9]}}), DataConfig())
+    assert {7, 9} <= set(chat.stop_ids)
+
+
 def test_a_truncated_generation_config_is_named(changed_model):
     ((folder := changed_model()) / "generation_config.json").write_text('{"eos_token_id": [25')
     with pytest.raises(InputError, match="generation_config.json is damaged"):

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and the models in its form, such as R1, V3.1 and Moonlight: latent attention over sigmoid experts."""
+"""DeepSeek-V3 and the models in its form, such as R1 and V3.1: latent attention over sigmoid experts."""
 
 from collections.abc import Iterator
 

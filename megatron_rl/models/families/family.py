@@ -31,6 +31,7 @@ class Family:
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, **self.defaults, **config}
+        _check_containers(self.config)
         # transformers 4 calls these settings rope_scaling, and transformers 5 rope_parameters.
         rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
         self.rope = {"rope_theta": self.config["rope_theta"], "rope_type": rope.get("type", "default"), **rope}
@@ -138,6 +139,16 @@ class Family:
         window = self.config.get("sliding_window")
         if window and window < self.whole_number("max_position_embeddings"):
             yield f"sliding_window {window}"
+
+
+def _check_containers(config: dict[str, Any]) -> None:
+    for key in ("rope_scaling", "rope_parameters"):
+        if config.get(key) and not isinstance(config[key], dict):
+            raise InputError(f"{key} must be a mapping, not {config[key]!r}")
+    for key in ("architectures", "layer_types", "mlp_layer_types"):
+        names = config.get(key) or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise InputError(f"{key} must be a list of names, not {names!r}")
 
 
 def _positive(source: dict[str, Any], key: str, *types: type) -> Any:

@@ -51,7 +51,8 @@ def remove_weights(rehearsal: Config) -> None:
 def shrunken_shape(config: Config) -> dict[str, Any]:
     """The model's config.json with fewer layers, words and experts and a narrow MLP.
 
-    The hidden size and the heads stay, since they decide which kernels run and which layouts are possible.
+    The hidden size and the heads stay, since they decide which kernels run and which layouts are possible. So does any
+    quantization_config, so that servers start as they will in the job, although the small weights are not in FP8.
     """
     folder, parallel = model_folder(config.model.path), config.parallel
     shape = overridden(read_config(folder), config.model.overrides)
@@ -69,7 +70,6 @@ def shrunken_shape(config: Config) -> dict[str, Any]:
         count = math.lcm(parallel.expert, 2 * experts.per_token, 2 * experts.groups, *server_sizes)
         keys = ("num_experts", "num_local_experts", "n_routed_experts")
         changes |= {key: min(experts.count, count) for key in keys if key in shape.get("text_config", shape)}
-    shape.pop("quantization_config", None)
     return overridden(shape, changes)
 
 
