@@ -303,6 +303,10 @@ class AdamConfig(Section):
     """Norm weights and biases do not decay."""
     clip_grad: Positive | None = 1.0
     """Largest global gradient norm. `null` turns clipping off."""
+    offload: bool = False
+    """Keep master weights and moments in host memory, and take the optimizer step on the CPU."""
+    moments_dtype: Literal["float32", "bfloat16"] = "float32"
+    """`bfloat16` stores AdamW's two moments in half the memory, and changes the result slightly."""
 
 
 class OptimizerConfig(AdamConfig):
