@@ -194,12 +194,12 @@ def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
 
 
 def _card_gib(text: str) -> float:
-    from megatron_rl.planning.cluster import CARD_GIB
+    from megatron_rl.planning.hardware import CARDS
 
     try:
-        return CARD_GIB.get(text.upper()) or _at_least(1, float)(text)
+        return CARDS[text.upper()].gib if text.upper() in CARDS else _at_least(1, float)(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"must be {', '.join(CARD_GIB)} or a number of GiB") from None
+        raise argparse.ArgumentTypeError(f"must be {', '.join(CARDS)} or a number of GiB") from None
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -8,10 +8,10 @@ from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import flag_value
 from megatron_rl.planning.checks import colocation_conflicts
+from megatron_rl.planning.hardware import CARDS
 from megatron_rl.planning.layout import fewest_ranks, place_servers
 from megatron_rl.runtime.errors import InputError, counted
 
-CARD_GIB = {"H100": 79.6, "H200": 140.4}
 NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu"
 COLOCATION_ACROSS_NODES = (
     "servers can share the trainer's GPUs on one node only. Give them nodes of their own (SERVER_NODES under Slurm, "
@@ -26,7 +26,7 @@ class Allocation:
     nodes: int | None = None
     server_nodes: int | None = None
     gpus_per_node: int = 8
-    card_gib: float = CARD_GIB["H100"]
+    card_gib: float = CARDS["H100"].gib
     node_memory_gib: float = 1024
 
 

@@ -1,6 +1,7 @@
 """Views of the null cards' memory as CPU tensors."""
 
 import ctypes
+import math
 from typing import Any
 
 import torch
@@ -22,3 +23,8 @@ def host(value: Any) -> Any:
     memory = torch.frombuffer((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()), dtype=torch.uint8)
     view = torch.empty(0, dtype=value.dtype, device="cpu")
     return view.set_(memory.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """A broadcast counts once."""
+    return tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, tensor.stride()) if stride)

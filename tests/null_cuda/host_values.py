@@ -29,11 +29,10 @@ class HostValues(TorchDispatchMode):
     def __init__(self, limit=math.inf):
         super().__init__()
         self.limit = limit
-        self.experts = None  # their count. Tables of tokens by experts decide shapes, so those may be larger
 
     def is_small(self, tensor):
-        is_routing = tensor.dim() in (2, 3) and tensor.shape[-1] == self.experts and tensor.dtype != torch.bfloat16
-        return tensor.numel() <= self.limit * (4 if is_routing else 1)
+        """Integers decide shapes, as the experts' numbers do, so they may be larger."""
+        return tensor.numel() <= self.limit * (1 if tensor.is_floating_point() else 32)
 
     @contextlib.contextmanager
     def everywhere(self):
@@ -45,7 +44,9 @@ class HostValues(TorchDispatchMode):
             if not keywords["warmup"]:
                 with _disable_current_modes():
                     name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
-                    self.compute_triton(name, dict(zip(kernel.arg_names, arguments)) | keywords)
+                    by_name = dict(zip(kernel.arg_names, arguments)) | keywords
+                    self.triton_launched(name, compiled, by_name)
+                    self.compute_triton(name, by_name)
             return compiled
 
         def run_thread_in_mode(thread):
@@ -58,6 +59,9 @@ class HostValues(TorchDispatchMode):
             self,
         ):
             yield self
+
+    def triton_launched(self, name, compiled, arguments):
+        """For subclasses."""
 
     def compute_triton(self, name, arguments):
         only_traced = name.startswith("fla.") and self.limit < math.inf

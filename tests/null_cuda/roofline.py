@@ -1,52 +1,115 @@
-"""A model of an H100's time: each torch operator costs its FLOPs, its bytes or one launch, whichever takes longest.
+"""A model of a card's time: each kernel costs its FLOPs, its bytes or its launch, whichever takes longest.
 
-It leaves out attention, Triton kernels, collectives and pipeline bubbles.
+Attention and collectives are added up apart from the rest. Nothing is taken to overlap with anything else.
 """
 
 from collections import Counter
 
+import torch
+import torch.distributed as dist
 from torch.utils import _pytree as tree
 
-from tests.null_cuda.host_memory import on_gpu
+from megatron_rl.planning import hardware
+from tests.null_cuda.host_memory import host, on_gpu, stored_bytes
 from tests.null_cuda.host_values import HostValues
+from tests.null_cuda.triton_bytes import triton_bytes
 
-FLOPS_A_SECOND, BYTES_A_SECOND, LAUNCH_SECONDS = 700e12, 3e12, 3e-6  # assumed
+GPUS_PER_NODE = 8
 PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "_grouped_mm")
-GATHERS = ("index_select", "index", "embedding")
+GATHERS = ("index_select", "index", "embedding", "gather")
+SCATTERS = ("index_add_", "index_put_", "index_copy_", "scatter_", "scatter_add_")
 OVERWRITE_FIRST_ARGUMENT = ("copy_", "zero_", "fill_")
 
 
 class Roofline(HostValues):
-    """Adds up the modelled seconds of each operator, and the bytes of each kind of collective."""
-
-    def __init__(self, limit):
+    def __init__(self, limit, cards, card=hardware.CARDS["H100"]):
         super().__init__(limit)
-        self.seconds, self.collective_bytes = Counter(), Counter()
+        self.cards, self.card = cards, card
+        self.reset()
+
+    def reset(self):
+        self.seconds, self.launches = Counter(), Counter()  # by operator or Triton kernel
+        self.attention_seconds = 0.0
+        self.collective_seconds, self.collective_bytes = Counter(), Counter()
+        self.cards.launches = self.cards.waits = 0
+
+    @property
+    def unseen_launches(self):
+        """Those that came from neither an operator nor Triton, and so were charged nothing."""
+        return self.cards.launches - self.launches.total()
+
+    def triton_launched(self, name, compiled, arguments):
+        name = name.rpartition(".")[2]
+        self.launches[name] += 1
+        self.seconds[name] += self._kernel_seconds(0, triton_bytes(compiled, arguments), launches=1)
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        unseen = self.unseen_launches
         result = super().__torch_dispatch__(operator, types, arguments, keywords)
-        inputs, outputs = ([x for x in tree.tree_leaves(side) if on_gpu(x)] for side in (arguments, result))
-        name = operator.overloadpacket.__name__
-        if operator.namespace == "c10d" and inputs:
-            self.collective_bytes[name.strip("_")] += max(tensor.nbytes for tensor in inputs)
-        elif operator.namespace == "aten" and outputs and not operator.is_view:
-            self.seconds[name] += operator_seconds(name, inputs, outputs)
+        name, launches = operator.overloadpacket.__name__, self.unseen_launches - unseen
+        self.launches[name] += launches
+        given = {key: value for key, value in (keywords or {}).items() if key != "out"}
+        inputs, outputs = ([x for x in tree.tree_leaves(side) if on_gpu(x)] for side in ((arguments, given), result))
+        if operator.namespace == "c10d":
+            self._charge_collective(name.strip("_"), arguments, inputs)
+        elif operator.namespace == "torch_attn":
+            self.attention_seconds += _varlen_flops(name, arguments) / self.card.attention_flops
+        elif "scaled_dot_product" in name and inputs:
+            self.attention_seconds += _dense_attention_flops(name, inputs) / self.card.attention_flops
+        elif launches or (outputs and not operator.is_view and "empty" not in name and name != "_unsafe_view"):
+            outputs = outputs or (inputs[:1] if operator._schema.is_mutable else [])
+            cost = (_product_flops(name, inputs, outputs), _bytes_moved(name, inputs, outputs))
+            self.seconds[name] += self._kernel_seconds(*cost, launches=max(launches, 1))
         return result
 
+    def _kernel_seconds(self, flops, moved, launches):
+        card = self.card
+        return max(flops / card.product_flops, moved / card.bytes_a_second, launches * hardware.LAUNCH_SECONDS)
 
-def operator_seconds(name, inputs, outputs):
-    if "empty" in name or "attention" in name or name == "_unsafe_view":
-        return 0.0
-    flops = 0
-    if name in PRODUCTS:
-        left = inputs[1] if name.startswith("addmm") else inputs[0]
-        flops = 2 * outputs[0].numel() * left.shape[-1]
-    return max(flops / FLOPS_A_SECOND, _bytes_moved(name, inputs, outputs) / BYTES_A_SECOND, LAUNCH_SECONDS)
+    def _charge_collective(self, name, arguments, tensors):
+        if not tensors:
+            return
+        group = next(dist.ProcessGroup.unbox(x) for x in arguments if isinstance(x, torch.ScriptObject))
+        size, where = max(tensor.nbytes for tensor in tensors), (dist.get_process_group_ranks(group), GPUS_PER_NODE)
+        if name in ("send", "recv"):  # a stage sends one way while it receives from the other
+            seconds = hardware.send_seconds(size, *where) * (name == "recv")
+        elif name.startswith("alltoall"):
+            seconds = hardware.exchange_seconds(size, *where)
+        else:
+            seconds = hardware.gather_seconds(size, *where) * (2 if name.startswith("allreduce") else 1)
+        self.collective_bytes[name] += size
+        self.collective_seconds[name] += seconds
+
+
+def _product_flops(name, inputs, outputs):
+    if name not in PRODUCTS:
+        return 0
+    left, right = inputs[1:3] if name.startswith("addmm") else inputs[:2]
+    return 2 * left.numel() * right.shape[-1]
 
 
 def _bytes_moved(name, inputs, outputs):
     if name in GATHERS:  # they read only the rows that they write
-        return 2 * outputs[0].nbytes
+        return 2 * outputs[0].nbytes + sum(map(stored_bytes, inputs[1:]))
+    if name in SCATTERS:  # and these read and write only the rows that they are given
+        given = sum(map(stored_bytes, inputs[1:]))
+        return given + 2 * inputs[0].itemsize * max(tensor.numel() for tensor in inputs[1:])
     if name in OVERWRITE_FIRST_ARGUMENT or name.endswith(("_like", "new_zeros")):
         inputs = inputs[1:]
-    return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs + outputs)  # a broadcast is read once
+    return sum(map(stored_bytes, inputs + outputs))
+
+
+def _varlen_flops(name, arguments):
+    backward = name.endswith("backward")
+    query, bounds = (arguments[1], arguments[6:]) if backward else (arguments[0], arguments[3:])
+    queries, keys = (host(ends).diff().double() for ends in bounds[:2])
+    is_causal = len(bounds) > 4 and bounds[4]
+    pairs = float((queries * keys - is_causal * queries**2 / 2).sum())
+    return 4 * pairs * query[0].numel() * (2.5 if backward else 1)
+
+
+def _dense_attention_flops(name, inputs):
+    """float32 attention, with no credit for a causal mask."""
+    backward = name.endswith("backward")
+    query, key = inputs[backward : backward + 2]
+    return 4 * query.numel() * key.shape[-2] * (2.5 if backward else 1)

@@ -14,14 +14,50 @@ LARGEST_COMPUTED_ELEMENTS = 2**19
 
 
 @dataclass
+class Passes:
+    """The forward and backward passes of all microbatches."""
+
+    seconds: Counter  # by operator or Triton kernel
+    attention_seconds: float
+    collective_seconds: float
+    launches: Counter
+    unseen_launches: int
+    waits: int
+
+    @classmethod
+    def of(cls, mode):
+        times = (mode.seconds.copy(), mode.attention_seconds, mode.collective_seconds.total())
+        return cls(*times, mode.launches.copy(), mode.unseen_launches, mode.cards.waits)
+
+    @property
+    def total_seconds(self):
+        return self.seconds.total() + self.attention_seconds + self.collective_seconds
+
+    def lines(self, microbatches):
+        products = sum(self.seconds[name] for name in PRODUCTS)
+        others = Counter({name: time for name, time in self.seconds.items() if name not in PRODUCTS})
+        launches = (self.launches.total() + self.unseen_launches) // microbatches
+        return [
+            f"each microbatch: {launches} launches, {self.waits // microbatches} waits for the device",
+            "    " + ", ".join(f"{name} {count // microbatches}" for name, count in self.launches.most_common(9)),
+            f"launches that the roofline did not see: {self.unseen_launches}",
+            f"roofline: products {1e3 * products:.0f} ms, all else {others.total() / products:.3f} times that:",
+            "    " + ", ".join(f"{name} {time / products:.3f}" for name, time in others.most_common(12)),
+            f"beside those: attention {1e3 * self.attention_seconds:.0f} ms, "
+            f"collectives {1e3 * self.collective_seconds:.0f} ms; passes in all {1e3 * self.total_seconds:.0f} ms",
+        ]
+
+
+@dataclass
 class Trace:
-    """Sizes are in GiB. Launches and waits are for one microbatch, and seconds for all of them."""
+    """Sizes are in GiB."""
 
     backend: str
     stage: int
     microbatches: int
-    tokens: int
-    keys: int
+    tokens: int  # of the largest
+    all_tokens: int
+    history_keys: int
     resting: float
     peak: float
     reserved: float
@@ -29,43 +65,40 @@ class Trace:
     fullest_estimate: float  # for the fullest that the config allows, as `megatron-rl check` gives it
     reserved_after_offload: float
     pinned: float
-    launches: int
-    waits: int
-    seconds: Counter
+    passes: Passes
+    step_seconds: float
     collectives: dict
 
     def __str__(self):
-        products = sum(self.seconds[name] for name in PRODUCTS)
-        others = Counter({name: time for name, time in self.seconds.items() if name not in PRODUCTS})
         memory = f"resting {self.resting:.1f}, peak {self.peak:.1f} (estimate {self.estimate:.1f})"
+        largest = f"the largest has {self.tokens} tokens and {self.history_keys} keys of earlier segments"
         lines = [
             f"{self.backend}; stage {self.stage}",
-            f"{self.microbatches} microbatches of {self.tokens} tokens and {self.keys} keys",
+            f"{self.microbatches} microbatches compute {self.all_tokens} tokens; {largest}",
             f"GiB: {memory}, reserved {self.reserved:.1f}",
             f"GiB that check allows for the fullest microbatch: {self.fullest_estimate:.1f}",
             f"GiB after offload: reserved {self.reserved_after_offload:.1f}, pinned {self.pinned:.1f}",
-            f"each microbatch: {self.launches} launches, {self.waits} waits for the device",
-            f"roofline: products {1e3 * products:.0f} ms, all else {others.total() / products:.2f} times that:",
-            "    " + ", ".join(f"{name} {time / products:.2f}" for name, time in others.most_common(9)),
+            *self.passes.lines(self.microbatches),
+            f"optimizer step {1e3 * self.step_seconds:.0f} ms",
             f"GiB in collectives: {self.collectives}",
         ]
         return "\n".join(lines)
 
 
 def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
-    sequences = one_rank.even_groups(groups, config.rollout.samples_per_prompt, prompt_tokens, response_tokens)
     with (
-        Roofline(LARGEST_COMPUTED_ELEMENTS).everywhere() as mode,
+        Roofline(LARGEST_COMPUTED_ELEMENTS, cards).everywhere() as mode,
         one_rank.lone_trainer(config, ranks, rank) as trainer,
     ):
-        mode.experts = getattr(trainer.model.architecture.experts, "count", None)
+        architecture = trainer.model.architecture
+        sequences = one_rank.even_groups(groups, config.rollout.samples_per_prompt, prompt_tokens, response_tokens)
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        cards.launches = cards.waits = 0
-        mode.seconds.clear()
+        mode.reset()
         microbatches = one_rank.accumulate(trainer, config, sequences)
-        launches, waits, seconds = cards.launches, cards.waits, mode.seconds.copy()
+        passes = Passes.of(mode)
         trainer.optim_step(0.0)
+        step_seconds = Passes.of(mode).total_seconds - passes.total_seconds
         peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         Residency(trainer).offload()
 
@@ -77,14 +110,15 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
     as_run = config.model_copy(update={"model": config.model.model_copy(update={"layers": layers})})
 
     def estimate(load):
-        return stage_memory(as_run, trainer.model.architecture, ranks, load)[stage].total_gib - RUNTIME_GIB
+        return stage_memory(as_run, architecture, ranks, load)[stage].total_gib - RUNTIME_GIB
 
     return Trace(
         backend=trainer.model.backend.description,
         stage=stage,
         microbatches=len(microbatches),
         tokens=len(largest.tokens),
-        keys=sum(largest.key_lengths),
+        all_tokens=sum(len(microbatch.tokens) for microbatch in microbatches),
+        history_keys=gathered_keys,
         resting=resting / GIB,
         peak=peak / GIB,
         reserved=reserved / GIB,
@@ -92,8 +126,7 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         fullest_estimate=estimate(None),
         reserved_after_offload=torch.cuda.memory_reserved() / GIB,
         pinned=cards.peak_pinned / GIB,
-        launches=launches // len(microbatches),
-        waits=waits // len(microbatches),
-        seconds=seconds,
+        passes=passes,
+        step_seconds=step_seconds,
         collectives={name: round(size / GIB, 2) for name, size in mode.collective_bytes.items()},
     )
