@@ -63,10 +63,10 @@ class ParallelConfig(Section):
     """Ranks that split the experts of a mixture-of-experts model."""
     sequence: bool = False
     """Split norms and residuals over the tensor ranks. Always on for experts under tensor parallelism."""
-    overlap_grad_reduce: bool = False
-    """Reduce gradients during the last backward pass."""
-    overlap_param_gather: bool = False
-    """Gather updated weights during the next forward pass. Needs `overlap_grad_reduce`."""
+    overlap_grad_reduce: bool | None = None
+    """Reduce gradients during the last backward pass. A job does by default, if it has data or context ranks."""
+    overlap_param_gather: bool | None = None
+    """Gather updated weights during the next forward pass. Needs `overlap_grad_reduce`, and by default follows it."""
 
     @property
     def ranks_per_replica(self) -> int:

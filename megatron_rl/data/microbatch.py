@@ -5,8 +5,8 @@ Take the sequences `a b C D` and `a b X y Z`, whose capitals are trained, with s
     tokens         a b C X y        `a b` is computed once; `D` and `Z` are only predicted, never read
     positions      0 1 2 2 3
     query_lengths  3 2              two segments: `a b C`, then `X y`
-    key_lengths    3 4              the second attends to `a b X y`
-    key_index      0 1 2 0 1 3 4    where each segment's keys are in `tokens`
+    visible        0 1 2, 0 1 3 4   where each segment's history and its own tokens are in `tokens`
+    lookbacks      3 4 onto 0 1     the same for attention: `X y` also attend to `a b`
     targets        C D X Z
     rows           1 2 1 4          `b` predicts both `C` and `X`; `y` is not trained, so row 3 is not scored
     held           0 1 2 3          all four targets are scored here
@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_rl.data.lookbacks import History, Lookback, lookbacks
 from megatron_rl.data.prefixes import Branch, prefix_order
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.runtime.rounding import round_up
@@ -33,8 +34,8 @@ class Microbatch:
     tokens: np.ndarray
     positions: np.ndarray
     query_lengths: list[int]
-    key_lengths: list[int]
-    key_index: np.ndarray | None  # into all context ranks' tokens, joined; None if every segment has its own keys
+    visible: list[np.ndarray]  # among all context ranks' tokens, joined
+    lookbacks: list[Lookback]
     input_columns: dict[str, np.ndarray]  # one row for each of `tokens`, but none for the padding at their end
     # For the head:
     sequences: list[Sequence]
@@ -85,16 +86,19 @@ def build_microbatch(
     )
     tokens = [sequences[segment.sequence].tokens[segment.start : segment.end] for segment in segments]
     positions = [np.arange(segment.start, segment.end) for segment in segments]
-    key_slots = [slots[segment.sequence][: segment.end] for segment in segments]
+    visible = [slots[segment.sequence][: segment.end] for segment in segments]
+    histories = [
+        History(range(end - segment.length, end), own[: segment.start], branches[segment.sequence].shared_prompt)
+        for segment, own, end in zip(segments, visible, accumulate(map(len, tokens)))
+    ]
     if padding := tokens_per_rank - used:  # it forms one more segment, which attends only to itself
         tokens.append(np.zeros(padding, np.int64))
         positions.append(np.arange(padding))
-        key_slots.append(first_slot + used + np.arange(padding))
+        visible.append(first_slot + used + np.arange(padding))
     input_columns = {
         name: np.concatenate([rows[:0], *(sequences[i].input_columns[name][start:end] for i, start, end in segments)])
         for name, rows in (sequences[0].input_columns.items() if sequences else ())
     }
-    gathers_keys = context_size > 1 or any(branch.shared for branch in branches)
 
     # The hidden state at one position predicts the token at the next, so the mask moves back by one.
     predicting_slots = _join([own_slots[sequence.mask[1:]] for own_slots, sequence in zip(slots, sequences)])
@@ -103,8 +107,8 @@ def build_microbatch(
         tokens=_join(tokens),
         positions=_join(positions),
         query_lengths=list(map(len, tokens)),
-        key_lengths=list(map(len, key_slots)),
-        key_index=_join(key_slots) if gathers_keys else None,
+        visible=visible,
+        lookbacks=lookbacks(histories, context_size, tokens_per_rank),
         input_columns=input_columns,
         sequences=sequences,
         held=held,
@@ -126,7 +130,8 @@ def _deal_segments(branches: list[Branch], ranks: int) -> list[list[_Segment]]:
             if start < end:
                 rank = (owner + index) % ranks  # rotating spreads the uneven remainders over the ranks
                 segments[rank].append(_Segment(index, start, end))
-    return segments
+    # Those that share a prompt come last. They then form one run of rows, which attention reads without a copy.
+    return [sorted(own, key=lambda segment: branches[segment.sequence].shared > 0) for own in segments]
 
 
 def _assign_slots(

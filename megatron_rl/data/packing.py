@@ -1,18 +1,21 @@
 """Deals sequences to replicas and to microbatches, balancing estimated FLOPs."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 from megatron_rl.data.prefixes import Branch, prefix_order
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.rounding import divide_up, round_up
 
-# Attention gathers a shared prefix's keys once for each sequence. Packing bounds them, in token budgets.
-KEYS_PER_BUDGET = 8
-LEAST_SHARING = 0.05  # below this share of tokens, gathering keys costs more than it saves
+# How many keys of earlier tokens a microbatch may gather, in token budgets. Attention gathers a history once for all
+# who share it. A delta net runs over every sequence's whole history.
+KEYS_PER_BUDGET, DELTA_NET_KEYS_PER_BUDGET = 4, 8
+LEAST_SHARING = 0.05  # below this share of tokens, attending to prefixes separately costs more than it saves
 TOLERATED_IMBALANCE = 1.03  # the busiest replica's FLOPs over the mean, above which groups are split
 
 
@@ -22,26 +25,51 @@ class Bundle:
 
     sequences: list[Sequence] = field(default_factory=list)
     tokens: int = 0  # that are computed, counting a shared prefix once
-    keys: int = 0  # that attention reads, counting a shared prefix for each sequence
+    tokens_unshared: int = 0  # counting it for each sequence
+    keys: int = 0  # that are gathered
     flops: float = 0.0
+    last_shared_prompt: int = 0
 
     def add(self, branch: Branch, model: Architecture) -> None:
-        shared = branch.shared if self.sequences else 0  # the first one has nothing here to share with
-        attention_pairs = (branch.length**2 - shared**2) / 2
+        if not self.sequences:  # the first one has nothing here to share with
+            branch = branch._replace(shared=0)
+        attention_pairs = (branch.length**2 - branch.shared**2) / 2
         self.sequences.append(branch.sequence)
-        self.tokens += branch.length - shared
-        self.keys += branch.length
-        self.flops += model.forward_flops(branch.length - shared, attention_pairs, branch.sequence.target_count)
+        self.tokens += branch.unshared
+        self.tokens_unshared += branch.length
+        self.keys += self.further_keys(branch, model)
+        self.flops += model.forward_flops(branch.unshared, attention_pairs, branch.sequence.target_count)
+        self.last_shared_prompt = branch.shared_prompt
+
+    def further_keys(self, branch: Branch, model: Architecture) -> int:
+        if model.delta_net:
+            return branch.length
+        return branch.shared - (branch.shared_prompt if branch.shared_prompt == self.last_shared_prompt else 0)
 
     def absorb(self, other: "Bundle") -> None:
         self.sequences += other.sequences
         self.tokens += other.tokens
+        self.tokens_unshared += other.tokens_unshared
         self.keys += other.keys
         self.flops += other.flops
 
-    def has_room(self, tokens: int, keys: int, budget: float) -> bool:
+    def has_room(self, tokens: int, keys: int, limits: "Limits") -> bool:
         """An empty bundle takes anything, so a sequence that is over the budget goes alone."""
-        return not self.sequences or (self.tokens + tokens <= budget and self.keys + keys <= budget * KEYS_PER_BUDGET)
+        return not self.sequences or (self.tokens + tokens <= limits.tokens and self.keys + keys <= limits.keys)
+
+
+class Limits(NamedTuple):
+    tokens: float = math.inf
+    keys: float = math.inf
+
+    @classmethod
+    def of(cls, budget: int, model: Architecture, long_prompt: int = 0) -> "Limits":
+        """`long_prompt` is that of a group which has a sequence over the budget.
+
+        Such a group may fill as much again as its prompt, or each response would compute that prompt for itself.
+        """
+        keys = budget * DELTA_NET_KEYS_PER_BUDGET if model.delta_net else max(budget, long_prompt) * KEYS_PER_BUDGET
+        return cls(max(budget, 2 * long_prompt), keys)
 
 
 def bundle(sequences: Iterable[Sequence], model: Architecture, share: bool) -> Bundle:
@@ -60,13 +88,13 @@ def deal_to_replicas(
     shares: list[list[Sequence]] = [[] for _ in range(replicas)]
     for minibatch in _split_by(sequences, lambda sequence: sequence.minibatch):
         bundles = [bundle(group, model, share) for group in _split_by(minibatch, lambda sequence: sequence.group)]
-        best = _balance(bundles, replicas)
+        best = _balance(bundles, replicas, Limits())
         mean = sum(item.flops for item in bundles) / replicas
         for largest in (mean, mean / 2, mean / 4, mean / 8):
             if _slowest(best) <= TOLERATED_IMBALANCE * mean:
                 break
             bundles = [part for item in bundles for part in _halve_until(item, largest, model, share)]
-            best = min(best, _balance(bundles, replicas), key=_slowest)
+            best = min(best, _balance(bundles, replicas, Limits()), key=_slowest)
         for own, dealt in zip(shares, best):
             own += dealt.sequences
     return shares
@@ -75,17 +103,19 @@ def deal_to_replicas(
 def pack(
     sequences: list[Sequence], budget: int, model: Architecture, share: bool, least: int = 1, multiple: int = 1
 ) -> tuple[list[Bundle], bool]:
-    """Microbatches within `budget` tokens, and whether sharing prefixes pays in them.
+    """Microbatches within the `Limits` of `budget`, and whether sharing prefixes pays in them.
 
     It aims for at least `least` microbatches, and for a multiple of `multiple`.
     """
     groups = _split_by(sequences, lambda sequence: sequence.group)
     pieces = [piece for group in groups for piece in _cut(group, budget, model, share)]
     tokens = sum(piece.tokens for piece in pieces)
-    if share and tokens > (1 - LEAST_SHARING) * sum(piece.keys for piece in pieces):
+    if share and tokens > (1 - LEAST_SHARING) * sum(piece.tokens_unshared for piece in pieces):
         return pack(sequences, budget, model, False, least, multiple)
     count = round_up(max(divide_up(tokens, budget), least), multiple)
-    return [microbatch for microbatch in _balance(pieces, count, budget) if microbatch.sequences], share
+    return [
+        microbatch for microbatch in _balance(pieces, count, Limits.of(budget, model)) if microbatch.sequences
+    ], share
 
 
 def _split_by(sequences: list[Sequence], key: Callable[[Sequence], int]) -> list[list[Sequence]]:
@@ -94,9 +124,13 @@ def _split_by(sequences: list[Sequence], key: Callable[[Sequence], int]) -> list
 
 def _cut(group: list[Sequence], budget: int, model: Architecture, share: bool) -> list[Bundle]:
     """Cuts a group into the pieces that must stay together to share their prefixes."""
+    is_long = any(len(sequence.inputs) > budget for sequence in group)
+    limits = Limits.of(budget, model, min(sequence.prompt_length for sequence in group) if is_long else 0)
     pieces: list[Bundle] = []
     for branch in prefix_order(group, share):
-        if not branch.shared or not pieces[-1].has_room(branch.unshared, branch.length, budget):
+        if not branch.shared or not pieces[-1].has_room(
+            branch.unshared, pieces[-1].further_keys(branch, model), limits
+        ):
             pieces.append(Bundle())
         pieces[-1].add(branch, model)
     return pieces
@@ -113,13 +147,13 @@ def _halve_until(whole: Bundle, flops: float, model: Architecture, share: bool) 
     return parts
 
 
-def _balance(items: list[Bundle], count: int, budget: float = float("inf")) -> list[Bundle]:
+def _balance(items: list[Bundle], count: int, limits: Limits) -> list[Bundle]:
     """Largest first, each into the least loaded bin, or into a new one if that is too full."""
     bins = [Bundle() for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]  # a heap
     for item in sorted(items, key=lambda item: -item.flops):
         _, index = loads[0]
-        if bins[index].has_room(item.tokens, item.keys, budget):
+        if bins[index].has_room(item.tokens, item.keys, limits):
             heapq.heappop(loads)
         else:
             index = len(bins)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.trajectory import agreeing_rows, common_prefix_length
 
+# Responses often open with the same few tokens. To compute those again costs less than to attend to them separately.
+SHORT_OPENING = 32
+
 
 class Branch(NamedTuple):
     sequence: Sequence
@@ -16,6 +19,10 @@ class Branch(NamedTuple):
     def unshared(self) -> int:
         return self.length - self.shared
 
+    @property
+    def shared_prompt(self) -> int:
+        return min(self.shared, self.sequence.prompt_length) if self.shared else 0
+
 
 def prefix_order(sequences: Iterable[Sequence], share: bool) -> list[Branch]:
     """In sorted order, no earlier sequence has more tokens in common with a sequence than the one just before it."""
@@ -24,6 +31,9 @@ def prefix_order(sequences: Iterable[Sequence], share: bool) -> list[Branch]:
     branches: list[Branch] = []
     for sequence in sorted(sequences, key=lambda sequence: sequence.inputs.tobytes()):
         shared = _shared_length(branches[-1].sequence, sequence) if branches else 0
+        prompt = sequence.prompt_length
+        if prompt < shared <= prompt + min(SHORT_OPENING, prompt // SHORT_OPENING):
+            shared = prompt
         branches.append(Branch(sequence, len(sequence.inputs), shared))
     return branches
 

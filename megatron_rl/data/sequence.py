@@ -44,6 +44,11 @@ class Sequence:
         return self.tokens[self.mask]
 
     @property
+    def prompt_length(self) -> int:
+        """How many tokens come before the first that is trained."""
+        return int(self.mask.argmax())
+
+    @property
     def target_count(self) -> int:
         return sum(self.turn_lengths)
 

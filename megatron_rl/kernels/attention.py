@@ -1,199 +1,150 @@
-"""Rotary embeddings by explicit position, and causal attention over segments.
+"""Causal attention over segments, whose histories may be shared, and may lie on other context ranks.
 
-A segment is a run of queries with its own list of keys: everything before it in its sequence, then
-itself. The causal diagonal therefore ends at the bottom right. Flat packing, shared prefixes and
-context slices differ only in those lists.
+Each segment first attends to itself, and then to each part of its history (data/lookbacks.py). The results are merged
+by their log-sum-exp. A rank holds the keys of other ranks only while it reads them.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
+import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.rope import Yarn
-from megatron_rl.runtime.errors import RunError
+from megatron_rl.data.lookbacks import Lookback
+from megatron_rl.kernels.attention_blocks import Blocks, attend_blocks, block_gradients
+from megatron_rl.kernels.upload import on_device
 
 
-@dataclass
+class _Part:
+    """A lookback on the device."""
+
+    def __init__(self, lookback: Lookback, device: torch.device) -> None:
+        self.source = lookback.source
+        self.blocks = Blocks(lookback.query_lengths, lookback.key_lengths, causal=False, device=device)
+        self.row_index, self.key_index = on_device(lookback.query_rows, device), on_device(lookback.key_rows, device)
+        first, last = int(lookback.query_rows[0]), int(lookback.query_rows[-1])
+        self.run = slice(first, last + 1) if last - first + 1 == len(lookback.query_rows) else None
+        self.repeats_keys = bool(np.bincount(lookback.key_rows).max() > 1)
+
+    def rows_of(self, x: Tensor) -> Tensor:
+        return x[self.run] if self.run else x.index_select(0, self.row_index)
+
+    def keys_of(self, *keys_and_values: Tensor) -> list[Tensor]:
+        return [x.index_select(0, self.key_index) for x in keys_and_values]
+
+    def add_to_rows(self, whole: Tensor, part: Tensor) -> None:
+        if self.run:
+            whole[self.run].add_(part)
+        else:
+            whole.index_add_(0, self.row_index, part.to(whole.dtype))
+
+
 class Segments:
-    query_lengths: list[int]
-    key_lengths: list[int]
-    key_index: Tensor | None  # the segments' keys, concatenated; None when they are the queries' own tokens
-    device: torch.device
+    """How one microbatch attends. All layers use the same object."""
 
-    @cached_property
-    def query_bounds(self) -> Tensor:
-        return self._bounds(self.query_lengths)
-
-    @cached_property
-    def key_bounds(self) -> Tensor:
-        return self.query_bounds if self.key_index is None else self._bounds(self.key_lengths)
-
-    @cached_property
-    def query_index(self) -> Tensor:
-        """Where the queries' own tokens lie among the segments' keys, concatenated."""
-        ends = accumulate(self.key_lengths)
-        index = torch.cat([torch.arange(end - length, end) for end, length in zip(ends, self.query_lengths)])
-        return index.to(self.device, non_blocking=True)
+    def __init__(
+        self,
+        lengths: list[int],
+        lookbacks: list[Lookback],
+        device: torch.device,
+        context_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.own = Blocks(lengths, lengths, causal=True, device=device)
+        self.parts = [_Part(lookback, device) for lookback in lookbacks]
+        self.group = context_group
+        self.rank, self.ranks = (context_group.rank(), context_group.size()) if context_group else (0, 1)
+        # A sum of few terms may be rounded after each. One of many may not.
+        self.sums_in_float32 = len(self.parts) > 2 or any(part.repeats_keys for part in self.parts)
 
     @property
-    def longest(self) -> tuple[int, int]:
-        """Of queries and of keys. An upper bound is enough, and cuDNN's backward pass refuses 1."""
-        return max(2, *self.query_lengths), max(2, *self.key_lengths)
+    def is_flat(self) -> bool:
+        return not self.parts and self.ranks == 1
 
-    def _bounds(self, lengths: list[int]) -> Tensor:
-        return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
+    def for_sums(self, x: Tensor) -> Tensor:
+        return x.to(torch.promote_types(x.dtype, torch.float32)) if self.sums_in_float32 else x
 
+    def sources(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, list[_Part], Tensor, Tensor]]:
+        """Collective. For each rank, by its distance back in the ring: the parts that read it, its keys and its values.
 
-def rotary_frequencies(model: Architecture) -> Tensor:
-    size = model.attention.rotary_size
-    frequencies = 1.0 / model.rope_theta ** (torch.arange(0, size, 2).float() / size)
-    if model.yarn:
-        return _yarn_frequencies(frequencies, model.yarn, model.rope_theta)
-    if model.llama3_rope is None:
-        return frequencies
-    factor, low, high, original_positions = model.llama3_rope
-    turns = original_positions * frequencies / (2 * math.pi)  # over the original context
-    unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
-    return (1 - unscaled_share) * frequencies / factor + unscaled_share * frequencies
+        The next rank's travel while the caller works on these.
+        """
+        own = torch.stack([key, value]) if self.ranks > 1 else key
+        for distance in range(self.ranks):
+            incoming = self.shift(own, distance + 1) if distance + 1 < self.ranks else None
+            source = (self.rank - distance) % self.ranks
+            yield distance, [part for part in self.parts if part.source == source], key, value
+            if incoming:
+                key, value = incoming.wait()
 
-
-def _yarn_frequencies(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
-    def index_that_turns(times: float) -> float:
-        """The place among the frequencies of one that turns so often over the original context."""
-        return len(frequencies) * math.log(yarn.original_positions / (2 * math.pi * times)) / math.log(theta)
-
-    first, last = index_that_turns(yarn.beta_fast), index_that_turns(yarn.beta_slow)
-    if yarn.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)  # the bounds that transformers and SGLang use
-    scaled_share = ((torch.arange(len(frequencies)) - first) / (last - first or 0.001)).clamp(0, 1)
-    return scaled_share * frequencies / yarn.factor + (1 - scaled_share) * frequencies
+    def shift(self, x: Tensor, distance: int) -> "_Incoming":
+        """Starts to send `x` so many ranks on, and to receive from so many ranks back."""
+        sent, received = [0] * self.ranks, [0] * self.ranks
+        sent[(self.rank + distance) % self.ranks] = received[(self.rank - distance) % self.ranks] = len(x)
+        buffer = torch.empty_like(x)
+        return _Incoming(buffer, dist.all_to_all_single(buffer, x, received, sent, self.group, async_op=True))
 
 
-def rotary_table(
-    frequencies: Tensor, positions: Tensor, dtype: torch.dtype, magnitude: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines, [tokens, 1, rotary size]."""
-    angles = positions[:, None, None].float() * frequencies
-    cos, sin = (magnitude * angles.cos()).to(dtype), (magnitude * angles.sin()).to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+class _Incoming:
+    def __init__(self, buffer: Tensor, work: Any) -> None:
+        self.buffer, self.work = buffer, work
 
-
-def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """Where the table is narrower than a head, the rest of the head stays as it is."""
-    if (size := cos.shape[-1]) < x.shape[-1]:
-        rotating, staying = x.split([size, x.shape[-1] - size], -1)
-        return torch.cat([rotate(rotating, cos, signed_sin), staying], -1)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
+    def wait(self) -> Tensor:
+        self.work.wait()
+        return self.buffer
 
 
 def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    """All tensors are [tokens, heads, head size]."""
-    if query.is_cuda and query.dtype != torch.float32:
-        return _flash_attention(query, key, value.contiguous(), segments)
-    return _plain_attention(query, gather_keys(key, segments), gather_keys(value, segments), segments)
+    """All tensors are [tokens, heads, head size]. Collective over the context ranks."""
+    return _SegmentAttention.apply(query, key, value, segments)
 
 
-def gather_keys(x: Tensor, segments: Segments) -> Tensor:
-    """From one row for each token to one for each key of each segment."""
-    return x if segments.key_index is None else _GatherRows.apply(x, segments.key_index)
-
-
-class _GatherRows(torch.autograd.Function):
-    """An `index_select` whose backward pass sums a shared row's many gradients in float32."""
+class _SegmentAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+        out, log_sums = attend_blocks(query, key, value, segments.own)
+        out = segments.for_sums(out)
+        for _, parts, keys, values in segments.sources(key, value):
+            for part in parts:
+                further = attend_blocks(part.rows_of(query), *part.keys_of(keys, values), part.blocks)
+                merge(out, log_sums, *further, part.row_index)
+        out = out.to(query.dtype)
+        ctx.save_for_backward(query, key, value, out, log_sums)
+        ctx.segments = segments
+        return out
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.shape, ctx.index = x.shape, index
-        return x.index_select(0, index)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+        (query, key, value, out, log_sums), segments, grad = ctx.saved_tensors, ctx.segments, grad.contiguous()
+        own = block_gradients(grad, query, key, value, out, log_sums, segments.own)
+        query_grad, *own_grads = (segments.for_sums(own.pop(0)) for _ in range(3))
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        sums = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, grad.float())
-        return sums.to(grad.dtype), None
+        def add_gradients(part: _Part, keys: Tensor, values: Tensor, sums: Any) -> None:
+            inputs = (part.rows_of(grad), part.rows_of(query), *part.keys_of(keys, values), part.rows_of(out))
+            grads = block_gradients(*inputs, log_sums.index_select(1, part.row_index), part.blocks)
+            part.add_to_rows(query_grad, grads[0])
+            for whole, by_block in zip(sums, grads[1:]):
+                whole.index_add_(0, part.key_index, by_block.to(whole.dtype))
 
-
-def _plain_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    if query.is_cuda:  # the memory-efficient kernel, the only fused one for float32, has no grouped heads
-        key, value = _repeat_heads(query, key), _repeat_heads(query, value)
-    outputs = []
-    pieces = zip(
-        query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
-    )
-    for q, k, v in pieces:
-        length, prefix, mask = len(q), len(k) - len(q), None
-        if prefix > length:
-            mask = torch.ones(length, len(k), dtype=torch.bool, device=q.device).tril_(prefix)
-        elif prefix:  # a few idle queries cost less than a mask, under which no block is skipped
-            q = F.pad(q, (0, 0, 0, 0, prefix, 0))
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
-        outputs.append(out[0].transpose(0, 1)[-length:])
-    return torch.cat(outputs)
+        for distance, parts, keys, values in segments.sources(key, value):
+            sums = own_grads[0].new_zeros(2, *key.shape) if distance else own_grads
+            for part in parts:
+                add_gradients(part, keys, values, sums)
+            if distance:  # another rank's keys, so their gradients go back there
+                for whole, returned in zip(own_grads, segments.shift(sums.to(key.dtype), -distance).wait()):
+                    whole.add_(returned)
+        return query_grad.to(query.dtype), own_grads[0].to(key.dtype), own_grads[1].to(value.dtype), None
 
 
-def _flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
+def merge(out: Tensor, log_sums: Tensor, further_out: Tensor, further_log_sums: Tensor, rows: Tensor) -> None:
+    """Updates these rows of `out` and `log_sums` with their attention over further keys."""
+    if out.is_cuda:
+        from megatron_rl.kernels import merge_triton
 
-    # torch 2.11 has no such argument, and always takes grouped heads.
-    grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
-    sizes = (segments.query_bounds, segments.key_bounds, *segments.longest)
-    gathered = (gather_keys(key, segments), gather_keys(value, segments))
-    with _gathering_again(gathered, (key, value), segments.key_index):
-        out = varlen_attn(query, *gathered, *sizes, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
-    assert isinstance(out, Tensor)
-    return out
-
-
-def _gathering_again(
-    gathered: Sequence[Tensor], sources: Sequence[Tensor], index: Tensor | None
-) -> AbstractContextManager[Any]:
-    """Keeps the sources for the backward pass in place of their gathered copies, which are many times as large."""
-    if index is None:
-        return nullcontext()
-    # By address: autograd keeps these hooks until the backward pass, and they must not keep the copies alive.
-    source_at = {copy.data_ptr(): source.detach() for copy, source in zip(gathered, sources)}
-
-    def save(tensor: Tensor) -> Callable[[], Tensor]:
-        source = source_at.get(tensor.data_ptr())
-        if source is not None:
-            return lambda: source.index_select(0, index)
-        kept = tensor.detach()
-        return lambda: kept
-
-    return torch.autograd.graph.saved_tensors_hooks(save, lambda restore: restore())
-
-
-def _repeat_heads(query: Tensor, x: Tensor) -> Tensor:
-    return x.repeat_interleave(query.shape[1] // x.shape[1], 1)
-
-
-def check_attention(device: torch.device, dtype: torch.dtype, head_size: int, gathers_keys: bool) -> None:
-    """Stops the run unless attention on this device, flat and with a shared prefix, agrees with float32 on CPU."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(340, heads, head_size, generator=generator).to(dtype) for heads in (4, 2, 2, 4)]
-    shared = torch.cat([torch.arange(200), torch.arange(150), torch.arange(200, 340)])
-
-    def run(where: torch.device, precision: torch.dtype, index: Tensor | None) -> Tensor:
-        *leaves, upstream = (x.to(where, precision, copy=True).requires_grad_() for x in inputs)
-        key_lengths = [200, 140 if index is None else 290]
-        segments = Segments([200, 140], key_lengths, None if index is None else index.to(where), where)
-        out = segment_attention(leaves[0], leaves[1], leaves[2], segments)
-        return torch.cat(
-            [x.detach().float().cpu().flatten() for x in (out, *torch.autograd.grad(out, leaves, upstream))]
-        )
-
-    for index in (None, shared) if gathers_keys else (None,):
-        expected = run(torch.device("cpu"), torch.float32, index)
-        if not (run(device, dtype, index) - expected).norm() <= 0.03 * expected.norm():
-            mend = "set train.share_prefixes=false and parallel.context=1, or " if index is not None else ""
-            raise RunError(f"attention on {device} disagrees with the plain path; {mend}try another torch version")
+        merge_triton.merge(out, log_sums, further_out, further_log_sums, rows)
+        return
+    merged = torch.logaddexp(log_sums[:, rows], further_log_sums)
+    share = (further_log_sums - merged).exp().T[..., None]
+    out[rows] = torch.lerp(out[rows].to(share.dtype), further_out.to(share.dtype), share).to(out.dtype)
+    log_sums[:, rows] = merged

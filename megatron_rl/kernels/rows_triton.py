@@ -8,7 +8,7 @@ from torch import Tensor
 BLOCK, WARPS = 4096, 8
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["columns"])
 def statistics_kernel(
     logits: tl.tensor,
     columns: tl.tensor,
@@ -39,7 +39,7 @@ def statistics_kernel(
     tl.store(out + 3 * rows + row, target_logit.to(tl.float32))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["columns"])
 def gradient_kernel(
     logits: tl.tensor,
     out: tl.tensor,

@@ -11,10 +11,8 @@ from megatron_rl.models.weight_rules import Rule, Shape, Split
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MEGATRON_EMBEDDING, _MEGATRON_HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 _IN_A_LAYER = re.compile(r"decoder\.layers\.(?P<layer>\d+)\.(?P<name>.+)")
-_EXPERT_SPELLINGS = (
-    re.compile(r"mlp\.experts\.local_experts\.(?P<expert>\d+)\.(?P<linear>\w+)\.weight"),  # the local layer spec's
-    re.compile(r"mlp\.experts\.(?P<linear>\w+)\.weight(?P<expert>\d+)"),  # Transformer Engine's
-)
+# All of a rank's experts in one weight, or with a number, one of Transformer Engine's.
+_EXPERTS = re.compile(r"mlp\.experts\.(?P<linear>\w+)(\.weight(?P<expert>\d+))?")
 
 
 class Piece(NamedTuple):
@@ -100,7 +98,10 @@ def followers(model: Architecture) -> set[str]:
 
 
 def locate(name: str, model: Architecture, first_layer: int = 0, first_expert: int = 0) -> Weight:
-    """Finds the weight behind a name in one rank's model chunk, which counts its layers and experts from 0."""
+    """Finds the weight behind a name in one rank's model chunk, which counts its layers and experts from 0.
+
+    For experts that are stacked, it is that of the first.
+    """
     in_a_layer = _IN_A_LAYER.fullmatch(name)
     if not in_a_layer:
         if model.tied_embeddings and name == _MEGATRON_HEAD:  # the last pipeline stage's copy of the embedding
@@ -109,10 +110,9 @@ def locate(name: str, model: Architecture, first_layer: int = 0, first_expert: i
 
     layer, name = first_layer + int(in_a_layer["layer"]), in_a_layer["name"]
     rules = model.layers[layer].rules(model.hidden_size)
-    for spelling in _EXPERT_SPELLINGS:
-        if match := spelling.fullmatch(name):
-            rule = _rule_named(f"mlp.experts.experts.{match['linear']}.weight", rules)
-            return Weight(rule, layer, first_expert + int(match["expert"]))
+    if match := _EXPERTS.fullmatch(name):
+        rule = _rule_named(f"mlp.experts.experts.{match['linear']}.weight", rules)
+        return Weight(rule, layer, first_expert + int(match["expert"] or 0))
     return Weight(_rule_named(name, rules), layer)
 
 

@@ -98,8 +98,8 @@ def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Clus
     if servers.colocated:
         rank["processes"] *= 2
         rank["offload"] = shard.parameters * size + shard.optimized * SAVED_OPTIMIZER_BYTES
-    if config.algorithm.kl_penalty_coef:  # the reference, and the policy while the two are swapped
-        rank["KL reference"] = 2 * shard.parameters * size
+    if config.algorithm.kl_penalty_coef:
+        rank["KL reference"] = shard.parameters * size
     node = {name: amount * cluster.ranks_per_node / GIB for name, amount in rank.items()}
     total, terms = sum(node.values()), ", ".join(f"{name} {gib:.0f}" for name, gib in node.items())
     capacity.host_gib = total

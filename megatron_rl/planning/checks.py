@@ -69,7 +69,7 @@ def layout_conflicts(parallel: ParallelConfig, model: Architecture | None) -> It
         yield Finding("parallel.virtual_pipeline parallel.pipeline", "needs parallel.pipeline above 1")
     if parallel.sequence and tensor == 1:
         yield Finding("parallel.sequence parallel.tensor", "needs parallel.tensor above 1")
-    if parallel.overlap_param_gather and not parallel.overlap_grad_reduce:
+    if parallel.overlap_param_gather and parallel.overlap_grad_reduce is False:
         yield Finding("parallel.overlap_param_gather parallel.overlap_grad_reduce", "needs overlap_grad_reduce too")
     if model is None:
         return

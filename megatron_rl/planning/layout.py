@@ -5,23 +5,34 @@ import math
 from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Layer
+from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.runtime.rounding import round_up
+from megatron_rl.runtime.rounding import divide_up, round_up
 
 COLOCATED_MEMORY_FRACTION = 0.6  # of a card, for a colocated server's weights and cache
+# What one of the head's FLOPs costs beside one of a layer's products, which bring attention and collectives with them.
+HEAD_WEIGHT = 0.5
 
 
-def layers_per_chunk(layers: int, parallel: ParallelConfig) -> list[int]:
-    """In model order. The last chunk also holds the head, so it never takes a spare layer."""
-    chunks = parallel.pipeline * parallel.virtual_pipeline
-    return [layers // chunks + (chunk < layers % chunks) for chunk in range(chunks)]
+def layers_per_chunk(model: Architecture, parallel: ParallelConfig) -> list[int]:
+    """In model order. The last chunk also runs the head, and so gives up some of its layers to the others."""
+    layers, others = len(model.layers), parallel.pipeline * parallel.virtual_pipeline - 1
+    if not others:
+        return [layers]
+    head = HEAD_WEIGHT * layers * model.forward_flops(0, 0, scored_rows=1) / model.forward_flops(1, 0, scored_rows=0)
+
+    def busiest_chunk(last: int) -> float:
+        return max(last + head, divide_up(layers - last, others))
+
+    last = min(range(max(layers // (others + 1), 1), 0, -1), key=busiest_chunk)
+    return [(layers - last) // others + (chunk < (layers - last) % others) for chunk in range(others)] + [last]
 
 
 def layers_of_stage(model: Architecture, parallel: ParallelConfig, stage: int) -> list[Layer]:
     """An interleaved pipeline deals the chunks to its stages in turn."""
     layers: list[Layer] = []
     first = 0
-    for chunk, count in enumerate(layers_per_chunk(len(model.layers), parallel)):
+    for chunk, count in enumerate(layers_per_chunk(model, parallel)):
         if chunk % parallel.pipeline == stage:
             layers += model.layers[first : first + count]
         first += count
@@ -35,6 +46,21 @@ def padded_vocab_size(vocab_size: int, tensor: int) -> int:
 def expert_tensor_size(parallel: ParallelConfig) -> int:
     """Under expert parallelism each expert stays whole, and tensor ranks hold different experts."""
     return parallel.tensor if parallel.expert == 1 else 1
+
+
+def gathers_tokens(expert_ranks: int, kind: Experts) -> bool:
+    """Whether to send each token to all expert ranks moves no more than to send it once for each of its experts."""
+    return expert_ranks <= kind.per_token
+
+
+def with_default_overlap(parallel: ParallelConfig, ranks: int) -> ParallelConfig:
+    """Overlap changes no result, and gains something wherever several ranks hold the same weights."""
+    reduce, gather = parallel.overlap_grad_reduce, parallel.overlap_param_gather
+    if reduce is None:
+        reduce = bool(gather) or ranks > parallel.tensor * parallel.pipeline
+    return parallel.model_copy(
+        update={"overlap_grad_reduce": reduce, "overlap_param_gather": reduce if gather is None else gather}
+    )
 
 
 def uses_sequence_parallel(parallel: ParallelConfig, architecture: Architecture) -> bool:
@@ -64,7 +90,7 @@ def describe_layout(parallel: ParallelConfig, architecture: Architecture | None,
     if architecture and uses_sequence_parallel(parallel, architecture):
         text += ", sequence parallel"
     if architecture and parallel.pipeline > 1:
-        text += f", layers by chunk {layers_per_chunk(len(architecture.layers), parallel)}"
+        text += f", layers by chunk {layers_per_chunk(architecture, parallel)}"
     return text
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from megatron_rl.config.schema import ModelConfig
-from megatron_rl.policy.extensions import APEX, EXTENSIONS, FUSED_WEIGHT_GRADIENTS, TRANSFORMER_ENGINE
+from megatron_rl.policy.extensions import APEX, EXTENSIONS, TRANSFORMER_ENGINE
 from megatron_rl.runtime.errors import InputError
-from megatron_rl_patches import megatron_cpu, require_version
+from megatron_rl_patches import megatron_cpu, megatron_weight_gradients, require_version
 
 log = logging.getLogger("megatron_rl")
 
@@ -18,7 +18,7 @@ log = logging.getLogger("megatron_rl")
 @dataclass(frozen=True)
 class Backend:
     transformer_engine: bool
-    fused_weight_gradients: bool
+    fused_kernels: bool  # Triton's, and weight gradients that their products add straight into float32
     description: str
 
 
@@ -42,7 +42,8 @@ def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
         if not cuda:
             megatron_cpu.install()
         importlib.import_module("megatron.core.models.gpt")
-    fused = cuda and FUSED_WEIGHT_GRADIENTS.works
+        if cuda:
+            megatron_weight_gradients.install()
     optimizer = "Transformer Engine's" if has_te else "apex's" if has_apex else "torch's"
     attention = "varlen flash" if cuda and model.dtype == "bfloat16" else "SDPA"
     own_attention = use_te and model.dtype == "bfloat16"
@@ -52,7 +53,6 @@ def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
         if own_attention
         else f"{attention} attention",
         f"{optimizer} fused AdamW",
-        *["fused weight gradients"] * fused,
         f"{'Triton' if cuda else 'torch'} head",
     ]
-    return Backend(use_te, fused, ", ".join(parts))
+    return Backend(use_te, cuda, ", ".join(parts))

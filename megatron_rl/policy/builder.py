@@ -1,13 +1,13 @@
 """Builds this rank's chunks of Megatron's GPTModel, wrapped in its DDP."""
 
-import functools
+import dataclasses
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
@@ -16,16 +16,13 @@ from megatron_rl.config.schema import ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
-from megatron_rl.models.layer_kinds import Kind, Layer
+from megatron_rl.models.layer_kinds import Kind
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.planning import layout
 from megatron_rl.policy.backend import Backend
-from megatron_rl.policy.delta_net import DeltaNetLayer
-from megatron_rl.policy.latent_attention import LatentAttentionLayer
-from megatron_rl.policy.layers import PackedAttention, RMSNorm
+from megatron_rl.policy.decoder_layer import DecoderLayer
+from megatron_rl.policy.layers import RMSNorm
 from megatron_rl.policy.weights import Shard
-
-_OWN_ATTENTION: dict[type, type] = {LatentAttention: LatentAttentionLayer, DeltaNet: DeltaNetLayer}
 
 
 def transformer_config(
@@ -34,7 +31,7 @@ def transformer_config(
     dtype, interleaved = getattr(torch, settings.dtype), parallel.virtual_pipeline > 1
     options: dict[str, Any] = {}
     if parallel.pipeline > 1:
-        stages = [["decoder"] * count for count in layout.layers_per_chunk(len(model.layers), parallel)]
+        stages = [["decoder"] * count for count in layout.layers_per_chunk(model, parallel)]
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         options |= {"pipeline_model_parallel_layout": stages}
@@ -70,15 +67,16 @@ def transformer_config(
         virtual_pipeline_model_parallel_size=parallel.virtual_pipeline if interleaved else None,
         overlap_p2p_comm=interleaved,
         batch_p2p_comm=not interleaved,
+        deallocate_pipeline_outputs=True,
         context_parallel_size=parallel.context,
         expert_model_parallel_size=parallel.expert,
         expert_tensor_parallel_size=layout.expert_tensor_size(parallel),
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
-        moe_grouped_gemm=backend.transformer_engine and model.experts is not None,
+        moe_grouped_gemm=settings.fp8 and model.experts is not None,
         transformer_impl="transformer_engine" if backend.transformer_engine else "local",
-        bias_activation_fusion=backend.transformer_engine,
-        gradient_accumulation_fusion=backend.fused_weight_gradients,
+        bias_activation_fusion=backend.fused_kernels,
+        gradient_accumulation_fusion=backend.fused_kernels,
         # With this, and no token count given at finalisation, neither the schedule nor DDP rescales the loss.
         calculate_per_token_loss=True,
         **options,
@@ -94,71 +92,27 @@ def _kind_options(kind: Kind) -> dict[str, Any]:
                 "num_query_groups": kind.kv_heads,
                 "kv_channels": kind.head_size,
                 "qk_layernorm": kind.qk_norm,
-                "add_qkv_bias": kind.qkv_bias,
-                "attention_output_gate": kind.output_gate,
             }
-        case LatentAttention():  # our own module, so Megatron only checks these
+        case LatentAttention():
             return {"num_attention_heads": kind.heads, "kv_channels": kind.head_size}
         case DeltaNet():
             return {}
         case DenseMLP():
             return {"ffn_hidden_size": kind.width}
         case Experts():
-            biased = kind.scoring == "biased_sigmoid"
-            assert kind.normalize or not biased, "Megatron always normalises sigmoid scores"
             return {
                 "num_moe_experts": kind.count,
                 "moe_ffn_hidden_size": kind.width,
                 "moe_router_topk": kind.per_token,
-                "moe_router_pre_softmax": not kind.normalize,
-                "moe_router_score_function": "sigmoid" if biased else "softmax",
-                "moe_router_enable_expert_bias": biased,
-                "moe_router_bias_update_rate": 0.0,  # or Megatron would move the bias at every optimizer step
                 "moe_router_load_balancing_type": "none",
-                "moe_router_dtype": "fp32",
-                "moe_router_topk_scaling_factor": None if kind.scale == 1 else kind.scale,
                 "moe_shared_expert_intermediate_size": kind.shared_width or None,
-                "moe_shared_expert_gate": kind.shared_gate,
             }
-
-
-def _layer_spec(config: TransformerConfig, layer: Layer) -> Any:
-    experts = layer.mlp.count if isinstance(layer.mlp, Experts) else None
-    shape = {"num_experts": experts, "qk_layernorm": config.qk_layernorm}
-    if config.transformer_impl == "transformer_engine":
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(moe_grouped_gemm=True, **shape)
-        attention = spec.submodules.self_attention.submodules
-        flat = attention.core_attention if config.context_parallel_size == 1 and config.bf16 else None
-        attention.core_attention = functools.partial(PackedAttention, flat_attention=flat)
-    else:
-        spec = gpt_layer_specs.get_gpt_layer_local_spec(moe_grouped_gemm=False, normalization="RMSNorm", **shape)
-        attention = spec.submodules.self_attention.submodules
-        attention.core_attention = PackedAttention
-        spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
-        if config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = RMSNorm
-        if experts:  # checkpoints use Transformer Engine's names, and it fuses this norm only into a dense MLP
-            del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
-    if module := _OWN_ATTENTION.get(type(layer.attention)):
-        spec.submodules.self_attention = ModuleSpec(module, params={"kind": layer.attention})
-        spec.submodules.input_layernorm = _norm_class(config)  # which is fused into nothing, and so keeps its name
-        spec.submodules.sharded_state_dict_keys_map.pop("input_layernorm.", None)
-    return spec
-
-
-def _norm_class(config: TransformerConfig) -> Any:
-    if config.transformer_impl == "transformer_engine":
-        from megatron.core.extensions.transformer_engine import TENorm
-
-        return TENorm
-    return RMSNorm
 
 
 def _block_spec(config: TransformerConfig, model: Architecture, stage: int | None) -> TransformerBlockSubmodules:
     """The layers of one of this rank's chunks, and the final norm."""
-    first = get_transformer_layer_offset(config, stage)
-    layers = model.layers[first : first + get_num_layers_to_build(config, stage)]
-    return TransformerBlockSubmodules([_layer_spec(config, layer) for layer in layers], _norm_class(config))
+    layer = ModuleSpec(DecoderLayer, params={"model": model})
+    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, stage), RMSNorm)
 
 
 def build_chunks(
@@ -167,8 +121,8 @@ def build_chunks(
     ddp_config = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,
-        overlap_grad_reduce=parallel.overlap_grad_reduce,
-        overlap_param_gather=parallel.overlap_param_gather,
+        overlap_grad_reduce=bool(parallel.overlap_grad_reduce),
+        overlap_param_gather=bool(parallel.overlap_param_gather),
     )
     chunks = []
     for stage in range(parallel.virtual_pipeline) if parallel.virtual_pipeline > 1 else [None]:
@@ -180,7 +134,7 @@ def build_chunks(
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
             share_embeddings_and_output_weights=model.tied_embeddings,
-            position_embedding_type="none",  # PackedAttention rotates
+            position_embedding_type="none",  # our attention rotates
             vp_stage=stage,
         ).to(device)
         for name, parameter in gpt.named_parameters():  # buffers keep the dtype that they were made in
@@ -213,6 +167,10 @@ def held_shards(chunks: list[DistributedDataParallel], model: Architecture) -> l
         first_layer = chunk.module.decoder.layers[0].layer_number - 1  # Megatron counts layers from 1
         for name, values in named_weights(chunk).items():
             weight = mapping.locate(name, model, first_layer, first_expert)
-            rank = dense_rank if weight.expert is None else expert_rank
-            shards.append(Shard(values, weight.pieces(tuple(values.shape), rank)))
+            if weight.expert is None:
+                shards.append(Shard(values, weight.pieces(tuple(values.shape), dense_rank)))
+                continue
+            for offset, matrix in enumerate(values.detach() if values.dim() == 3 else [values]):  # stacked, or one
+                one_expert = dataclasses.replace(weight, expert=weight.expert + offset)
+                shards.append(Shard(matrix, one_expert.pieces(tuple(matrix.shape), expert_rank)))
     return shards

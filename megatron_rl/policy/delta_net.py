@@ -7,20 +7,20 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, set_tensor_model_parallel_attributes
 from megatron.core.utils import make_tp_sharded_tensor_for_checkpoint
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from megatron_rl.kernels.attention import gather_keys
 from megatron_rl.kernels.delta_rule import convolve, delta_rule
+from megatron_rl.kernels.histories import Histories
 from megatron_rl.models.attention_kinds import DeltaNet
-from megatron_rl.policy.layers import LayerInputs, OwnAttention
+from megatron_rl.policy.layer_inputs import LayerInputs
+from megatron_rl.policy.layers import AttentionLayer, recomputed
 
 _SPLIT_BY_HEAD = ("filters", "log_rate", "step_bias")
 
 
-class DeltaNetLayer(OwnAttention):
+class DeltaNetLayer(AttentionLayer):
     """Its weights are ordered by key head, each with its value heads, so any tensor size takes an even run of rows."""
 
-    def __init__(self, config: Any, kind: DeltaNet, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, config: Any, kind: DeltaNet, pg_collection: Any) -> None:
         super().__init__(config, pg_collection)
         self.kind, self.key_heads = kind, kind.key_heads // self.tp_group.size()
         group = kind.value_heads // kind.key_heads
@@ -38,32 +38,29 @@ class DeltaNetLayer(OwnAttention):
         self.norm_weight = torch.nn.Parameter(torch.empty(kind.value_size))
         self.norm_weight.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]  # all heads share it
 
-    def forward(self, hidden_states: Tensor, *, packed_seq_params: LayerInputs, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, inputs: LayerInputs) -> Tensor:
         by_head = self.to_heads(hidden_states)[0].squeeze(1).unflatten(1, (self.key_heads, -1))
         # Computed again in the backward pass. It has few FLOPs and many intermediate tensors, and those hold a shared
         # prefix once for each response.
-        out = checkpoint(self._mix, by_head, packed_seq_params, use_reentrant=False, preserve_rng_state=False)
-        return self.to_output(out.reshape(len(out), 1, -1))
+        out = recomputed(self._mix, by_head, inputs.histories)
+        return self.to_output(out.reshape(len(out), 1, -1))[0]
 
-    def _mix(self, by_head: Tensor, inputs: LayerInputs) -> Tensor:
+    def _mix(self, by_head: Tensor, histories: Histories) -> Tensor:
         """Runs over each segment's whole history, and keeps the segment's own tokens."""
-        segments, histories, kind = inputs.segments, inputs.histories, self.kind
-        assert segments is not None and histories is not None
+        kind = self.kind
 
         def history_of(x: Tensor) -> Tensor:
             if self.context_group.size() > 1:
                 x = gather_from_sequence_parallel_region(x.contiguous(), group=self.context_group)
-            return gather_keys(x, segments)
+            return histories.gather(x)
 
         qkv, gate, strength_and_step = by_head.split(self.head_sizes, -1)
-        qkv = convolve(history_of(qkv).flatten(1), self.filters.squeeze(1), histories)
+        qkv = convolve(history_of(qkv).flatten(1), self.filters.squeeze(1), histories.bounds)
         query, key, value = qkv.unflatten(1, (self.key_heads, -1)).split(self.qkv_sizes, -1)
         strength, step = (x.flatten(1) for x in history_of(strength_and_step).chunk(2, -1))
         log_decay = -self.log_rate.exp() * F.softplus(step.float() + self.step_bias)
         value = value.reshape(len(value), -1, kind.value_size)
-        out = delta_rule(query, key, value, log_decay, strength.sigmoid(), histories)
-        if segments.key_index is not None:
-            out = out.index_select(0, segments.query_index)
+        out = histories.own(delta_rule(query, key, value, log_decay, strength.sigmoid(), histories.bounds))
         normed = F.rms_norm(out, [kind.value_size], self.norm_weight.to(out.dtype), self.config.layernorm_epsilon)
         return normed * F.silu(gate).reshape(out.shape)
 

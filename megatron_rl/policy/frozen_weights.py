@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from megatron_rl.policy.host_memory import HostCopy
 
@@ -14,21 +16,23 @@ class FrozenWeights:
     def __init__(self, model: "Model") -> None:
         """Copies the parameters that the model has now. Its buffers never change, and so need no copy."""
         self.model = model
-        self.frozen = self._copy()
+        self.frozen = [HostCopy(buffer.param_data) for buffer in model.flat_buffers]
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
+        """Only while there is no gradient: the current weights wait in its buffers, and so never leave the device."""
         self.model.settle_weights()
-        current = self._copy()
-        self._write(self.frozen)
+        buffers = self.model.flat_buffers
+        for buffer, frozen in zip(buffers, self.frozen):
+            _spare_room(buffer).copy_(buffer.param_data)
+            frozen.write_to(buffer.param_data)
         try:
             yield
         finally:
-            self._write(current)
+            for buffer in buffers:
+                buffer.param_data.copy_(_spare_room(buffer))
+                _spare_room(buffer).zero_()
 
-    def _copy(self) -> list[HostCopy]:
-        return [HostCopy(buffer.param_data) for buffer in self.model.flat_buffers]
 
-    def _write(self, copies: list[HostCopy]) -> None:
-        for buffer, copy in zip(self.model.flat_buffers, copies):
-            copy.write_to(buffer.param_data)
+def _spare_room(buffer: Any) -> Tensor:
+    return buffer.grad_data.view(buffer.param_data.dtype)[: len(buffer.param_data)]

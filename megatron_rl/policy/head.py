@@ -16,12 +16,9 @@ from megatron_rl.algorithms.objective import Columns, Objective
 from megatron_rl.config.schema import TrainConfig
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.head import HeadResult, HeadSettings, fused_head
+from megatron_rl.kernels.upload import on_device
 from megatron_rl.policy.groups import ProcessGroups
 from megatron_rl.policy.statistics import Statistics
-
-
-def on_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 @dataclass
@@ -70,7 +67,9 @@ class LogprobHead:
             starting_logprobs = result.logprobs if before_any_update else columns.get("trainer_logprobs")
             scores = (result.loss, result.logprobs, result.entropy, turn_log_ratio, starting_logprobs)
             statistics.add(*objective.statistics(columns, *scores))
-        return _AttachGradient.apply(inputs.hidden, inputs.weight, result, self.groups.parallel.overlap_grad_reduce)
+        return _AttachGradient.apply(
+            inputs.hidden, inputs.weight, result, bool(self.groups.parallel.overlap_grad_reduce)
+        )
 
     def _loss_and_gradients(
         self, microbatch: Microbatch, inputs: HeadInputs, columns: Columns, objective: Objective

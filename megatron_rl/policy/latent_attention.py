@@ -10,17 +10,19 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 from torch import Tensor
 
-from megatron_rl.kernels.attention import rotate
+from megatron_rl.kernels.attention import segment_attention
+from megatron_rl.kernels.rotary import RotaryTable, rotate
 from megatron_rl.models.attention_kinds import LatentAttention
-from megatron_rl.policy.layers import LayerInputs, OwnAttention, RMSNorm, attend
+from megatron_rl.policy.layer_inputs import LayerInputs
+from megatron_rl.policy.layers import AttentionLayer, RMSNorm
 
 LATENT_NORM_EPS = 1e-6  # as in transformers, whatever rms_norm_eps says
 
 
-class LatentAttentionLayer(OwnAttention):
+class LatentAttentionLayer(AttentionLayer):
     """Every tensor rank computes the latents, which are narrow, and expands them into its own heads."""
 
-    def __init__(self, config: Any, kind: LatentAttention, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, config: Any, kind: LatentAttention, pg_collection: Any) -> None:
         super().__init__(config, pg_collection)
         self.kind, hidden = kind, config.hidden_size
         self.latent_sizes = [kind.query_rank, kind.kv_rank, kind.rotary_size]
@@ -34,25 +36,27 @@ class LatentAttentionLayer(OwnAttention):
         self.to_keys_and_values = self.linear_to_heads(kind.kv_rank, kind.heads * (kind.plain_size + kind.value_size))
         self.to_output = self.linear_from_heads(kind.heads * kind.value_size, hidden)
 
-    def forward(self, hidden_states: Tensor, *, packed_seq_params: LayerInputs, **_: Any) -> tuple[Tensor, None]:
-        kind, segments, rotary = self.kind, packed_seq_params.segments, packed_seq_params.rotary
-        assert segments is not None and rotary is not None
+    def forward(self, hidden_states: Tensor, inputs: LayerInputs) -> Tensor:
         query_latent, kv_latent, rotary_key = self.to_latents(hidden_states).split(self.latent_sizes, -1)
         queries = self.to_queries(self.query_norm(query_latent) if self.query_norm else hidden_states)[0]
         keys_and_values = self.to_keys_and_values(self.kv_norm(kv_latent))[0]
+        out = self.between_linears(self._attend, queries, keys_and_values, self._for_every_head(rotary_key), inputs)
+        return self.to_output(out)[0]
 
+    def _attend(self, queries: Tensor, keys_and_values: Tensor, rotary_key: Tensor, inputs: LayerInputs) -> Tensor:
+        kind, rotary = self.kind, inputs.rotary
         tokens, heads = len(queries), kind.heads // self.tp_group.size()
         plain_query, rotary_query = queries.view(tokens, heads, -1).split([kind.plain_size, kind.rotary_size], -1)
         plain_key, value = keys_and_values.view(tokens, heads, -1).split([kind.plain_size, kind.value_size], -1)
-        rotary_key = self._rotate(self._for_every_head(rotary_key), rotary).expand(-1, heads, -1)
+        rotary_key = self._rotate(rotary_key, rotary).expand(-1, heads, -1)
         query = torch.cat([plain_query, self._rotate(rotary_query, rotary)], -1)
         key = torch.cat([plain_key, rotary_key], -1)
 
         # Attention divides the scores by the root of the padded size, where the model wants that of the true one.
         if (scale := kind.sharpening * (kind.head_size / kind.key_size) ** 0.5) != 1:
             query = query * scale
-        out = attend(self._padded(query), self._padded(key), self._padded(value), segments, self.context_group)
-        return self.to_output(out[..., : kind.value_size].reshape(tokens, 1, -1))
+        out = segment_attention(self._padded(query), self._padded(key), self._padded(value), inputs.segments)
+        return out[..., : kind.value_size].reshape(tokens, 1, -1)
 
     def _for_every_head(self, rotary_key: Tensor) -> Tensor:
         """Either way, the backward pass sums what the heads of all tensor ranks contribute."""
@@ -60,7 +64,7 @@ class LatentAttentionLayer(OwnAttention):
             return gather_from_sequence_parallel_region(rotary_key.contiguous(), group=self.tp_group)
         return copy_to_tensor_model_parallel_region(rotary_key, group=self.tp_group)
 
-    def _rotate(self, x: Tensor, rotary: tuple[Tensor, Tensor]) -> Tensor:
+    def _rotate(self, x: Tensor, rotary: RotaryTable) -> Tensor:
         if self.kind.interleaved:  # queries and keys are reordered alike, so their products do not change
             x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
         return rotate(x, *rotary)

@@ -4,19 +4,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from megatron_rl.config.schema import ModelConfig, TrainConfig
 from megatron_rl.data.microbatch import Microbatch
-from megatron_rl.kernels import attention
+from megatron_rl.kernels.attention import Segments
+from megatron_rl.kernels.histories import Histories
+from megatron_rl.kernels.rotary import rotary_frequencies, rotary_table
+from megatron_rl.kernels.upload import on_device
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.policy import builder
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.groups import ProcessGroups
-from megatron_rl.policy.head import HeadInputs, on_device
-from megatron_rl.policy.layers import LayerInputs
+from megatron_rl.policy.head import HeadInputs
+from megatron_rl.policy.layer_inputs import LayerInputs
 from megatron_rl.policy.route_replay import RouteReplay
 from megatron_rl.policy.weights import Bucket, ShardedWeights
 from megatron_rl.runtime import watchdog
@@ -45,8 +50,8 @@ class Model:
         self.weights = ShardedWeights(self.world, architecture, shards, self.config.params_dtype)
         self.weights.load(files)
         self.folder_form = files.form
-        self.frequencies = attention.rotary_frequencies(architecture).to(self.world.device)
-        self.route_replay = RouteReplay(self.chunks, architecture, groups)
+        self.frequencies = rotary_frequencies(architecture).to(self.world.device)
+        self.route_replay = RouteReplay(groups)
         # With parallel.overlap_param_gather, other ranks' updates arrive only during the next training pass.
         self.awaits_gather = groups.parallel.overlap_param_gather
 
@@ -77,7 +82,7 @@ class Model:
                 on_device(microbatch.tokens, self.world.device)[None],
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=self._layer_inputs(microbatch),
+                packed_seq_params=self._layer_inputs(microbatch, most_tokens[microbatch]),
                 output_processor=lambda **stage: head(microbatch, HeadInputs.select(microbatch, **stage)),
             )
             return output, lambda loss: (loss, 0, None)
@@ -85,6 +90,7 @@ class Model:
         if forward_only:
             self.settle_weights()
         self.route_replay.begin_pass()
+        most_tokens = self._most_tokens(microbatches)
         get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(microbatches) for _ in self.chunks],
@@ -96,13 +102,22 @@ class Model:
         )
         self.awaits_gather = False
 
-    def _layer_inputs(self, microbatch: Microbatch) -> LayerInputs:
-        device = self.world.device
-        key_index = None if microbatch.key_index is None else on_device(microbatch.key_index, device)
-        segments = attention.Segments(microbatch.query_lengths, microbatch.key_lengths, key_index, device)
+    def _most_tokens(self, microbatches: list[Microbatch]) -> dict[Microbatch, int]:
+        """Under expert parallelism, of any replica's microbatch at the same place in the pass."""
+        tokens = torch.tensor([len(microbatch.tokens) for microbatch in microbatches])
+        if self.groups.parallel.expert > 1:
+            tokens = self.world.reduce(tokens, dist.ReduceOp.MAX)
+        return dict(zip(microbatches, tokens.tolist()))
+
+    def _layer_inputs(self, microbatch: Microbatch, most_tokens: int) -> LayerInputs:
+        device, architecture = self.world.device, self.architecture
+        segments = Segments(microbatch.query_lengths, microbatch.lookbacks, device, self.groups.context)
         positions = on_device(microbatch.positions, device)
-        magnitude = self.architecture.yarn.magnitude if self.architecture.yarn else 1.0
-        rotary = attention.rotary_table(self.frequencies, positions, self.config.params_dtype, magnitude)
-        inputs = LayerInputs.of(segments, rotary)
-        inputs.routes = self.route_replay.routes_of(microbatch)
-        return inputs
+        magnitude = architecture.yarn.magnitude if architecture.yarn else 1.0
+        return LayerInputs(
+            segments=segments,
+            rotary=rotary_table(self.frequencies, positions, self.config.params_dtype, magnitude),
+            histories=Histories(microbatch, segments.is_flat, device) if architecture.delta_net else None,
+            routes=self.route_replay.routes_of(microbatch),
+            most_tokens=most_tokens,
+        )

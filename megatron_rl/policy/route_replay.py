@@ -5,7 +5,7 @@ instead, which gives wrong gradients when recompute, a pipeline or a forward-onl
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,10 +13,7 @@ from torch import Tensor
 
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.routes import ROUTES
-from megatron_rl.kernels.routing import best_experts
-from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.mlp_kinds import Experts
-from megatron_rl.policy.head import on_device
+from megatron_rl.kernels.upload import on_device
 
 if TYPE_CHECKING:
     from megatron_rl.policy.groups import ProcessGroups
@@ -32,18 +29,20 @@ class Routes:
     targets_by_row: Tensor  # how many targets each token predicts: 0 in a prompt, several at the end of a shared one
     counts: Counts
 
+    def in_place_of(self, own_experts: Tensor, expert_layer: int) -> Tensor:
+        """The sampler's choice. Also counts where the router's own differs."""
+        experts = self.experts[:, expert_layer].long()
+        changed = (own_experts.sort(dim=1).values != experts).any(dim=1)
+        self.counts[expert_layer] = torch.stack([(self.targets_by_row * changed).sum(), self.targets_by_row.sum()])
+        return experts
+
 
 class RouteReplay:
     """A microbatch without routes is routed by the model itself."""
 
-    def __init__(self, chunks: list[Any], model: Architecture, groups: "ProcessGroups") -> None:
+    def __init__(self, groups: "ProcessGroups") -> None:
         self.groups, self.device = groups, groups.world.device
         self.counts: list[Counts] = []  # of the microbatches of the latest pass
-        for layer in (layer for chunk in chunks for layer in chunk.module.decoder.layers):
-            if model.experts and (number := layer.layer_number - 1) in model.expert_layers:
-                choice = _ExpertChoice(model.experts, model.expert_layers.index(number))
-                layer.mlp.router.router_replay = choice
-                layer.register_forward_pre_hook(choice.take_routes, with_kwargs=True)
 
     def begin_pass(self) -> None:
         self.counts = []
@@ -55,8 +54,7 @@ class RouteReplay:
         padding = np.empty((tokens - len(routes), layers, per_token), routes.dtype)
         padding[:] = np.arange(per_token)  # any experts will do, as long as they differ
         targets_by_row = np.bincount(microbatch.rows, minlength=tokens)
-        # With experts, tensor parallelism is always sequence parallelism, so each rank routes a slice of the tokens.
-        share = tokens // self.groups.tensor.size()
+        share = tokens // self.groups.tensor.size()  # each tensor rank routes a slice of the tokens
         own = slice(share * self.groups.tensor.rank(), share * (self.groups.tensor.rank() + 1))
         self.counts.append({})
         experts = on_device(np.concatenate([routes, padding])[own], self.device)
@@ -66,30 +64,3 @@ class RouteReplay:
         """Summed over this rank's layers and microbatches."""
         pairs = [pair for by_layer in self.counts for pair in by_layer.values()]
         return torch.stack(pairs).sum(0) if pairs else None
-
-
-class _ExpertChoice:
-    """Stands in one router where Megatron expects its `RouterReplay`."""
-
-    def __init__(self, kind: Experts, expert_layer: int) -> None:
-        self.kind, self.expert_layer = kind, expert_layer
-        self.routes: Routes | None = None
-
-    def take_routes(self, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Runs before every call of the layer, including the one that recompute makes in the backward pass."""
-        self.routes = kwargs["packed_seq_params"].routes
-
-    def get_replay_topk(self, scores: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        """The chosen experts' scores, and their numbers."""
-        routes, self.routes = self.routes, None
-        experts = best_experts(scores.detach(), self.kind) if routes is None else self._replayed(routes, scores)
-        return scores.gather(1, experts), experts
-
-    def _replayed(self, routes: Routes, scores: Tensor) -> Tensor:
-        experts = routes.experts[:, self.expert_layer].long()
-        if self.expert_layer not in routes.counts:  # or this is the recompute
-            own_experts = best_experts(scores.detach(), self.kind)
-            changed = (own_experts.sort(dim=1).values != experts).any(dim=1)
-            targets = routes.targets_by_row
-            routes.counts[self.expert_layer] = torch.stack([(targets * changed).sum(), targets.sum()])
-        return experts

@@ -1,7 +1,7 @@
 """The stages of an update. Each adds or changes a column of the sequences before any gradient is taken."""
 
-import dataclasses
 from collections import defaultdict
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -85,7 +85,7 @@ class KLPenalty(Stage):
         self.coefficient, self.reference = coefficient, FrozenWeights(trainer.model)
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
-        without_routes = [dataclasses.replace(sequence, input_columns={}) for sequence in sequences]
+        without_routes = [replace(own, input_columns={}) if own.input_columns else own for own in sequences]
         with self.reference.swapped_in():  # the sampler's routes are those of other weights, so it routes for itself
             reference_logprobs = self.trainer.logprobs(without_routes)
         drifts = [sequence["old_logprobs"] - logprobs for sequence, logprobs in zip(sequences, reference_logprobs)]

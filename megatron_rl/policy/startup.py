@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from megatron_rl.config.schema import AdamConfig, ModelConfig, ParallelConfig, TrainConfig
-from megatron_rl.kernels.attention import check_attention
-from megatron_rl.kernels.delta_rule import check_delta_net
-from megatron_rl.kernels.head import check_row_kernels
 from megatron_rl.models.families import read_architecture
+from megatron_rl.planning.layout import with_default_overlap
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.packer import Packer
 from megatron_rl.runtime.world import World
@@ -28,7 +26,7 @@ def start_trainer(
     temperature: float,
 ) -> "Trainer":
     """Also starts the process groups, which `trainer.groups.close()` ends."""
-    backend = prepare_backend(settings, world.device)
+    backend, parallel = prepare_backend(settings, world.device), with_default_overlap(parallel, world.size)
     from megatron_rl.policy.groups import ProcessGroups
     from megatron_rl.policy.head import LogprobHead
     from megatron_rl.policy.model import Model
@@ -36,14 +34,10 @@ def start_trainer(
     from megatron_rl.policy.trainer import Trainer
 
     if world.device.type == "cuda":
-        from megatron_rl.kernels import rows_triton
+        from megatron_rl.policy.kernel_checks import check_kernels
 
-        check_row_kernels(rows_triton, world.device)
-        architecture, dtype = read_architecture(folder), getattr(torch, settings.dtype)
-        gathers_keys = train.share_prefixes or parallel.context > 1
-        check_attention(world.device, dtype, architecture.attention.head_size, gathers_keys)
-        if architecture.delta_net:
-            check_delta_net(world.device, dtype, architecture.delta_net)
+        dtype = getattr(torch, settings.dtype)
+        check_kernels(world.device, dtype, read_architecture(folder), parallel, train.share_prefixes)
 
     groups = ProcessGroups(world, parallel)
     model = Model(groups, backend, folder, settings, train)

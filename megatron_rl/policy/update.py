@@ -38,12 +38,13 @@ class Update:
             minibatches = sequences[-1].minibatch + 1  # counted first, since one that is skipped whole still steps
             shares = [(share, minibatches) for share in self.deal(sequences)]
         own, minibatches = self.trainer.groups.scatter(shares)
-        stage_metrics = self.run_stages(own)
 
         statistics, norms = Statistics(self.trainer.world), []
-        for minibatch in range(minibatches):
-            self.accumulate([sequence for sequence in own if sequence.minibatch == minibatch], statistics)
-            norms.append(self.trainer.optim_step(lr))
+        with self.trainer.packer.remembering():
+            stage_metrics = self.run_stages(own)
+            for minibatch in range(minibatches):
+                self.accumulate([sequence for sequence in own if sequence.minibatch == minibatch], statistics)
+                norms.append(self.trainer.optim_step(lr))
         metrics = statistics.metrics() | {"train/rejected_fraction": 0.0} | stage_metrics
         return metrics | {
             "train/loss": metrics["train/loss"] / minibatches,

@@ -36,13 +36,13 @@ def lone_trainer(config, ranks, rank):
     with mock.patch.object(dist, "new_group", new_fake_group), tempfile.TemporaryDirectory() as scratch:
         world = World.join("cuda")
         prepare_backend(config.model, world.device)
-        from megatron_rl.policy import model
+        from megatron_rl.policy import kernel_checks, model
 
         sections = (config.model, config.parallel, config.train, config.optimizer)
         with (
             mock.patch.object(model, "WeightFiles"),
             mock.patch.object(model.ShardedWeights, "load"),
-            mock.patch.object(startup, "check_delta_net"),  # in a trace its kernels compute nothing
+            mock.patch.object(kernel_checks, "check_kernels"),  # in a trace, large kernels compute nothing
         ):
             trainer = startup.start_trainer(world, _shape_folder(config.model.path, Path(scratch)), *sections, 1.0)
         trainer.optimizer.set_update_count(0)  # allocates AdamW's moments, as every step after the first finds them

@@ -4,51 +4,59 @@ import math
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch._decomp import decomposition_table
 
 aten = torch.ops.aten
 
 
-def attend(query, key, value, causal, bias=None, grad=None):
-    """The output, or with `grad` the three gradients. Tensors are [..., heads, tokens, head size]."""
-    queries, keys, scale = query.shape[-2], key.shape[-2], 1 / math.sqrt(query.shape[-1])
-    heads_per_key = query.shape[-3] // key.shape[-3]
+def attend(query, key, value, causal, backward=None):
+    """The output and the log-sum-exp. Tensors are [..., heads, tokens, head size].
+
+    With `backward`, the three gradients. Like the real kernels, it then trusts the output and log-sum-exp in that.
+    """
+    assert not causal or query.shape[-2] == key.shape[-2], "kernels disagree on where the diagonal of these would lie"
+    scale, heads_per_key = 1 / math.sqrt(query.shape[-1]), query.shape[-3] // key.shape[-3]
     query = query.float()
     key, value = (x.float().repeat_interleave(heads_per_key, -3) for x in (key, value))
-    scores = query @ key.mT * scale + (0 if bias is None else bias)
-    if causal:  # the diagonal ends at the bottom right
-        scores.masked_fill_(~torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries), -math.inf)
-    weights = scores.softmax(-1)
-    if grad is None:
-        return [weights @ value]
-    weights_grad = grad.float() @ value.mT
-    scores_grad = weights * (weights_grad - (weights_grad * weights).sum(-1, keepdim=True)) * scale
-    by_query_head = (scores_grad.mT @ query, weights.mT @ grad.float())
+    scores = query @ key.mT * scale
+    if causal:
+        scores.masked_fill_(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    if backward is None:
+        return [scores.softmax(-1) @ value, scores.logsumexp(-1)]
+    grad, out, log_sum_exp = (x.float() for x in backward)
+    weights = (scores - log_sum_exp[..., None]).exp()
+    scores_grad = weights * (grad @ value.mT - (grad * out).sum(-1, keepdim=True)) * scale
+    by_query_head = (scores_grad.mT @ query, weights.mT @ grad)
     return [scores_grad @ key, *(x.unflatten(-3, (-1, heads_per_key)).sum(-3) for x in by_query_head)]
 
 
-def varlen(query, key, value, query_bounds, key_bounds, max_queries, max_keys, causal=False, *_, grad=None):
-    """Tensors are [tokens, heads, head size]."""
+def varlen(query, key, value, query_bounds, key_bounds, max_queries, max_keys, causal=False, *_, backward=None):
+    """Tensors are [tokens, heads, head size], but the log-sum-exp is [heads, tokens]."""
+    assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key)), "a card would leave rows unwritten"
     results = []
     for query_ends, key_ends in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
         rows, columns = slice(*query_ends), slice(*key_ends)
-        assert len(query[rows]) <= max_queries and len(key[columns]) <= max_keys, "a card would drop tokens"
-        segment = [x.transpose(0, 1) for x in (query[rows], key[columns], value[columns])]
-        results.append(attend(*segment, causal, grad=None if grad is None else grad[rows].transpose(0, 1)))
-    return [torch.cat(parts, 1).transpose(0, 1) for parts in zip(*results)]
+        assert 0 < len(query[rows]) <= max_queries and 0 < len(key[columns]) <= max_keys, "a card would drop tokens"
+        block = [x.transpose(0, 1) for x in (query[rows], key[columns], value[columns])]
+        results.append(attend(*block, causal, backward and [x[:, rows] for x in backward]))
+    joined = [torch.cat(parts, 1) for parts in zip(*results)]
+    return [x.transpose(0, 1) if x.dim() == 3 else x for x in joined]
 
 
 def varlen_backward(grad, query, key, value, out, log_sum_exp, *rest):
-    return varlen(query, key, value, *rest, grad=grad)
+    assert log_sum_exp.is_contiguous(), "a card would ignore its strides"
+    return varlen(query, key, value, *rest, backward=(grad.transpose(0, 1), out.transpose(0, 1), log_sum_exp))
 
 
-def efficient(query, key, value, bias, wants_log_sum_exp, dropout=0.0, is_causal=False, *, grad=None):
-    assert not is_causal or query.shape[-2] == key.shape[-2], "this kernel's diagonal starts at the top left"
-    return attend(query, key, value, is_causal, bias, grad)
+def efficient(query, key, value, bias, wants_log_sum_exp, dropout=0.0, is_causal=False):
+    assert bias is None
+    out, log_sum_exp = attend(query, key, value, is_causal)
+    return [out, F.pad(log_sum_exp, (0, -query.shape[-2] % 32), value=math.inf) if wants_log_sum_exp else None]
 
 
 def efficient_backward(grad, query, key, value, bias, out, log_sum_exp, seed, offset, dropout, wanted, is_causal=False):
-    return efficient(query, key, value, bias, False, dropout, is_causal, grad=grad)
+    return attend(query, key, value, is_causal, (grad, out, log_sum_exp[..., : query.shape[-2]]))
 
 
 def widening_addmm(base, left, right, out_dtype, *, beta=1, alpha=1, out):

@@ -8,6 +8,7 @@ from collections import Counter
 import torch
 import torch.distributed as dist
 from torch.utils import _pytree as tree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from megatron_rl.planning import hardware
 from tests.null_cuda.host_memory import host, on_gpu, stored_bytes
@@ -50,6 +51,7 @@ class Roofline(HostValues):
         self.launches[name] += launches
         given = {key: value for key, value in (keywords or {}).items() if key != "out"}
         inputs, outputs = ([x for x in tree.tree_leaves(side) if on_gpu(x)] for side in ((arguments, given), result))
+        _stand_in_for_other_ranks_and_weights(name, inputs, outputs)
         if operator.namespace == "c10d":
             self._charge_collective(name.strip("_"), arguments, inputs)
         elif operator.namespace == "torch_attn":
@@ -79,6 +81,16 @@ class Roofline(HostValues):
             seconds = hardware.gather_seconds(size, *where) * (2 if name.startswith("allreduce") else 1)
         self.collective_bytes[name] += size
         self.collective_seconds[name] += seconds
+
+
+def _stand_in_for_other_ranks_and_weights(name, inputs, outputs):
+    """The experts' numbers and counts decide shapes. Routers choose evenly, and other ranks choose as this one does."""
+    with _disable_current_modes():
+        if name == "topk" and outputs:
+            host(outputs[1]).random_(inputs[0].shape[-1])
+        elif name.strip("_") in ("allgather_base", "alltoall_base") and not inputs[0].is_floating_point():
+            whole, own = (host(tensor).view(-1) for tensor in inputs[:2])
+            whole.view(-1, len(own)).copy_(own)
 
 
 def _product_flops(name, inputs, outputs):

@@ -104,7 +104,9 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
 
     stage = rank * config.parallel.pipeline // ranks
     largest = max(microbatches, key=lambda microbatch: len(microbatch.tokens))
-    gathered_keys = 0 if largest.key_index is None else len(largest.key_index)
+    gathered_keys = max((len(lookback.key_rows) for lookback in largest.lookbacks), default=0)
+    if architecture.delta_net and largest.lookbacks:
+        gathered_keys = sum(map(len, largest.visible))
     load = Load(len(largest.tokens), gathered_keys, len(largest.targets), len(microbatches))
     layers = "transformer_engine" if trainer.model.backend.transformer_engine else "local"
     as_run = config.model_copy(update={"model": config.model.model_copy(update={"layers": layers})})

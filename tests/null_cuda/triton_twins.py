@@ -5,7 +5,7 @@ A kernel is still compiled for sm_90 and launched. One with no twin is an error,
 
 import torch
 
-from megatron_rl.kernels import rows_torch
+from megatron_rl.kernels import attention, rotary, rows_torch
 
 
 def head_statistics(logits, columns, out, **_):
@@ -33,37 +33,83 @@ def swiglu_backward(grad_ptr, x_ptr, dx_ptr, CLAMP, w_ptr=None, dw_ptr=None, WEI
     dx_ptr.copy_(torch.cat([grad * sigmoid * (1 + gate * (1 - sigmoid)) * up, grad * gate * sigmoid], -1))
 
 
-def embedding_sort(ids_ptr, sorted_ids_ptr, positions_ptr, **_):
-    ids, positions = ids_ptr.flatten().sort()
-    sorted_ids_ptr.copy_(ids)
-    positions_ptr.copy_(positions)
+def scaled(x, weight, eps, zero_centred):
+    return x if weight is None else x * x.square().mean(-1, keepdim=True).add(eps).rsqrt() * (weight + zero_centred)
 
 
-def embedding_sums(sorted_ids_ptr, positions_ptr, grad_ptr, main_grad_ptr, **_):
-    main_grad_ptr.index_add_(0, sorted_ids_ptr, grad_ptr[positions_ptr].to(main_grad_ptr.dtype))
+def gradients(function, upstream, *inputs):
+    leaves = [x.float().detach().requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        out = function(*leaves)
+    return torch.autograd.grad(out, leaves, upstream.float().view(out.shape))
 
 
-def embedding_long_sums(**_):
-    """`embedding_sums` has already added the rows that Megatron leaves to this kernel."""
+def write_partial_sums(partial_sums, total):
+    partial_sums.zero_()[0] = total
+
+
+def norm(x, branch, weight, total, out, eps, ZERO_CENTRED, **_):
+    if branch is not None:
+        x = total.copy_(x + branch)
+    out.copy_(scaled(x.float(), weight.float(), eps, ZERO_CENTRED))
+
+
+def norm_backward(grad, residual_grad, total, weight, total_grad, weight_grads, eps, ZERO_CENTRED, **_):
+    by_total, by_weight = gradients(lambda x, w: scaled(x, w, eps, ZERO_CENTRED), grad, total, weight)
+    total_grad.copy_(by_total if residual_grad is None else by_total + residual_grad)
+    write_partial_sums(weight_grads, by_weight)
+
+
+def rotated(x, weight, cos, signed_sin, eps, zero_centred):
+    return rotary.rotate(scaled(x, weight, eps, zero_centred).flatten(1, 2), cos.float(), signed_sin.float())
+
+
+def rotate(x, weight, cos, signed_sin, out, eps, ZERO_CENTRED, **_):
+    weight = None if weight is None else weight.float()
+    out.copy_(rotated(x.float(), weight, cos, signed_sin, eps, ZERO_CENTRED).view(out.shape))
+
+
+def rotate_backward(grad, x, weight, cos, signed_sin, x_grad, weight_grads, eps, ZERO_CENTRED, **_):
+    inputs = [torch.zeros(x_grad.shape)] if weight is None else [x, weight]
+    grads = gradients(lambda x, w=None: rotated(x, w, cos, signed_sin, eps, ZERO_CENTRED), grad, *inputs)
+    x_grad.copy_(grads[0])
+    if weight is not None:
+        write_partial_sums(weight_grads, grads[1])
+
+
+def merge(out, log_sums, further_out, further_log_sums, rows, **_):
+    attention.merge(out, log_sums, further_out, further_log_sums, rows)
+
+
+def spread(x, places, out, rows, **_):
+    for column in places.T:
+        out[column[column < rows]] = x[column < rows]
+
+
+def collect(x, places, out, rows, **_):
+    out.copy_(torch.where(places[..., None] < rows, x[places.clamp(max=rows - 1)].float(), 0).sum(1))
 
 
 def inside_an_operator(**_):
     """torch launches this kernel from an operator, whose own result is computed on the CPU afterwards."""
 
 
-HEAD = "megatron_rl.kernels.rows_triton"
+OURS = "megatron_rl.kernels"
 SWIGLU = "megatron.core.fusions.fused_swiglu_triton"
-EMBEDDING = "megatron.core.fusions.fused_embedding_wgrad"
 TRITON_TWINS = {
-    f"{HEAD}.statistics_kernel": head_statistics,
-    f"{HEAD}.gradient_kernel": head_gradient,
+    f"{OURS}.rows_triton.statistics_kernel": head_statistics,
+    f"{OURS}.rows_triton.gradient_kernel": head_gradient,
+    f"{OURS}.norm_triton.norm_kernel": norm,
+    f"{OURS}.norm_triton.norm_backward_kernel": norm_backward,
+    f"{OURS}.qkv_triton.rotate_kernel": rotate,
+    f"{OURS}.qkv_triton.rotate_backward_kernel": rotate_backward,
+    f"{OURS}.merge_triton.merge_kernel": merge,
+    f"{OURS}.placement_triton.spread_kernel": spread,
+    f"{OURS}.placement_triton.collect_kernel": collect,
     f"{SWIGLU}._fwd_kernel": swiglu,
     f"{SWIGLU}._fwd_kernel_mr": swiglu,
     f"{SWIGLU}._bwd_kernel": swiglu_backward,
     f"{SWIGLU}._bwd_kernel_mr": swiglu_backward,
     f"{SWIGLU}._weighted_bwd_kernel": swiglu_backward,
-    f"{EMBEDDING}._sort_tokens_kernel": embedding_sort,
-    f"{EMBEDDING}._partial_sums_kernel": embedding_sums,
-    f"{EMBEDDING}._long_run_sums_kernel": embedding_long_sums,
     "torch._native.ops.bmm_outer_product.triton_kernels._bmm_outer_product_kernel": inside_an_operator,
 }

@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader
@@ -10,7 +11,9 @@ from torch.distributed.checkpoint import FileSystemReader
 from megatron_rl import Policy
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.schema import CheckpointConfig
-from megatron_rl.kernels.attention import Segments, check_attention, segment_attention
+from megatron_rl.data.lookbacks import History, lookbacks
+from megatron_rl.kernels.attention import Segments, segment_attention
+from megatron_rl.kernels.checks import check_attention
 from megatron_rl.models import mapping
 from megatron_rl.policy.residency import Residency
 from megatron_rl.policy.startup import start_trainer
@@ -151,9 +154,8 @@ def test_attention_matches_the_cpu(dtype, cuda_ranks):
 def bytes_kept_for_backward(responses):
     """By attention over a 256-token prompt and 64 further tokens, which are split into so many responses."""
     device, length = world().device, 64 // responses
-    prompt = torch.arange(256)
-    keys = [prompt, *(torch.cat([prompt, torch.arange(length) + 256 + i * length]) for i in range(responses))]
-    segments = Segments([256] + [length] * responses, list(map(len, keys)), torch.cat(keys).to(device), device)
+    histories = [History(range(start, start + length), np.arange(256), 256) for start in range(256, 320, length)]
+    segments = Segments([256] + [length] * responses, lookbacks(histories, 1, 320), device)
     leaves = [torch.ones(320, 2, 64, dtype=torch.bfloat16, device=device, requires_grad=True) for _ in range(3)]
     before = torch.cuda.memory_allocated()
     out = segment_attention(*leaves, segments)

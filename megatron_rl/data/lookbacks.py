@@ -1,0 +1,66 @@
+"""What the segments of a microbatch attend to besides themselves, as blocks that need no mask.
+
+Every token of a segment sees all of the segment's history. Neighbouring segments with the same history, such as the
+responses to one prompt, therefore form one block, which reads that history once.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Lookback:
+    """Blocks whose keys all lie on one context rank. No row is a query in two of them."""
+
+    source: int  # that rank
+    query_rows: np.ndarray  # rising
+    query_lengths: list[int]  # of each block
+    key_rows: np.ndarray  # among the source's tokens
+    key_lengths: list[int]
+
+
+class History(NamedTuple):
+    """Slots count all context ranks' tokens, joined."""
+
+    rows: range  # of the segment's own tokens
+    slots: np.ndarray  # of everything before them in their sequence
+    shared_prompt: int  # how many of those slots hold a prompt that an earlier sequence computes
+
+
+def lookbacks(histories: list[History], ranks: int, tokens_per_rank: int) -> list[Lookback]:
+    """Shared prompts come apart from the rest, so that responses which part ways late still share one block."""
+    prompts = [(history.rows, history.slots[: history.shared_prompt]) for history in histories]
+    rests = [(history.rows, history.slots[history.shared_prompt :]) for history in histories]
+    result = []
+    for source in range(ranks):
+        for parts in (prompts, rests):
+            if blocks := list(_blocks(parts, source * tokens_per_rank, tokens_per_rank if ranks > 1 else None)):
+                queries, keys = zip(*blocks)
+                lengths = ([sum(map(len, runs)) for runs in queries], list(map(len, keys)))
+                query_rows = np.concatenate([np.arange(run.start, run.stop) for runs in queries for run in runs])
+                result.append(Lookback(source, query_rows, lengths[0], np.concatenate(keys), lengths[1]))
+    return result
+
+
+def _blocks(
+    parts: list[tuple[range, np.ndarray]], first_slot: int, slot_count: int | None
+) -> Iterator[tuple[list[range], np.ndarray]]:
+    """The runs of queries and the keys of each block. Without a count, all slots are this source's."""
+    runs: list[range] = []
+    keys = np.empty(0, np.int64)
+    for rows, slots in parts:
+        if slot_count is not None:
+            slots = slots[(slots >= first_slot) & (slots < first_slot + slot_count)] - first_slot
+        if not len(slots):
+            continue
+        # A token has only one history, so the last key and the number of keys tell all the others.
+        if runs and (len(slots), slots[-1]) != (len(keys), keys[-1]):
+            yield runs, keys
+            runs = []
+        runs.append(rows)
+        keys = slots
+    if runs:
+        yield runs, keys

@@ -1,0 +1,59 @@
+"""The two moves of placement.py as Triton kernels. A program takes one token, so neither needs atomics."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK = 2048
+
+
+@triton.jit(do_not_specialize=["rows"])
+def spread_kernel(
+    x: tl.tensor,
+    places: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + token * WIDTH + column, mask=column < WIDTH)
+    for choice in tl.static_range(CHOICES):
+        place = tl.load(places + token * CHOICES + choice).to(tl.int64)
+        tl.store(out + place * WIDTH + column, values, mask=(column < WIDTH) & (place < rows))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def collect_kernel(
+    x: tl.tensor,
+    places: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(CHOICES):
+        place = tl.load(places + token * CHOICES + choice).to(tl.int64)
+        total += tl.load(x + place * WIDTH + column, mask=(column < WIDTH) & (place < rows), other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, total, mask=column < WIDTH)
+
+
+def spread(x: Tensor, places: Tensor, rows: int) -> Tensor:
+    return _launch(spread_kernel, x, places, x.new_empty(rows, x.shape[1]), rows)
+
+
+def collect(x: Tensor, places: Tensor) -> Tensor:
+    return _launch(collect_kernel, x, places, x.new_empty(len(places), x.shape[1]), len(x))
+
+
+def _launch(kernel: triton.JITFunction, x: Tensor, places: Tensor, out: Tensor, rows: int) -> Tensor:
+    (tokens, choices), width = places.shape, x.shape[1]
+    if not rows:
+        return out.zero_()
+    block = min(triton.next_power_of_2(width), BLOCK)
+    kernel[(tokens, triton.cdiv(width, block))](x.contiguous(), places, out, rows, choices, width, block)
+    return out
