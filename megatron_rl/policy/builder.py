@@ -141,6 +141,9 @@ def build_chunks(
             rule = mapping.locate(name, model, get_transformer_layer_offset(config, stage)).rule
             parameter.data = parameter.data.to(torch.float32 if rule.float32 else config.params_dtype)
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+            if config.gradient_accumulation_fusion:
+                # A tied embedding then adds into its gradient as the head does, and a norm's gradient stays float32.
+                parameter.zero_out_wgrad, parameter.grad_dtype = False, None
         chunks.append(DistributedDataParallel(config, ddp_config, gpt))
     if parallel.overlap_grad_reduce:  # the schedule then reduces only during the last microbatch
         no_sync = [chunk.no_sync for chunk in chunks]

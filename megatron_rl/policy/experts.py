@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_rl.kernels.routing import best_experts, expert_weights, router_logits
 from megatron_rl.models.mlp_kinds import Experts
-from megatron_rl.policy.dispatch import dispatch_for
+from megatron_rl.policy.dispatch import Dispatch, dispatch_for
 from megatron_rl.policy.expert_networks import expert_networks
 from megatron_rl.policy.layer_inputs import LayerInputs
 from megatron_rl.policy.layers import Linears
@@ -47,14 +47,20 @@ class ExpertsLayer(MegatronModule):
     def forward(self, hidden_states: Tensor, inputs: LayerInputs) -> Tensor:
         x = hidden_states.squeeze(1)
         logits = self.router(x)
-        if self.expert_layer not in inputs.dispatches:  # or this is the recompute
-            experts = best_experts(logits, self.router.expert_bias, self.kind)
-            if inputs.routes:
-                experts = inputs.routes.in_place_of(experts, self.expert_layer)
-            most_tokens = inputs.most_tokens // self.tp_group.size()
-            inputs.dispatches[self.expert_layer] = dispatch_for(experts, self.kind, self.groups, most_tokens)
+        is_recompute = self.expert_layer in inputs.dispatches
+        if not is_recompute:
+            inputs.dispatches[self.expert_layer] = self._dispatch(logits, inputs)
         dispatch = inputs.dispatches[self.expert_layer]
 
-        rows, row_weights = dispatch.send(x, expert_weights(logits, dispatch.experts, self.kind))
-        out = dispatch.bring_back(self.experts(rows, dispatch.placement.ends, row_weights)).unsqueeze(1)
+        rows = dispatch.send(x)
+        row_weights = dispatch.send_weights(expert_weights(logits, dispatch.experts, self.kind))
+        rows = self.experts(rows, dispatch.placement.ends, row_weights)
+        out = (dispatch.bring_back_nothing(rows) if is_recompute else dispatch.bring_back(rows)).unsqueeze(1)
         return out if self.shared_experts is None else out + self.shared_experts(hidden_states)
+
+    def _dispatch(self, logits: Tensor, inputs: LayerInputs) -> Dispatch:
+        experts, traffic = best_experts(logits, self.router.expert_bias, self.kind), None
+        if routes := inputs.routes:
+            experts = routes.in_place_of(experts, self.expert_layer)
+            traffic = None if routes.traffic is None else routes.traffic[self.expert_layer]
+        return dispatch_for(experts, self.kind, self.groups, inputs.most_tokens // self.tp_group.size(), traffic)

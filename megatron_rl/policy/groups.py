@@ -30,6 +30,7 @@ class ProcessGroups:
             tensor_parallel.model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; nothing draws from it
         self.tensor = parallel_state.get_tensor_model_parallel_group()
         self.context = parallel_state.get_context_parallel_group()
+        self.expert = parallel_state.get_expert_model_parallel_group()
         self.pipeline = parallel_state.get_pipeline_model_parallel_group()
         self.replica: int = parallel_state.get_data_parallel_rank()
         self.replicas = world.size // parallel.ranks_per_replica

@@ -140,7 +140,7 @@ class _AttachGradient(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:  # type: ignore[override]
         placeholder = None
         # An overlapped reduction waits for DDP's hook, which needs a gradient and then ignores it.
-        # A weight that this chunk also embeds with gets a real one.
+        # On CPU, a weight that this chunk also embeds with gets a real one.
         if ctx.signal_ready and not getattr(ctx.weight, "zero_out_wgrad", False):
             ctx.weight.grad_added_to_main_grad = True
             placeholder = torch.empty_like(ctx.weight)

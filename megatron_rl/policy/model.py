@@ -51,7 +51,7 @@ class Model:
         self.weights.load(files)
         self.folder_form = files.form
         self.frequencies = rotary_frequencies(architecture).to(self.world.device)
-        self.route_replay = RouteReplay(groups)
+        self.route_replay = RouteReplay(architecture, groups)
         # With parallel.overlap_param_gather, other ranks' updates arrive only during the next training pass.
         self.awaits_gather = groups.parallel.overlap_param_gather
 
@@ -89,7 +89,7 @@ class Model:
 
         if forward_only:
             self.settle_weights()
-        self.route_replay.begin_pass()
+        self.route_replay.begin_pass(microbatches)
         most_tokens = self._most_tokens(microbatches)
         get_forward_backward_func()(
             forward_step_func=forward_step,

@@ -1,4 +1,4 @@
-"""Lets Megatron's linear layers add their weight gradients straight into float32 without apex."""
+"""Lets Megatron's linear layers and embedding add their weight gradients straight into float32 without apex."""
 
 import functools
 import types
@@ -17,8 +17,9 @@ def install() -> None:
     if not layers._grad_accum_fusion_available:
         layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
         layers._grad_accum_fusion_available = True
-    # The same setting turns on a Triton kernel for the embedding, which compiles again for each power of two of tokens.
-    fused_embedding_wgrad.MAX_TOKENS = 0
+    # Megatron's own takes only some numbers of tokens, and compiles again for each power of two.
+    fused_embedding_wgrad.can_accumulate_embedding_wgrad = lambda *_: True
+    fused_embedding_wgrad.accumulate_embedding_wgrad = _add_embedding_gradient
 
 
 def _add_weight_gradient(x: torch.Tensor, grad: torch.Tensor, main_grad: torch.Tensor) -> None:
@@ -27,3 +28,7 @@ def _add_weight_gradient(x: torch.Tensor, grad: torch.Tensor, main_grad: torch.T
         main_grad.addmm_(grad.T, x)
     else:
         torch.addmm(main_grad, grad.T, x, out_dtype=main_grad.dtype, out=main_grad)
+
+
+def _add_embedding_gradient(ids: torch.Tensor, grad: torch.Tensor, main_grad: torch.Tensor) -> None:
+    main_grad.index_add_(0, ids.flatten(), grad.flatten(0, -2).to(main_grad.dtype))

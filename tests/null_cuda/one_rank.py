@@ -14,6 +14,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from megatron_rl.data.routes import ROUTES
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.hub import model_folder
 from megatron_rl.models.published import PUBLISHED_CONFIGS
@@ -67,6 +68,15 @@ def even_groups(groups, samples, prompt_tokens, response_tokens):
         for column in ("advantages", "weights", "scales"):
             sequences[-1].set_by_turn(column, [1.0])
     return sequences
+
+
+def add_even_routes(sequences, model):
+    """They depend only on the position, so prompts are still shared."""
+    kind, layers = model.experts, len(model.expert_layers)
+    step = kind.count // kind.per_token
+    for sequence in sequences:
+        first = np.add.outer(np.arange(len(sequence.inputs)), np.arange(layers)) % step
+        sequence.input_columns[ROUTES] = (first[..., None] + step * np.arange(kind.per_token)).astype(np.int16)
 
 
 def accumulate(trainer, config, sequences):

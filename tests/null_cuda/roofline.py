@@ -88,7 +88,7 @@ def _stand_in_for_other_ranks_and_weights(name, inputs, outputs):
     with _disable_current_modes():
         if name == "topk" and outputs:
             host(outputs[1]).random_(inputs[0].shape[-1])
-        elif name.strip("_") in ("allgather_base", "alltoall_base") and not inputs[0].is_floating_point():
+        elif name.strip("_") in ("allgather_base", "alltoall_base") and inputs and not inputs[0].is_floating_point():
             whole, own = (host(tensor).view(-1) for tensor in inputs[:2])
             whole.view(-1, len(own)).copy_(own)
 

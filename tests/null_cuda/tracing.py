@@ -92,6 +92,8 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
     ):
         architecture = trainer.model.architecture
         sequences = one_rank.even_groups(groups, config.rollout.samples_per_prompt, prompt_tokens, response_tokens)
+        if config.algorithm.replay_routes:
+            one_rank.add_even_routes(sequences, architecture)
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         mode.reset()
