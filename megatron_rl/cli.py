@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl import __version__
+from megatron_rl.planning.hardware import CARDS
 from megatron_rl.runtime.errors import InputError, RunError, printable
 
 BENCHMARKS = ("head", "update", "sync", "packing", "episodes", "fleet", "overlap")
@@ -63,6 +64,21 @@ def check(arguments: Namespace) -> None:
     for caution in checked.inspection.cautions:
         print(printable(f"warning: {caution}"))
     print("ok")
+
+
+def plan(arguments: Namespace) -> None:
+    from megatron_rl.planning.search import Machines
+    from megatron_rl.tools.plan import as_json, as_text, best_plans, prepare_search
+
+    machines = Machines(arguments.nodes, arguments.gpus_per_node, CARDS[arguments.card], arguments.server_nodes)
+    lengths = (arguments.prompt_tokens, arguments.response_tokens)
+    with contextlib.redirect_stdout(sys.stderr):  # scripts read our output, and a user's loss may print on import
+        search = prepare_search(arguments.config, arguments.overrides, machines, *lengths)
+    plans = best_plans(search, arguments.top)
+    text = (
+        as_json(search, plans) if arguments.as_json else as_text(search, plans, arguments.config, arguments.overrides)
+    )
+    print(printable(text))
 
 
 def compare(arguments: Namespace) -> int:
@@ -194,8 +210,6 @@ def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
 
 
 def _card_gib(text: str) -> float:
-    from megatron_rl.planning.hardware import CARDS
-
     try:
         return CARDS[text.upper()].gib if text.upper() in CARDS else _at_least(1, float)(text)
     except ValueError:
@@ -241,6 +255,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--card", dest="card_gib", type=_card_gib, metavar="CARD", help="H100 (the default), H200, or its GiB")
     add("--node-memory-gib", type=_at_least(1, float), metavar="GIB", help="of host memory; 1024 by default")
     add("--no-trial", dest="trial", action="store_false", help="do not call the reward on the first row")
+    add = command(plan, "rank the layouts that fit a cluster by modelled time, and print the overrides for the best")
+    add_config(add)
+    add("--nodes", type=_at_least(1), default=1, help="in all (default %(default)s)")
+    add("--gpus-per-node", type=_at_least(1), default=8, help="(default %(default)s)")
+    add("--card", type=str.upper, choices=list(CARDS), default="H100", help="(default %(default)s)")
+    add("--server-nodes", type=_at_least(0), help="those that only generate; by default the plan chooses")
+    add("--prompt-tokens", type=_at_least(1), metavar="N", help="of a usual prompt; by default half of the limit")
+    add("--response-tokens", type=_at_least(1), metavar="N", help="of a usual response; by default half of the limit")
+    add("--top", type=_at_least(1), default=8, help="how many to print (default %(default)s)")
+    add("--json", dest="as_json", action="store_true", help="print them as JSON")
     add = command(compare, "compare curves; exit 0 if they agree, 1 if they differ, 2 if they cannot be compared")
     add("judged", type=Path, metavar="RUN", help="a run folder, a metrics file or a folder of TensorBoard events")
     add("baselines", type=Path, nargs="+", metavar="BASELINE", help="one is matched step by step; several are seeds")

@@ -277,7 +277,8 @@ class AlgorithmConfig(Section):
 
 class TrainConfig(Section):
     max_tokens_per_microbatch: Count = 8192
-    """On one context-parallel rank. It changes memory and speed, never the result. A longer sequence goes alone."""
+    """On one context-parallel rank. It changes memory and speed, never the result. A longer sequence goes alone, or
+    with others of its group up to twice the length of their prompt."""
     share_prefixes: bool = True
     """Compute a prefix that several sequences share once."""
     skip_zero_gradient: bool = True

@@ -1,1 +1,1 @@
-"""What can be known before a job starts: conflicting settings, the parallel layout and memory."""
+"""What can be known before a job starts: conflicting settings, the parallel layout, memory and time."""

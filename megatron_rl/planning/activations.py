@@ -13,58 +13,73 @@ from megatron_rl.planning import layout
 class Widths:
     def __init__(self, config: Config, model: Architecture, layer: Layer) -> None:
         parallel, tensor = config.parallel, config.parallel.tensor
-        fused = config.model.layers == "transformer_engine" or config.model.fp8
-        norm_copies = model.zero_centred_norms and not fused  # such a norm also keeps its result before the weight
         self.residual = residual_width(parallel, model)
-        ffn, routed = layer.mlp.width / tensor, 0.0
+        self.ffn, self.routed, self.in_transit = layer.mlp.width / tensor, 0.0, 0.0
         if isinstance(layer.mlp, Experts):
-            ffn = ffn * layer.mlp.per_token + layer.mlp.shared_width / tensor
-            routed = layer.mlp.per_token * model.hidden_size / (tensor if parallel.expert > 1 else 1)
+            self.ffn = self.ffn * layer.mlp.per_token + layer.mlp.shared_width / tensor
+            self.routed = layer.mlp.per_token * model.hidden_size / (tensor if parallel.expert > 1 else 1)
+            self.in_transit = _rows_in_transit(parallel, layer.mlp) * self.residual
 
         match layer.attention:
             case Attention() as kind:
-                attention = _plain(kind, config, copies_by_a_norm=(1 if fused else 2) + norm_copies)
+                self.attention = _plain(kind, tensor)
             case LatentAttention() as kind:
-                attention = _latent(kind, tensor, self.residual / model.hidden_size)
+                self.attention = _latent(kind, tensor, self.residual / model.hidden_size)
             case DeltaNet() as kind:
-                attention = _delta_net(kind, tensor)
+                self.attention = _delta_net(kind, tensor)
 
-        around_a_norm = (2 + norm_copies) * self.residual
-        self.kept_by_attention = around_a_norm + attention.kept
-        self.kept_by_a_layer = self.kept_by_attention + around_a_norm + (3 if fused else 5) * ffn + routed
-        self.mlp_backward = 2 * model.hidden_size + 2 * ffn + 2 * routed
-        self.attention_backward = 2 * self.residual + attention.backward
-        self.gathered_key_backward = attention.gathered_key_backward
+        attention, recomputes = self.attention, config.train.recompute == "attention"
+        around_a_norm = 2 * self.residual
+        self.kept_by_attention = around_a_norm + attention.kept - recomputes * attention.recomputable
+        self.kept_by_a_layer = self.kept_by_attention + around_a_norm + 3 * self.ffn + self.routed
+        self.mlp_backward = 2 * model.hidden_size + max(2 * self.ffn, self.routed + self.in_transit)
+        self.attention_backward = 2 * self.residual + attention.backward + recomputes * attention.recomputable
+        if parallel.context > 1 and not isinstance(layer.attention, DeltaNet):
+            # Other ranks' keys and values with their gradients, and sums in float32.
+            self.attention_backward += 16 * attention.key + 4 * attention.query
 
 
 def residual_width(parallel: ParallelConfig, model: Architecture) -> float:
     return model.hidden_size / (parallel.tensor if layout.uses_sequence_parallel(parallel, model) else 1)
 
 
-class _AttentionWidths(NamedTuple):
+def _rows_in_transit(parallel: ParallelConfig, kind: Experts) -> int:
+    """How many rows a rank receives for each token that it routes, before it sorts them by expert."""
+    if parallel.expert == 1:
+        return parallel.tensor if parallel.tensor > 1 else 0
+    return parallel.expert if layout.gathers_tokens(parallel.expert, kind) else kind.per_token
+
+
+class AttentionWidths(NamedTuple):
+    query: float
+    key: float
     kept: float
+    recomputable: float  # the part of that which `train.recompute=attention` drops
     backward: float
-    gathered_key_backward: float  # for each key that shared prefixes or context slices gather
+    gathered_key_backward: float  # for each key of earlier segments
 
 
-def _plain(kind: Attention, config: Config, copies_by_a_norm: int) -> _AttentionWidths:
-    query = max(kind.heads / config.parallel.tensor, 1) * kind.head_size
-    key = max(kind.kv_heads / config.parallel.tensor, 1) * kind.head_size
-    # The rotated query and key, the value and the output; the norms of query and key keep their inputs too.
-    kept = (2 + kind.qk_norm * copies_by_a_norm) * (query + key) + 2 * query * kind.output_gate
-    kept -= key * (config.train.recompute == "attention" and kind.qk_norm)
-    # Keys and values with their gradients, which flash attention first computes for every query head.
-    return _AttentionWidths(kept, 4 * query, 4 * key + 2 * query * (query > key))
+def _plain(kind: Attention, tensor: int) -> AttentionWidths:
+    query, key = kind.heads / tensor * kind.head_size, max(kind.kv_heads / tensor, 1) * kind.head_size
+    gate = query * kind.output_gate
+    projection = query + gate + 2 * key
+    # The rotated query and key, the output before and after any gate, and the projection or else only its values.
+    kept = 2 * query + key + 2 * gate + (projection if kind.qk_norm else key)
+    # Flash attention sums the query's gradient in float32, and first computes the others for every query head.
+    for_every_head = 2 * query * (query > key)
+    backward = 6 * query + 2 * key + for_every_head
+    return AttentionWidths(query, key, kept, kept - projection - query, backward, 4 * key + for_every_head)
 
 
-def _latent(kind: LatentAttention, tensor: int, share_of_tokens: float) -> _AttentionWidths:
+def _latent(kind: LatentAttention, tensor: int, share_of_tokens: float) -> AttentionWidths:
     padded, output = kind.heads / tensor * kind.head_size, kind.heads / tensor * kind.value_size
     latents = 2 * (kind.query_rank + kind.kv_rank) * share_of_tokens  # before and after their norms
     kept = latents + 4 * padded + output * (output < padded)  # query, key, value and output, and that without padding
-    return _AttentionWidths(kept, 4 * padded, 4 * padded)
+    projections = kind.heads / tensor * (kind.key_size + kind.plain_size + kind.value_size)
+    return AttentionWidths(padded, padded, kept, kept - latents - projections - output, 7 * padded, 4 * padded)
 
 
-def _delta_net(kind: DeltaNet, tensor: int) -> _AttentionWidths:
+def _delta_net(kind: DeltaNet, tensor: int) -> AttentionWidths:
     keys, values = kind.key_heads / tensor * kind.key_size, kind.value_heads / tensor * kind.value_size
     qkv = 2 * keys + values
-    return _AttentionWidths(qkv + 2 * values, 4 * qkv, 8 * qkv)
+    return AttentionWidths(values, keys, qkv + 2 * values, 0, 4 * qkv, 8 * qkv)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_rl.config.load import Finding
@@ -52,17 +52,40 @@ def _ranks(capacity: Capacity, config: Config, model: Architecture, cluster: Clu
         )
 
 
+@dataclass
+class ServerMemory:
+    """In bytes, on each of a server's GPUs."""
+
+    fraction: float  # of the card
+    room: float
+    weights: float
+    token_bytes: float
+    state_ratio: float
+
+    @classmethod
+    def of(cls, config: Config, model: Architecture, card_gib: float, colocated: bool, tensor: int) -> "ServerMemory":
+        default = layout.COLOCATED_MEMORY_FRACTION if colocated else OWN_CARD_FRACTION
+        fraction = float(flag_value(config.server.args, "--mem-fraction-static") or default)
+        state_ratio = float(flag_value(config.server.args, STATE_RATIO_FLAG) or STATE_RATIO) if model.delta_net else 0
+        weights = parameter_count(model) * value_bytes(config) / tensor
+        token_bytes = sum(layer.attention.cached_values(tensor) for layer in model.layers) * value_bytes(config)
+        return cls(fraction, fraction * card_gib * GIB, weights, token_bytes, state_ratio)
+
+    @property
+    def cache(self) -> float:
+        return max(self.room - self.weights, 0) / (1 + self.state_ratio)
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(self.cache / self.token_bytes)
+
+
 def _servers_of_one_size(
     capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers, tensor: int
 ) -> None:
-    fraction = layout.COLOCATED_MEMORY_FRACTION if servers.colocated else OWN_CARD_FRACTION
-    fraction = float(flag_value(config.server.args, "--mem-fraction-static") or fraction)
-    room, weights = fraction * cluster.card_gib * GIB, parameter_count(model) * value_bytes(config) / tensor
-    token_bytes = sum(layer.attention.cached_values(tensor) for layer in model.layers) * value_bytes(config)
-    state_ratio = float(flag_value(config.server.args, STATE_RATIO_FLAG) or STATE_RATIO) if model.delta_net else 0
-    share_for_keys = 1 / (1 + state_ratio)
-    cache = max(room - weights, 0) * share_for_keys
-    cached_tokens, longest = int(cache / token_bytes), layout.longest_sequence(config, model)
+    memory = ServerMemory.of(config, model, cluster.card_gib, servers.colocated, tensor)
+    fraction, room, weights, state_ratio = memory.fraction, memory.room, memory.weights, memory.state_ratio
+    cache, cached_tokens, longest = memory.cache, memory.cached_tokens, layout.longest_sequence(config, model)
 
     count = counted(servers.tensor_sizes.count(tensor), "colocated server" if servers.colocated else "server")
     sizes = f"weights {weights / GIB:.1f} GiB and KV cache {cache / GIB:.1f} GiB a GPU, for {cached_tokens:,} tokens"
@@ -73,7 +96,7 @@ def _servers_of_one_size(
         return  # the figures above then say little
     if flag_value(config.server.args, "--quantization"):
         weights /= 4  # at best
-        cached_tokens = int(max(room - weights, 0) * share_for_keys / token_bytes)
+        cached_tokens = replace(memory, weights=weights).cached_tokens
     if (flag_value(config.server.args, "--kv-cache-dtype") or "").startswith("fp8"):
         cached_tokens *= 2
     mend = "Raise server.tensor, use larger cards, or raise --mem-fraction-static in server.args"

@@ -1,10 +1,13 @@
 """Estimates a trainer rank's GPU memory. tests/planning/test_memory.py holds it to traces of the real allocator."""
 
+import functools
 import math
+from collections import Counter
 from dataclasses import dataclass
+from itertools import groupby
 
 from megatron_rl.config.schema import Config, ParallelConfig
-from megatron_rl.data.packing import KEYS_PER_BUDGET
+from megatron_rl.data.packing import Limits
 from megatron_rl.kernels.head import HEAD_CHUNK_ROWS
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Layer
@@ -40,7 +43,7 @@ class Load:
     """The largest microbatch on a rank, and how many microbatches an update has."""
 
     tokens: float
-    keys: float  # that attention gathers; 0 where it reads them in place
+    keys: float  # of earlier segments, that attention gathers at one time; for a delta net, of whole histories
     scored_rows: float
     microbatches: float = float("inf")
 
@@ -49,7 +52,7 @@ class Load:
 class Shard:
     """The parameters on one rank of a pipeline stage."""
 
-    layers: list[Layer]
+    layers: Counter[Layer]
     dense: float
     experts: float
     optimized: float  # the share of both for which this rank keeps the optimizer's state
@@ -65,21 +68,36 @@ def value_bytes(config: Config) -> int:
 
 def shard_of(parallel: ParallelConfig, model: Architecture, ranks: int, stage: int) -> Shard:
     tensor, expert_split = parallel.tensor, parallel.expert * layout.expert_tensor_size(parallel)
-    layers = layout.layers_of_stage(model, parallel, stage)
+    layers: Counter[Layer] = Counter()
+    for layer, run in groupby(layout.layers_of_stage(model, parallel, stage)):  # a plan calls this very often
+        layers[layer] += len(list(run))
     first, last = stage == 0, stage == parallel.pipeline - 1
     tables = (first or last) if model.tied_embeddings else first + last
     dense: float = tables * _vocabulary_rows(parallel, model) * model.hidden_size
     if last:
         dense += model.hidden_size  # the final norm
     experts = 0.0
-    for rule in (rule for layer in layers for rule in layer.rules(model.hidden_size)):
-        size = sum(map(math.prod, rule.tensors.values()))
-        if rule.experts:
-            experts += rule.experts * size / expert_split
-        else:
-            dense += size if rule.split == Split.NONE else size / tensor
+    for layer, count in layers.items():
+        whole, split, of_experts = _parameters_of(layer, model.hidden_size)
+        dense += count * (whole + split / tensor)
+        experts += count * of_experts / expert_split
     stage_ranks = ranks // parallel.pipeline
     return Shard(layers, dense, experts, dense / (stage_ranks // tensor) + experts / (stage_ranks // expert_split))
+
+
+@functools.cache
+def _parameters_of(layer: Layer, hidden: int) -> tuple[int, int, int]:
+    """Those that every tensor rank holds whole, those that they split, and the experts'."""
+    whole = split = of_experts = 0
+    for rule in layer.rules(hidden):
+        size = sum(map(math.prod, rule.tensors.values()))
+        if rule.experts:
+            of_experts += rule.experts * size
+        elif rule.split == Split.NONE:
+            whole += size
+        else:
+            split += size
+    return whole, split, of_experts
 
 
 def parameter_count(model: Architecture) -> float:
@@ -88,12 +106,18 @@ def parameter_count(model: Architecture) -> float:
 
 def fullest_load(config: Config, model: Architecture) -> Load:
     """The most that packing can put into a microbatch, whatever the lengths turn out to be."""
-    context, budget = config.parallel.context, config.train.max_tokens_per_microbatch
-    longest = layout.longest_sequence(config, model)
-    tokens = max(budget, longest / context)  # a longer sequence goes alone
-    if config.train.share_prefixes:
-        return Load(tokens, max(KEYS_PER_BUDGET * budget * context, longest), scored_rows=tokens)
-    return Load(tokens, 1.5 * tokens * context if context > 1 else 0, scored_rows=tokens)
+    context, shares = config.parallel.context, config.train.share_prefixes
+    budget, longest = config.train.max_tokens_per_microbatch * context, layout.longest_sequence(config, model)
+    prompt = min(config.data.max_prompt_tokens or 0, longest)
+    limits = Limits.of(budget, model, long_prompt=prompt if shares and longest > budget else 0)
+    whole_group = prompt + config.rollout.samples_per_prompt * config.environment.max_turns * (longest - prompt)
+    tokens = max(budget, longest, min(limits.tokens, whole_group)) / context  # a longer sequence goes alone
+    keys = 1.5 * tokens * (context > 1)  # the slices before each of a rank's two
+    if model.delta_net:
+        keys = max(limits.keys, longest) if shares else keys * context
+    elif shares:
+        keys = max(keys, limits.keys / context)
+    return Load(tokens, keys, scored_rows=tokens)
 
 
 def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | None = None) -> list[RankMemory]:
@@ -117,8 +141,9 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
 def _peaks(config: Config, model: Architecture, load: Load, shard: Shard, stage: int) -> list[tuple[float, float]]:
     """Activations and workspace, counted in values, at each moment that can be the peak."""
     parallel, recomputes = config.parallel, config.train.recompute == "full"
-    layers = [Widths(config, model, layer) for layer in shard.layers]
-    microbatch = load.tokens * sum(widths.residual if recomputes else widths.kept_by_a_layer for widths in layers)
+    layers = {Widths(config, model, layer): count for layer, count in shard.layers.items()}
+    by_token = (count * (own.residual if recomputes else own.kept_by_a_layer) for own, count in layers.items())
+    microbatch = load.tokens * sum(by_token)
     in_flight = parallel.pipeline - stage if parallel.virtual_pipeline == 1 else 1.5 * parallel.pipeline
     kept = microbatch * min(in_flight, load.microbatches)
 
@@ -126,15 +151,13 @@ def _peaks(config: Config, model: Architecture, load: Load, shard: Shard, stage:
     for widths in layers:
         in_mlp = load.tokens * (widths.mlp_backward + recomputes * widths.kept_by_a_layer)
         in_attention = load.tokens * (widths.attention_backward + recomputes * widths.kept_by_attention)
-        peaks += [(kept, in_mlp), (kept, in_attention + load.keys * widths.gathered_key_backward)]
+        peaks += [(kept, in_mlp), (kept, in_attention + load.keys * widths.attention.gathered_key_backward)]
     vocabulary_rows = _vocabulary_rows(parallel, model)
     if stage == parallel.pipeline - 1:
         chunk = min(config.train.head_chunk_tokens or HEAD_CHUNK_ROWS, load.scored_rows)
         copies = 3 if config.train.logits_dtype == "float32" and value_bytes(config) == 2 else 1
         hidden_states = 2 * (load.scored_rows * model.hidden_size + load.tokens * residual_width(parallel, model))
         peaks.append((kept, chunk * vocabulary_rows * copies + hidden_states))
-    if stage == 0:  # the embedding's gradient comes last, when its microbatch's activations are gone
-        peaks.append((kept - microbatch, (vocabulary_rows + 2 * load.tokens) * model.hidden_size))
     return peaks
 
 

@@ -139,9 +139,9 @@ class _AttachGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:  # type: ignore[override]
         placeholder = None
-        # An overlapped reduction waits for DDP's hook, which needs a gradient and then ignores it.
+        # An overlapped reduction waits for DDP's hook, which needs a gradient and then ignores it. This one is empty.
         # On CPU, a weight that this chunk also embeds with gets a real one.
         if ctx.signal_ready and not getattr(ctx.weight, "zero_out_wgrad", False):
             ctx.weight.grad_added_to_main_grad = True
-            placeholder = torch.empty_like(ctx.weight)
+            placeholder = torch._efficientzerotensor(ctx.weight.shape, dtype=ctx.weight.dtype, device=ctx.weight.device)
         return ctx.__dict__.pop("hidden_grad"), placeholder, None, None

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_rl.planning.memory import GIB, RUNTIME_GIB, Load, stage_memory
+from megatron_rl.planning.hardware import CARDS
+from megatron_rl.planning.memory import GIB, RUNTIME_GIB, Load, shard_of, stage_memory
+from megatron_rl.planning.search import changed
+from megatron_rl.planning.update_time import UpdateModel
+from megatron_rl.planning.workload import Minibatch, Workload
 from megatron_rl.policy.residency import Residency
 from tests.null_cuda import one_rank
-from tests.null_cuda.roofline import PRODUCTS, Roofline
+from tests.null_cuda.roofline import GPUS_PER_NODE, PRODUCTS, Roofline
 
 LARGEST_COMPUTED_ELEMENTS = 2**19
 
@@ -66,6 +70,7 @@ class Trace:
     reserved_after_offload: float
     pinned: float
     passes: Passes
+    planned_seconds: float  # for the same passes, by the model that `megatron-rl plan` uses
     step_seconds: float
     collectives: dict
 
@@ -79,7 +84,7 @@ class Trace:
             f"GiB that check allows for the fullest microbatch: {self.fullest_estimate:.1f}",
             f"GiB after offload: reserved {self.reserved_after_offload:.1f}, pinned {self.pinned:.1f}",
             *self.passes.lines(self.microbatches),
-            f"optimizer step {1e3 * self.step_seconds:.0f} ms",
+            f"plan's model of these passes {1e3 * self.planned_seconds:.0f} ms; optimizer step {1e3 * self.step_seconds:.0f} ms",
             f"GiB in collectives: {self.collectives}",
         ]
         return "\n".join(lines)
@@ -131,6 +136,16 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         reserved_after_offload=torch.cuda.memory_reserved() / GIB,
         pinned=cards.peak_pinned / GIB,
         passes=passes,
+        planned_seconds=planned_seconds(
+            config, architecture, ranks, stage, Workload(prompt_tokens, response_tokens), groups
+        ),
         step_seconds=step_seconds,
         collectives={name: round(size / GIB, 2) for name, size in mode.collective_bytes.items()},
     )
+
+
+def planned_seconds(config, model, ranks, stage, workload, groups):
+    config = changed(config, {"rollout.prompts_per_step": groups, "algorithm.minibatches": 1})
+    minibatch = Minibatch.of(config, model, workload, replicas=1)
+    update = UpdateModel(config, model, ranks, CARDS["H100"], GPUS_PER_NODE, minibatch)
+    return minibatch.microbatches * sum(update.stage_passes(stage, shard_of(config.parallel, model, ranks, stage)))

@@ -1,0 +1,156 @@
+"""Tries every layout on a cluster, and ranks those that fit by their modelled time for a step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+from megatron_rl.config.schema import Config
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.planning import hardware, layout
+from megatron_rl.planning.capacity import FEW_SEQUENCES, ServerMemory
+from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts, rank_conflicts
+from megatron_rl.planning.cluster import starts_servers
+from megatron_rl.planning.memory import shard_of, stage_memory, value_bytes
+from megatron_rl.planning.rollout_time import rollout_seconds
+from megatron_rl.planning.update_time import UpdateModel, UpdateTime
+from megatron_rl.planning.workload import Minibatch, Workload
+
+type Settings = dict[str, Any]  # by dotted config key
+
+USABLE_SHARE = 0.9  # of a card: the estimate may be 5% low, and real experts are not evenly loaded
+POWERS = (1, 2, 4, 8, 16, 32, 64)
+BUDGETS = (4096, 8192, 16384, 32768)
+RECOMPUTE = ("none", "attention", "full")
+
+
+class Machines(NamedTuple):
+    nodes: int
+    gpus_per_node: int
+    card: hardware.Card
+    server_nodes: int | None = None  # if the user has chosen
+
+
+class Split(NamedTuple):
+    """Which GPUs train and which generate."""
+
+    ranks: int
+    server_nodes: int
+    server_gpus: int
+    colocated: bool
+
+
+@dataclass
+class Plan:
+    settings: Settings
+    split: Split
+    memory_gib: float  # of the fullest rank
+    minibatch: Minibatch
+    minibatch_time: UpdateTime
+    update_seconds: float
+    rollout_seconds: float
+    step_seconds: float
+
+
+@dataclass
+class Search:
+    config: Config
+    model: Architecture
+    machines: Machines
+    workload: Workload
+    fixed: Settings  # what the user has chosen, and the search must keep
+    least_gib: float = float("inf")  # of any layout that was tried
+    servers_fit: bool = False
+
+    def plans(self) -> list[Plan]:
+        """The fastest first, with the best token budget and recompute for each split and set of parallel sizes."""
+        plans = [plan for split in self._splits() for plan in self._plans_for(split, {})]
+        if not plans and "optimizer.offload" not in self.fixed and self.config.optimizer.moments_dtype == "float32":
+            plans = [plan for split in self._splits() for plan in self._plans_for(split, {"optimizer.offload": True})]
+        return sorted(plans, key=lambda plan: (plan.step_seconds, plan.update_seconds))
+
+    def _splits(self) -> Iterator[Split]:
+        nodes, gpus, _, server_nodes = self.machines
+        if not starts_servers(self.config):
+            yield Split(nodes * gpus, 0, 0, False)
+            return
+        if nodes > 1:  # servers share the trainer's GPUs on one node only
+            for count in range(1, nodes) if server_nodes is None else [server_nodes]:
+                yield Split((nodes - count) * gpus, count, count * gpus, False)
+            return
+        if self.fixed.get("rollout.colocate") is not False and not any(colocation_conflicts(self.config)):
+            yield Split(gpus, 0, gpus, True)
+        if not self.fixed.get("rollout.colocate"):
+            yield from (Split(ranks, 0, gpus - ranks, False) for ranks in range(1, gpus))
+
+    def _plans_for(self, split: Split, further: Settings) -> Iterator[Plan]:
+        if (servers := self._best_servers(split)) is None:
+            return
+        self.servers_fit = True
+        generating, server_settings = servers
+        for sizes in self._parallel_sizes(split.ranks):
+            choices = self._combinations({"train.max_tokens_per_microbatch": BUDGETS, "train.recompute": RECOMPUTE})
+            tried = (self._plan(split, sizes | choice | server_settings | further, generating) for choice in choices)
+            if fitting := [plan for plan in tried if plan]:
+                yield min(fitting, key=lambda plan: plan.update_seconds)
+
+    def _best_servers(self, split: Split) -> tuple[float, Settings] | None:
+        """Their seconds for a step, and their settings. None if no size of server fits."""
+        if not split.server_gpus:
+            return 0.0, {}
+        config, model, card, options = self.config, self.model, self.machines.card, []
+        on_a_node = min(split.server_gpus, self.machines.gpus_per_node)
+        for settings in self._combinations({"server.tensor": POWERS}):
+            tensor = settings["server.tensor"]
+            memory = ServerMemory.of(config, model, card.gib, split.colocated, tensor)
+            is_possible = tensor <= on_a_node and all(kind.divides_over(tensor) for kind in model.kinds)
+            if is_possible and memory.cached_tokens >= FEW_SEQUENCES * layout.longest_sequence(config, model):
+                count = min(on_a_node // tensor, config.server.count or on_a_node) * max(split.server_nodes, 1)
+                seconds = rollout_seconds(config, model, self.workload, card, memory, count, tensor)
+                options.append((seconds, settings | {"rollout.colocate": split.colocated}))
+        return min(options, key=lambda option: option[0], default=None)
+
+    def _parallel_sizes(self, ranks: int) -> Iterator[Settings]:
+        divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+        options = {
+            "parallel.tensor": [size for size in POWERS if size <= self.machines.gpus_per_node],
+            "parallel.pipeline": [size for size in divisors if size <= 16],
+            "parallel.virtual_pipeline": [1],
+            "parallel.context": POWERS[:4],
+            "parallel.expert": POWERS if self.model.experts else [1],
+        }
+        for sizes in self._combinations(options):
+            sizes["parallel.sequence"] = self.fixed.get("parallel.sequence", sizes["parallel.tensor"] > 1)
+            parallel = changed(self.config, sizes).parallel
+            if not any(rank_conflicts(parallel, ranks)) and not any(layout_conflicts(parallel, self.model)):
+                yield sizes
+
+    def _combinations(self, options: dict[str, Any]) -> Iterator[Settings]:
+        values = ([self.fixed[key]] if key in self.fixed else choices for key, choices in options.items())
+        return (dict(zip(options, combination)) for combination in product(*values))
+
+    def _plan(self, split: Split, settings: Settings, generating: float) -> Plan | None:
+        config, model, (_, gpus, card, _) = changed(self.config, settings), self.model, self.machines
+        memory_gib = max(stage.total_gib for stage in stage_memory(config, model, split.ranks))
+        self.least_gib = min(self.least_gib, memory_gib)
+        if memory_gib > USABLE_SHARE * card.gib:
+            return None
+        minibatch = Minibatch.of(config, model, self.workload, split.ranks // config.parallel.ranks_per_replica)
+        time = UpdateModel(config, model, split.ranks, card, gpus, minibatch).time()
+        updating = time.of_a_step(config)
+        step = max(updating, generating) if config.rollout.max_staleness else updating + generating
+        if split.colocated:  # the weights and the optimizer's state go to the host and back
+            shard = shard_of(config.parallel, model, split.ranks, stage=0)
+            state = shard.parameters * value_bytes(config) + 12 * shard.optimized * (not config.optimizer.offload)
+            step += 2 * state / hardware.PCIE_BYTES_A_SECOND
+        return Plan(settings, split, memory_gib, minibatch, time, updating, generating, step)
+
+
+def changed(config: Config, settings: Settings) -> Config:
+    sections: dict[str, Settings] = {}
+    for key, value in settings.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    return config.model_copy(
+        update={name: getattr(config, name).model_copy(update=own) for name, own in sections.items()}
+    )

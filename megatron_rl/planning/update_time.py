@@ -1,0 +1,160 @@
+"""Models how long an update takes. tests/planning/test_plan.py holds it to traces of the real code.
+
+Each kernel takes the time of its FLOPs or of its bytes, and nothing overlaps. Experts are evenly loaded.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megatron_rl.config.schema import Config
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.attention_kinds import DeltaNet
+from megatron_rl.models.layer_kinds import Layer
+from megatron_rl.models.mlp_kinds import Experts
+from megatron_rl.planning import hardware, layout
+from megatron_rl.planning.activations import Widths, residual_width
+from megatron_rl.planning.memory import Shard, shard_of, value_bytes
+from megatron_rl.planning.workload import Minibatch
+
+SMALL_KERNELS_OF_ATTENTION, SMALL_KERNELS_OF_EXPERTS = 8, 20  # in one pass through a layer
+HOST_SECONDS_OF_A_LAYER = 7e-4  # that Python takes to launch one pass, however few the tokens; twice that with experts
+OPTIMIZER_BYTES = 48  # that clipping and AdamW move for each parameter
+HOST_OPTIMIZER_SECONDS = 1.5e-9  # for each parameter, on a rank's share of the host's memory bandwidth
+
+
+class Passes(NamedTuple):
+    """Seconds."""
+
+    forward: float
+    backward: float  # with any recompute
+
+
+class UpdateTime(NamedTuple):
+    """For one minibatch, in seconds."""
+
+    scoring: float  # a forward pass alone
+    passes: float  # forward and backward, with the pipeline's bubble
+    optimizer: float  # with the reduction of gradients and the gathering of weights
+
+    def of_a_step(self, config: Config) -> float:
+        algorithm, minibatches = config.algorithm, config.algorithm.minibatches
+        scored = minibatches * bool(algorithm.kl_penalty_coef)
+        if algorithm.old_logprobs == "trainer":  # see policy/stages.py
+            scored += minibatches - (not algorithm.kl_penalty_coef and not algorithm.correction.rejects)
+        return scored * self.scoring + minibatches * (self.passes + self.optimizer)
+
+
+@dataclass
+class UpdateModel:
+    config: Config
+    model: Architecture
+    ranks: int
+    card: hardware.Card
+    gpus_per_node: int
+    minibatch: Minibatch
+
+    def __post_init__(self) -> None:
+        self.parallel, self.size = self.config.parallel, value_bytes(self.config)
+        self.share = 1 / (self.minibatch.microbatches * self.parallel.context)  # a rank's, in one microbatch
+        self.tokens = self.minibatch.tokens * self.share
+        self.stream_bytes = self.tokens * self.model.hidden_size * self.size
+
+    def time(self) -> UpdateTime:
+        """The slowest stage sets the pace."""
+        shards = [shard_of(self.parallel, self.model, self.ranks, stage) for stage in range(self.parallel.pipeline)]
+        stages = [self.stage_passes(stage, shard) for stage, shard in enumerate(shards)]
+        turns = self.minibatch.microbatches + (self.parallel.pipeline - 1) / self.parallel.virtual_pipeline
+        scoring, passes = max(stage.forward for stage in stages), max(map(sum, stages))
+        return UpdateTime(turns * scoring, turns * passes, max(map(self._optimizer, shards)))
+
+    def stage_passes(self, stage: int, shard: Shard) -> Passes:
+        """For one microbatch."""
+        parts = [(count, self._layer(layer)) for layer, count in shard.layers.items()]
+        if stage == self.parallel.pipeline - 1:
+            parts.append((1, self._head()))
+        if self.parallel.pipeline > 1:
+            stages = range(0, self.ranks, self.ranks // self.parallel.pipeline)
+            size = self.tokens * residual_width(self.parallel, self.model) * self.size
+            parts.append(
+                (self.parallel.virtual_pipeline, Passes(*[hardware.send_seconds(size, stages, self.gpus_per_node)] * 2))
+            )
+        parts.append((1, Passes(0, self._moving(shard.experts * (2 * self.size + 8) / self.size))))  # into float32
+        return Passes(*(sum(count * part[side] for count, part in parts) for side in (0, 1)))
+
+    def _layer(self, layer: Layer) -> Passes:
+        widths, recompute = Widths(self.config, self.model, layer), self.config.train.recompute
+        flops = sum(kind.flops_per_token(self.model.hidden_size) for kind in layer)
+        products = self.tokens * flops / self.parallel.tensor / self.card.product_flops
+        norms_and_swiglu = (9 * widths.residual + 3 * widths.ffn, 8 * widths.residual + 5 * widths.ffn)
+        forward, backward = (self._moving(self.tokens * values) for values in norms_and_swiglu)
+
+        attention, dispatch = self._attention(layer, widths), self._dispatch(layer, widths)
+        parallel_blocks = 1 + (not isinstance(layer.mlp, Experts) or layer.mlp.shared_width > 0)
+        gather = parallel_blocks * hardware.gather_seconds(
+            self.stream_bytes, range(self.parallel.tensor), self.gpus_per_node
+        )
+        forward += products + attention.forward + 2 * gather + 2 * dispatch
+        gathers_again = layout.uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
+        backward += 2 * products + attention.backward + (2 + gathers_again) * gather + 2 * dispatch
+        again = {"none": 0, "attention": attention.forward, "full": forward - dispatch}[recompute]
+        host = HOST_SECONDS_OF_A_LAYER * (1 + isinstance(layer.mlp, Experts))
+        return Passes(max(forward, host), max(backward + again, host * (1 + (recompute == "full"))))
+
+    def _attention(self, layer: Layer, widths: Widths) -> Passes:
+        query, key, context = widths.attention.query, widths.attention.key, self.parallel.context
+        neighbours = range(0, self.parallel.tensor * context, self.parallel.tensor)
+        launches = SMALL_KERNELS_OF_ATTENTION * hardware.LAUNCH_SECONDS
+        if isinstance(layer.attention, DeltaNet):  # each context rank runs over whole histories
+            values = self.tokens * (query + 2 * key) * (1.5 * context if context > 1 else 1)
+            forward = launches + self._moving(10 * values)
+            forward += hardware.gather_seconds(values * self.size, neighbours, self.gpus_per_node)
+            return Passes(forward, 4 * forward)
+        flops = self.minibatch.attention_pairs * self.share * layer.attention.flops_per_pair / self.parallel.tensor
+        kernel = flops / self.card.attention_flops
+        # Each part of a history costs a merge, in float32 under context parallelism.
+        merges = (
+            self.minibatch.shares_prefixes if context == 1 else 2.5 * context * (1 + self.minibatch.shares_prefixes)
+        )
+        ring = (context - 1) * hardware.exchange_seconds(
+            2 * key * self.tokens * self.size, neighbours, self.gpus_per_node
+        )
+        forward = self._moving(self.tokens * (2 * (query + key) + 3 * merges * query))
+        backward = self._moving(self.tokens * (3 * query + 5 * key + 3 * merges * query))
+        return Passes(kernel + forward + ring + launches, 2.5 * kernel + backward + 2 * ring + 2 * launches)
+
+    def _dispatch(self, layer: Layer, widths: Widths) -> float:
+        """One way between the tokens and their experts."""
+        if not isinstance(layer.mlp, Experts):
+            return 0.0
+        expert, size = self.parallel.expert, self.tokens * widths.in_transit * self.size
+        moved = widths.routed + max(widths.in_transit, widths.residual)
+        if layout.gathers_tokens(expert, layer.mlp):
+            link = hardware.gather_seconds(
+                size, range(expert if expert > 1 else self.parallel.tensor), self.gpus_per_node
+            )
+        else:
+            link = hardware.exchange_seconds(size, range(expert), self.gpus_per_node)
+            moved += widths.routed + widths.residual
+        return link + self._moving(self.tokens * moved) + SMALL_KERNELS_OF_EXPERTS / 2 * hardware.LAUNCH_SECONDS
+
+    def _head(self) -> Passes:
+        logits = self.minibatch.scored_rows * self.share * self.model.vocab_size / self.parallel.tensor
+        product = 2 * logits * self.model.hidden_size / self.card.product_flops
+        logit_bytes = 4 if self.config.train.logits_dtype == "float32" else self.size
+        read = self._moving(logits * logit_bytes / self.size)
+        gather = hardware.gather_seconds(self.stream_bytes, range(self.parallel.tensor), self.gpus_per_node)
+        return Passes(product + read + gather, 2 * product + read + self._moving(logits) + gather)
+
+    def _optimizer(self, shard: Shard) -> float:
+        parallel, stage_ranks = self.parallel, self.ranks // self.parallel.pipeline
+        seconds = shard.optimized * OPTIMIZER_BYTES / self.card.bytes_a_second
+        if self.config.optimizer.offload:
+            seconds = shard.optimized * (HOST_OPTIMIZER_SECONDS + 8 / hardware.PCIE_BYTES_A_SECOND)
+        expert_split = parallel.expert * layout.expert_tensor_size(parallel)
+        for parameters, split in ((shard.dense, parallel.tensor), (shard.experts, expert_split)):
+            holders = range(0, stage_ranks, split)
+            seconds += hardware.gather_seconds(parameters * (4 + self.size), holders, self.gpus_per_node)
+        return seconds
+
+    def _moving(self, values: float) -> float:
+        return values * self.size / self.card.bytes_a_second

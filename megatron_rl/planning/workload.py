@@ -1,0 +1,69 @@
+"""The step that a plan is made for: groups of equal responses to equal prompts."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron_rl.config.schema import Config
+from megatron_rl.data.packing import Bundle, pack
+from megatron_rl.data.sequence import Sequence
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.planning import layout
+from megatron_rl.runtime.rounding import divide_up
+
+USUAL_PROMPT_TOKENS = 1024
+PACKED_GROUPS = 16  # more are taken to pack as these do
+
+
+class Workload(NamedTuple):
+    prompt_tokens: int
+    response_tokens: int  # of all turns
+
+    @classmethod
+    def of(cls, config: Config, model: Architecture, prompt: int | None, response: int | None) -> "Workload":
+        """By default, half of what the config allows."""
+        prompt = prompt or divide_up(config.data.max_prompt_tokens or USUAL_PROMPT_TOKENS, 2)
+        longest_response = config.rollout.max_new_tokens * config.environment.max_turns
+        room = max(layout.context_tokens(config, model) - prompt, 1)
+        return cls(prompt, response or divide_up(min(longest_response, room), 2))
+
+
+class Minibatch(NamedTuple):
+    """The busiest replica's share of one, summed over its context ranks."""
+
+    microbatches: float
+    tokens: float
+    attention_pairs: float
+    scored_rows: float
+    shares_prefixes: bool
+
+    @classmethod
+    def of(cls, config: Config, model: Architecture, workload: Workload, replicas: int) -> "Minibatch":
+        rollout, parallel = config.rollout, config.parallel
+        samples = rollout.samples_per_prompt
+        sequences = divide_up(rollout.prompts_per_step * samples, config.algorithm.minibatches * replicas)
+        packed = min(sequences, PACKED_GROUPS * samples)
+        budget, least = config.train.max_tokens_per_microbatch * parallel.context, 2 * parallel.pipeline - 1
+        bundles, pieces, share = _packed(model, workload, packed, samples, budget, config.train.share_prefixes)
+        scale, tokens = sequences / packed, sum(bundle.tokens for bundle in bundles)
+        scored_rows = packed * workload.response_tokens
+        of_attention = sum(bundle.flops for bundle in bundles) - model.forward_flops(tokens, 0, scored_rows)
+        pairs = of_attention / model.forward_flops(0, attention_pairs=1, scored_rows=0)
+        microbatches = max(scale * len(bundles), min(least, scale * pieces))
+        return cls(microbatches, scale * tokens, scale * pairs, scale * scored_rows, share)
+
+
+@functools.cache
+def _packed(
+    model: Architecture, workload: Workload, count: int, samples: int, budget: int, share: bool
+) -> tuple[list[Bundle], int, bool]:
+    """The fewest microbatches, the most into which packing could spread them, and whether prefixes are shared."""
+    sequences = []
+    for number in range(count):
+        group, sample = divmod(number, samples)
+        prompt, response = np.full(workload.prompt_tokens, group), np.full(workload.response_tokens, sample)
+        sequences.append(Sequence.of_one_turn(prompt, response))
+        sequences[-1].group = group
+    bundles, share = pack(sequences, budget, model, share)
+    return bundles, len(pack(sequences, budget, model, share, least=count)[0]), share
