@@ -306,7 +306,7 @@ class AdamConfig(Section):
     offload: bool = False
     """Keep master weights and moments in host memory, and take the optimizer step on the CPU."""
     moments_dtype: Literal["float32", "bfloat16"] = "float32"
-    """`bfloat16` stores AdamW's two moments in half the memory, and changes the result slightly."""
+    """`bfloat16` halves the memory of AdamW's moments and changes the result slightly. It needs Transformer Engine."""
 
 
 class OptimizerConfig(AdamConfig):

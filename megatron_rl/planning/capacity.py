@@ -11,7 +11,7 @@ from megatron_rl.config.server_flags import STATE_RATIO_FLAG, flag_value
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import layout
 from megatron_rl.planning.cluster import Cluster, Servers
-from megatron_rl.planning.memory import GIB, parameter_count, shard_of, stage_memory, value_bytes
+from megatron_rl.planning.memory import GIB, optimizer_bytes, parameter_count, shard_of, stage_memory, value_bytes
 from megatron_rl.runtime.errors import counted
 
 OWN_CARD_FRACTION = 0.85  # about what SGLang takes for weights and cache when a card is its own
@@ -19,6 +19,8 @@ STATE_RATIO = 0.9  # SGLang's default for the memory of delta nets' states over 
 FEW_SEQUENCES = 8  # a cache that holds fewer at full length makes a server generate them nearly one by one
 PROCESS_GIB = 4  # an allowance for the Python, torch and CUDA libraries of a rank or a server
 SAVED_OPTIMIZER_BYTES = 12  # for each parameter: a float32 master weight and two moments
+# Two moments, and a master weight and gradient that are pinned, in blocks that torch rounds up to a power of two.
+OFFLOADED_OPTIMIZER_BYTES = 8 + 2 * 8
 
 
 @dataclass
@@ -46,9 +48,10 @@ def _ranks(capacity: Capacity, config: Config, model: Architecture, cluster: Clu
     stages = stage_memory(config, model, cluster.ranks)
     capacity.facts.append(("rank memory", "\n".join(f"stage {i}: {stage}" for i, stage in enumerate(stages))))
     if (most := max(stage.total_gib for stage in stages)) > cluster.card_gib:
+        offload = "" if config.optimizer.offload else "optimizer.offload, "
         capacity.cautions.append(
             f"this layout will not fit: about {most:.0f} GiB on a rank, and a card has {cluster.card_gib:.0f}. "
-            "Use more ranks or more parallelism, train.recompute, or a lower train.max_tokens_per_microbatch"
+            f"Use more ranks or more parallelism, train.recompute, {offload}or a lower train.max_tokens_per_microbatch"
         )
 
 
@@ -97,7 +100,9 @@ def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Clus
     rank = {"processes": PROCESS_GIB * GIB, "checkpoints": shard.parameters * (size + SAVED_OPTIMIZER_BYTES)}
     if servers.colocated:
         rank["processes"] *= 2
-        rank["offload"] = shard.parameters * size + shard.optimized * SAVED_OPTIMIZER_BYTES
+        rank["offload"] = shard.parameters * size + shard.optimized * optimizer_bytes(config)
+    if config.optimizer.offload and cluster.gpus_per_node:
+        rank["optimizer"] = shard.optimized * OFFLOADED_OPTIMIZER_BYTES
     if config.algorithm.kl_penalty_coef:  # the reference, and the policy while the two are swapped
         rank["KL reference"] = 2 * shard.parameters * size
     node = {name: amount * cluster.ranks_per_node / GIB for name, amount in rank.items()}

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from megatron_rl.algorithms.loss_config import loss_problems
 from megatron_rl.config.load import Finding
-from megatron_rl.config.schema import Config, ParallelConfig, Section
+from megatron_rl.config.schema import AdamConfig, Config, ParallelConfig, Section
 from megatron_rl.config.server_flags import flag_problems
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning.layout import context_tokens, expert_tensor_size
@@ -83,6 +83,20 @@ def layout_conflicts(parallel: ParallelConfig, model: Architecture | None) -> It
         yield Finding("parallel.expert", f"{expert} must divide the model's {model.experts.count} experts")
 
 
+def adam_conflicts(adam: AdamConfig, device: str) -> Iterator[Finding]:
+    if adam.moments_dtype == "float32":
+        return
+    key = "optimizer.moments_dtype"
+    if adam.offload:
+        why = "has no effect with optimizer.offload, which keeps float32 moments"
+        yield Finding(f"{key} optimizer.offload", f"{why}; remove one")
+    if device == "cpu":
+        yield Finding(f"{key} run.device", "bfloat16 needs Transformer Engine's AdamW on CUDA; use float32")
+    if max(adam.betas) > 0.99:  # rounding to bfloat16 undoes a change of up to 0.4%
+        why = "bfloat16 rounds away much or all of a moment's decay when optimizer.betas exceed 0.99"
+        yield Finding(f"{key} optimizer.betas", f"{why}; lower them, or use float32")
+
+
 def _tensor_problem(size: int, model: Architecture) -> str | None:
     def divides(ranks: int) -> bool:
         return all(kind.divides_over(ranks) for kind in model.kinds)
@@ -132,6 +146,7 @@ def _trainer_conflicts(config: Config, architecture: Architecture | None) -> Ite
         yield Finding("model.fp8", f"is not implemented for a gated delta net, {why}; set it to false")
     if model.layers == "transformer_engine" and config.run.device == "cpu":
         yield Finding("model.layers run.device", "Transformer Engine needs CUDA; use auto or local")
+    yield from adam_conflicts(optimizer, config.run.device)
     if optimizer.schedule == "constant":
         needs = "a linear or cosine optimizer.schedule"
         yield from _unused("optimizer", optimizer, "decay_steps min_lr", needs, "optimizer.schedule")

@@ -63,6 +63,13 @@ def value_bytes(config: Config) -> int:
     return 2 if config.model.dtype == "bfloat16" else 4
 
 
+def optimizer_bytes(config: Config) -> int:
+    """On the card, for each parameter: two moments, and a master copy unless the weights are float32."""
+    if config.optimizer.offload:
+        return 0
+    return (4 if config.optimizer.moments_dtype == "bfloat16" else 8) + (4 if value_bytes(config) == 2 else 0)
+
+
 def shard_of(parallel: ParallelConfig, model: Architecture, ranks: int, stage: int) -> Shard:
     tensor, expert_split = parallel.tensor, parallel.expert * layout.expert_tensor_size(parallel)
     layers = layout.layers_of_stage(model, parallel, stage)
@@ -106,7 +113,7 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
             RankMemory(
                 weights=shard.parameters * size,
                 gradients=shard.parameters * 4,
-                optimizer=shard.optimized * (12 if size == 2 else 8),  # two moments, and a master copy of bfloat16
+                optimizer=shard.optimized * optimizer_bytes(config),
                 activations=activations * size,
                 workspace=workspace * size,
             )

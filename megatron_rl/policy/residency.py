@@ -20,7 +20,7 @@ class Residency:
         self.parked_state.park((buffer.grad_data for buffer in self.model.flat_buffers), keep_values=False)
         # float32 weights are their own masters, so they are among the optimizer's tensors too.
         weight_storages = {values.untyped_storage()._cdata for values in weights}
-        state = self.optimizer.state_tensors()
+        state = [] if self.optimizer.offloaded else self.optimizer.state_tensors()
         self.parked_state.park(tensor for tensor in state if tensor.untyped_storage()._cdata not in weight_storages)
         if keep_weights:
             self.parked_weights.restore()

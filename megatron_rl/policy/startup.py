@@ -32,7 +32,7 @@ def start_trainer(
     from megatron_rl.policy.groups import ProcessGroups
     from megatron_rl.policy.head import LogprobHead
     from megatron_rl.policy.model import Model
-    from megatron_rl.policy.optimizer import Optimizer
+    from megatron_rl.policy.optimizer import Optimizer, check_optimizer
     from megatron_rl.policy.trainer import Trainer
 
     if world.device.type == "cuda":
@@ -45,6 +45,7 @@ def start_trainer(
         if architecture.delta_net:
             check_delta_net(world.device, dtype, architecture.delta_net)
 
+    check_optimizer(adam, world.device)
     groups = ProcessGroups(world, parallel)
     model = Model(groups, backend, folder, settings, train)
     head = LogprobHead(groups, model.architecture.vocab_size, temperature, train)

@@ -206,7 +206,16 @@ def multi_tensor_adam(chunk_size, flag, lists, lr, beta1, beta2, eps, step, deco
     grads, weights, means, squares = lists
     steps = [torch.tensor(float(step), device=weights[0].device)] * len(weights)
     settings = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": weight_decay, "eps": eps}
-    torch._fused_adamw_(weights, grads, means, squares, [], steps, **settings, amsgrad=False, maximize=False)
+    settings |= {"amsgrad": False, "maximize": False}
+    assert {moment.dtype for moment in means + squares} in ({torch.float32}, {torch.bfloat16})
+    if means[0].dtype == torch.float32:
+        torch._fused_adamw_(weights, grads, means, squares, [], steps, **settings)
+        return
+    for grad, weight, mean, square in zip(*lists, strict=True):  # the kernel rounds the moments only to store them
+        wide_mean, wide_square = mean.float(), square.float()
+        torch._fused_adamw_([weight], [grad], [wide_mean], [wide_square], [], steps[:1], **settings)
+        mean.copy_(wide_mean)
+        square.copy_(wide_square)
 
 
 placeholder("DType", DTYPES)

@@ -137,6 +137,21 @@ def test_the_figures_follow_from_the_published_sizes(check):
     assert "host memory probably will not fit" in check(f"qwen3-30b-a3b --nodes 4 server.tensor=8 {BIG}")[1]
 
 
+@pytest.mark.parametrize(
+    ("setting", "on_card", "on_host"), [("", 12, 0), ("moments_dtype: bfloat16", 8, 0), ("offload: true", 0, 24)]
+)
+def test_the_figures_follow_the_optimizers_state(setting, on_card, on_host, check):
+    output = check(f"qwen3-8b --nodes 1 'optimizer={{{setting}}}'")[1]
+    rank, node = (
+        {name: float(gib) for name, gib in re.findall(r"(\w+) ([\d.]+)", re.search(rf"{fact}.*\((.*)\)", output)[1])}
+        for fact in ("rank memory", "host memory:")
+    )
+    gib_a_byte = 8_190_735_360 / 2**30
+    assert rank["optimizer"] == pytest.approx(on_card * gib_a_byte / 8, abs=0.06)
+    assert node.get("optimizer", 0) == pytest.approx(on_host * gib_a_byte, abs=0.6)
+    assert node["offload"] == pytest.approx(8 * rank["weights"] + on_card * gib_a_byte, abs=1)
+
+
 def test_a_python_without_sglang_is_refused_unless_servers_are_attached(check, monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang", None)
     status, output = check("qwen3-8b")
