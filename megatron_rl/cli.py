@@ -70,7 +70,8 @@ def plan(arguments: Namespace) -> None:
     from megatron_rl.planning.search import Machines
     from megatron_rl.tools.plan import as_json, as_text, best_plans, prepare_search
 
-    machines = Machines(arguments.nodes, arguments.gpus_per_node, CARDS[arguments.card], arguments.server_nodes)
+    node = (arguments.gpus_per_node, CARDS[arguments.card], arguments.node_memory_gib)
+    machines = Machines(arguments.nodes, *node, arguments.server_nodes)
     lengths = (arguments.prompt_tokens, arguments.response_tokens)
     with contextlib.redirect_stdout(sys.stderr):  # scripts read our output, and a user's loss may print on import
         search = prepare_search(arguments.config, arguments.overrides, machines, *lengths)
@@ -260,6 +261,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--nodes", type=_at_least(1), default=1, help="in all (default %(default)s)")
     add("--gpus-per-node", type=_at_least(1), default=8, help="(default %(default)s)")
     add("--card", type=str.upper, choices=list(CARDS), default="H100", help="(default %(default)s)")
+    add("--node-memory-gib", type=_at_least(1, float), default=1024, metavar="GIB", help="(default %(default)s)")
     add("--server-nodes", type=_at_least(0), help="those that only generate; by default the plan chooses")
     add("--prompt-tokens", type=_at_least(1), metavar="N", help="of a usual prompt; by default half of the limit")
     add("--response-tokens", type=_at_least(1), metavar="N", help="of a usual response; by default half of the limit")

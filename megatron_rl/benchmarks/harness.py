@@ -31,12 +31,29 @@ class Timing:
 
 
 @dataclass
+class Goal:
+    """A figure that the project aims for on an H100."""
+
+    name: str
+    measured: float
+    goal: float
+    unit: str
+    more_is_better: bool
+
+    def __str__(self) -> str:
+        is_met = self.measured >= self.goal if self.more_is_better else self.measured <= self.goal
+        goal = f"{'at least' if self.more_is_better else 'at most'} {self.goal:g}{self.unit}"
+        return f"{self.name}: {self.measured:.1f}{self.unit}; the goal on an H100 is {goal}: {'met' if is_met else 'missed'}"
+
+
+@dataclass
 class Table:
     """Ratios are to the first row."""
 
     title: str
     rows: dict[str, Timing]
     notes: list[str] = field(default_factory=list)
+    goals: list[Goal] = field(default_factory=list)
 
     def __str__(self) -> str:
         first = next(iter(self.rows.values())).median_seconds
@@ -45,7 +62,7 @@ class Table:
             spread = f"{row.min_seconds:.3g} to {row.max_seconds:.3g}"
             peak = "" if row.peak_mib is None else f"{row.peak_mib:10.0f}"
             lines.append(f"{name:46}{row.median_seconds:10.3g}{spread:>22}{row.median_seconds / first:9.2f}{peak}")
-        return "\n".join([*lines, *self.notes, ""])
+        return "\n".join([*lines, *self.notes, *map(str, self.goals), ""])
 
 
 @dataclass

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.algorithms.losses import ppo
-from megatron_rl.benchmarks.harness import Bench, Table
+from megatron_rl.benchmarks.harness import Bench, Goal, Table
 from megatron_rl.config.schema import ModelConfig
 from megatron_rl.kernels.head import HeadSettings, fused_head
 from megatron_rl.policy.backend import prepare_backend
 
 TEMPERATURE, TURN_TOKENS = 0.7, 128
+GPU_SHAPE, GOAL_MILLISECONDS = (8192, 4096, 151936), 48  # tokens, hidden size and vocabulary
 
 type Results = tuple[Tensor, Tensor, Tensor]  # the loss, and the gradients of the hidden states and the weight
 
@@ -95,9 +96,7 @@ def megatron_scores(logits: Tensor, targets: Tensor, with_entropy: bool = True) 
 
 def run(bench: Bench) -> Iterator[Table]:
     prepare_backend(ModelConfig(path="none"), bench.world.device)
-    tokens, hidden, vocab = (
-        (256, 32, 512) if bench.small else (8192, 4096, 151936) if bench.on_gpu else (2048, 576, 49152)
-    )
+    tokens, hidden, vocab = (256, 32, 512) if bench.small else GPU_SHAPE if bench.on_gpu else (2048, 576, 49152)
     problem, notes = Problem(tokens, hidden, vocab, bench), []
     contenders: dict[str, Callable[[], object]] = {"three bare GEMMs": problem.bare_products()}
     contenders["three bare GEMMs"]()
@@ -120,7 +119,11 @@ def run(bench: Bench) -> Iterator[Table]:
             notes.append(f"left out {name}: {type(error).__name__}: {str(error).splitlines()[0][:100]}")
     del expected
     shape = f"hidden {hidden}, vocabulary {vocab:,}, {bench.dtype}"
-    yield Table(f"head: {tokens:,} tokens, {shape}", bench.measure(contenders), notes)
+    table = Table(f"head: {tokens:,} tokens, {shape}", bench.measure(contenders), notes)
+    if bench.on_gpu and not bench.small:
+        milliseconds = 1e3 * table.rows["fused head"].median_seconds
+        table.goals.append(Goal("fused head", milliseconds, GOAL_MILLISECONDS, " ms", more_is_better=False))
+    yield table
 
     contenders.clear()
     tenfold = Problem(10 * tokens, hidden, vocab, bench)

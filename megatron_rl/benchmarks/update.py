@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from megatron_rl.algorithms.losses import ppo
 from megatron_rl.algorithms.minibatches import training_sequences
-from megatron_rl.benchmarks.harness import Bench, Table
+from megatron_rl.benchmarks.harness import Bench, Goal, Table
 from megatron_rl.benchmarks.head import megatron_scores
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, random_trajectories, write_random_model
 from megatron_rl.config.schema import AdamConfig, AlgorithmConfig, ModelConfig, ParallelConfig, TrainConfig
@@ -24,11 +24,13 @@ from megatron_rl.policy.stages import OldLogprobsFromTrainer
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.policy.update import Update
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.tracking.performance import peak_flops
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
 
 SAMPLES = 8
+GOAL_SHAPE, GOAL_MFU_PERCENT = "qwen3-0.6b", 40
 
 
 def _llama(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, vocab: int) -> dict[str, Any]:
@@ -73,7 +75,9 @@ def run(bench: Bench) -> Iterator[Table]:
         contenders = _contenders(trainer, batch)
         expected = next(iter(contenders.values()))()
         for label, contender in list(contenders.items())[1:]:
+            trainer.packer.take_work()
             bench.require_close(label, contender(), expected)
+        flops = trainer.packer.take_work().flops  # of the last, which is what a job runs
         rows = bench.measure(contenders)  # type: ignore[arg-type]
         times = [row.median_seconds for row in rows.values()]
         gains = ", ".join(f"{label[2:]} {a / b:.2f}×" for label, a, b in zip(list(rows)[2:], times[1:], times[2:]))
@@ -84,7 +88,10 @@ def run(bench: Bench) -> Iterator[Table]:
         title = (
             f"{groups} groups of {SAMPLES} ({tied} tied), prompts near {shape.prompt}, responses near {shape.response}"
         )
-        yield Table(f"update, {name}: {title}, {bench.dtype}", rows, notes)
+        table = Table(f"update, {name}: {title}, {bench.dtype}", rows, notes)
+        if name == GOAL_SHAPE and bench.on_gpu and (peak := peak_flops(bench.world.device)):
+            table.goals.append(Goal("MFU", 100 * flops / times[-1] / peak, GOAL_MFU_PERCENT, "%", more_is_better=True))
+        yield table
         trainer.groups.close()
 
 

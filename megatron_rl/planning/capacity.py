@@ -11,14 +11,17 @@ from megatron_rl.config.server_flags import STATE_RATIO_FLAG, flag_value
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import layout
 from megatron_rl.planning.cluster import Cluster, Servers
-from megatron_rl.planning.memory import GIB, parameter_count, shard_of, stage_memory, value_bytes
+from megatron_rl.planning.memory import GIB, optimizer_bytes, parameter_count, shard_of, stage_memory, value_bytes
 from megatron_rl.runtime.errors import counted
 
 OWN_CARD_FRACTION = 0.85  # about what SGLang takes for weights and cache when a card is its own
 STATE_RATIO = 0.9  # SGLang's default for the memory of delta nets' states over that of keys and values
 FEW_SEQUENCES = 8  # a cache that holds fewer at full length makes a server generate them nearly one by one
+USABLE_SHARE = 0.9  # of a card or a node: an estimate may be 5% low, and real experts are not evenly loaded
 PROCESS_GIB = 4  # an allowance for the Python, torch and CUDA libraries of a rank or a server
 SAVED_OPTIMIZER_BYTES = 12  # for each parameter: a float32 master weight and two moments
+# Two moments, and a master weight and gradient that are pinned, in blocks that torch rounds up to a power of two.
+OFFLOADED_OPTIMIZER_BYTES = 8 + 2 * 8
 
 
 @dataclass
@@ -46,9 +49,10 @@ def _ranks(capacity: Capacity, config: Config, model: Architecture, cluster: Clu
     stages = stage_memory(config, model, cluster.ranks)
     capacity.facts.append(("rank memory", "\n".join(f"stage {i}: {stage}" for i, stage in enumerate(stages))))
     if (most := max(stage.total_gib for stage in stages)) > cluster.card_gib:
+        offload = "" if config.optimizer.offload else "optimizer.offload, "
         capacity.cautions.append(
             f"this layout will not fit: about {most:.0f} GiB on a rank, and a card has {cluster.card_gib:.0f}. "
-            "Use more ranks or more parallelism, train.recompute, or a lower train.max_tokens_per_microbatch"
+            f"Use more ranks or more parallelism, train.recompute, {offload}or a lower train.max_tokens_per_microbatch"
         )
 
 
@@ -113,21 +117,27 @@ def _servers_of_one_size(
         )
 
 
-def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers) -> None:
+def host_memory_gib(config: Config, model: Architecture, cluster: Cluster, colocated: bool) -> dict[str, float]:
     """For the node whose ranks hold the largest stage."""
     shards = (shard_of(config.parallel, model, cluster.ranks, stage) for stage in range(config.parallel.pipeline))
     shard, size = max(shards, key=lambda shard: shard.parameters), value_bytes(config)
     rank = {"processes": PROCESS_GIB * GIB, "checkpoints": shard.parameters * (size + SAVED_OPTIMIZER_BYTES)}
-    if servers.colocated:
+    if colocated:
         rank["processes"] *= 2
-        rank["offload"] = shard.parameters * size + shard.optimized * SAVED_OPTIMIZER_BYTES
+        rank["offload"] = shard.parameters * size + shard.optimized * optimizer_bytes(config)
+    if config.optimizer.offload and cluster.gpus_per_node:
+        rank["optimizer"] = shard.optimized * OFFLOADED_OPTIMIZER_BYTES
     if config.algorithm.kl_penalty_coef:
         rank["KL reference"] = shard.parameters * size
-    node = {name: amount * cluster.ranks_per_node / GIB for name, amount in rank.items()}
+    return {name: amount * cluster.ranks_per_node / GIB for name, amount in rank.items()}
+
+
+def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers) -> None:
+    node = host_memory_gib(config, model, cluster, servers.colocated)
     total, terms = sum(node.values()), ", ".join(f"{name} {gib:.0f}" for name, gib in node.items())
     capacity.host_gib = total
     capacity.facts.append(("host memory", f"up to {total:.0f} GiB on a trainer node ({terms})"))
-    if total > 0.9 * cluster.node_memory_gib:
+    if total > USABLE_SHARE * cluster.node_memory_gib:
         capacity.cautions.append(
             f"host memory probably will not fit: up to {total:.0f} GiB on a node, which has "
             f"{cluster.node_memory_gib:.0f}. To save or resume, each rank holds its shard's whole optimizer state; "

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 from megatron_rl.config.schema import Config
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware, layout
-from megatron_rl.planning.capacity import FEW_SEQUENCES, ServerMemory
+from megatron_rl.planning.capacity import FEW_SEQUENCES, USABLE_SHARE, ServerMemory, host_memory_gib
 from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts, rank_conflicts
-from megatron_rl.planning.cluster import starts_servers
-from megatron_rl.planning.memory import shard_of, stage_memory, value_bytes
+from megatron_rl.planning.cluster import Cluster, starts_servers
+from megatron_rl.planning.memory import optimizer_bytes, shard_of, stage_memory, value_bytes
 from megatron_rl.planning.rollout_time import rollout_seconds
 from megatron_rl.planning.update_time import UpdateModel, UpdateTime
 from megatron_rl.planning.workload import Minibatch, Workload
 
 type Settings = dict[str, Any]  # by dotted config key
 
-USABLE_SHARE = 0.9  # of a card: the estimate may be 5% low, and real experts are not evenly loaded
 POWERS = (1, 2, 4, 8, 16, 32, 64)
 BUDGETS = (4096, 8192, 16384, 32768)
 RECOMPUTE = ("none", "attention", "full")
@@ -28,6 +27,7 @@ class Machines(NamedTuple):
     nodes: int
     gpus_per_node: int
     card: hardware.Card
+    node_memory_gib: float
     server_nodes: int | None = None  # if the user has chosen
 
 
@@ -60,6 +60,7 @@ class Search:
     workload: Workload
     fixed: Settings  # what the user has chosen, and the search must keep
     least_gib: float = float("inf")  # of any layout that was tried
+    least_host_gib: float = float("inf")
     servers_fit: bool = False
 
     def plans(self) -> list[Plan]:
@@ -70,7 +71,7 @@ class Search:
         return sorted(plans, key=lambda plan: (plan.step_seconds, plan.update_seconds))
 
     def _splits(self) -> Iterator[Split]:
-        nodes, gpus, _, server_nodes = self.machines
+        nodes, gpus, _, _, server_nodes = self.machines
         if not starts_servers(self.config):
             yield Split(nodes * gpus, 0, 0, False)
             return
@@ -89,10 +90,19 @@ class Search:
         self.servers_fit = True
         generating, server_settings = servers
         for sizes in self._parallel_sizes(split.ranks):
+            if not self._fits_the_hosts(changed(self.config, sizes | further), split):
+                continue
             choices = self._combinations({"train.max_tokens_per_microbatch": BUDGETS, "train.recompute": RECOMPUTE})
             tried = (self._plan(split, sizes | choice | server_settings | further, generating) for choice in choices)
             if fitting := [plan for plan in tried if plan]:
                 yield min(fitting, key=lambda plan: plan.update_seconds)
+
+    def _fits_the_hosts(self, config: Config, split: Split) -> bool:
+        nodes, gpus, card, node_gib, _ = self.machines
+        cluster = Cluster(split.ranks, nodes - split.server_nodes, split.server_nodes, gpus, card.gib, node_gib)
+        needed = sum(host_memory_gib(config, self.model, cluster, split.colocated).values())
+        self.least_host_gib = min(self.least_host_gib, needed)
+        return needed <= USABLE_SHARE * node_gib
 
     def _best_servers(self, split: Split) -> tuple[float, Settings] | None:
         """Their seconds for a step, and their settings. None if no size of server fits."""
@@ -130,7 +140,7 @@ class Search:
         return (dict(zip(options, combination)) for combination in product(*values))
 
     def _plan(self, split: Split, settings: Settings, generating: float) -> Plan | None:
-        config, model, (_, gpus, card, _) = changed(self.config, settings), self.model, self.machines
+        config, model, (_, gpus, card, _, _) = changed(self.config, settings), self.model, self.machines
         memory_gib = max(stage.total_gib for stage in stage_memory(config, model, split.ranks))
         self.least_gib = min(self.least_gib, memory_gib)
         if memory_gib > USABLE_SHARE * card.gib:
@@ -141,7 +151,7 @@ class Search:
         step = max(updating, generating) if config.rollout.max_staleness else updating + generating
         if split.colocated:  # the weights and the optimizer's state go to the host and back
             shard = shard_of(config.parallel, model, split.ranks, stage=0)
-            state = shard.parameters * value_bytes(config) + 12 * shard.optimized * (not config.optimizer.offload)
+            state = shard.parameters * value_bytes(config) + shard.optimized * optimizer_bytes(config)
             step += 2 * state / hardware.PCIE_BYTES_A_SECOND
         return Plan(settings, split, memory_gib, minibatch, time, updating, generating, step)
 

@@ -22,7 +22,7 @@ class Backend:
     description: str
 
 
-def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
+def prepare_backend(model: ModelConfig, device: torch.device, offloads_optimizer: bool = False) -> Backend:
     cuda = device.type == "cuda"
     has_te, has_apex = cuda and TRANSFORMER_ENGINE.works, cuda and APEX.works
     use_te = has_te and model.layers != "local"
@@ -48,11 +48,13 @@ def prepare_backend(model: ModelConfig, device: torch.device) -> Backend:
     attention = "varlen flash" if cuda and model.dtype == "bfloat16" else "SDPA"
     own_attention = use_te and model.dtype == "bfloat16"
     parts = [
-        f"Transformer Engine layers{' in FP8' * model.fp8}" if use_te else "local layers",
+        f"Transformer Engine layers{' in FP8' * model.fp8}"
+        if use_te
+        else "local layers" + " with Triton kernels" * cuda,
         f"its attention ({attention} for shared prefixes and context slices)"
         if own_attention
         else f"{attention} attention",
-        f"{optimizer} fused AdamW",
+        "torch's fused AdamW on the host" if cuda and offloads_optimizer else f"{optimizer} fused AdamW",
         f"{'Triton' if cuda else 'torch'} head",
     ]
     return Backend(use_te, cuda, ", ".join(parts))

@@ -26,11 +26,14 @@ def start_trainer(
     temperature: float,
 ) -> "Trainer":
     """Also starts the process groups, which `trainer.groups.close()` ends."""
-    backend, parallel = prepare_backend(settings, world.device), with_default_overlap(parallel, world.size)
+    backend, parallel = (
+        prepare_backend(settings, world.device, adam.offload),
+        with_default_overlap(parallel, world.size),
+    )
     from megatron_rl.policy.groups import ProcessGroups
     from megatron_rl.policy.head import LogprobHead
     from megatron_rl.policy.model import Model
-    from megatron_rl.policy.optimizer import Optimizer
+    from megatron_rl.policy.optimizer import Optimizer, check_optimizer
     from megatron_rl.policy.trainer import Trainer
 
     if world.device.type == "cuda":
@@ -39,6 +42,7 @@ def start_trainer(
         dtype = getattr(torch, settings.dtype)
         check_kernels(world.device, dtype, read_architecture(folder), parallel, train.share_prefixes)
 
+    check_optimizer(adam, world.device)
     groups = ProcessGroups(world, parallel)
     model = Model(groups, backend, folder, settings, train)
     head = LogprobHead(groups, model.architecture.vocab_size, temperature, train)

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.schema import Config
+from megatron_rl.planning.capacity import USABLE_SHARE
 from megatron_rl.planning.cluster import starts_servers
 from megatron_rl.planning.inspection import inspect_config
-from megatron_rl.planning.search import USABLE_SHARE, Machines, Plan, Search, Settings
+from megatron_rl.planning.search import Machines, Plan, Search, Settings
 from megatron_rl.planning.workload import Workload
 from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.tracking.runs import flatten
@@ -74,10 +75,15 @@ def best_plans(search: Search, count: int) -> list[Plan]:
         if machines.nodes * machines.gpus_per_node == 1 and search.config.rollout.max_staleness:
             problem = "with rollout.max_staleness, the servers need a GPU of their own"
         raise InputError(f"nothing fits: {problem}. {mend}, or attach to servers with rollout.servers")
-    if search.least_gib == float("inf"):
+    if search.least_host_gib == float("inf"):
         raise InputError(f"nothing fits: no parallel sizes divide both the model and the trainer's GPUs. {mend}")
-    needs = f"the smallest layout needs {search.least_gib:.0f} GiB on a rank"
-    raise InputError(f"nothing fits: {needs}, and a plan may take {USABLE_SHARE * machines.card.gib:.0f}. {mend}")
+    needs, has, where = search.least_gib, machines.card.gib, "on a card"
+    if needs == float("inf"):
+        needs, has, where = search.least_host_gib, machines.node_memory_gib, "of host memory (--node-memory-gib)"
+    raise InputError(
+        f"nothing fits: the smallest layout needs {needs:.0f} GiB {where}, "
+        f"and a plan may take {USABLE_SHARE * has:.0f} of the {has:.0f}. {mend}"
+    )
 
 
 def overrides_of(plan: Plan) -> list[str]:

@@ -23,6 +23,10 @@ def device_name(device: torch.device) -> str:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU")
 
 
+def peak_flops(device: torch.device) -> float | None:
+    return next((peak for name, peak in PEAK_FLOPS.items() if name in device_name(device)), None)
+
+
 def update_performance(trainer: "Trainer", seconds: float) -> dict[str, float]:
     """Every rank calls this. It covers the trainer's work since the last call."""
     world, work = trainer.world, trainer.packer.take_work()
@@ -32,7 +36,7 @@ def update_performance(trainer: "Trainer", seconds: float) -> dict[str, float]:
     if world.device.type == "cuda":
         peak_bytes = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        if peak := next((peak for name, peak in PEAK_FLOPS.items() if name in device_name(world.device)), None):
+        if peak := peak_flops(world.device):
             metrics["perf/mfu"] = flops / seconds / (peak * world.size)
     return metrics | {"perf/peak_memory_gib": world.maximum(peak_bytes) / 2**30}
 

@@ -19,7 +19,7 @@ def install() -> None:
     """Call before Megatron is imported."""
     require_version("megatron-core")
     import_without_gpu_extensions()
-    for patch in (current_device, factories, tensor_methods, random_state, streams, expert_splits):
+    for patch in (current_device, factories, tensor_methods, random_state, streams):
         patch()
 
 
@@ -96,15 +96,6 @@ class _InOrder:
 def streams() -> None:
     _replace(torch.cuda, Stream=_InOrder, current_stream=_InOrder, stream=_InOrder)
     _replace(torch.cuda, synchronize=lambda *args, **kwargs: None, is_current_stream_capturing=lambda: False)
-
-
-def expert_splits() -> None:
-    from megatron.core.transformer.moe import token_dispatcher
-
-    def to_host(splits: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-        return splits.numpy() if as_numpy and torch.is_tensor(splits) else splits
-
-    _replace(token_dispatcher, maybe_move_tensor_to_cpu=to_host)
 
 
 def _replace(owner: Any, **attributes: Any) -> None:

@@ -1,8 +1,10 @@
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,10 +13,10 @@ from megatron_rl.benchmarks.synthetic import TINY_CONFIG, random_trajectories
 from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.microbatch import build_microbatch
 from megatron_rl.data.packing import bundle, deal_to_replicas, pack
-from megatron_rl.data.sequence import merge_turns
+from megatron_rl.data.sequence import Sequence, merge_turns
 from megatron_rl.kernels.attention import Segments, segment_attention
 from megatron_rl.models.families import parse_architecture
-from tests.helpers.episodes import TRAJECTORIES
+from tests.helpers.episodes import TRAJECTORIES, visible_slots
 
 MODEL = parse_architecture(TINY_CONFIG)
 
@@ -31,6 +33,21 @@ def in_groups(trajectories):
 SEQUENCES = st.lists(TRAJECTORIES, max_size=5).map(in_groups)
 
 
+def attended_slots(part, rank):
+    """For each row, by its own segment and the lookbacks, which are all that attention is given."""
+    size, starts = len(part.tokens), np.cumsum([0, *part.query_lengths])
+    slots = [
+        list(rank * size + np.arange(start, row + 1)) for start, end in pairwise(starts) for row in range(start, end)
+    ]
+    for lookback in part.lookbacks:
+        assert (np.diff(lookback.query_rows) > 0).all() and min(lookback.query_lengths + lookback.key_lengths) > 0
+        rows = np.split(lookback.query_rows, np.cumsum(lookback.query_lengths))
+        for block, keys in zip(rows, np.split(lookback.key_rows, np.cumsum(lookback.key_lengths))):
+            for row in block:
+                slots[row] += list(lookback.source * size + keys)
+    return slots
+
+
 @given(SEQUENCES, st.booleans(), st.sampled_from([1, 4]), st.sampled_from([1, 2, 3]))
 def test_every_scored_row_sees_exactly_its_own_history(sequences, share, multiple, context):
     parts = [build_microbatch(sequences, share, multiple, context, rank) for rank in range(context)]
@@ -38,26 +55,56 @@ def test_every_scored_row_sees_exactly_its_own_history(sequences, share, multipl
     tokens, positions = (np.concatenate([getattr(part, name) for part in parts]) for name in ("tokens", "positions"))
     histories = [s.tokens[: i + 1].tolist() for s in parts[0].sequences for i in np.flatnonzero(s.mask)]
     assert sorted(np.concatenate([part.held for part in parts])) == list(range(len(histories)))
-    for part in parts:
-        keys = np.arange(len(tokens)) if part.key_index is None else part.key_index
-        visible = [
-            own[: len(own) - queries + i + 1]
-            for own, queries in zip(np.split(keys, np.cumsum(part.key_lengths)), part.query_lengths)
-            for i in range(queries)
-        ]
+    for rank, part in enumerate(parts):
+        visible = visible_slots(part)
+        assert [sorted(slots) for slots in attended_slots(part, rank)] == [sorted(slots) for slots in visible]
         for row, target, place in zip(part.rows, part.targets, part.held):
             assert [*tokens[visible[row]], target] == histories[place]
             assert positions[visible[row]].tolist() == list(range(len(visible[row])))
 
 
-@pytest.mark.parametrize("prefix", [0, 2, 9])
-def test_attention_ends_its_diagonal_at_the_bottom_right(prefix):
-    query, key, value = (torch.randn(prefix + 4, heads, 8) for heads in (4, 2, 2))
-    whole = segment_attention(query, key, value, Segments([prefix + 4], [prefix + 4], None, query.device))
-    last = segment_attention(
-        query[prefix:], key, value, Segments([4], [prefix + 4], torch.arange(prefix + 4), query.device)
-    )
-    torch.testing.assert_close(last, whole[prefix:])
+@given(SEQUENCES)
+def test_merged_attention_is_attention_over_each_whole_history(sequences):
+    part = build_microbatch(sequences, share=True, multiple=4)
+    tokens, generator = len(part.tokens), torch.Generator().manual_seed(0)
+    *leaves, upstream = (torch.randn(tokens, heads, 8, generator=generator).double() for heads in (4, 2, 2, 4))
+    leaves, mask = [x.requires_grad_() for x in leaves], torch.zeros(tokens, tokens, dtype=torch.bool)
+    for row, slots in enumerate(visible_slots(part)):
+        mask[row, slots] = True
+    ours = segment_attention(*leaves, Segments(part.query_lengths, part.lookbacks, upstream.device))
+    plain = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in leaves), mask, enable_gqa=True).transpose(0, 1)
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out, leaves, upstream)] for out in (ours, plain)))
+
+
+def responses_to(prompt, responses):
+    return [Sequence.of_one_turn(np.zeros(prompt, np.int32), np.array(response, np.int32)) for response in responses]
+
+
+@pytest.mark.parametrize("length", [1, 461, 1000, 3000])
+@pytest.mark.parametrize("opening", [0, 5, 40, 400])
+def test_responses_to_a_prompt_over_the_budget_still_share_it(length, opening):
+    """Each opens with some of the tokens that the others open with, so they part ways at different places."""
+    openings = [min(opening * number // 15, length - 1) for number in range(16)]
+    sequences = responses_to(8200, [[0] * own + [i + 1] * (length - own) for i, own in enumerate(openings)])
+    distinct = 8200 + max(openings) + sum(length - own - 1 for own in openings)
+    bundles, share = pack(sequences, 8192, MODEL, share=True)
+    parts = [build_microbatch(each.sequences, share) for each in bundles]
+    assert sum(len(part.tokens) for part in parts) < 2 * distinct
+    for part in parts:
+        assert len(part.tokens) <= 2 * 8200
+        assert sum(len(lookback.key_rows) for lookback in part.lookbacks) <= 8200 + 15 * opening  # the prompt's once
+
+
+def test_a_short_common_opening_is_computed_again_and_so_needs_no_second_lookback():
+    part = build_microbatch(responses_to(320, [[7] * own + [own + 10] * 50 for own in range(8)]), share=True)
+    assert [lookback.key_lengths for lookback in part.lookbacks] == [[320]]
+
+
+@pytest.mark.parametrize("context", [2, 4, 8])
+def test_a_context_rank_reads_few_keys_at_a_time(context):
+    for rank in range(context):
+        part = build_microbatch(responses_to(1000, [[1] * 3000, [2] * 5000]), True, 1, context, rank)
+        assert max(len(lookback.key_rows) for lookback in part.lookbacks) <= 1.51 * len(part.tokens)
 
 
 @given(SEQUENCES, st.integers(1, 30), st.booleans())
@@ -65,7 +112,10 @@ def test_packing_keeps_every_sequence_once_and_within_budget(sequences, budget, 
     bundles, shared = pack(sequences, budget, MODEL, share)
     assert Counter(sequence for each in bundles for sequence in each.sequences) == Counter(sequences)
     for each in bundles:
-        assert len(each.sequences) == 1 or len(build_microbatch(each.sequences, shared).tokens) <= budget
+        group = [sequence for sequence in sequences if sequence.group == each.sequences[0].group]
+        is_long = shared and any(len(sequence.inputs) > budget for sequence in group)
+        limit = max(budget, 2 * is_long * min(sequence.prompt_length for sequence in group))
+        assert len(each.sequences) == 1 or len(build_microbatch(each.sequences, shared).tokens) <= limit
 
 
 def test_a_shared_prompt_is_held_once_and_sharing_that_saves_little_is_dropped():

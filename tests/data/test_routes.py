@@ -16,7 +16,7 @@ from megatron_rl.data.sequence import merge_turns
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.preflight import preflight
 from tests.helpers import reference
-from tests.helpers.episodes import whole_turns
+from tests.helpers.episodes import visible_slots, whole_turns
 from tests.helpers.routes import made_up_routes
 from tests.helpers.support import ROOT, write_lines
 
@@ -72,12 +72,7 @@ def test_a_prefix_is_shared_only_as_far_as_its_routes_agree(lines, context):
     routes = [row for part in parts for row in (part.input_columns[ROUTES].tolist() + [None] * 999)[: len(part.tokens)]]
     expected = histories(parts[0].sequences)
     for part in parts:
-        keys = np.arange(len(routes)) if part.key_index is None else part.key_index
-        visible = [
-            own[: len(own) - queries + i + 1]
-            for own, queries in zip(np.split(keys, np.cumsum(part.key_lengths)), part.query_lengths)
-            for i in range(queries)
-        ]
+        visible = visible_slots(part)
         for row, place in zip(part.rows, part.held):
             assert [routes[slot] for slot in visible[row]] == expected[place][1]
 

@@ -30,3 +30,9 @@ def recorded(turns):
 
 
 TRAJECTORIES = whole_turns().map(recorded)
+
+
+def visible_slots(microbatch):
+    """For each row, the slots of its history and its own."""
+    segments = zip(microbatch.visible, microbatch.query_lengths)
+    return [own[: len(own) - queries + i + 1] for own, queries in segments for i in range(queries)]

@@ -226,3 +226,18 @@ def gated(tmp_path):
             "timeout_seconds": 300,
         }
     }
+
+
+def in_own_process(function, **environment):
+    """Returns what the function prints."""
+    program = f"from {function.__module__} import {function.__name__} as run; run()"
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

@@ -1,7 +1,5 @@
-import os
 import re
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_rl.kernels.head import HeadSettings, fused_head
 from tests.helpers.head_errors import head_errors
 from tests.helpers.ranks import world
-from tests.helpers.support import ROOT
+from tests.helpers.support import in_own_process
 
 
 @pytest.mark.parametrize("entropy_grad", [False, True])
@@ -43,15 +41,6 @@ def test_three_products_a_chunk_and_never_all_logits():
         fused_head(hidden, weight, torch.arange(64), settings, lambda _, p, h: p.sum(), torch.zeros_like(weight))
     assert len(products) == 3 * 4
     assert max(sizes) <= 16 * 1024
-
-
-def in_own_process(function, **environment):
-    program = f"from {__name__} import {function.__name__} as run; run()"
-    result = subprocess.run(
-        [sys.executable, "-c", program], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def interpret_kernels():

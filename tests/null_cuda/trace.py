@@ -37,6 +37,8 @@ def main() -> None:
 
     try:
         config = parse_section(Config, "", read_document(arguments.config, arguments.overrides).values)
+        if config.optimizer.offload:
+            raise InputError("optimizer.offload would fill this machine's memory with the real state; trace without it")
         needs_te = config.model.layers == "transformer_engine" or config.model.fp8
         extensions.install(os.environ.get("NULL_CUDA_TE") or ("1" if needs_te else ""))
         linear_attention.install(real_kernels=True)

@@ -25,13 +25,12 @@ class Passes:
     attention_seconds: float
     collective_seconds: float
     launches: Counter
-    unseen_launches: int
     waits: int
 
     @classmethod
     def of(cls, mode):
         times = (mode.seconds.copy(), mode.attention_seconds, mode.collective_seconds.total())
-        return cls(*times, mode.launches.copy(), mode.unseen_launches, mode.cards.waits)
+        return cls(*times, mode.launches.copy(), mode.cards.waits)
 
     @property
     def total_seconds(self):
@@ -40,11 +39,10 @@ class Passes:
     def lines(self, microbatches):
         products = sum(self.seconds[name] for name in PRODUCTS)
         others = Counter({name: time for name, time in self.seconds.items() if name not in PRODUCTS})
-        launches = (self.launches.total() + self.unseen_launches) // microbatches
+        launches = self.launches.total() // microbatches
         return [
             f"each microbatch: {launches} launches, {self.waits // microbatches} waits for the device",
             "    " + ", ".join(f"{name} {count // microbatches}" for name, count in self.launches.most_common(9)),
-            f"launches that the roofline did not see: {self.unseen_launches}",
             f"roofline: products {1e3 * products:.0f} ms, all else {others.total() / products:.3f} times that:",
             "    " + ", ".join(f"{name} {time / products:.3f}" for name, time in others.most_common(12)),
             f"beside those: attention {1e3 * self.attention_seconds:.0f} ms, "
@@ -84,7 +82,8 @@ class Trace:
             f"GiB that check allows for the fullest microbatch: {self.fullest_estimate:.1f}",
             f"GiB after offload: reserved {self.reserved_after_offload:.1f}, pinned {self.pinned:.1f}",
             *self.passes.lines(self.microbatches),
-            f"plan's model of these passes {1e3 * self.planned_seconds:.0f} ms; optimizer step {1e3 * self.step_seconds:.0f} ms",
+            f"plan's model of these passes {1e3 * self.planned_seconds:.0f} ms",
+            f"optimizer step {1e3 * self.step_seconds:.0f} ms",
             f"GiB in collectives: {self.collectives}",
         ]
         return "\n".join(lines)
@@ -104,6 +103,7 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         mode.reset()
         microbatches = one_rank.accumulate(trainer, config, sequences)
         passes = Passes.of(mode)
+        assert not mode.unseen_launches, "kernels were launched past both torch and Triton's JIT, and so cost nothing"
         trainer.optim_step(0.0)
         step_seconds = Passes.of(mode).total_seconds - passes.total_seconds
         peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
