@@ -43,7 +43,8 @@ class Goal:
     def __str__(self) -> str:
         is_met = self.measured >= self.goal if self.more_is_better else self.measured <= self.goal
         goal = f"{'at least' if self.more_is_better else 'at most'} {self.goal:g}{self.unit}"
-        return f"{self.name}: {self.measured:.1f}{self.unit}; the goal on an H100 is {goal}: {'met' if is_met else 'missed'}"
+        verdict = "met" if is_met else "missed"
+        return f"{self.name}: {self.measured:.1f}{self.unit}; the goal on an H100 is {goal}: {verdict}"
 
 
 @dataclass

@@ -278,7 +278,7 @@ class AlgorithmConfig(Section):
 class TrainConfig(Section):
     max_tokens_per_microbatch: Count = 8192
     """On one context-parallel rank. It changes memory and speed, never the result. A longer sequence goes alone, or
-    with others of its group up to twice the length of their prompt."""
+    with others of its group if they then add no more than the length of their prompt."""
     share_prefixes: bool = True
     """Compute a prefix that several sequences share once."""
     skip_zero_gradient: bool = True

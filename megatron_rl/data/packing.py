@@ -63,13 +63,14 @@ class Limits(NamedTuple):
     keys: float = math.inf
 
     @classmethod
-    def of(cls, budget: int, model: Architecture, long_prompt: int = 0) -> "Limits":
-        """`long_prompt` is that of a group which has a sequence over the budget.
+    def of(cls, budget: int, model: Architecture, prompt: int = 0, longest: int = 0) -> "Limits":
+        """For a group with this prompt and this longest sequence.
 
-        Such a group may fill as much again as its prompt, or each response would compute that prompt for itself.
+        A group that passes the budget anyway may add its prompt's length again. Each microbatch then holds more tokens
+        of responses than of the prompt, which would otherwise be computed once for every response.
         """
-        keys = budget * DELTA_NET_KEYS_PER_BUDGET if model.delta_net else max(budget, long_prompt) * KEYS_PER_BUDGET
-        return cls(max(budget, 2 * long_prompt), keys)
+        tokens = max(budget, prompt + min(longest, 2 * prompt)) if longest > budget else budget
+        return cls(tokens, budget * DELTA_NET_KEYS_PER_BUDGET if model.delta_net else tokens * KEYS_PER_BUDGET)
 
 
 def bundle(sequences: Iterable[Sequence], model: Architecture, share: bool) -> Bundle:
@@ -124,8 +125,8 @@ def _split_by(sequences: list[Sequence], key: Callable[[Sequence], int]) -> list
 
 def _cut(group: list[Sequence], budget: int, model: Architecture, share: bool) -> list[Bundle]:
     """Cuts a group into the pieces that must stay together to share their prefixes."""
-    is_long = any(len(sequence.inputs) > budget for sequence in group)
-    limits = Limits.of(budget, model, min(sequence.prompt_length for sequence in group) if is_long else 0)
+    prompt, longest = min(own.prompt_length for own in group), max(len(own.inputs) for own in group)
+    limits = Limits.of(budget, model, prompt, longest)
     pieces: list[Bundle] = []
     for branch in prefix_order(group, share):
         if not branch.shared or not pieces[-1].has_room(

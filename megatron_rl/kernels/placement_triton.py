@@ -21,7 +21,7 @@ def spread_kernel(
     values = tl.load(x + token * WIDTH + column, mask=column < WIDTH)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + token * CHOICES + choice).to(tl.int64)
-        tl.store(out + place * WIDTH + column, values, mask=(column < WIDTH) & (place < rows))
+        tl.store(out + place * WIDTH + column, values, mask=column < tl.where(place < rows, WIDTH, 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -38,7 +38,9 @@ def collect_kernel(
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + token * CHOICES + choice).to(tl.int64)
-        total += tl.load(x + place * WIDTH + column, mask=(column < WIDTH) & (place < rows), other=0.0).to(tl.float32)
+        total += tl.load(x + place * WIDTH + column, mask=column < tl.where(place < rows, WIDTH, 0), other=0.0).to(
+            tl.float32
+        )
     tl.store(out + token * WIDTH + column, total, mask=column < WIDTH)
 
 

@@ -19,10 +19,14 @@ from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
 
 
 @triton.jit
-def partners(columns: tl.tensor, ROTARY: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """They come in aligned runs, which lets the compiler load several at once."""
-    partner = tl.where(columns < ROTARY, (columns + ROTARY // 2) % ROTARY, columns)
-    return tl.max_contiguous(tl.multiple_of(partner, RUN), RUN)
+def tile_columns(
+    ROTARY: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The columns and their partners. As whole tiles, so that a weight is loaded straight into the rows' layout."""
+    column = tl.arange(0, BLOCK)
+    partner = tl.where(column < ROTARY, (column + ROTARY // 2) % ROTARY, column)
+    partner = tl.max_contiguous(tl.multiple_of(partner, RUN), RUN)  # which lets the compiler load several at once
+    return tl.broadcast_to(column[None, :], [ROWS, BLOCK]), tl.broadcast_to(partner[None, :], [ROWS, BLOCK])
 
 
 @triton.jit
@@ -54,8 +58,7 @@ def rotate_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.arange(0, BLOCK)
-    column, partner = columns[None, :], partners(columns, ROTARY, RUN)[None, :]
+    column, partner = tile_columns(ROTARY, RUN, ROWS, BLOCK)
     slot, mask = row // OWN_SLOTS * SLOTS + row % OWN_SLOTS, (row < rows) & (column < WIDTH)
     own = tl.load(x + slot * WIDTH + column, mask=mask, other=0.0).to(tl.float32)
     other = tl.load(x + slot * WIDTH + partner, mask=mask, other=0.0).to(tl.float32)
@@ -88,8 +91,7 @@ def rotate_backward_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
-    column, partner = columns[None, :], partners(columns, ROTARY, RUN)[None, :]
+    column, partner = tile_columns(ROTARY, RUN, ROWS, BLOCK)
     weight_grad = tl.zeros([ROWS, BLOCK], tl.float32)
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -104,6 +106,7 @@ def rotate_backward_kernel(
             weight_grad += by_row
         tl.store(x_grad + slot * WIDTH + column, result, mask=mask)
     if weight is not None:
+        columns = tl.arange(0, BLOCK)
         tl.store(weight_grads + tl.program_id(0) * WIDTH + columns, tl.sum(weight_grad, 0), mask=columns < WIDTH)
 
 

@@ -116,7 +116,7 @@ def fullest_load(config: Config, model: Architecture) -> Load:
     context, shares = config.parallel.context, config.train.share_prefixes
     budget, longest = config.train.max_tokens_per_microbatch * context, layout.longest_sequence(config, model)
     prompt = min(config.data.max_prompt_tokens or 0, longest)
-    limits = Limits.of(budget, model, long_prompt=prompt if shares and longest > budget else 0)
+    limits = Limits.of(budget, model, prompt * shares, longest)
     whole_group = prompt + config.rollout.samples_per_prompt * config.environment.max_turns * (longest - prompt)
     tokens = max(budget, longest, min(limits.tokens, whole_group)) / context  # a longer sequence goes alone
     keys = 1.5 * tokens * (context > 1)  # the slices before each of a rank's two

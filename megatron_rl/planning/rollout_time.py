@@ -30,6 +30,8 @@ def rollout_seconds(
     weights = sequences * response / running * (latency + memory.weights / card.bytes_a_second)
     cache = sequences * response * (prompt + response / 2) * memory.token_bytes / card.bytes_a_second
     products = sequences * own_tokens * token_flops / card.product_flops
+    all_reduces = 4 * len(model.layers) * model.hidden_size * value_bytes(config) * (1 - 1 / tensor)  # bytes a token
+    products += sequences * own_tokens * all_reduces / hardware.NVLINK_BYTES_A_SECOND
     # The longest response runs on nearly alone, and reads only the weights that it uses. Staleness hides that.
     alone = latency + token_flops / 2 * value_bytes(config) / card.bytes_a_second
     tail = 0 if rollout.max_staleness else max(rollout.max_new_tokens - response, 0) * alone

@@ -18,6 +18,9 @@ from megatron_rl.planning.workload import Minibatch, Workload
 
 type Settings = dict[str, Any]  # by dotted config key
 
+# Real lengths and routes are uneven, so pipeline, context and expert ranks wait for each other. An allowance for each:
+UNEVENNESS = 1.04
+NEARLY_AS_FAST = 1.02  # among such budgets and recomputes, the one that needs the least memory wins
 POWERS = (1, 2, 4, 8, 16, 32, 64)
 BUDGETS = (4096, 8192, 16384, 32768)
 RECOMPUTE = ("none", "attention", "full")
@@ -95,7 +98,8 @@ class Search:
             choices = self._combinations({"train.max_tokens_per_microbatch": BUDGETS, "train.recompute": RECOMPUTE})
             tried = (self._plan(split, sizes | choice | server_settings | further, generating) for choice in choices)
             if fitting := [plan for plan in tried if plan]:
-                yield min(fitting, key=lambda plan: plan.update_seconds)
+                limit = NEARLY_AS_FAST * min(plan.update_seconds for plan in fitting)
+                yield min((plan for plan in fitting if plan.update_seconds <= limit), key=lambda plan: plan.memory_gib)
 
     def _fits_the_hosts(self, config: Config, split: Split) -> bool:
         nodes, gpus, card, node_gib, _ = self.machines
@@ -147,7 +151,8 @@ class Search:
             return None
         minibatch = Minibatch.of(config, model, self.workload, split.ranks // config.parallel.ranks_per_replica)
         time = UpdateModel(config, model, split.ranks, card, gpus, minibatch).time()
-        updating = time.of_a_step(config)
+        sizes = (config.parallel.pipeline, config.parallel.context, config.parallel.expert)
+        updating = time.of_a_step(config) * UNEVENNESS ** sum(size > 1 for size in sizes)
         step = max(updating, generating) if config.rollout.max_staleness else updating + generating
         if split.colocated:  # the weights and the optimizer's state go to the host and back
             shard = shard_of(config.parallel, model, split.ranks, stage=0)

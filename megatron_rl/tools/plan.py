@@ -10,6 +10,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.planning.capacity import USABLE_SHARE
 from megatron_rl.planning.cluster import starts_servers
 from megatron_rl.planning.inspection import inspect_config
+from megatron_rl.planning.layout import context_tokens
 from megatron_rl.planning.search import Machines, Plan, Search, Settings
 from megatron_rl.planning.workload import Workload
 from megatron_rl.runtime.errors import InputError, counted
@@ -46,7 +47,10 @@ def prepare_search(
     assert model is not None
     fixed = {key: values[key] for key in given}
     _require_plannable(config, machines, fixed)
-    return Search(config, model, machines, Workload.of(config, model, prompt_tokens, response_tokens), fixed)
+    workload = Workload.of(config, model, prompt_tokens, response_tokens)
+    if sum(workload) > (context := context_tokens(config, model)):
+        raise InputError(f"--prompt-tokens and --response-tokens add up to more than the context's {context:,} tokens")
+    return Search(config, model, machines, workload, fixed)
 
 
 def _require_plannable(config: Config, machines: Machines, fixed: Settings) -> None:
@@ -126,7 +130,7 @@ def _row(place: int, plan: Plan) -> list[str]:
         servers = f"tensor {settings['server.tensor']} {where}"
     figures = (plan.memory_gib, plan.update_seconds, plan.rollout_seconds, plan.step_seconds)
     sizes = (place, split.ranks, data, *(settings[key] for key in COLUMNS.values()))
-    return [*map(str, sizes), servers, *(f"{figure:.1f}" for figure in figures)]
+    return [*map(str, sizes), servers, *(f"{figure:.{1 if figure >= 10 else 2}f}" for figure in figures)]
 
 
 def _launcher(machines: Machines, plan: Plan) -> str:

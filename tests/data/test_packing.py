@@ -91,7 +91,7 @@ def test_responses_to_a_prompt_over_the_budget_still_share_it(length, opening):
     parts = [build_microbatch(each.sequences, share) for each in bundles]
     assert sum(len(part.tokens) for part in parts) < 2 * distinct
     for part in parts:
-        assert len(part.tokens) <= 2 * 8200
+        assert len(part.tokens) <= 2 * 8200 + length
         assert sum(len(lookback.key_rows) for lookback in part.lookbacks) <= 8200 + 15 * opening  # the prompt's once
 
 
@@ -113,8 +113,8 @@ def test_packing_keeps_every_sequence_once_and_within_budget(sequences, budget, 
     assert Counter(sequence for each in bundles for sequence in each.sequences) == Counter(sequences)
     for each in bundles:
         group = [sequence for sequence in sequences if sequence.group == each.sequences[0].group]
-        is_long = shared and any(len(sequence.inputs) > budget for sequence in group)
-        limit = max(budget, 2 * is_long * min(sequence.prompt_length for sequence in group))
+        prompt, longest = min(own.prompt_length for own in group), max(len(own.inputs) for own in group)
+        limit = longest + prompt if shared and longest > budget else budget
         assert len(each.sequences) == 1 or len(build_microbatch(each.sequences, shared).tokens) <= limit
 
 

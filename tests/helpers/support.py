@@ -1,9 +1,11 @@
 """Small helpers shared by the tests."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -241,3 +243,11 @@ def in_own_process(function, **environment):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+@functools.cache
+def traced(line):
+    """What trace.py prints for "RECIPE RANKS RANK PROMPT_TOKENS RESPONSE_TOKENS GROUPS [OVERRIDE ...]"."""
+    recipe, *arguments = shlex.split(line)
+    command = [sys.executable, "tests/null_cuda/trace.py", f"configs/recipes/{recipe}.yaml", *arguments]
+    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, timeout=600, check=True).stdout

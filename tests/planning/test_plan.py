@@ -1,0 +1,184 @@
+"""`megatron-rl plan`: what it prints, what it refuses, and its ranking against traces of the real code."""
+
+import itertools
+import json
+import math
+import re
+import shlex
+
+import pytest
+
+from megatron_rl.cli import main
+from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.models.families import parse_architecture
+from megatron_rl.models.hub import HubUnavailable
+from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.planning import inspection, layout
+from megatron_rl.planning.hardware import CARDS
+from megatron_rl.planning.memory import RUNTIME_GIB
+from megatron_rl.planning.search import Machines, changed
+from megatron_rl.planning.update_time import UpdateTime
+from megatron_rl.tools.plan import best_plans, overrides_of, prepare_search
+from tests.helpers.support import ROOT, traced
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    def refuse(name):
+        raise HubUnavailable(name)
+
+    monkeypatch.setattr(inspection, "model_folder", refuse)
+
+
+@pytest.fixture
+def command(capsys):
+    def run(line):
+        name, recipe, *arguments = shlex.split(line)
+        return main([name, f"configs/recipes/{recipe}.yaml", *arguments]), "".join(capsys.readouterr())
+
+    return run
+
+
+def plans_of(command, line):
+    status, output = command(f"plan {line} --json")
+    assert status == 0, output
+    return json.loads(output)["plans"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cluster"),
+    [
+        ("qwen3-0.6b", "--gpus-per-node 1"),
+        ("qwen3-8b", "--nodes 1"),
+        ("qwen3.5-35b-a3b", "--nodes 3 --card H200"),
+        ("dr-kernel-8b", "--nodes 1"),
+    ],
+)
+def test_check_accepts_the_first_choice(recipe, cluster, command):
+    plans = plans_of(command, f"{recipe} {cluster}")
+    seconds = [plan["modelled_seconds"]["step"] for plan in plans]
+    assert seconds == sorted(seconds)
+    best = plans[0]
+    split = f"--ranks {best['ranks']} --server-nodes {best['server_nodes']}"
+    status, output = command(f"check {recipe} {cluster} {split} --no-trial {shlex.join(best['overrides'])}")
+    assert status == 0 and "not fit" not in output, output
+    assert f"{best['memory_gib']:.1f} GiB (weights" in output
+
+
+def test_it_prints_a_table_and_a_command_that_keeps_the_users_overrides(command):
+    status, output = command("plan qwen3-32b --nodes 4 --server-nodes 1 --top 3 parallel.tensor=4 'run.dir=a b'")
+    assert status == 0 and "modelled, not measured" in output
+    assert re.findall(r"^ *(\d) +24 +\d+ +4 ", output, re.MULTILINE) == ["1", "2", "3"]
+    launch = shlex.split(output.splitlines()[-1])
+    assert launch[:2] == ["SERVER_NODES=1", "sbatch"] and "run.dir=a b" in launch
+    assert launch.count("parallel.tensor=4") == 1
+
+
+def test_the_files_own_layout_may_be_wrong(command, tmp_path):
+    (tmp_path / "job.yaml").write_text(f"extends: {ROOT}/configs/recipes/qwen3-0.6b.yaml\nparallel: {{tensor: 3}}")
+    assert main(["plan", str(tmp_path / "job.yaml")]) == 0
+
+
+def test_the_optimizer_is_offloaded_only_when_nothing_else_fits(command):
+    offloads = [
+        "optimizer.offload=true" in plans_of(command, f"qwen3-8b --gpus-per-node {gpus}")[0]["overrides"]
+        for gpus in (1, 8)
+    ]
+    assert offloads == [True, False]
+
+
+def test_a_job_with_outside_servers_trains_on_every_node(command):
+    (best,) = plans_of(command, "qwen3-32b --nodes 2 --top 1 rollout.servers=[http://127.0.0.1:1] server.tensor=1")
+    assert (best["ranks"], best["server_nodes"], best["modelled_seconds"]["rollout"]) == (16, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("qwen3-32b --gpus-per-node 1", "need a GPU of their own"),
+        ("qwen3-32b --gpus-per-node 2", "no server within a node has room"),
+        ("qwen3-32b --nodes 2 --gpus-per-node 2", "GiB on a card"),
+        ("qwen3-8b --node-memory-gib 64", "of host memory"),
+        ("qwen3-8b parallel.tensor=3", "leave parallel.tensor to the plan"),
+        ("qwen3-8b parallel.tensor=0", "parallel.tensor: must be"),
+        ("qwen3-8b --nodes 2 --server-nodes 2", "--server-nodes must be from 1 to 1"),
+        ("qwen3-8b --nodes 2 rollout.colocate=true", "one node only"),
+        ("qwen3-8b run.device=cpu", "run.device=cuda"),
+        ("qwen3-8b --response-tokens 999999", "--response-tokens"),
+        ("qwen3-8b optimizer.rate=1", "unknown key"),
+    ],
+)
+def test_refusals(line, message, command):
+    status, output = command(f"plan {line}")
+    assert status == 2 and message in output, output
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "layers"),
+    [
+        ("Qwen3-0.6B", {"pipeline": 2}, [16, 12]),
+        ("Qwen3-32B", {"pipeline": 2}, [32, 32]),
+        ("Qwen3-30B-A3B", {"pipeline": 4}, [13, 13, 12, 10]),
+        ("Qwen3-0.6B", {"pipeline": 14, "virtual_pipeline": 2}, [1] * 28),
+    ],
+)
+def test_the_last_chunk_gives_up_layers_for_the_head(name, sizes, layers):
+    model = parse_architecture(PUBLISHED_CONFIGS[f"Qwen/{name}"])
+    assert layout.layers_per_chunk(model, ParallelConfig(**sizes)) == layers
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "expected"),
+    [
+        ({}, 2, (True, True)),
+        ({"context": 2}, 2, (True, True)),
+        ({"tensor": 2, "pipeline": 2}, 4, (False, False)),
+        ({"overlap_grad_reduce": False}, 2, (False, False)),
+        ({"overlap_param_gather": False}, 2, (True, False)),
+        ({"overlap_param_gather": True}, 1, (True, True)),
+    ],
+)
+def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
+    parallel = layout.with_default_overlap(ParallelConfig(**settings), ranks)
+    assert (parallel.overlap_grad_reduce, parallel.overlap_param_gather) == expected
+
+
+def by_the_trace(recipe, search, plan):
+    """The plan's peak in GiB and its seconds for a step, from traces of its first and last stage.
+
+    A trace takes a few groups, and is scaled to the replica's share.
+    """
+    config, ranks = changed(search.config, plan.settings), plan.split.ranks
+    parallel, (prompt, response) = config.parallel, search.workload
+    in_a_minibatch = (
+        config.rollout.prompts_per_step / config.algorithm.minibatches / (ranks // parallel.ranks_per_replica)
+    )
+    groups = math.ceil(in_a_minibatch * min((2 * parallel.pipeline - 1) / plan.minibatch.microbatches, 1))
+    peaks, passes, steps = [], [], []
+    for rank in {0, ranks - 1 if parallel.pipeline > 1 else 0}:
+        output = traced(f"{recipe} {ranks} {rank} {prompt} {response} {groups} {shlex.join(overrides_of(plan))}")
+        peaks.append(float(re.search(r"reserved ([\d.]+)", output)[1]) + RUNTIME_GIB)
+        passes.append(float(re.search(r"passes in all (\d+)", output)[1]) / 1e3 * in_a_minibatch / groups)
+        steps.append(float(re.search(r"optimizer step (\d+)", output)[1]) / 1e3)
+    with_bubble = max(passes) * (1 + (parallel.pipeline - 1) / plan.minibatch.microbatches)
+    scoring = plan.minibatch_time.scoring * with_bubble / plan.minibatch_time.passes
+    return max(peaks), UpdateTime(scoring, with_bubble, max(steps)).of_a_step(config)
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_path
+@pytest.mark.parametrize(
+    ("recipe", "nodes", "gpus"), [("qwen3-0.6b", 1, 8), ("qwen3-8b", 1, 8), ("qwen3-30b-a3b", 4, 8)]
+)
+def test_the_trace_agrees_with_the_first_three_choices(recipe, nodes, gpus):
+    machines = Machines(nodes, gpus, CARDS["H100"], node_memory_gib=1024)
+    search = prepare_search(ROOT / f"configs/recipes/{recipe}.yaml", [], machines, None, None)
+    plans = best_plans(search, 3)
+    peaks, updates = zip(*(by_the_trace(recipe, search, plan) for plan in plans))
+    print(recipe, peaks, updates, [(plan.update_seconds, plan.split.ranks) for plan in plans])
+    assert max(peaks) < machines.card.gib
+    modelled = [plan.minibatch_time.of_a_step(search.config) for plan in plans]
+    assert updates == pytest.approx(modelled, rel=0.1)
+    # The splits are equal, so only the update sets these apart. That is stricter than whole steps would be.
+    assert len({plan.split for plan in plans}) == 1
+    assert all(earlier <= 1.1 * later for earlier, later in itertools.combinations(updates, 2))
