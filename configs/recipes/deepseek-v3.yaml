@@ -20,8 +20,8 @@ algorithm:
   correction: {max_weight: 2.0}
   minibatches: 2
   replay_routes: true
-parallel: {tensor: 8, sequence: true, pipeline: 8, expert: 32, overlap_grad_reduce: true}
-train: {max_tokens_per_microbatch: 16384, logits_dtype: float32, recompute: full}
+parallel: {tensor: 8, sequence: true, pipeline: 16, expert: 8}
+train: {max_tokens_per_microbatch: 16384, logits_dtype: float32, recompute: attention}
 optimizer: {lr: 1e-6}
 sync: {timeout_seconds: 3600}
 checkpoint: {every: 50, keep: 1, background: true}

@@ -3,5 +3,6 @@
 extends: qwen3-32b.yaml
 run: {dir: runs/qwen3-30b-a3b}
 model: {path: Qwen/Qwen3-30B-A3B}
-parallel: {tensor: 4, pipeline: 2, expert: 8}
+parallel: {tensor: 1, sequence: false, pipeline: 2, expert: 4}
+train: {recompute: full}
 algorithm: {replay_routes: true}

@@ -6,4 +6,4 @@ model: {path: Qwen/Qwen3-32B}
 parallel: {tensor: 8, pipeline: 2}
 rollout: {max_new_tokens: 8192, max_staleness: 1, colocate: false}
 server: {tensor: 4}
-train: {recompute: full}
+train: {max_tokens_per_microbatch: 16384}

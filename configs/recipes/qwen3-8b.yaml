@@ -3,7 +3,9 @@
 extends: qwen3-0.6b.yaml
 run: {dir: runs/qwen3-8b, steps: 500}
 model: {path: Qwen/Qwen3-8B}
-parallel: {tensor: 4, sequence: true, overlap_grad_reduce: true}
+parallel: {tensor: 2, sequence: true}
+train: {max_tokens_per_microbatch: 8192}
+server: {tensor: 2}
 reward: {workers: 32}
 rollout: {prompts_per_step: 128, max_new_tokens: 4096}
 algorithm: {minibatches: 2}

@@ -3,4 +3,4 @@
 extends: qwen3-30b-a3b.yaml
 run: {dir: runs/qwen3.5-35b-a3b}
 model: {path: Qwen/Qwen3.5-35B-A3B}
-parallel: {tensor: 2}
+parallel: {pipeline: 4}

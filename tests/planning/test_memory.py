@@ -1,37 +1,46 @@
-"""The memory estimate against the peak of torch's real allocator, traced at full size on the null CUDA runtime."""
+"""Updates traced at full size on the null CUDA runtime: their memory against the estimate, and their modelled time."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
-from tests.helpers.support import ROOT
+from tests.helpers.support import ROOT, traced
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_path]
-TRACES = [  # recipe, ranks, rank, prompt tokens, response tokens, groups and overrides
-    "qwen3-0.6b 1 0 1024 896 2",
-    "qwen3-0.6b 1 0 1024 128 8",
+# Each has a recipe, ranks, rank, prompt tokens, response tokens, groups and overrides.
+SMALL = "qwen3-0.6b 1 0 1024 896 2"
+DENSE = "qwen3-8b 8 0 1024 1920 1 parallel.tensor=4 train.max_tokens_per_microbatch=16384"
+EXPERTS = "qwen3-30b-a3b 16 0 1024 1920 3 parallel.tensor=4 parallel.expert=8"
+LONG_PROMPT = (
+    "qwen3-0.6b 1 0 8200 460 1 train.max_tokens_per_microbatch=8192 "
+    "rollout.samples_per_prompt=16 data.max_prompt_tokens=8200 rollout.max_new_tokens=460"
+)
+TRACES = [
+    SMALL,
     "qwen3-0.6b 1 0 1024 128 8 train.recompute=attention",
     "qwen3-0.6b 1 0 1024 896 2 model.layers=transformer_engine",
-    "qwen3-8b 8 0 1024 1920 1",
-    "qwen3-8b 8 0 1024 128 8",
+    LONG_PROMPT,
+    DENSE,
+    "qwen3-8b 8 0 1024 128 4",
+    "qwen3-8b 8 0 1024 3968 1 parallel.context=4 train.recompute=full",
     "qwen3-32b 16 0 1024 7680 1",
-    "qwen3-32b 16 15 1024 128 24",
-    "qwen3-30b-a3b 16 0 1024 7680 1",
-    "qwen3-30b-a3b 16 15 1024 128 24",
-    "qwen3.5-4b 8 0 1024 1920 1",
-    "qwen3.5-4b 8 0 1024 128 8",
-    "qwen3.5-35b-a3b 16 0 1024 8 45",
-    "glm-4.7-flash 16 0 1024 128 24",
-    "deepseek-v3 256 0 1024 7680 4",
-    "dr-kernel-8b 16 0 8192 8192 1",
-    "dr-kernel-8b 16 0 2048 896 2",
-    "dr-kernel-14b 16 0 8192 8192 1",
-    "dr-kernel-14b 16 0 2048 896 2",
+    "qwen3-32b 16 15 1024 128 24 train.recompute=full",
+    EXPERTS,
+    "qwen3-30b-a3b 16 15 1024 128 24 algorithm.replay_routes=false",
+    "qwen3.5-4b 8 0 1024 896 1",
+    "qwen3.5-35b-a3b 16 0 1024 1920 7",
+    "glm-4.7-flash 16 0 1024 3968 1",
+    "deepseek-v3 256 255 1024 7680 8",
+    "deepseek-v3 256 0 1024 7680 4 parallel.pipeline=8 parallel.expert=32 train.recompute=full",
+    "dr-kernel-8b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
+    "dr-kernel-14b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
 ]
-# The limit on gathered keys closes these microbatches at 37% of the token budget, which check cannot foresee.
-PARTLY_FILLED = ["dr-kernel-8b 16 0 10240 128 2"]
+# These leave a microbatch far from the fullest that the config allows, which is all that check can know.
+PARTLY_FILLED = ["dr-kernel-8b 16 0 10240 128 2", "qwen3.5-4b 8 0 1024 128 4"]
+
+
+def figure(line, pattern):
+    return float(re.search(pattern, traced(line))[1])
 
 
 def test_every_recipe_is_traced():
@@ -39,12 +48,21 @@ def test_every_recipe_is_traced():
 
 
 @pytest.mark.parametrize("line", TRACES + PARTLY_FILLED)
-def test_the_estimate_holds(line):
-    recipe, *arguments = line.split()
-    command = [sys.executable, "tests/null_cuda/trace.py", f"configs/recipes/{recipe}.yaml", *arguments]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=400, check=True).stdout
-    peak, estimate = map(float, re.search(r"peak ([\d.]+) \(estimate ([\d.]+)\)", output).groups())
-    of_check = float(re.search(r"fullest microbatch: ([\d.]+)", output)[1])
+def test_the_estimates_hold(line):
+    peak, estimate = figure(line, r"peak ([\d.]+)"), figure(line, r"estimate ([\d.]+)")
+    of_check = figure(line, r"fullest microbatch: ([\d.]+)")
     assert 0.95 * peak <= estimate <= 1.1 * peak
     assert of_check >= 0.95 * peak and (of_check <= 1.1 * peak or line in PARTLY_FILLED)
-    assert re.search(r"all else \d\.\d\d", output)
+    assert figure(line, r"these passes (\d+)") == pytest.approx(figure(line, r"passes in all (\d+)"), rel=0.1)
+
+
+@pytest.mark.parametrize(("line", "limit"), [(SMALL, 0.40), (DENSE, 0.12), (EXPERTS, 0.60)])
+def test_little_is_launched_or_moved_outside_the_products(line, limit):
+    """These are counts of bytes and launches, so no machine's speed enters."""
+    assert figure(line, r"all else ([\d.]+)") <= limit
+    assert figure(line, r"(\d+) launches") < 4000
+    assert figure(line, r"(\d+) waits") <= 1
+
+
+def test_a_prompt_over_the_budget_is_computed_once():
+    assert figure(LONG_PROMPT, r"compute (\d+) tokens") == 8200 + 16 * 459

@@ -143,6 +143,25 @@ def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
     assert (parallel.overlap_grad_reduce, parallel.overlap_param_gather) == expected
 
 
+RECIPES = {  # and their clusters
+    **dict.fromkeys(["qwen3-8b", "qwen3.5-4b"], "--nodes 1"),
+    **dict.fromkeys(["qwen3-32b", "qwen3-30b-a3b", "qwen3.5-35b-a3b", "glm-4.7-flash"], "--nodes 4"),
+    **dict.fromkeys(["dr-kernel-8b", "dr-kernel-14b"], "--nodes 4"),
+    "qwen3-0.6b": "--gpus-per-node 1",
+    "deepseek-v3": "--nodes 32 --card H200",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", sorted((ROOT / "configs/recipes").iterdir()), ids=lambda file: file.stem)
+def test_each_recipe_is_the_first_choice_for_its_cluster(recipe, command):
+    best = plans_of(command, f"{recipe.stem} {RECIPES[recipe.stem]}")[0]
+    overrides = [each for each in best["overrides"] if not each.startswith("rollout.colocate")]  # which is detected
+    assert (
+        inspection.inspect_config(recipe, overrides, True).config == inspection.inspect_config(recipe, [], True).config
+    )
+
+
 def by_the_trace(recipe, search, plan):
     """The plan's peak in GiB and its seconds for a step, from traces of its first and last stage.
 

@@ -1,6 +1,7 @@
 """The stages of an update, the turns that it skips, and what long episodes cost."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -145,3 +146,17 @@ def test_two_models_share_one_set_of_process_groups(model, ranks):
         sum(g.square().sum() for g in reference.gradients(folder)[0].values()).sqrt().item() for folder in folders
     ]
     assert ranks(2).run(two_models, *folders) == [pytest.approx(expected, rel=1e-4)] * 2
+
+
+def microbatches_built(config, *overrides):
+    from megatron_rl.policy import packer
+
+    with mock.patch.object(packer, "build_microbatch", wraps=packer.build_microbatch) as build:
+        assert train_here(config, *overrides) is None
+    return build.call_count
+
+
+def test_further_passes_build_no_further_microbatches(replay_config, ranks, tmp_path):
+    config = replay_config({"train": {"skip_zero_gradient": False}}, steps=1)
+    one_pass = ranks(1).run(microbatches_built, config, "algorithm.old_logprobs=rollout", f"run.dir={tmp_path / 'one'}")
+    assert ranks(1).run(microbatches_built, config, "algorithm.kl_penalty_coef=0.1") == one_pass > [1]
