@@ -1,4 +1,4 @@
-# Only its update has run on a GPU. One GPU, which the trainer and the server take turns on:
+# Only its update has run on a GPU, with unfused layers. One GPU, which the trainer and the server take turns on:
 #   launch/run torchrun --nproc-per-node 1 launch/train.py configs/recipes/qwen3-0.6b.yaml data.train=YOUR_FILE
 run: {dir: runs/qwen3-0.6b, steps: 200}
 model: {path: Qwen/Qwen3-0.6B, dtype: bfloat16}

@@ -31,8 +31,8 @@ class _Part:
     def rows_of(self, x: Tensor) -> Tensor:
         return x[self.run] if self.run else x.index_select(0, self.row_index)
 
-    def keys_of(self, *keys_and_values: Tensor) -> list[Tensor]:
-        return [x.index_select(0, self.key_index) for x in keys_and_values]
+    def keys_of(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return key.index_select(0, self.key_index), value.index_select(0, self.key_index)
 
     def add_to_rows(self, whole: Tensor, part: Tensor) -> None:
         if self.run:
@@ -128,7 +128,7 @@ class _SegmentAttention(torch.autograd.Function):
                 whole.index_add_(0, part.key_index, by_block.to(whole.dtype))
 
         for distance, parts, keys, values in segments.sources(key, value):
-            sums = own_grads[0].new_zeros(2, *key.shape) if distance else own_grads
+            sums: Any = own_grads[0].new_zeros(2, *key.shape) if distance else own_grads
             for part in parts:
                 add_gradients(part, keys, values, sums)
             if distance:  # another rank's keys, so their gradients go back there

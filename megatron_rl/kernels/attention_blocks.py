@@ -75,9 +75,9 @@ def block_gradients(
     """Given the output and log-sum-exp over all of a query's keys, these blocks' exact part of the three gradients."""
     if _takes_flash(query):
         unused_seed = torch.empty(2, dtype=torch.uint64, device=query.device)
-        inputs = (grad, query, key, value, out, log_sums.contiguous())
+        tensors = (grad, query, key, value, out, log_sums.contiguous())
         flash = torch.ops.torch_attn._varlen_attn_backward
-        return list(flash(*inputs, *blocks.sizes, blocks.causal, unused_seed, None, blocks.window))
+        return list(flash(*tensors, *blocks.sizes, blocks.causal, unused_seed, None, blocks.window))
     grads = [x.new_empty(x.shape) for x in (query, key, value)]
     for rows, keys in blocks:
         inputs = (_heads_first(grad[rows]), *_one_block(query[rows], key[keys], value[keys]))

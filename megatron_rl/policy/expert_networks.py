@@ -41,8 +41,8 @@ class StackedNetworks(torch.nn.Module):
     def __init__(self, config: Any, kind: Experts, held: int, pg_collection: Any) -> None:
         super().__init__()
         self.kind, self.groups = kind, pg_collection
-        width, placement = kind.width // pg_collection.expt_tp.size(), {"device": torch.cuda.current_device()}
-        placement["dtype"] = config.params_dtype
+        width = kind.width // pg_collection.expt_tp.size()
+        placement: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
         self.linear_fc1 = torch.nn.Parameter(torch.empty(held, 2 * width, config.hidden_size, **placement))
         self.linear_fc2 = torch.nn.Parameter(torch.empty(held, config.hidden_size, width, **placement))
         for weight, split_dim in ((self.linear_fc1, 1), (self.linear_fc2, 2)):

@@ -133,7 +133,8 @@ def test_extending_and_overriding(live_config, tmp_path):
 
 @pytest.mark.parametrize("file", sorted(Path(ROOT, "configs").rglob("*.yaml")), ids=lambda file: file.stem)
 def test_every_shipped_config_passes(file, capsys):
-    assert main(["check", str(file), "--ranks", str(RANKS.get(file.stem, 2))]) == 0
+    card = "H200" if "H200s train" in file.read_text() else "H100"
+    assert main(["check", str(file), "--ranks", str(RANKS.get(file.stem, 2)), "--card", card]) == 0
     assert "will not fit" not in capsys.readouterr().out
 
 

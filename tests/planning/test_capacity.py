@@ -80,12 +80,12 @@ def test_what_can_run_passes_without_a_warning(line, check):
         ("qwen3-8b run.device=cuda model.dtype=float32", ["no float32"]),
         ("qwen3-8b 'server.args=[--pp-size 2]'", ["two items"]),
         (f"qwen3-30b-a3b --nodes 16 {BIG} server.args=[--kv-cache-dtype,fp8_e4m3]", ["for its weights alone"]),
-        ("qwen3-8b --nodes 1 --gpus-per-node 6", ["does not divide the 6 ranks"]),
+        ("qwen3-8b --nodes 1 --gpus-per-node 6 parallel.tensor=4", ["does not divide the 6 ranks"]),
         ("qwen3-0.6b --gpus-per-node 0 run.device=cuda", ["no GPU"]),
         ("qwen3-32b --ranks 16 server.tensor=16", ["cannot span nodes", "from 16"]),
         ("qwen3-32b --nodes 8 server.tensor=32", ["cannot span nodes", "from 32"]),
         ("qwen3-32b --nodes 4 server.count=3", ["ask for 12 GPUs"]),
-        ("qwen3-8b --nodes 1 model.path=Qwen/Qwen3-32B", ["61 GiB", "60%", "Raise server.tensor"]),
+        ("qwen3-8b --nodes 1 model.path=Qwen/Qwen3-32B server.tensor=1", ["61 GiB", "60%", "Raise server.tensor"]),
         ("qwen3-32b --nodes 4 --card 40 server.tensor=1", ["61 GiB", "Raise server.tensor"]),
         ("qwen3-32b --nodes 4 server.args=[--mem-fraction-static=0.1]", ["15 GiB", "10%"]),
         (f"qwen3-30b-a3b --nodes 16 {BIG}", ["4 GPUs needs 109 GiB"]),
@@ -108,7 +108,7 @@ def test_what_cannot_run_is_refused_with_its_mend(line, words, check):
     ("line", "words"),
     [
         ("qwen3-32b --ranks 16 server.tensor=1", ["KV cache probably will not fit", "Raise server.tensor"]),
-        ("qwen3-8b --nodes 4 rollout.prompts_per_step=2 rollout.samples_per_prompt=2", ["0.5 trajectories"]),
+        ("qwen3-8b --nodes 4 rollout.prompts_per_step=2 rollout.samples_per_prompt=2", ["0.25 trajectories"]),
         ("qwen3-8b --nodes 2 --server-nodes 1 rollout.servers=[http://127.0.0.1:1]", ["stand idle"]),
         ("qwen3-8b --nodes 1 run.dir=README.md/run", ["not a folder"]),
         ("qwen3-8b --nodes 1 --node-memory-gib 256", ["host memory probably will not fit"]),
@@ -123,7 +123,7 @@ def test_what_probably_will_not_fit_is_warned_of(line, words, check):
 
 
 def test_the_figures_follow_from_the_published_sizes(check):
-    output = check("qwen3-8b --nodes 2 'parallel={tensor: 1, sequence: false}'")[1]
+    output = check("qwen3-8b --nodes 2 server.tensor=1 'parallel={tensor: 1, sequence: false}'")[1]
 
     def figure(pattern):
         return float(re.search(pattern, output)[1].replace(",", ""))
