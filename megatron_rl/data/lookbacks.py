@@ -21,6 +21,15 @@ class Lookback:
     key_rows: np.ndarray  # among the source's tokens
     key_lengths: list[int]
 
+    def in_pieces(self, pieces: int, least_queries: int) -> "Lookback":
+        """The same attention in more blocks: each one's queries are cut up, and every piece gets all of its keys."""
+        query_lengths, keys = [], []
+        for queries, own_keys in zip(self.query_lengths, np.split(self.key_rows, np.cumsum(self.key_lengths))):
+            count = max(min(pieces, queries // least_queries), 1)
+            query_lengths += [(queries + piece) // count for piece in range(count)]
+            keys += [own_keys] * count
+        return Lookback(self.source, self.query_rows, query_lengths, np.concatenate(keys), list(map(len, keys)))
+
 
 class History(NamedTuple):
     """Slots count all context ranks' tokens, joined."""

@@ -21,7 +21,7 @@ class Branch(NamedTuple):
 
     @property
     def shared_prompt(self) -> int:
-        return min(self.shared, self.sequence.prompt_length) if self.shared else 0
+        return min(self.shared, self.sequence.prompt_length)
 
 
 def prefix_order(sequences: Iterable[Sequence], share: bool) -> list[Branch]:

@@ -24,6 +24,7 @@ class Sequence:
     token_columns: dict[str, np.ndarray] = field(default_factory=dict)
     turn_columns: dict[str, np.ndarray] = field(default_factory=dict)
     input_columns: dict[str, np.ndarray] = field(default_factory=dict)  # one row for each of `inputs`
+    prompt_length: int = 0  # of its episode's first turn, which is what a group has in common
     group: int = 0
     trajectory: int = 0
     minibatch: int = 0
@@ -32,7 +33,7 @@ class Sequence:
     def of_one_turn(cls, prompt: np.ndarray, response: np.ndarray, **columns: np.ndarray) -> "Sequence":
         mask = np.ones(len(prompt) + len(response), bool)
         mask[: len(prompt)] = False
-        return cls(np.concatenate([prompt, response]), mask, [len(response)], columns)
+        return cls(np.concatenate([prompt, response]), mask, [len(response)], columns, prompt_length=len(prompt))
 
     @property
     def inputs(self) -> np.ndarray:
@@ -42,11 +43,6 @@ class Sequence:
     @property
     def targets(self) -> np.ndarray:
         return self.tokens[self.mask]
-
-    @property
-    def prompt_length(self) -> int:
-        """How many tokens come before the first that is trained."""
-        return int(self.mask.argmax())
 
     @property
     def target_count(self) -> int:
@@ -118,6 +114,7 @@ def merge_turns(trajectory: Trajectory, **turn_columns: list[float]) -> list[Seq
     sequences: list[Sequence] = []
     for start, end in zip(starts, [*starts[1:], len(turns)]):
         sequence = _join(sequences[-1] if sequences else None, turns[start:end])
+        sequence.prompt_length = turns[0].length - len(turns[0].response)
         for name, values in turn_columns.items():
             sequence.set_by_turn(name, values[start:end])
         sequences.append(sequence)

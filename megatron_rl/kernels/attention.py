@@ -15,6 +15,16 @@ from torch import Tensor
 from megatron_rl.data.lookbacks import Lookback
 from megatron_rl.kernels.attention_blocks import Blocks, attend_blocks, block_gradients
 from megatron_rl.kernels.upload import on_device
+from megatron_rl.runtime.rounding import divide_up
+
+MULTIPROCESSORS, KEYS_PER_THREAD_BLOCK, LEAST_QUERIES = 132, 128, 512
+
+
+def filling_the_card(lookback: Lookback, heads: int) -> Lookback:
+    """Flash attention's backward pass divides its work by keys, so one short prompt would leave most of a card idle."""
+    thread_blocks = heads * sum(divide_up(keys, KEYS_PER_THREAD_BLOCK) for keys in lookback.key_lengths)
+    pieces = MULTIPROCESSORS // thread_blocks
+    return lookback.in_pieces(pieces, LEAST_QUERIES) if pieces > 1 else lookback
 
 
 class _Part:
@@ -56,14 +66,12 @@ class Segments:
         self.group = context_group
         self.rank, self.ranks = (context_group.rank(), context_group.size()) if context_group else (0, 1)
         # A sum of few terms may be rounded after each. One of many may not.
-        self.sums_in_float32 = len(self.parts) > 2 or any(part.repeats_keys for part in self.parts)
+        self.has_many_parts = len(self.parts) > 2
+        self.reads_keys_often = self.has_many_parts or any(part.repeats_keys for part in self.parts)
 
     @property
     def is_flat(self) -> bool:
         return not self.parts and self.ranks == 1
-
-    def for_sums(self, x: Tensor) -> Tensor:
-        return x.to(torch.promote_types(x.dtype, torch.float32)) if self.sums_in_float32 else x
 
     def sources(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, list[_Part], Tensor, Tensor]]:
         """Collective. For each rank, by its distance back in the ring: the parts that read it, its keys and its values.
@@ -104,7 +112,7 @@ class _SegmentAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         out, log_sums = attend_blocks(query, key, value, segments.own)
-        out = segments.for_sums(out)
+        out = _widened(out, segments.has_many_parts)
         for _, parts, keys, values in segments.sources(key, value):
             for part in parts:
                 further = attend_blocks(part.rows_of(query), *part.keys_of(keys, values), part.blocks)
@@ -118,7 +126,8 @@ class _SegmentAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
         (query, key, value, out, log_sums), segments, grad = ctx.saved_tensors, ctx.segments, grad.contiguous()
         own = block_gradients(grad, query, key, value, out, log_sums, segments.own)
-        query_grad, *own_grads = (segments.for_sums(own.pop(0)) for _ in range(3))
+        query_grad = _widened(own.pop(0), segments.has_many_parts)
+        own_grads = [_widened(own.pop(0), segments.reads_keys_often) for _ in range(2)]
 
         def add_gradients(part: _Part, keys: Tensor, values: Tensor, sums: Any) -> None:
             inputs = (part.rows_of(grad), part.rows_of(query), *part.keys_of(keys, values), part.rows_of(out))
@@ -135,6 +144,10 @@ class _SegmentAttention(torch.autograd.Function):
                 for whole, returned in zip(own_grads, segments.shift(sums.to(key.dtype), -distance).wait()):
                     whole.add_(returned)
         return query_grad.to(query.dtype), own_grads[0].to(key.dtype), own_grads[1].to(value.dtype), None
+
+
+def _widened(x: Tensor, takes_many_terms: bool) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if takes_many_terms else x
 
 
 def merge(out: Tensor, log_sums: Tensor, further_out: Tensor, further_log_sums: Tensor, rows: Tensor) -> None:

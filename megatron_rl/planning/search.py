@@ -117,9 +117,11 @@ class Search:
         for settings in self._combinations({"server.tensor": POWERS}):
             tensor = settings["server.tensor"]
             memory = ServerMemory.of(config, model, card.gib, split.colocated, tensor)
-            is_possible = tensor <= on_a_node and all(kind.divides_over(tensor) for kind in model.kinds)
+            is_possible = tensor * (config.server.count or 1) <= on_a_node and all(
+                kind.divides_over(tensor) for kind in model.kinds
+            )
             if is_possible and memory.cached_tokens >= FEW_SEQUENCES * layout.longest_sequence(config, model):
-                count = min(on_a_node // tensor, config.server.count or on_a_node) * max(split.server_nodes, 1)
+                count = (config.server.count or on_a_node // tensor) * max(split.server_nodes, 1)
                 seconds = rollout_seconds(config, model, self.workload, card, memory, count, tensor)
                 options.append((seconds, settings | {"rollout.colocate": split.colocated}))
         return min(options, key=lambda option: option[0], default=None)

@@ -96,7 +96,11 @@ class UpdateModel:
         forward += products + attention.forward + 2 * gather + 2 * dispatch
         gathers_again = layout.uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
         backward += 2 * products + attention.backward + (2 + gathers_again) * gather + 2 * dispatch
-        again = {"none": 0, "attention": attention.forward, "full": forward - dispatch}[recompute]
+        again = {
+            "none": 0,
+            "attention": attention.forward * bool(layer.attention.flops_per_pair),
+            "full": forward - dispatch,
+        }[recompute]
         host = HOST_SECONDS_OF_A_LAYER * (1 + isinstance(layer.mlp, Experts))
         return Passes(max(forward, host), max(backward + again, host * (1 + (recompute == "full"))))
 
@@ -104,10 +108,12 @@ class UpdateModel:
         query, key, context = widths.attention.query, widths.attention.key, self.parallel.context
         neighbours = range(0, self.parallel.tensor * context, self.parallel.tensor)
         launches = SMALL_KERNELS_OF_ATTENTION * hardware.LAUNCH_SECONDS
-        if isinstance(layer.attention, DeltaNet):  # each context rank runs over whole histories
-            values = self.tokens * (query + 2 * key) * (1.5 * context if context > 1 else 1)
-            forward = launches + self._moving(10 * values)
-            forward += hardware.gather_seconds(values * self.size, neighbours, self.gpus_per_node)
+        if isinstance(layer.attention, DeltaNet):  # each context rank runs over whole histories, and recomputes them
+            width, histories = query + 2 * key, self.minibatch.tokens_unshared / self.minibatch.microbatches
+            forward = launches + self._moving(width * (9 * self.tokens + 14 * histories))
+            forward += hardware.gather_seconds(
+                width * self.tokens * context * self.size, neighbours, self.gpus_per_node
+            )
             return Passes(forward, 4 * forward)
         flops = self.minibatch.attention_pairs * self.share * layer.attention.flops_per_pair / self.parallel.tensor
         kernel = flops / self.card.attention_flops

@@ -22,11 +22,14 @@ class Workload(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, model: Architecture, prompt: int | None, response: int | None) -> "Workload":
-        """By default, half of what the config allows."""
+        """By default, half of what the config allows, or of a usual prompt if it sets no limit."""
         prompt = prompt or divide_up(config.data.max_prompt_tokens or USUAL_PROMPT_TOKENS, 2)
-        longest_response = config.rollout.max_new_tokens * config.environment.max_turns
         room = max(layout.context_tokens(config, model) - prompt, 1)
-        return cls(prompt, response or divide_up(min(longest_response, room), 2))
+        return cls(prompt, response or divide_up(min(longest_response(config), room), 2))
+
+
+def longest_response(config: Config) -> int:
+    return config.rollout.max_new_tokens * config.environment.max_turns
 
 
 class Minibatch(NamedTuple):
@@ -34,6 +37,7 @@ class Minibatch(NamedTuple):
 
     microbatches: float
     tokens: float
+    tokens_unshared: float
     attention_pairs: float
     scored_rows: float
     shares_prefixes: bool
@@ -51,7 +55,8 @@ class Minibatch(NamedTuple):
         of_attention = sum(bundle.flops for bundle in bundles) - model.forward_flops(tokens, 0, scored_rows)
         pairs = of_attention / model.forward_flops(0, attention_pairs=1, scored_rows=0)
         microbatches = max(scale * len(bundles), min(least, scale * pieces))
-        return cls(microbatches, scale * tokens, scale * pairs, scale * scored_rows, share)
+        unshared = sum(bundle.tokens_unshared for bundle in bundles)
+        return cls(microbatches, scale * tokens, scale * unshared, scale * pairs, scale * scored_rows, share)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Grouped-query attention over packed segments."""
 
+import copy
 from typing import Any
 
 import torch
@@ -29,11 +30,7 @@ class GroupedAttentionLayer(AttentionLayer):
             self.q_layernorm, self.k_layernorm = RMSNorm(config, kind.head_size), RMSNorm(config, kind.head_size)
         self.flat_attention = None
         if config.transformer_impl == "transformer_engine" and config.bf16 and config.context_parallel_size == 1:
-            from megatron.core.extensions.transformer_engine import TEDotProductAttention
-
-            self.flat_attention = TEDotProductAttention(
-                config, 1, AttnMaskType.causal, "self", pg_collection=pg_collection
-            )
+            self.flat_attention = _transformer_engine_attention(config, pg_collection)
 
     def forward(self, hidden_states: Tensor, inputs: LayerInputs) -> Tensor:
         qkv = self._own_heads(self.linear_qkv(hidden_states)[0])
@@ -67,3 +64,11 @@ class GroupedAttentionLayer(AttentionLayer):
         packing = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
         inputs = (heads.query, heads.key, heads.value.contiguous(), None, AttnMaskType.causal)
         return self.flat_attention(*inputs, packed_seq_params=packing).view(heads.query.shape)
+
+
+def _transformer_engine_attention(config: Any, pg_collection: Any) -> torch.nn.Module:
+    from megatron.core.extensions.transformer_engine import TEDotProductAttention
+
+    config = copy.copy(config)  # where tensor ranks outnumber the key heads, each still has a whole one
+    config.num_query_groups = max(config.num_query_groups, pg_collection.tp.size())
+    return TEDotProductAttention(config, 1, AttnMaskType.causal, "self", pg_collection=pg_collection)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_rl.config.schema import ModelConfig, TrainConfig
 from megatron_rl.data.microbatch import Microbatch
-from megatron_rl.kernels.attention import Segments
+from megatron_rl.kernels.attention import Segments, filling_the_card
 from megatron_rl.kernels.histories import Histories
 from megatron_rl.kernels.rotary import rotary_frequencies, rotary_table
 from megatron_rl.kernels.upload import on_device
@@ -111,7 +111,10 @@ class Model:
 
     def _layer_inputs(self, microbatch: Microbatch, most_tokens: int) -> LayerInputs:
         device, architecture = self.world.device, self.architecture
-        segments = Segments(microbatch.query_lengths, microbatch.lookbacks, device, self.groups.context)
+        lookbacks, heads = microbatch.lookbacks, architecture.attention.heads // self.groups.tensor.size()
+        if device.type == "cuda":
+            lookbacks = [filling_the_card(lookback, heads) for lookback in lookbacks]
+        segments = Segments(microbatch.query_lengths, lookbacks, device, self.groups.context)
         positions = on_device(microbatch.positions, device)
         magnitude = architecture.yarn.magnitude if architecture.yarn else 1.0
         return LayerInputs(

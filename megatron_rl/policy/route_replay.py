@@ -58,11 +58,10 @@ class RouteReplay:
         if not self.groups.world.any(any(replays)):
             return
         # A microbatch of padding alone has no routes, so its rank's count of -1 leaves that place in the pass unknown.
-        ranks = torch.arange(group.size(), device=self.device)
-        sent = ranks.new_full((len(microbatches), len(self.model.expert_layers), group.size()), -1)
+        sent = torch.full((len(microbatches), len(self.model.expert_layers), group.size()), -1, device=self.device)
         for place in np.flatnonzero(replays):
             holders = self._own_experts(microbatches[place]).int() // (kind.count // group.size())
-            sent[place] = (holders[..., None] == ranks).sum((0, 2))
+            sent[place] = torch.stack([(holders == rank).sum((0, 2)) for rank in range(group.size())], 1)
         everyones = sent.new_empty(group.size(), *sent.shape)
         dist.all_gather_into_tensor(everyones.flatten(0, 1), sent, group=group)
         by_microbatch = zip(microbatches, everyones.permute(1, 2, 0, 3).cpu().numpy())

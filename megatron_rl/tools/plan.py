@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config.schema import Config
+from megatron_rl.config.schema import Config, ParallelConfig
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning.capacity import USABLE_SHARE
+from megatron_rl.planning.checks import layout_conflicts
 from megatron_rl.planning.cluster import starts_servers
 from megatron_rl.planning.inspection import inspect_config
 from megatron_rl.planning.layout import context_tokens
-from megatron_rl.planning.search import Machines, Plan, Search, Settings
-from megatron_rl.planning.workload import Workload
+from megatron_rl.planning.search import Machines, Plan, Search, Settings, changed
+from megatron_rl.planning.workload import Workload, longest_response
 from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.tracking.runs import flatten
 
@@ -34,10 +36,10 @@ def prepare_search(
     path: Path, overrides: Sequence[str], machines: Machines, prompt_tokens: int | None, response_tokens: int | None
 ) -> Search:
     """The file's layout is what the plan replaces, so it may be wrong. An override of such a key is kept."""
-    given = [key for key in CHOSEN_KEYS if any(override.partition("=")[0] == key for override in overrides)]
     defaults = flatten(Config.model_validate({"model": {"path": "any"}}).model_dump())
     neutral = [f"{key}={_spelled(defaults[key])}" for key in CHOSEN_KEYS if key.startswith(("parallel", "server"))]
     inspection = inspect_config(path, overrides, hub_optional=True)
+    given = [key for key in CHOSEN_KEYS if inspection.document.origins.get(key) == "command line"]
     values = flatten(inspection.config.model_dump())
     if any(not inspection.sound(key) for key in given):
         inspection.raise_problems()
@@ -46,14 +48,33 @@ def prepare_search(
     config, model = inspection.config, inspection.architecture
     assert model is not None
     fixed = {key: values[key] for key in given}
-    _require_plannable(config, machines, fixed)
+    _require_plannable(config, model, machines, fixed)
+    if prompt_tokens and not config.data.max_prompt_tokens:  # or the memory would be that of a short prompt
+        config = changed(config, {"data.max_prompt_tokens": prompt_tokens})
     workload = Workload.of(config, model, prompt_tokens, response_tokens)
-    if sum(workload) > (context := context_tokens(config, model)):
-        raise InputError(f"--prompt-tokens and --response-tokens add up to more than the context's {context:,} tokens")
+    _require_within_limits(workload, config, model)
     return Search(config, model, machines, workload, fixed)
 
 
-def _require_plannable(config: Config, machines: Machines, fixed: Settings) -> None:
+def _require_within_limits(workload: Workload, config: Config, model: Architecture) -> None:
+    """Memory follows the config's limits, so longer sequences than those would be planned wrongly."""
+    prompt, response = workload
+    for flag, tokens, key, limit in (
+        ("--prompt-tokens", prompt, "data.max_prompt_tokens", config.data.max_prompt_tokens or prompt),
+        ("--response-tokens", response, "rollout.max_new_tokens", longest_response(config)),
+        ("--prompt-tokens plus --response-tokens", prompt + response, "the context", context_tokens(config, model)),
+    ):
+        if tokens > limit:
+            raise InputError(f"{flag} is {tokens:,}, but {key} allows {limit:,}; lower the one or raise the other")
+
+
+def _require_plannable(config: Config, model: Architecture, machines: Machines, fixed: Settings) -> None:
+    # Sizes that the plan will choose stand at 2 here, so that they conflict with nothing.
+    open_sizes = {"parallel.tensor": 2, "parallel.pipeline": 2} | fixed
+    neutral = changed(config.model_copy(update={"parallel": ParallelConfig()}), open_sizes).parallel
+    for keys, message in layout_conflicts(neutral, model):
+        if (key := keys.split()[0]) in fixed:
+            raise InputError(f"{key}: {message}")
     if config.run.device == "cpu":
         raise InputError("plan models GPUs, but run.device is cpu; add run.device=cuda")
     if config.model.dtype != "bfloat16":
@@ -62,10 +83,11 @@ def _require_plannable(config: Config, machines: Machines, fixed: Settings) -> N
         raise InputError("server.tensor: plan takes servers of one size; give a number")
     if machines.nodes > 1 and fixed.get("rollout.colocate"):
         raise InputError("rollout.colocate: servers share the trainer's GPUs on one node only; remove it")
-    if (count := machines.server_nodes) is not None:
-        allowed = range(1, machines.nodes) if starts_servers(config) and machines.nodes > 1 else range(1)
-        if count not in allowed:
-            raise InputError(f"--server-nodes must be from {allowed[0]} to {allowed[-1]} for this job, not {count}")
+    count, has_server_nodes = machines.server_nodes, machines.nodes > 1 and starts_servers(config)
+    if count and not has_server_nodes:
+        raise InputError("--server-nodes needs several --nodes, and a job that starts its own servers; remove it")
+    if count is not None and has_server_nodes and not 0 < count < machines.nodes:
+        raise InputError(f"--server-nodes must be from 1 to {machines.nodes - 1} for this job, not {count}")
 
 
 def best_plans(search: Search, count: int) -> list[Plan]:
@@ -76,6 +98,10 @@ def best_plans(search: Search, count: int) -> list[Plan]:
         mend += f", or leave {', '.join(search.fixed)} to the plan"
     if not search.servers_fit:
         problem = "no server within a node has room for the weights and a few sequences of full length"
+        if servers := search.config.server.count:
+            problem = (
+                f"a node has no room for {servers} servers (server.count), each with the weights and a few sequences"
+            )
         if machines.nodes * machines.gpus_per_node == 1 and search.config.rollout.max_staleness:
             problem = "with rollout.max_staleness, the servers need a GPU of their own"
         raise InputError(f"nothing fits: {problem}. {mend}, or attach to servers with rollout.servers")

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +15,7 @@ from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.microbatch import build_microbatch
 from megatron_rl.data.packing import bundle, deal_to_replicas, pack
 from megatron_rl.data.sequence import Sequence, merge_turns
-from megatron_rl.kernels.attention import Segments, segment_attention
+from megatron_rl.kernels.attention import Segments, filling_the_card, segment_attention
 from megatron_rl.models.families import parse_architecture
 from tests.helpers.episodes import TRAJECTORIES, visible_slots
 
@@ -63,15 +64,16 @@ def test_every_scored_row_sees_exactly_its_own_history(sequences, share, multipl
             assert positions[visible[row]].tolist() == list(range(len(visible[row])))
 
 
-@given(SEQUENCES)
-def test_merged_attention_is_attention_over_each_whole_history(sequences):
+@given(SEQUENCES, st.sampled_from([1, 3]))
+def test_merged_attention_is_attention_over_each_whole_history(sequences, pieces):
     part = build_microbatch(sequences, share=True, multiple=4)
     tokens, generator = len(part.tokens), torch.Generator().manual_seed(0)
     *leaves, upstream = (torch.randn(tokens, heads, 8, generator=generator).double() for heads in (4, 2, 2, 4))
     leaves, mask = [x.requires_grad_() for x in leaves], torch.zeros(tokens, tokens, dtype=torch.bool)
     for row, slots in enumerate(visible_slots(part)):
         mask[row, slots] = True
-    ours = segment_attention(*leaves, Segments(part.query_lengths, part.lookbacks, upstream.device))
+    lookbacks = [lookback.in_pieces(pieces, least_queries=2) for lookback in part.lookbacks]
+    ours = segment_attention(*leaves, Segments(part.query_lengths, lookbacks, upstream.device))
     plain = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in leaves), mask, enable_gqa=True).transpose(0, 1)
     torch.testing.assert_close(*([out, *torch.autograd.grad(out, leaves, upstream)] for out in (ours, plain)))
 
@@ -93,6 +95,21 @@ def test_responses_to_a_prompt_over_the_budget_still_share_it(length, opening):
     for part in parts:
         assert len(part.tokens) <= 2 * 8200 + length
         assert sum(len(lookback.key_rows) for lookback in part.lookbacks) <= 8200 + 15 * opening  # the prompt's once
+
+
+def test_turns_that_are_no_longer_trained_do_not_count_as_a_prompt():
+    def last_turn_of_an_episode(number):
+        sequence = Sequence.of_one_turn(np.zeros(100, np.int32), np.full(240, number, np.int32))
+        return replace(sequence, turn_lengths=[80] * 3).only(np.array([False, False, True]))
+
+    bundles, _ = pack([last_turn_of_an_episode(number) for number in (1, 2, 3, 4)], 320, MODEL, share=True)
+    assert [each.tokens for each in bundles] == [339] * 4
+
+
+@pytest.mark.parametrize(("prompt", "heads", "blocks"), [(100, 8, 16), (1024, 8, 2), (1024, 16, 1), (100, 1, 31)])
+def test_a_short_prompts_block_is_cut_until_it_fills_a_card(prompt, heads, blocks):
+    (lookback,) = build_microbatch(responses_to(prompt, [[own] * 2300 for own in range(1, 9)]), True).lookbacks
+    assert filling_the_card(lookback, heads).key_lengths == [prompt] * blocks
 
 
 def test_a_short_common_opening_is_computed_again_and_so_needs_no_second_lookback():

@@ -51,7 +51,7 @@ class Roofline(HostValues):
         self.launches[name] += launches
         given = {key: value for key, value in (keywords or {}).items() if key != "out"}
         inputs, outputs = ([x for x in tree.tree_leaves(side) if on_gpu(x)] for side in ((arguments, given), result))
-        _stand_in_for_other_ranks_and_weights(name, inputs, outputs)
+        _stand_in_for_other_ranks_and_weights(name, arguments, inputs, outputs)
         if operator.namespace == "c10d":
             self._charge_collective(name.strip("_"), arguments, inputs)
         elif operator.namespace == "torch_attn":
@@ -71,7 +71,7 @@ class Roofline(HostValues):
     def _charge_collective(self, name, arguments, tensors):
         if not tensors:
             return
-        group = next(dist.ProcessGroup.unbox(x) for x in arguments if isinstance(x, torch.ScriptObject))
+        group = _group_in(arguments)
         size, where = max(tensor.nbytes for tensor in tensors), (dist.get_process_group_ranks(group), GPUS_PER_NODE)
         if name in ("send", "recv"):  # a stage sends one way while it receives from the other
             seconds = hardware.send_seconds(size, *where) * (name == "recv")
@@ -83,14 +83,19 @@ class Roofline(HostValues):
         self.collective_seconds[name] += seconds
 
 
-def _stand_in_for_other_ranks_and_weights(name, inputs, outputs):
+def _stand_in_for_other_ranks_and_weights(name, arguments, inputs, outputs):
     """The experts' numbers and counts decide shapes. Routers choose evenly, and other ranks choose as this one does."""
     with _disable_current_modes():
         if name == "topk" and outputs:
             host(outputs[1]).random_(inputs[0].shape[-1])
         elif name.strip("_") in ("allgather_base", "alltoall_base") and inputs and not inputs[0].is_floating_point():
-            whole, own = (host(tensor).view(-1) for tensor in inputs[:2])
-            whole.view(-1, len(own)).copy_(own)
+            received, own = map(host, inputs[:2])
+            own = own[_group_in(arguments).rank()] if "alltoall" in name else own
+            received.view(-1, own.numel()).copy_(own.flatten())
+
+
+def _group_in(arguments):
+    return next(dist.ProcessGroup.unbox(x) for x in arguments if isinstance(x, torch.ScriptObject))
 
 
 def _product_flops(name, inputs, outputs):

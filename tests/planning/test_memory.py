@@ -28,7 +28,7 @@ TRACES = [
     EXPERTS,
     "qwen3-30b-a3b 16 15 1024 128 24 algorithm.replay_routes=false",
     "qwen3.5-4b 8 0 1024 896 1",
-    "qwen3.5-35b-a3b 16 0 1024 1920 7",
+    "qwen3.5-35b-a3b 16 0 1024 8 105",
     "glm-4.7-flash 16 0 1024 3968 1",
     "deepseek-v3 256 255 1024 7680 8",
     "deepseek-v3 256 0 1024 7680 4 parallel.pipeline=8 parallel.expert=32 train.recompute=full",

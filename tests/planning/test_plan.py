@@ -74,6 +74,17 @@ def test_it_prints_a_table_and_a_command_that_keeps_the_users_overrides(command)
     assert launch.count("parallel.tensor=4") == 1
 
 
+def test_an_override_of_a_whole_section_is_kept_too(command):
+    assert all(
+        "parallel.tensor=4" in plan["overrides"] for plan in plans_of(command, "qwen3-8b 'parallel={tensor: 4}'")
+    )
+
+
+def test_without_a_limit_on_prompts_the_memory_is_that_of_the_given_length(command):
+    given, limited = (f"qwen3-8b --prompt-tokens 9000 data.max_prompt_tokens={limit}" for limit in ("null", 9000))
+    assert plans_of(command, given) == plans_of(command, limited)
+
+
 def test_the_files_own_layout_may_be_wrong(command, tmp_path):
     (tmp_path / "job.yaml").write_text(f"extends: {ROOT}/configs/recipes/qwen3-0.6b.yaml\nparallel: {{tensor: 3}}")
     assert main(["plan", str(tmp_path / "job.yaml")]) == 0
@@ -99,7 +110,12 @@ def test_a_job_with_outside_servers_trains_on_every_node(command):
         ("qwen3-32b --gpus-per-node 2", "no server within a node has room"),
         ("qwen3-32b --nodes 2 --gpus-per-node 2", "GiB on a card"),
         ("qwen3-8b --node-memory-gib 64", "of host memory"),
-        ("qwen3-8b parallel.tensor=3", "leave parallel.tensor to the plan"),
+        ("qwen3-8b parallel.tensor=3", "use one of [1, 2, 4, 8, 16, 32]"),
+        ("qwen3-8b parallel.expert=2", "has no experts"),
+        ("qwen3-8b parallel.tensor=16", "leave parallel.tensor to the plan"),
+        ("qwen3-8b server.count=3 server.tensor=4", "server.count"),
+        ("qwen3-8b --server-nodes 1", "needs several --nodes"),
+        ("qwen3-8b --prompt-tokens 30000", "data.max_prompt_tokens allows 1,024"),
         ("qwen3-8b parallel.tensor=0", "parallel.tensor: must be"),
         ("qwen3-8b --nodes 2 --server-nodes 2", "--server-nodes must be from 1 to 1"),
         ("qwen3-8b --nodes 2 rollout.colocate=true", "one node only"),

@@ -62,6 +62,7 @@ CASES = [
     case(2, TE, "qwen3-moe-all-experts", "bfloat16", {"expert": 2} | OVERLAP, {"recompute": "full"}),
     case(2, TE, "qwen3-moe-all-experts", "fp8", {"expert": 2}, FLAT),
     case(2, LOCAL, "qwen3-moe-all-experts", "bfloat16", {"tensor": 2}, {"recompute": "full"}),
+    case(2, TE, "qwen3-one-key-head", "bfloat16", SEQUENCE, FLAT),
     case(2, TE, "qwen3", "bfloat16", OVERLAP, FLAT | {"recompute": "attention"}),
     case(1, LOCAL, "qwen3.5-smooth", "bfloat16"),
     case(1, LOCAL, "deepseek-v3-all-experts", "bfloat16"),
