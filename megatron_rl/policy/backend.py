@@ -47,14 +47,13 @@ def prepare_backend(model: ModelConfig, device: torch.device, offloads_optimizer
     optimizer = "Transformer Engine's" if has_te else "apex's" if has_apex else "torch's"
     attention = "varlen flash" if cuda and model.dtype == "bfloat16" else "SDPA"
     own_attention = use_te and model.dtype == "bfloat16"
+    layers = "Transformer Engine layers" + " in FP8" * model.fp8 if use_te else "local layers"
     parts = [
-        f"Transformer Engine layers{' in FP8' * model.fp8}"
-        if use_te
-        else "local layers" + " with Triton kernels" * cuda,
+        layers,
         f"its attention ({attention} for shared prefixes and context slices)"
         if own_attention
         else f"{attention} attention",
         "torch's fused AdamW on the host" if cuda and offloads_optimizer else f"{optimizer} fused AdamW",
-        f"{'Triton' if cuda else 'torch'} head",
+        "Triton head and layer kernels" if cuda else "torch head",
     ]
     return Backend(use_te, cuda, ", ".join(parts))

@@ -84,7 +84,7 @@ def transformer_config(
 
 
 def _kind_options(kind: Kind) -> dict[str, Any]:
-    """Megatron's settings for one kind of attention or MLP."""
+    """What Megatron's checks, gradient sums and own modules must know of one kind of attention or MLP."""
     match kind:
         case Attention():
             return {

@@ -36,13 +36,13 @@ def start_trainer(
     from megatron_rl.policy.optimizer import Optimizer, check_optimizer
     from megatron_rl.policy.trainer import Trainer
 
+    check_optimizer(adam, world.device)
     if world.device.type == "cuda":
         from megatron_rl.policy.kernel_checks import check_kernels
 
         dtype = getattr(torch, settings.dtype)
         check_kernels(world.device, dtype, read_architecture(folder), parallel, train.share_prefixes)
 
-    check_optimizer(adam, world.device)
     groups = ProcessGroups(world, parallel)
     model = Model(groups, backend, folder, settings, train)
     head = LogprobHead(groups, model.architecture.vocab_size, temperature, train)
