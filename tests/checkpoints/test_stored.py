@@ -36,6 +36,9 @@ def train_in(folder, *overrides):
 def agrees(folder, run):
     # How bfloat16 rounds depends on the processor.
     tolerance = ["--rtol", "0.05", "--atol", "0.005"] if "bfloat16" in folder.name else []
+    # By the third step, AdamW has made any change of rounding into a tenth of the gradient's norm: the release that
+    # wrote these runs differs from itself by that much in another layout. The resumed run checks steps 3 and 4 instead.
+    tolerance += ["--steps", "2"] if "bfloat16" in folder.name and run == "replayed" else []
     return main(["compare", str(folder / run), str(folder / "all-steps.jsonl"), *tolerance]) == 0
 
 

@@ -61,11 +61,18 @@ def test_both_layer_specs_have_the_same_places_and_checkpoint_keys(family, model
     architecture, keys = read_architecture(model(family)), ranks(1).run(local_names, model(family))[0]
 
     def located(names):
-        return {(weight.checkpoint_key, weight.expert) for weight in (mapping.locate(n, architecture) for n in names)}
+        """Experts that are stacked in one parameter are found as their first."""
+        found = {name: mapping.locate(name, architecture) for name in names}
+        stacked = {name for name in names if name.endswith(("experts.linear_fc1", "experts.linear_fc2"))}
+        return {
+            (weight.checkpoint_key, expert)
+            for name, weight in found.items()
+            for expert in (range(weight.expert, weight.rule.experts) if name in stacked else [weight.expert])
+        }
 
     assert located(keys) == {(weight.checkpoint_key, weight.expert) for weight in mapping.weights(architecture)}
-    fused = located(f"decoder.layers.{i}.{name}" for i in range(4) for name in TE_NAMES[family])
-    assert fused == located(name for name in keys if name.startswith("decoder.layers."))
+    fused = located([f"decoder.layers.{i}.{name}" for i in range(4) for name in TE_NAMES[family]])
+    assert fused == located([name for name in keys if name.startswith("decoder.layers.")])
     assert keys == {name: mapping.locate(name, architecture).checkpoint_key for name in keys}
 
 
