@@ -20,8 +20,9 @@ algorithm:
   correction: {max_weight: 2.0}
   minibatches: 2
   replay_routes: true
-parallel: {tensor: 8, sequence: true, pipeline: 16, expert: 8}
-train: {max_tokens_per_microbatch: 16384, logits_dtype: float32, recompute: attention}
+# `plan` prefers 16 stages by an eighth, but those nearly double the model that `doctor` rehearses with.
+parallel: {tensor: 4, sequence: true, pipeline: 8, expert: 16}
+train: {max_tokens_per_microbatch: 4096, logits_dtype: float32, recompute: attention}
 optimizer: {lr: 1e-6}
 sync: {timeout_seconds: 3600}
 checkpoint: {every: 50, keep: 1, background: true}

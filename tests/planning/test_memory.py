@@ -28,15 +28,15 @@ TRACES = [
     EXPERTS,
     "qwen3-30b-a3b 16 15 1024 128 24 algorithm.replay_routes=false",
     "qwen3.5-4b 8 0 1024 896 1",
-    "qwen3.5-35b-a3b 16 0 1024 8 105",
+    "qwen3.5-35b-a3b 16 0 1024 8 105 parallel.pipeline=4 train.max_tokens_per_microbatch=16384",
     "glm-4.7-flash 16 0 1024 3968 1",
-    "deepseek-v3 256 255 1024 7680 8",
-    "deepseek-v3 256 0 1024 7680 4 parallel.pipeline=8 parallel.expert=32 train.recompute=full",
+    "deepseek-v3 256 0 1024 8192 1",
+    "deepseek-v3 256 255 1024 7680 1 parallel.tensor=8 parallel.expert=32 train.recompute=full",
     "dr-kernel-8b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
     "dr-kernel-14b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
 ]
 # These leave a microbatch far from the fullest that the config allows, which is all that check can know.
-PARTLY_FILLED = ["dr-kernel-8b 16 0 10240 128 2", "qwen3.5-4b 8 0 1024 128 4"]
+PARTLY_FILLED = ["dr-kernel-8b 16 0 10240 128 2", "qwen3.5-35b-a3b 16 0 1024 8192 1"]
 
 
 def figure(line, pattern):
