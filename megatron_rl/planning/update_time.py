@@ -124,8 +124,9 @@ class UpdateModel:
         ring = (context - 1) * hardware.exchange_seconds(
             2 * key * self.tokens * self.size, neighbours, self.gpus_per_node
         )
-        forward = self._moving(self.tokens * (2 * (query + key) + 3 * merges * query))
-        backward = self._moving(self.tokens * (3 * query + 5 * key + 3 * merges * query))
+        visiting = context * key * (context > 1)  # other ranks' keys, which are copied, gathered and summed in float32
+        forward = self._moving(self.tokens * (2 * (query + key) + 3 * merges * query + 10 * visiting))
+        backward = self._moving(self.tokens * (3 * query + 5 * key + 3 * merges * query + 40 * visiting))
         return Passes(kernel + forward + ring + launches, 2.5 * kernel + backward + 2 * ring + 2 * launches)
 
     def _dispatch(self, layer: Layer, widths: Widths) -> float:

@@ -211,7 +211,6 @@ def test_the_trace_agrees_with_the_first_three_choices(recipe, nodes, gpus):
     search = prepare_search(ROOT / f"configs/recipes/{recipe}.yaml", [], machines, None, None)
     plans = best_plans(search, 3)
     peaks, updates = zip(*(by_the_trace(recipe, search, plan) for plan in plans))
-    print(recipe, peaks, updates, [(plan.update_seconds, plan.split.ranks) for plan in plans])
     assert max(peaks) < machines.card.gib
     modelled = [plan.minibatch_time.of_a_step(search.config) for plan in plans]
     assert updates == pytest.approx(modelled, rel=0.1)
