@@ -4,3 +4,4 @@ run: {dir: runs/dr-kernel-14b}
 model: {path: Qwen/Qwen3-14B}  # give your cold-start checkpoint here
 parallel: {context: 2}
 train: {max_tokens_per_microbatch: 16384}
+server: {tensor: 2}

@@ -21,6 +21,5 @@ algorithm:
   aggregation: seq_mean_token_sum
   correction: {reject_level: trajectory, reject_low: 0.999, reject_high: 1.001, veto_below: 1e-4}
 train: {max_tokens_per_microbatch: 32768, logits_dtype: float32}
-server: {tensor: 8}
 optimizer: {lr: 1e-6}
 checkpoint: {every: 10, background: true}

@@ -162,7 +162,9 @@ def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
 RECIPES = {  # and their clusters
     **dict.fromkeys(["qwen3-8b", "qwen3.5-4b"], "--nodes 1"),
     **dict.fromkeys(["qwen3-32b", "qwen3-30b-a3b", "glm-4.7-flash"], "--nodes 4"),
-    **dict.fromkeys(["dr-kernel-8b", "dr-kernel-14b"], "--nodes 4"),
+    # Their rollouts wait for an evaluator, which the plan cannot see, so their servers are chosen by hand.
+    "dr-kernel-8b": "--nodes 4 --server-nodes 2 server.tensor=1",
+    "dr-kernel-14b": "--nodes 4 --server-nodes 2 server.tensor=2",
     "qwen3-0.6b": "--gpus-per-node 1",
     "qwen3.5-35b-a3b": "--nodes 4 parallel.pipeline=2",
     "deepseek-v3": "--nodes 32 --card H200 parallel.pipeline=8",
