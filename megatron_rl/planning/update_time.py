@@ -115,7 +115,7 @@ class UpdateModel:
                 width * self.tokens * context * self.size, neighbours, self.gpus_per_node
             )
             return Passes(forward, 4 * forward)
-        flops = self.minibatch.attention_pairs * self.share * layer.attention.flops_per_pair / self.parallel.tensor
+        flops = self.minibatch.attention_pairs * self.share * 4 * query  # latent attention's padding is computed too
         kernel = flops / self.card.attention_flops
         # Each part of a history costs a merge, in float32 under context parallelism.
         merges = (

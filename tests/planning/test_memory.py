@@ -35,8 +35,8 @@ TRACES = [
     "dr-kernel-8b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
     "dr-kernel-14b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
 ]
-# These leave a microbatch far from the fullest that the config allows, which is all that check can know.
-PARTLY_FILLED = ["dr-kernel-8b 16 0 10240 128 2", "qwen3.5-35b-a3b 16 0 1024 8192 1"]
+# This leaves a microbatch far from the fullest that the config allows, which is all that check can know.
+PARTLY_FILLED = ["dr-kernel-8b 16 0 10240 128 2"]
 
 
 def figure(line, pattern):
