@@ -15,6 +15,7 @@ MENDS = {  # the first pattern that matches counts
         "Remove expandable_segments:True from PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF wherever "
         "server.command sets it"
     ),
+    r"[Aa]ddress already in use": "Another program holds the server's port. End it, or choose another port",
     r"ProxyError|warmup error": (
         f"SGLang's request to itself failed. If http_proxy is set, no_proxy must name the server. {PASS_VARIABLES}"
     ),

@@ -1,6 +1,5 @@
 """Starts and stops one SGLang server."""
 
-import socket
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,19 +10,14 @@ from megatron_rl.planning.cluster import NO_FLOAT32_ON_GPU, lacks_gpu_attention
 from megatron_rl.planning.layout import COLOCATED_MEMORY_FRACTION
 from megatron_rl.runtime.child_process import ChildProcess
 from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.runtime.network import LOOPBACK, free_port
 from megatron_rl.servers.route_replies import RETURN_ROUTES_FLAG
 from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_environment import server_environment
 from megatron_rl.servers.server_python import ServerPython, server_python
 
-LOOPBACK = "127.0.0.1"
 # SGLang does not report its NCCL version, but /server_info repeats the name that its first weights were given.
 NCCL_LABEL = "as-loaded-with-nccl-"
-
-
-def free_port(host: str = LOOPBACK) -> int:
-    with socket.create_server((host, 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def reported_nccl(server_info: dict[str, Any]) -> str | None:

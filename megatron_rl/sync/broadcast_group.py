@@ -13,9 +13,8 @@ import torch.distributed as dist
 
 from megatron_rl.config.schema import Config
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.runtime.network import own_address_towards
+from megatron_rl.runtime.network import LOOPBACK, own_address_towards
 from megatron_rl.runtime.world import in_thread
-from megatron_rl.servers.server_process import LOOPBACK
 from megatron_rl.servers.server_python import require_same_nccl
 from megatron_rl.servers.weight_receiver import Member, SyncInterrupted
 

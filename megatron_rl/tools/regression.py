@@ -11,7 +11,7 @@ from pathlib import Path
 from megatron_rl.runtime.child_process import child_environment, tail
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.files import read_lines, read_mapping
-from megatron_rl.servers.server_process import LOOPBACK, free_port
+from megatron_rl.runtime.network import LOOPBACK, free_port
 from megatron_rl.tools.compare import DEFAULT_METRICS, Options, compare
 from megatron_rl.tracking.runs import read_run
 

@@ -134,7 +134,7 @@ def main() -> None:
         kill_process_tree(os.getpid(), include_parent=False)
 
 
-if __name__ in ("__main__", "__mp_main__"):  # uvicorn spawns its own workers, where it has several
+def install() -> None:
     gc.disable()  # imports leave little garbage, and looking for it slows them by a fifth
     require_version("sglang")
     set_environment()
@@ -146,6 +146,10 @@ if __name__ in ("__main__", "__mp_main__"):  # uvicorn spawns its own workers, w
     capture_routes_unpinned()
     gc.freeze()
     gc.enable()
+
+
+if __name__ in ("__main__", "__mp_main__"):  # uvicorn spawns its own workers, where it has several
+    install()
 if __name__ == "__main__":
     fork_workers()
     main()

@@ -51,7 +51,7 @@ class Ranks:
         self.process = None
 
     def _start(self):
-        from megatron_rl.servers.server_process import free_port
+        from megatron_rl.runtime.network import free_port
 
         self.connections, theirs = zip(*(Pipe() for _ in range(self.size)))
         descriptors = [connection.fileno() for connection in theirs]

@@ -16,6 +16,8 @@ import psutil
 import pytest
 import yaml
 
+from tests.helpers.head_start import with_head_start
+
 ROOT = Path(__file__).resolve().parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NULL_CUDA = ROOT / "tests/null_cuda/run.py"
@@ -40,7 +42,7 @@ def tier_for(ranks):
 
 
 def torchrun(ranks, *program, options=()):
-    from megatron_rl.servers.server_process import free_port
+    from megatron_rl.runtime.network import free_port
 
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [
@@ -117,6 +119,20 @@ def wait_until(condition, seconds=180, what="the condition", poll=0.05):
         assert time.monotonic() < deadline, f"{what} did not come about in {seconds} s"
         time.sleep(poll)
     return result
+
+
+def with_sglang_imported():
+    from megatron_rl_patches import sglang_cpu
+
+    sglang_cpu.install()
+    sglang_cpu.fork_workers()
+    importlib.import_module("sglang.srt.entrypoints.http_server")
+    return sglang_cpu.main
+
+
+def quick_servers():
+    """Config changes under which real servers start in seconds. They are not the job's children then."""
+    return {"server": {"command": list(with_head_start(f"{__name__}:with_sglang_imported"))}}
 
 
 @contextlib.contextmanager
@@ -249,5 +265,9 @@ def in_own_process(function, **environment):
 def traced(line):
     """What trace.py prints for "RECIPE RANKS RANK PROMPT_TOKENS RESPONSE_TOKENS GROUPS [OVERRIDE ...]"."""
     recipe, *arguments = shlex.split(line)
-    command = [sys.executable, "tests/null_cuda/trace.py", f"configs/recipes/{recipe}.yaml", *arguments]
+    command = [
+        *with_head_start("tests.null_cuda.trace:with_torch_imported"),
+        f"configs/recipes/{recipe}.yaml",
+        *arguments,
+    ]
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, timeout=600, check=True).stdout

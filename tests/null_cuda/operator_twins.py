@@ -59,6 +59,16 @@ def efficient_backward(grad, query, key, value, bias, out, log_sum_exp, seed, of
     return attend(query, key, value, is_causal, (grad, out, log_sum_exp[..., : query.shape[-2]]))
 
 
+def flash(query, key, value, dropout=0.0, is_causal=False, *, scale=None):
+    assert not dropout and (scale is None or math.isclose(scale, query.shape[-1] ** -0.5))
+    return attend(query, key, value, is_causal)
+
+
+def flash_backward(grad, query, key, value, out, log_sum_exp, *rest, scale=None):
+    *_, is_causal, _seed, _offset = rest
+    return attend(query, key, value, is_causal, (grad, out, log_sum_exp))
+
+
 def widening_addmm(base, left, right, out_dtype, *, beta=1, alpha=1, out):
     return torch.addmm(base, left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha, out=out)
 
@@ -69,6 +79,8 @@ OPERATOR_TWINS = {
     "aten._fused_rms_norm_backward.default": decomposition_table[aten._fused_rms_norm_backward.default],
     "aten._scaled_dot_product_efficient_attention.default": efficient,
     "aten._scaled_dot_product_efficient_attention_backward.default": efficient_backward,
+    "aten._scaled_dot_product_flash_attention.default": flash,
+    "aten._scaled_dot_product_flash_attention_backward.default": flash_backward,
     "torch_attn._varlen_attn.default": varlen,
     "torch_attn._varlen_attn_backward.default": varlen_backward,
 }

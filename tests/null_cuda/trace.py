@@ -7,6 +7,8 @@ and NCCL's buffers, and times come from the model in roofline.py. NULL_CUDA_TE w
 """
 
 import argparse
+import functools
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -16,18 +18,24 @@ LARGEST_COPY_BYTES = 2**16  # nothing larger is copied, so a full-size model tou
 ROOMY_GIB = 4000  # so that a layout too large for a card still shows its peak
 
 
-def main() -> None:
+def with_torch_imported():
+    """Returns `main`. Nothing has started CUDA yet, so the process can still fork."""
+    from tests.null_cuda import library
+
+    cards = library.install(count=1, gib=ROOMY_GIB, largest_copy=LARGEST_COPY_BYTES)
+    for module in ("tests.null_cuda.tracing", "torch._dynamo", "torch.distributed.checkpoint", "transformers"):
+        importlib.import_module(module)
+    return functools.partial(main, cards)
+
+
+def main(cards) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("config", type=Path)
     for name in ("ranks", "rank", "prompt_tokens", "response_tokens", "groups"):
         parser.add_argument(name, type=int)
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
-    sys.path[:1] = map(str, [ROOT, ROOT / "patches"])  # this file would hide Python's own `trace`
 
-    from tests.null_cuda import library
-
-    cards = library.install(count=1, gib=ROOMY_GIB, largest_copy=LARGEST_COPY_BYTES)
     from megatron_rl.config.document import read_document
     from megatron_rl.config.load import parse_section
     from megatron_rl.config.schema import Config
@@ -49,4 +57,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.path[:1] = map(str, [ROOT, ROOT / "patches"])  # this file would hide Python's own `trace`
+    with_torch_imported()()

@@ -210,7 +210,7 @@ def benchmark_goals():
 
     with (
         mock.patch.object(head, "GPU_SHAPE", (128, 32, 64)),
-        mock.patch.object(torch, "compile", lambda function: function),
+        mock.patch.object(torch, "compile", lambda function, **_: function),
         mock.patch.object(update, "GOAL_SHAPE", "small"),
         tempfile.TemporaryDirectory() as scratch,
     ):

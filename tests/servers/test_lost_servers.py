@@ -13,9 +13,10 @@ from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.network import free_port
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.served_model import ServedModel
-from megatron_rl.servers.server_process import ServerLaunch, free_port
+from megatron_rl.servers.server_process import ServerLaunch
 from megatron_rl.servers.supervisor import keep_running
 from megatron_rl.tools.serve import serve_forever
 from tests.helpers.ranks import train_here

@@ -15,9 +15,10 @@ from megatron_rl import Policy
 from megatron_rl.config.schema import Config
 from megatron_rl.policy.residency import Residency
 from megatron_rl.runtime.leaders_worker import LeadersWorker
+from megatron_rl.runtime.network import free_port
 from megatron_rl.runtime.workers import Worker
 from megatron_rl.servers.served_model import ServedModel
-from megatron_rl.servers.server_process import ServerLaunch, free_port, reported_nccl
+from megatron_rl.servers.server_process import ServerLaunch, reported_nccl
 from megatron_rl.sync.gpu_turns import GpuTurns
 from megatron_rl.sync.transports import choose_transport
 from megatron_rl.sync.weight_sync import WeightSync

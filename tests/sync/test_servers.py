@@ -1,5 +1,6 @@
 """Jobs that start their own real SGLang servers: every family, colocation and mixed tensor sizes."""
 
+import functools
 import json
 
 import pytest
@@ -7,10 +8,15 @@ import torch
 
 from tests.helpers import published_forms, reference
 from tests.helpers.ranks import in_ranks, train_here
-from tests.helpers.support import ROOT, assert_same_weights, metrics, read_lines
+from tests.helpers.support import ROOT, assert_same_weights, metrics, quick_servers, read_lines
 
 pytestmark = pytest.mark.slow
 COLOCATED = {"rollout": {"colocate": True}, "checkpoint": {"every": 1}, "algorithm": {"kl_penalty_coef": 0.1}}
+
+
+@pytest.fixture
+def live_config(live_config):
+    return functools.partial(live_config, quick_servers())
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def train_with_fault(config, fault, *overrides):
     with mock.patch.object(
         trainer, "finalize_model_grads", {"doubled": doubled, "unsynced": lambda chunks: None}[fault]
     ):
-        train_here(config, *overrides)
+        train_here(config, "parallel.overlap_grad_reduce=false", *overrides)  # or the backward pass would sync them
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.checks import conflicts
 from megatron_rl.planning.inspection import inspect_config
 from megatron_rl.runtime.errors import InputError, RunError
-from megatron_rl.servers.server_process import free_port
+from megatron_rl.runtime.network import free_port
 from megatron_rl.tools.doctor import rehearsal, small_model
 from tests.helpers.ranks import world
 from tests.helpers.stand_ins import sync_with_a_wrong_name
