@@ -18,7 +18,7 @@ from megatron_rl import __version__
 from megatron_rl.planning.hardware import CARDS
 from megatron_rl.runtime.errors import InputError, RunError, printable
 
-BENCHMARKS = ("head", "update", "sync", "packing", "episodes", "fleet", "overlap")
+BENCHMARKS = ("head", "update", "sync", "packing", "episodes", "fleet", "overlap", "scale", "refill", "checkpoint")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -155,8 +155,9 @@ def serve(arguments: Namespace) -> None:
     from megatron_rl.tools.serve import model_to_serve, serve_forever
 
     config, gpus = _config_alone(arguments), torch.cuda.device_count()
-    if arguments.count:
-        print(len(place_on_server_node(config, gpus)))
+    if arguments.count or arguments.span:
+        placement = place_on_server_node(config, gpus)
+        print(*[len(placement.devices)] * arguments.count, *[placement.nodes] * arguments.span, sep="\n")
         return
     if arguments.rehearsal:
         from megatron_rl.tools.doctor.server_nodes import prepare_server_node
@@ -166,7 +167,9 @@ def serve(arguments: Namespace) -> None:
         folder, flags = model_to_serve(config, on_gpu=config.run.device != "cpu")
         print(shlex.join(["--model-path", str(folder), *flags]))
         return
-    serve_forever(config, gpus, arguments.host, arguments.port, arguments.name)
+    serve_forever(
+        config, gpus, arguments.host, arguments.port, arguments.name, arguments.node_rank, arguments.first_host
+    )
 
 
 def get(arguments: Namespace) -> None:
@@ -252,7 +255,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--ranks", type=_at_least(1), help="trainer ranks; by default the trainer nodes' GPUs, or the fewest possible")
     add("--nodes", type=_at_least(1), help="in all; by default as many as the ranks need")
     add("--gpus-per-node", type=_at_least(0), help="8 by default")
-    add("--server-nodes", type=_at_least(0), help="those that only generate; by default half of --nodes")
+    add(
+        "--server-nodes",
+        type=_at_least(0),
+        help="those that only generate; by default half of --nodes, or none when colocated",
+    )
     add("--card", dest="card_gib", type=_card_gib, metavar="CARD", help="H100 (the default), H200, or its GiB")
     add("--node-memory-gib", type=_at_least(1, float), metavar="GIB", help="of host memory; 1024 by default")
     add("--no-trial", dest="trial", action="store_false", help="do not call the reward on the first row")
@@ -304,6 +311,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=_at_least(1), default=30000, help="of the first server; the others follow it")
     add("--name", default=socket.gethostname().split(".")[0], help="for the log files (default: the host's)")
     add("--count", action="store_true", help="only print how many servers this node would run")
+    add("--span", action="store_true", help="only print how many nodes a server spans")
+    add("--node-rank", type=_at_least(0), default=0, help="this node's place in a server that spans nodes")
+    add("--first-host", help="the --host of that server's first node; give all its nodes the same --port")
     add("--print-model", action="store_true", help="only print the model's flags, for a server that you start by hand")
     add("--rehearsal", action="store_true", help="serve the shrunken model that `doctor CONFIG` syncs to")
     add = command(get, "print resolved config values, one a line, for scripts")

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_rl.checkpoints.export import export_model
-from megatron_rl.checkpoints.resume import Origin, find_checkpoint
+from megatron_rl.checkpoints.resume import Origin, find_checkpoint, weight_digests
 from megatron_rl.checkpoints.saver import Saver
-from megatron_rl.data.batch import Batch
+from megatron_rl.data.batch import Batch, UsedPrompts
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf_folder import EXPORT_BYTES
 from megatron_rl.models.hub import download_model
@@ -53,10 +53,11 @@ class Job:
         world.barrier()
         (self.path / "logs").mkdir(parents=True, exist_ok=True)
 
-        connect_sampling = self._start_sampling(checked, folder, manifest.prompts_taken if manifest else 0)
-        self.trainer = start_trainer(
-            world, folder, config.model, config.parallel, config.train, config.optimizer, config.rollout.temperature
-        )
+        used = UsedPrompts(manifest.prompts_taken, tuple(manifest.prompts_ahead)) if manifest else UsedPrompts()
+        connect_sampling = self._start_sampling(checked, folder, used)
+        sections = (config.model, config.parallel, config.train, config.optimizer)
+        read_weights = not checkpoint or config.algorithm.kl_penalty_coef > 0  # they are the KL reference
+        self.trainer = start_trainer(world, folder, *sections, config.rollout.temperature, read_weights)
         # Only now: importing Megatron on a cold file system can outlast a short timeout.
         watchdog.watch_progress(self.path / "logs" / f"rank-{world.rank}.log", config.run.timeout_seconds)
         log.info(f"back end: {world.device.type}, {self.trainer.model.backend.description}")
@@ -68,7 +69,7 @@ class Job:
             self.checkpoints.load(checkpoint, manifest)
             log.info(f"resumed from {checkpoint}")
         self.sampling = connect_sampling(self.trainer)
-        self.saver = Saver(self.checkpoints, origin, config.run.seed, self.sampling.gpu_turns.give_to_trainer)
+        self.saver = Saver(self.checkpoints, origin, config.run.seed, self._prepare_to_save)
         self.progress = Progress(self.trainer.optimizer, self.resumed_step, config.run.steps)
 
     def log(
@@ -78,7 +79,7 @@ class Job:
         if self.tracker:
             self.tracker.log(step, metrics, batch, evaluation)
         if step:
-            self.saver.step_is_logged(step, batch.prompts_taken if batch else 0)
+            self.saver.step_is_logged(step, batch.used_prompts if batch else UsedPrompts())
 
     def stop_reason(self) -> str | None:
         return self.stop_requests.reason(self.tracker.stop_reason if self.tracker else None)
@@ -105,8 +106,12 @@ class Job:
         self.trainer.groups.close()
         watchdog.stop_watching_progress()
 
+    def _prepare_to_save(self) -> None:
+        self.world.on_leader(lambda: self.tracker.dump.wait() if self.tracker else None)
+        self.sampling.gpu_turns.give_to_trainer()
+
     def _start_sampling(
-        self, checked: Preflight, folder: Path, prompts_taken: int
+        self, checked: Preflight, folder: Path, used: UsedPrompts
     ) -> "Callable[[Trainer], LiveSampling | ReplaySampling]":
         """Sets the servers loading, and returns what connects them to the trainer once that has loaded too."""
         if self.config.rollout.replay or self.resumed_step == self.config.run.steps:
@@ -114,12 +119,12 @@ class Job:
         from megatron_rl.sync.live_sampling import LiveSampling, start_servers
 
         task, checked.task = checked.task, None  # the rollout process keeps the only copy
-        process = start_servers(self.world, self.config, folder, task, prompts_taken)
+        process = start_servers(self.world, self.config, folder, task, used)
         return lambda trainer: LiveSampling(process, trainer)
 
 
 def _origin(checked: Preflight, files: WeightFiles, world: World) -> Origin:
-    digests = {"weights": files.verify(world)}
+    digests = weight_digests(checked.config, world, files)
     if checked.task:
         digests |= {"prompts": checked.task.train.digest, "template": checked.task.template_digest}
-    return Origin(files.fingerprint(), digests, checked.replay)
+    return Origin(world.broadcast(files.fingerprint() if world.is_leader else None), digests, checked.replay)

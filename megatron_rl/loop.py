@@ -35,7 +35,8 @@ def run_steps(job: Job) -> str | None:
     for step in range(job.resumed_step + 1, config.run.steps + 1):
         times: dict[str, float] = {}
         with timed(times, "time/rollout"):
-            batch = sampling.source.collect(step)  # with rollout.max_staleness, this also sets later steps sampling
+            with timed(times, "time/trainer_idle"):
+                batch = sampling.source.collect(step)  # with rollout.max_staleness, later steps begin here too
             sampling.gpu_turns.give_to_trainer()
             sampling.gap.check_each_server(step, batch)
         with timed(times, "time/train"):

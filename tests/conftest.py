@@ -19,6 +19,7 @@ import hypothesis
 import pytest
 
 from megatron_rl.benchmarks.synthetic import write_byte_tokenizer
+from megatron_rl.data.batch import UsedPrompts
 from tests.helpers import reference
 from tests.helpers.ranks import Ranks
 from tests.helpers.support import ROOT, cuda_wrapper, running_sglang, write_config, write_lines
@@ -133,13 +134,13 @@ def with_service(live_config, monkeypatch):
 
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "unused")
 
-    def run(scenario, changes=None, servers=2):
+    def run(scenario, changes=None, servers=2, used=None):
         async def whole():
             stand_ins, service = [Faulty() for _ in range(servers)], RolloutService()
             urls = [await stand_in.start() for stand_in in stand_ins]
             checked = preflight(live_config({"rollout": {"servers": urls}}, changes or {}), [], 1)
             await service.start_servers(checked.config, Path(checked.config.model.path), urls)
-            await service.start_sampling(checked.task, 0)
+            await service.start_sampling(checked.task, used or UsedPrompts())
             try:
                 await sync(service, 0)
                 return await asyncio.wait_for(scenario(service, stand_ins), 60)

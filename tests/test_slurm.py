@@ -1,4 +1,4 @@
-"""The batch scripts on the real two-node Slurm that .ci/slurm starts."""
+"""The batch scripts on the real three-node Slurm that .ci/slurm starts."""
 
 import contextlib
 import os
@@ -9,7 +9,16 @@ import sys
 import psutil
 import pytest
 
-from tests.helpers.support import alive, gated, logged_steps, metrics, wait_until, write_script
+from tests.helpers.support import (
+    alive,
+    gated,
+    logged_steps,
+    metrics,
+    quick_servers,
+    wait_until,
+    write_script,
+    writer_of,
+)
 
 pytestmark = [
     pytest.mark.slow,
@@ -60,6 +69,30 @@ def test_a_signalled_job_is_requeued_and_logs_each_step_once(sbatch, live_config
 def test_sbatch_wait_trains_with_a_server_on_the_other_node(sbatch, live_config, tmp_path):
     sbatch("--wait", "launch/slurm/train.sbatch", live_config())
     assert logged_steps(tmp_path / "run") == 3
+
+
+def test_two_colocated_nodes_lose_a_server_and_no_step(sbatch, live_config, tmp_path):
+    gate, changes = gated(tmp_path)
+    config = live_config(changes, quick_servers(), {"rollout": {"colocate": True}})
+    job, run = sbatch("launch/slurm/train.sbatch", config), tmp_path / "run"
+    wait_until(lambda: (tmp_path / "gate.reached").exists() or not queued(job), 300, poll=0.5)
+    victim = writer_of(run / "logs/server-1.log", processes_of(job))
+    assert victim.environ()["SLURMD_NODENAME"] == "n2"
+    victim.kill()
+    gate.unlink()
+    wait_until(lambda: not queued(job), 300, poll=1)
+    assert metrics(run, "rollout/trajectories") == [12] * 3 and max(metrics(run, "rollout/logprob_gap")) < 1e-5
+    assert "server 1 is back" in (run / "logs/trainer-n1.log").read_text()
+    wait_until(lambda: not processes_of(job), 30)
+
+
+def test_a_server_spans_two_server_nodes(sbatch, live_config, tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVER_NODES", "2")
+    config = live_config(quick_servers(), {"server": {"tensor": 2, "nodes": 2}, "run": {"steps": 2}})
+    sbatch("--wait", "launch/slurm/train.sbatch", config, nodes=3)
+    run = tmp_path / "run"
+    assert logged_steps(run) == 2 and max(metrics(run, "rollout/logprob_gap")) < 1e-5
+    assert "SGLang: 1 server;" in (run / "logs/trainer-n1.log").read_text() and (run / "logs/server-n3-0.log").exists()
 
 
 def test_two_nodes_train_one_pipeline(sbatch, replay_config, tmp_path):

@@ -1,28 +1,25 @@
-# Not yet run on a GPU; its update has been traced at full size. 32 nodes of 8 H200s train (256 ranks).
-# A server needs two such nodes for its bfloat16 weights, and a job cannot start one that spans nodes. So start it
-# yourself as docs/models.md describes, which has never been tried, and give its address:
-#   sbatch --nodes 32 --gpus-per-node 8 launch/slurm/train.sbatch configs/recipes/deepseek-v3.yaml \
-#     data.train=YOUR_FILE rollout.servers=[http://YOUR_SERVER:30000]
+# Not yet run on a GPU; its update has been traced at full size. 32 nodes of 8 H200s train (256 ranks) while 32
+# generate, as 16 servers of two nodes each. docs/clusters.md works through this plan.
+#   sbatch --nodes 64 --gpus-per-node 8 launch/slurm/train.sbatch configs/recipes/deepseek-v3.yaml data.train=YOUR_FILE
 run: {dir: runs/deepseek-v3, steps: 500, timeout_seconds: 7200}
 model: {path: deepseek-ai/DeepSeek-V3, dtype: bfloat16}
 data:
   train: examples/arithmetic/train.jsonl  # a placeholder: give your own
   max_prompt_tokens: 1024
-reward: {fn: math, workers: 32}
+reward: {fn: math}
 rollout:
-  servers: [http://127.0.0.1:30000]  # a placeholder: give your own
   prompts_per_step: 128
   samples_per_prompt: 8
   max_new_tokens: 8192
   max_staleness: 1
+server: {tensor: 16, args: [--attn-dp-size, 8, --ep-size, 16], start_timeout_seconds: 3600}
 algorithm:
   loss_fn_config: {clip_low_threshold: 0.8, clip_high_threshold: 1.28}
   correction: {max_weight: 2.0}
   minibatches: 2
   replay_routes: true
-# `plan` prefers 16 stages by an eighth, but those nearly double the model that `doctor` rehearses with.
-parallel: {tensor: 4, sequence: true, pipeline: 8, expert: 16}
-train: {max_tokens_per_microbatch: 4096, logits_dtype: float32, recompute: attention}
+# `plan` prefers 16 stages, but those nearly double the model that `doctor` rehearses with.
+parallel: {tensor: 2, sequence: true, pipeline: 8, expert: 8}
+train: {max_tokens_per_microbatch: 4096, logits_dtype: float32, recompute: full}
 optimizer: {lr: 1e-6}
-sync: {timeout_seconds: 3600}
 checkpoint: {every: 50, keep: 1, background: true}

@@ -20,12 +20,12 @@ resolved_address_of() {
 
 # Sets run_dir, SERVER_NODES, trainers and ranks.
 plan_nodes() {
-  local settings replay servers command
-  settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,rollout.replay,rollout.servers,server.command "${job[@]}")
-  { IFS= read -r run_dir; read -r replay; read -r servers; read -r command; } <<<"$settings"
+  local settings replay servers command colocate
+  settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,rollout.replay,rollout.servers,server.command,rollout.colocate "${job[@]}")
+  { IFS= read -r run_dir; read -r replay; read -r servers; read -r command; read -r colocate; } <<<"$settings"
   if [ "${SERVER_NODES:-0}" -gt 0 ]; then job+=("rollout.servers=[]") servers="[]"; fi  # ours take their place
   if [ "$replay$servers" = "null[]" ]; then
-    SERVER_NODES=${SERVER_NODES:-$((${#nodes[@]} / 2))}
+    if [ "$colocate" != true ]; then SERVER_NODES=${SERVER_NODES:-$((${#nodes[@]} / 2))}; fi
     if [ -n "${CONTAINER_IMAGE:-}" ] && [ "$command" = null ]; then find_sglang_in_image; fi
   fi
   SERVER_NODES=${SERVER_NODES:-0}
@@ -57,16 +57,22 @@ check_job() {
 # start_servers LOG_FOLDER [FLAG ...] runs `serve` on the last nodes, and sets `attach` to the override that names them.
 start_servers() {
   [ "$SERVER_NODES" -gt 0 ] || return 0
-  local logs=$1 count urls= index node first address server
+  local logs=$1 placement count span stride urls= index node node_rank first first_host address server
   export SGLANG_ADMIN_API_KEY=${SGLANG_ADMIN_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
-  count=$(on_node "${nodes[-1]}" "${tool[@]}" serve "${job[@]}" --count)
-  for ((index = trainers; index < ${#nodes[@]}; index++)); do
-    node=${nodes[index]} first=$((port + 1 + (index - trainers) * count % 2000))
+  placement=$(on_node "${nodes[-1]}" "${tool[@]}" serve "${job[@]}" --count --span)
+  { read -r count; read -r span; } <<<"$placement"
+  stride=$((span > 1 ? 17 * count : count))  # a server that spans nodes takes 16 more ports to meet at
+  for ((index = 0; index < SERVER_NODES; index++)); do
+    node=${nodes[trainers + index]} node_rank=$((index % span))
     address=$(resolved_address_of "$node")
+    if [ "$node_rank" = 0 ]; then
+      first=$((port + 1 + index / span * stride % 2000)) first_host=$address
+      for ((server = 0; server < count; server++)); do urls+="\"http://$address:$((first + server))\","; done
+    fi
     "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$node" --output="${logs//%/%%}/serve-$node.log" \
-      "${environment[@]}" "${tool[@]}" serve "${job[@]}" --host "$address" --port "$first" --name "$node" "${@:2}" &
+      "${environment[@]}" "${tool[@]}" serve "${job[@]}" --host "$address" --port "$first" --name "$node" \
+      --node-rank "$node_rank" --first-host "$first_host" "${@:2}" &
     children+=($!)
-    for ((server = 0; server < count; server++)); do urls+="\"http://$address:$((first + server))\","; done
   done
   attach=("rollout.servers=[${urls%,}]")
 }

@@ -2,16 +2,30 @@
 
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from megatron_rl.benchmarks.harness import Bench, Table, summarise_times, watch_memory
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
-from megatron_rl.preflight import preflight
+from megatron_rl.data.batch import UsedPrompts
+from megatron_rl.preflight import Preflight, preflight
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.workers import Worker
 from megatron_rl.servers.weight_receiver import WeightReceiver
 
 RESPONSE_TOKENS = 256
+
+
+def synced_rollout_process(checked: Preflight) -> Worker[RolloutService]:
+    config, worker = checked.config, Worker(RolloutService, "the rollout process")
+    assert checked.task
+    worker.call(RolloutService.start_servers, config, Path(config.model.path), list(config.rollout.servers)).result()
+    worker.call(RolloutService.start_sampling, checked.task, UsedPrompts()).result()
+    receiver = worker.part(RolloutService.weight_receiver)
+    receiver.call(WeightReceiver.begin, session=False).result()
+    receiver.call(WeightReceiver.load_folder, "", 0).result()
+    receiver.call(WeightReceiver.finish, 0).result()
+    return worker
 
 
 def run(bench: Bench) -> Iterator[Table]:
@@ -21,14 +35,7 @@ def run(bench: Bench) -> Iterator[Table]:
     rows = {}
     for size in sizes:
         config = write_task(bench.scratch, {}, urls, prompts_per_step=size // 8, max_new_tokens=RESPONSE_TOKENS)
-        checked, worker = preflight(config, [], 1), Worker(RolloutService, "the rollout process")
-        assert checked.task
-        worker.call(RolloutService.start_servers, checked.config, bench.scratch / "model", list(urls)).result()
-        worker.call(RolloutService.start_sampling, checked.task, 0).result()
-        receiver = worker.part(RolloutService.weight_receiver)
-        receiver.call(WeightReceiver.begin, session=False).result()
-        receiver.call(WeightReceiver.load_folder, "", 0).result()
-        receiver.call(WeightReceiver.finish, 0).result()
+        worker = synced_rollout_process(preflight(config, [], 1))
         peak, seconds = watch_memory(process=worker.child.process.pid), []
         for step in range(1, bench.repeats + 1):
             started = time.perf_counter()

@@ -4,12 +4,14 @@ As a program it is a worker that serves them on loopback.
 """
 
 import asyncio
+import functools
 import json
 import resource
 import socket
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_byte_tokenizer, write_random_model
@@ -48,6 +50,26 @@ class StandIn:
         return {"meta_info": meta}
 
 
+class Canned(StandIn):
+    """Answers at once with one prepared reply, so that even long ones cost the benchmark's machine nearly nothing."""
+
+    async def handle(self, request: web.Request) -> web.Response:
+        if request.match_info["path"] != "generate":
+            return await super().handle(request)
+        tokens = (await request.json())["sampling_params"]["max_new_tokens"]
+        return web.Response(body=_canned_reply(tokens, self.version))
+
+
+@functools.cache
+def _canned_reply(tokens: int, version: str) -> bytes:
+    """With logprobs of as many digits as SGLang's."""
+    rng = np.random.default_rng(0)
+    logprobs, ids = (-rng.exponential(size=tokens).astype(np.float32)).tolist(), rng.integers(90, size=tokens).tolist()
+    rows = [[logprob, token, None] for logprob, token in zip(logprobs, ids)]
+    meta = {"output_token_logprobs": rows, "finish_reason": {"type": "stop"}, "weight_version": version}
+    return json.dumps({"output_ids": ids, "meta_info": meta}, separators=(",", ":")).encode()
+
+
 def write_task(folder: Path, model: dict[str, Any], urls: list[str], **rollout: Any) -> Path:
     """A config that trains a random model against stand-ins."""
     if not (folder / "model").exists():
@@ -82,9 +104,9 @@ class OneTurn:
 
 
 class StandIns:
-    async def start(self, count: int) -> list[str]:
+    async def start(self, count: int, canned: bool = False) -> list[str]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        self.servers = [StandIn() for _ in range(count)]
+        self.servers = [Canned() if canned else StandIn() for _ in range(count)]
         return [await server.start() for server in self.servers]
 
     async def set_delay(self, seconds_per_request: float) -> None:

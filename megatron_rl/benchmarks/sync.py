@@ -3,7 +3,6 @@
 import asyncio
 import importlib.util
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +12,10 @@ from megatron_rl.benchmarks.harness import Bench, Table
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.benchmarks.update import SHAPES, SMOLLM2_135M, random_trainer
 from megatron_rl.config.schema import Config, TrainConfig
+from megatron_rl.data.batch import UsedPrompts
+from megatron_rl.policy.weights import Bucket
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.network import LOOPBACK
 from megatron_rl.runtime.workers import Worker, serve
 
 if TYPE_CHECKING:
@@ -46,45 +48,44 @@ def run(bench: Bench) -> Iterator[Table]:
 def _against_server(
     bench: Bench, trainer: "Trainer", config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
 ) -> Table:
-    from megatron_rl.servers.weight_receiver import Member, WeightReceiver
-    from megatron_rl.sync.broadcast_group import BroadcastGroup
+    from megatron_rl.servers.weight_receiver import WeightReceiver
+    from megatron_rl.sync.broadcast import Broadcast
+    from megatron_rl.sync.broadcast_group import BroadcastGroup, open_meeting
     from megatron_rl.sync.live_sampling import LiveSampling, start_servers
-    from megatron_rl.sync.transports import Broadcast
 
     (bench.scratch / "logs").mkdir()
-    servers = start_servers(bench.world, config, trainer.model.folder, None, 0)
+    servers = start_servers(bench.world, config, trainer.model.folder, None, UsedPrompts())
     receiver = Worker(_BareReceiver, "the bare receiver")
     receiver.call(_BareReceiver.allocate, flat.nbytes, bench.on_gpu).result()
-
-    def invite(address: str, port: int, name: str, backend: str) -> Future[None]:
-        return receiver.call(_BareReceiver.join_group, address, port, name, backend)
-
-    group = BroadcastGroup(config, bench.world.device, [Member("bare", 1, 1, None)], invite)
+    meeting, _store = open_meeting(LOOPBACK, 2, config.sync.timeout_seconds)
+    group = BroadcastGroup(meeting, 0, bench.world.device, config.sync.timeout_seconds)
+    receiver.call(_BareReceiver.join_group, meeting.address, meeting.port, meeting.group_name(0)).result()
     live = LiveSampling(servers, trainer)
     with torch.no_grad():  # the server must not already hold the right weights
-        for parameter, _ in trainer.model.weights.held:
+        for parameter, *_ in trainer.model.weights.held:
             parameter *= 1.25
     live.weights.sync(0)
     if not (gap := live.fresh_gap()) <= config.logprob_gap_limit:
         raise RunError(f"the server's logprobs differ by {gap:.1e} after a sync, so it is not timed")
 
-    def bare() -> None:
-        group.broadcast(flat, receiver.call(_BareReceiver.receive))
+    def bare(part: torch.Tensor = flat) -> None:
+        sending = group.send(part)
+        receiver.call(_BareReceiver.receive, part.nbytes).result()
+        sending.result()
 
     sizes = [bucket.flat.nbytes for bucket in trainer.model.buckets(config.sync.bucket_bytes(bench.on_gpu))]
     spare, norm = flat.clone(), _final_norm(trainer)
 
     def in_buckets() -> None:
         for part in flat.view(torch.uint8).split(sizes):
-            group.broadcast(part, receiver.call(_BareReceiver.receive, part.nbytes))
+            bare(part)
 
     def requests_alone() -> None:
         transport = live.weights.transport
-        assert isinstance(transport, Broadcast) and transport.group
+        assert isinstance(transport, Broadcast)
         servers.receiver.call(WeightReceiver.begin, session=True).result()
         for _ in sizes:
-            request = servers.receiver.call(WeightReceiver.load_broadcast, {FINAL_NORM: norm.shape}, bench.dtype, None)
-            transport.group.broadcast(norm, request)
+            transport.wait_for(transport.start_round([Bucket(0, {FINAL_NORM: norm.shape}, norm, is_last=False)], 0))
         servers.receiver.call(WeightReceiver.finish, 0).result()
 
     bare()
@@ -113,14 +114,14 @@ class _BareReceiver:
     async def allocate(self, size: int, on_gpu: bool) -> None:
         self.buffer = torch.zeros(size, dtype=torch.uint8, device="cuda:1" if on_gpu else "cpu")
 
-    async def join_group(self, address: str, port: int, name: str, backend: str) -> None:
+    async def join_group(self, address: str, port: int, name: str) -> None:
         store: dist.Store = dist.TCPStore(address, port, 2)
         for prefix in (name, f"{name}/", f"{self.buffer.device.type}/"):
             store = dist.PrefixStore(prefix, store)
-        kind: Any = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
+        kind: Any = dist.ProcessGroupNCCL if self.buffer.is_cuda else dist.ProcessGroupGloo
         self.group = await asyncio.to_thread(kind, store, 1, 2)
 
-    async def receive(self, size: int | None = None) -> None:
+    async def receive(self, size: int) -> None:
         self.group.broadcast(self.buffer[:size], 0).wait()
         if self.buffer.is_cuda:
             torch.cuda.synchronize(self.buffer.device)

@@ -7,35 +7,33 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
+from megatron_rl.checkpoints.shares import STATE_PREFIX, own_share
 from megatron_rl.config.schema import CheckpointConfig
 from megatron_rl.models.hf_folder import copy_companions
-from megatron_rl.policy.builder import named_weights
 from megatron_rl.policy.trainer import Trainer
-from megatron_rl.runtime.world import in_thread
+from megatron_rl.runtime.threads import in_thread
 from megatron_rl_patches.megatron_save import DeferredSave
 
 
 class Checkpoints:
     def __init__(self, trainer: Trainer, root: Path, settings: CheckpointConfig) -> None:
         self.model, self.optimizer, self.world = trainer.model, trainer.optimizer, trainer.world
-        self.root, self.settings = root, settings
+        self.trainer, self.root, self.settings = trainer, root, settings
         self.writer_group = self.world.new_control_group()
         self.pending: Future[Any] | None = None
 
     def load(self, folder: Path, manifest: Manifest) -> None:
         self.model.settle_weights()
         self.optimizer.set_update_count(manifest.optimizer_updates)
-        state = dist_checkpointing.load(self._sharded_state(loading=True), str(folder))
-        with torch.no_grad():
-            for index, chunk in enumerate(self.model.chunks):
-                for name, values in named_weights(chunk).items():
-                    values.copy_(state[f"model{index}"][name])
-        for index, part in enumerate(self.optimizer.parts):
-            part.load_parameter_state_from_fully_reshardable(state[f"optimizer{index}"])
+        # Into the trainer's own memory. Megatron's check of the shards would send every rank's list to rank 0.
+        dist_checkpointing.load({"share": own_share(self.trainer)}, str(folder), validate_access_integrity=False)
+        self.optimizer.adopt_loaded_state()
+        self.model.gather_weights()
 
     def save(self, manifest: Manifest, digests: dict[str, str] | None = None) -> None:
         self.wait()
@@ -48,7 +46,8 @@ class Checkpoints:
         self.model.settle_weights()
         self.optimizer.set_update_count(self.optimizer.updates)
         strategy = DeferredSave()
-        dist_checkpointing.save(self._sharded_state(loading=False), str(folder), strategy)
+        # Torch makes sure that the boxes fill every tensor exactly once, so Megatron need not.
+        dist_checkpointing.save({"share": self._snapshot()}, str(folder), strategy, validate_access_integrity=False)
 
         def write_files() -> None:
             strategy.write(self.writer_group)
@@ -80,19 +79,10 @@ class Checkpoints:
         self.wait()
         dist.destroy_process_group(self.writer_group)
 
-    def _sharded_state(self, loading: bool) -> dict[str, Any]:
-        """Tensors only: hyperparameters come from the config, and their layout differs with expert parallelism."""
-        metadata = {
-            "non_homogeneous_layers": True,  # a key for each layer, so that export can read one at a time
-            "distrib_optim_fully_reshardable_mem_efficient": True,
-            "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
-        }
-        models = {}
-        for index, chunk in enumerate(self.model.chunks):
-            shards = chunk.module.sharded_state_dict(metadata=metadata)
-            models[f"model{index}"] = {name: shard for name, shard in shards.items() if "_extra_state" not in name}
-        optimizers = {
-            f"optimizer{index}": part.sharded_param_state_fully_reshardable(models, loading, metadata) or {}
-            for index, part in enumerate(self.optimizer.parts)
-        }
-        return models | optimizers
+    def _snapshot(self) -> list[ShardedTensor]:
+        """A copy in host memory of what this rank writes. The state is float32, whatever the optimizer holds it in."""
+        share = [shard for shard in own_share(self.trainer) if is_main_replica(shard.replica_id)]
+        for shard in share:
+            shard.dtype = torch.float32 if shard.key.startswith(STATE_PREFIX) else shard.dtype
+            shard.data = shard.data.detach().to("cpu", shard.dtype, copy=True)
+        return share

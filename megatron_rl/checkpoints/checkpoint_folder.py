@@ -15,9 +15,9 @@ from pydantic import TypeAdapter, ValidationError
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, ORIGIN = "checkpoint.json", "origin.json"
-COUNTS = ("step", "optimizer_updates", "prompts_taken")
+COUNTS = ("step", "optimizer_updates", "prompts_taken", "prompts_ahead")
 _NAME = re.compile(r"step-\d+")
 
 
@@ -31,6 +31,7 @@ class Manifest:
     dtype: str
     files: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # name -> size and CRC-32
     format_version: int = FORMAT_VERSION
+    prompts_ahead: list[int] = dataclasses.field(default_factory=list)  # later positions that are already used up
 
 
 def folder_for(root: Path, step: int) -> Path:

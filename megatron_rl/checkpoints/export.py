@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder from a running model, or from a checkpoint on one CPU process without Megatron."""
 
+import secrets
 import warnings
 from collections.abc import Iterator
 from itertools import groupby
@@ -16,25 +17,48 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.folder_form import FolderForm
-from megatron_rl.models.hf_folder import EXPORT_BYTES, require_empty, write_folder
+from megatron_rl.models.hf_folder import (
+    EXPORT_BYTES,
+    begin_folder,
+    finish_folder,
+    require_empty,
+    write_files,
+    write_folder,
+)
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
 
 
 def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTES, plain: bool = False) -> None:
-    """Every rank calls this, and rank 0 writes. A `plain` folder, for a weight sync, holds only what is trained."""
-    buckets = model.buckets(bucket_bytes)
-    if model.world.is_leader:
-        files: Iterator[dict[str, Tensor]] = (bucket.tensors() for bucket in buckets)
-        if not plain:
-            files = model.folder_form.exported(files, model.dtype, bucket_bytes)
-        write_folder(target, model.folder, model.dtype, files)
-    else:
-        for _ in buckets:  # taking a bucket is what sends this rank's part of it
-            pass
-    model.world.barrier()
+    """Every rank calls this, and several write. A `plain` folder, for a weight sync, holds only what is trained."""
+    world, planner, form = model.world, model.weights.planner, model.folder_form
+    draft = world.broadcast(begin_folder(target.absolute(), model.folder, model.dtype) if world.is_leader else None)
+    plan = planner.for_export(bucket_bytes) if _all_ranks_see(draft, world) else planner.to_rank_0(bucket_bytes)
+    # A rank that writes nothing goes through the rounds too, since that is what sends its pieces.
+    own: Iterator[dict[str, Tensor]] = (
+        bucket.tensors() for buckets in model.rounds(plan) for bucket in buckets if bucket.owner == world.rank
+    )
+    if not plain:
+        own = form.exported(own, model.dtype, bucket_bytes) if world.is_leader else form.converted(own)
+    files = world.all_gather(write_files(draft, own, world.rank))
+    if world.is_leader:
+        finish_folder(target, [file for own_files in files for file in own_files])
+    world.barrier()
+
+
+def _all_ranks_see(folder: Path, world: World) -> bool:
+    """`Policy.save` may be given a folder on rank 0's own disk."""
+    marker = folder / world.broadcast(f"seen-by-all-{secrets.token_hex(4)}")
+    if world.is_leader:
+        marker.touch()
+    world.barrier()
+    is_hidden = world.any(not marker.exists())
+    if world.is_leader:
+        marker.unlink()
+    return not is_hidden
 
 
 def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES) -> Path:

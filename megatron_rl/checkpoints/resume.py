@@ -1,5 +1,6 @@
 """Finds the checkpoint that a launch goes on from, and makes sure that it belongs to this launch."""
 
+import contextlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,9 @@ from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.config.schema import Config
 from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.files import read_mapping
 from megatron_rl.runtime.world import World
 
 log = logging.getLogger("megatron_rl")
@@ -37,6 +40,18 @@ class Origin:
 
     def up_to(self, step: int) -> dict[str, str]:
         return self.digests | (self.replay.digests(step) if self.replay else {})
+
+
+def weight_digests(config: Config, world: World, files: WeightFiles) -> dict[str, str]:
+    """Reads and checks all the weights, unless the newest checkpoint has seen these very files."""
+    stamp, known = None, {}
+    if world.is_leader:
+        stamp = files.stamp()
+        for folder in checkpoint_folder.complete_checkpoints(Path(config.run.dir, "checkpoints"))[-1:]:
+            with contextlib.suppress(InputError):  # `find_checkpoint` will say that it is damaged
+                known = read_mapping(folder / checkpoint_folder.ORIGIN)
+    stamp, digest = world.broadcast((stamp, known.get("weights") if known.get("weight_files") == stamp else None))
+    return {"weights": digest or files.verify(world), "weight_files": stamp}
 
 
 def find_checkpoint(config: Config, world: World, origin: Origin) -> tuple[Path, Manifest] | None:

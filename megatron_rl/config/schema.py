@@ -109,8 +109,9 @@ class RewardConfig(Section):
     """Extra keyword arguments. A slime reward finds them on its `args`."""
     timeout_seconds: Seconds = 60.0
     """For one call. A worker that passes it is killed and replaced. Importing may take five times as long, or 30 s."""
-    workers: Count = 2
-    """Worker processes."""
+    workers: Count | None = None
+    """Worker processes. By default one for every 8 episodes of a step, from 2 up to a quarter of the cores, and 2 for
+    an `async` function."""
     async_calls_per_worker: Count = 32
     """Concurrent calls in one worker when the function is `async`."""
     max_failure_rate: Share = 0.1
@@ -162,7 +163,14 @@ class RolloutConfig(Section):
     drop_tied_groups: bool = False
     """Replace groups whose rewards all tie with new prompts, as DAPO does."""
     max_sampling_rounds: Count = 4
-    """Rounds of sampling in a step while groups are dropped. After the last, tied groups fill the step."""
+    """While groups are dropped, a step plays at most this many times its prompts. Then tied groups fill it."""
+    oversample: Annotated[float, Field(ge=0, le=10)] = 0.0
+    """Start this share of groups more than a step needs, and abort those that end last. It favours short responses."""
+    max_episodes_in_flight: Count | None = None
+    """Episodes that are open at once. By default four times `server.max_concurrent_requests` for each server."""
+    workers: Annotated[int, Field(ge=0, le=1024)] | None = None
+    """Processes that parse replies, and as many again for `dump`. By default one for each million tokens that a step
+    may have, up to a quarter of the cores."""
     truncated: Literal["keep", "mask", "penalize"] = "keep"
     """What happens to a response cut off at the length limit."""
     truncation_penalty: Positive = 1.0
@@ -194,9 +202,11 @@ class EvalConfig(Section):
 
 class ServerConfig(Section):
     count: Count | None = None
-    """Servers that the job starts. By default as many as the GPUs allow, and one on CPU."""
+    """Servers that the job starts on each node. By default as many as the GPUs allow, and one on CPU."""
     tensor: Count | Annotated[list[Count], Field(min_length=1)] = 1
     """Tensor-parallel size of every server, or a list with one size for each."""
+    nodes: Count | None = None
+    """Nodes that one server spans. By default as many as `tensor` needs."""
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     """Replaces `python -m sglang.launch_server`, for another environment or a container. Flags are appended."""
     args: list[str | int | float] = []
@@ -205,6 +215,8 @@ class ServerConfig(Section):
     """In flight to one server."""
     start_timeout_seconds: Seconds = 1800.0
     """How long to wait for a server to start, or to come back when none is left."""
+    late_seconds: Seconds = 60.0
+    """When no further attached server has come up for this long, the job begins without the rest."""
     hang_seconds: Seconds = 120.0
     """A busy server that is silent this long, and then fails a health check as long, counts as dead. So does
     one that is idle and has left its requests unanswered for twice as long."""
@@ -218,7 +230,9 @@ class SyncConfig(Section):
     bucket_mib: Positive | None = None
     """Weights gathered at a time. By default 512 on CUDA and 64 on CPU. A larger tensor travels alone."""
     timeout_seconds: Seconds = 300.0
-    """For one bucket or one request to a server."""
+    """For one request to a server, or one bucket from every sender."""
+    senders_per_stage: Count | None = None
+    """Expert ranks of a pipeline stage that broadcast their own weights. By default enough for four senders in all."""
     address: Text | None = None
     """Where servers reach rank 0. By default, its address on the route to them."""
 

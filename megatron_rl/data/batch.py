@@ -3,12 +3,19 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.trajectory import Trajectory, by_group, is_tied
 
 type GapSamples = dict[str, list[Sequence]]  # a few tokens from each server, which the trainer scores too
+
+
+class UsedPrompts(NamedTuple):
+    """Positions in the run's order of prompts. Steps that are sampled side by side leave gaps between theirs."""
+
+    taken: int = 0  # all below this
+    ahead: tuple[int, ...] = ()  # and these
 
 
 @dataclass
@@ -17,7 +24,7 @@ class Batch:
     sampling_metrics: dict[str, float] = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)  # a few episodes as text
     failures: list[dict[str, Any]] = field(default_factory=list)
-    prompts_taken: int = 0  # where a resume after this step goes on
+    used_prompts: UsedPrompts = field(default_factory=UsedPrompts)  # by this step and those before it
     gap_samples: GapSamples = field(default_factory=dict)
 
     def metrics(self, step: int) -> dict[str, float]:

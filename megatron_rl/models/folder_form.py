@@ -39,12 +39,16 @@ class FolderForm:
 
     def exported(self, buckets: Iterable[Tensors], dtype: str, bucket_bytes: float) -> Iterator[Tensors]:
         """Turns the trainer's buckets into this form, and adds the tensors that it never held."""
+        yield from self.converted(buckets)
+        yield from self._untrained_buckets(dtype, bucket_bytes)
+
+    def converted(self, buckets: Iterable[Tensors]) -> Iterator[Tensors]:
+        """The buckets must have all of a layer's experts, or none."""
         if self.fused_experts:
             buckets = self._fused(buckets)
         prefix = _MULTIMODAL_PREFIX if self.model.multimodal else _PLAIN_PREFIX
         for bucket in buckets:
             yield {name.replace(_PLAIN_PREFIX, prefix, 1): tensor for name, tensor in bucket.items()}
-        yield from self._untrained_buckets(dtype, bucket_bytes)
 
     def save(self, folder: Path, dtype: str) -> None:
         """Into a checkpoint, which can then be exported without the model's own folder."""

@@ -2,8 +2,9 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -32,29 +33,48 @@ def copy_companions(source: Path, target: Path, dtype: str) -> None:
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+class WrittenFile(NamedTuple):
+    name: str
+    tensors: list[str]
+    nbytes: int
+
+
 def write_folder(target: Path, source: Path, dtype: str, buckets: Iterable[dict[str, Tensor]]) -> None:
-    """Writes a file for each bucket. `target` is replaced only once the new folder is complete."""
-    partial, previous = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "previous"))
-    for leftover in (partial, previous):
+    draft = begin_folder(target, source, dtype)
+    finish_folder(target, write_files(draft, buckets))
+
+
+def begin_folder(target: Path, source: Path, dtype: str) -> Path:
+    """Returns the folder to write into. `target` is replaced only by `finish_folder`."""
+    for leftover in _neighbours(target):
         shutil.rmtree(leftover, ignore_errors=True)
-    copy_companions(source, partial, dtype)
-    write_weights(partial, buckets)
+    copy_companions(source, draft := _neighbours(target)[0], dtype)
+    return draft
+
+
+def write_files(folder: Path, buckets: Iterable[dict[str, Tensor]], writer: int = 0) -> list[WrittenFile]:
+    """One for each bucket, under names that no other writer uses."""
+    written = []
+    for number, tensors in enumerate(buckets):
+        file = folder / f"shard-{writer}-{number}"
+        save_file({name: tensor.cpu() for name, tensor in tensors.items()}, file, {"format": "pt"})
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+        watchdog.progress()
+        written.append(WrittenFile(file.name, list(tensors), sum(tensor.nbytes for tensor in tensors.values())))
+    return written
+
+
+def finish_folder(target: Path, files: list[WrittenFile]) -> None:
+    draft, previous = _neighbours(target)
+    _name_and_index(draft, files)
     if target.exists():
         target.rename(previous)
-    partial.rename(target)
+    draft.rename(target)
     shutil.rmtree(previous, ignore_errors=True)
 
 
 def write_weights(folder: Path, buckets: Iterable[dict[str, Tensor]]) -> None:
-    files = list(_write_shards(folder, buckets))
-    weight_map: dict[str, str] = {}
-    for number, (file, names, _) in enumerate(files, 1):
-        final = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        file.rename(folder / final)
-        weight_map |= dict.fromkeys(names, final)
-    if len(files) > 1:
-        index = {"metadata": {"total_size": sum(size for _, _, size in files)}, "weight_map": weight_map}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    _name_and_index(folder, write_files(folder, buckets))
 
 
 def require_empty(target: Path) -> None:
@@ -64,10 +84,16 @@ def require_empty(target: Path) -> None:
         raise InputError(f"{target} exists and is not an empty folder; choose a new one")
 
 
-def _write_shards(folder: Path, buckets: Iterable[dict[str, Tensor]]) -> Iterator[tuple[Path, list[str], int]]:
-    for number, tensors in enumerate(buckets):
-        file = folder / f"shard-{number}"
-        save_file({name: tensor.cpu() for name, tensor in tensors.items()}, file, {"format": "pt"})
-        file.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
-        watchdog.progress()
-        yield file, list(tensors), sum(tensor.nbytes for tensor in tensors.values())
+def _neighbours(target: Path) -> list[Path]:
+    return [target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "previous")]
+
+
+def _name_and_index(folder: Path, files: list[WrittenFile]) -> None:
+    weight_map: dict[str, str] = {}
+    for number, (file, names, _) in enumerate(files, 1):
+        final = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+        (folder / file).rename(folder / final)
+        weight_map |= dict.fromkeys(names, final)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": sum(size for _, _, size in files)}, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -71,6 +71,12 @@ class WeightFiles:
         every_checksum = sorted(item for _, own in results for item in own.items())
         return hashlib.sha256(json.dumps(every_checksum).encode()).hexdigest()[:16]
 
+    def stamp(self) -> str:
+        """Changes when a file is written to or replaced. It reads nothing."""
+        files = sorted({place.stored.file for place in self.places.values()})
+        facts = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
     def fingerprint(self) -> str:
         """Tells models apart by shape and by a few rows of weights, wherever and however the files are stored.
 

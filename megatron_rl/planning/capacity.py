@@ -1,5 +1,6 @@
 """Estimates what a job needs of its cluster: GPU memory for ranks and servers, host memory and disk."""
 
+import math
 import os
 import shutil
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config
-from megatron_rl.config.server_flags import STATE_RATIO_FLAG, flag_value
+from megatron_rl.config.server_flags import STATE_RATIO_FLAG, attention_replicas, flag_value
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import layout
 from megatron_rl.planning.cluster import Cluster, Servers
@@ -71,9 +72,13 @@ class ServerMemory:
         default = layout.COLOCATED_MEMORY_FRACTION if colocated else OWN_CARD_FRACTION
         fraction = float(flag_value(config.server.args, "--mem-fraction-static") or default)
         state_ratio = float(flag_value(config.server.args, STATE_RATIO_FLAG) or STATE_RATIO) if model.delta_net else 0
-        weights = parameter_count(model) * value_bytes(config) / tensor
-        token_bytes = sum(layer.attention.cached_values(tensor) for layer in model.layers) * value_bytes(config)
-        return cls(fraction, fraction * card_gib * GIB, weights, token_bytes, state_ratio)
+        # Under data-parallel attention each group of ranks holds all of the attention, and caches only its own tokens.
+        replicas = min(attention_replicas(config.server.args), tensor)
+        rules = (rule for layer in model.layers for rule in layer.attention.rules(model.hidden_size))
+        repeated = (replicas - 1) * sum(math.prod(shape) for rule in rules for shape in rule.tensors.values())
+        weights = (parameter_count(model) + repeated) * value_bytes(config) / tensor
+        cached = sum(layer.attention.cached_values(tensor // replicas) for layer in model.layers) / replicas
+        return cls(fraction, fraction * card_gib * GIB, weights, cached * value_bytes(config), state_ratio)
 
     @property
     def cache(self) -> float:
@@ -121,7 +126,7 @@ def host_memory_gib(config: Config, model: Architecture, cluster: Cluster, coloc
     """For the node whose ranks hold the largest stage."""
     shards = (shard_of(config.parallel, model, cluster.ranks, stage) for stage in range(config.parallel.pipeline))
     shard, size = max(shards, key=lambda shard: shard.parameters), value_bytes(config)
-    rank = {"processes": PROCESS_GIB * GIB, "checkpoints": shard.parameters * (size + SAVED_OPTIMIZER_BYTES)}
+    rank = {"processes": PROCESS_GIB * GIB, "checkpoints": shard.optimized * (size + SAVED_OPTIMIZER_BYTES)}
     if colocated:
         rank["processes"] *= 2
         rank["offload"] = shard.parameters * size + shard.optimized * optimizer_bytes(config)
@@ -140,8 +145,7 @@ def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Clus
     if total > USABLE_SHARE * cluster.node_memory_gib:
         capacity.cautions.append(
             f"host memory probably will not fit: up to {total:.0f} GiB on a node, which has "
-            f"{cluster.node_memory_gib:.0f}. To save or resume, each rank holds its shard's whole optimizer state; "
-            "raise parallel.tensor or parallel.pipeline, or ask for more memory"
+            f"{cluster.node_memory_gib:.0f}. Train on more nodes, or ask for more memory"
         )
 
 

@@ -7,8 +7,10 @@ from urllib.parse import urlsplit
 from megatron_rl.algorithms.loss_config import loss_problems
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import AdamConfig, Config, ParallelConfig, Section
-from megatron_rl.config.server_flags import flag_problems
+from megatron_rl.config.server_flags import Arguments, attention_replicas, expert_ranks, flag_problems
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.layer_kinds import Kind
+from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.planning.layout import context_tokens, expert_tensor_size
 
 
@@ -171,7 +173,8 @@ def _task_conflicts(config: Config, model: Architecture | None) -> Iterator[Find
         keys = "args max_turns history timeout_seconds"
         yield from _unused("environment", environment, keys, "environment.name", "environment.name")
     elif config.reward.fn is None:
-        keys = "args timeout_seconds workers async_calls_per_worker"
+        keys = "args timeout_seconds async_calls_per_worker"
+        keys += "" if config.reward.workers == 2 else " workers"  # which older releases wrote out as the default
         yield from _unused("reward", config.reward, keys, "reward.fn", "reward.fn")
     if rollout.truncated != "penalize":
         yield from _unused("rollout", rollout, "truncation_penalty", "truncated: penalize", "rollout.truncated")
@@ -208,11 +211,30 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield Finding("rollout.servers", "names a server twice; list each once")
     if isinstance(server.tensor, list) and server.count not in (None, len(server.tensor)):
         yield Finding("server.count server.tensor", f"must match the {len(server.tensor)} sizes in server.tensor")
+    if isinstance(server.tensor, list) and server.nodes not in (None, 1):
+        yield Finding("server.nodes server.tensor", "needs servers of one size; give server.tensor as a number")
     for size in set(server.tensor if isinstance(server.tensor, list) else [server.tensor]):
-        if model and (problem := _tensor_problem(size, model)):
-            yield Finding("server.tensor", problem)
+        yield from server_size_conflicts(size, server.args, model)
     for problem in flag_problems(server.args):
         yield Finding("server.args", problem)
+
+
+def server_size_conflicts(size: int, arguments: Arguments, model: Architecture | None) -> Iterator[Finding]:
+    if model is None:
+        return
+    replicas, experts = attention_replicas(arguments), expert_ranks(arguments)
+    if size % replicas or size % experts:
+        yield Finding("server.args server.tensor", f"--attn-dp-size and --ep-size must divide server.tensor ({size})")
+    elif experts > 1 and (not model.experts or model.experts.count % experts):
+        count = model.experts.count if model.experts else 0
+        yield Finding("server.args", f"--ep-size {experts} must divide the model's {count} experts, or be left out")
+    elif not all(kind.divides_over(size // _server_groups(kind, replicas, experts)) for kind in model.kinds):
+        yield Finding("server.tensor server.args", _tensor_problem(size, model) or f"{size} does not divide the model")
+
+
+def _server_groups(kind: Kind, attention_replicas: int, expert_ranks: int) -> int:
+    """A server divides this kind's weights only within each of so many groups of its ranks."""
+    return expert_ranks if isinstance(kind, Experts) else 1 if isinstance(kind, DenseMLP) else attention_replicas
 
 
 def _is_server_url(url: str) -> bool:

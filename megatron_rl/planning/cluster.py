@@ -9,14 +9,10 @@ from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import flag_value
 from megatron_rl.planning.checks import colocation_conflicts
 from megatron_rl.planning.hardware import CARDS
-from megatron_rl.planning.layout import fewest_ranks, place_servers
+from megatron_rl.planning.layout import Placement, fewest_ranks, place_servers, require_whole_servers
 from megatron_rl.runtime.errors import InputError, counted
 
 NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu"
-COLOCATION_ACROSS_NODES = (
-    "servers can share the trainer's GPUs on one node only. Give them nodes of their own (SERVER_NODES under Slurm, "
-    "--server-nodes for check, or rollout.servers) and set rollout.colocate to false, or train on one node"
-)
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class Cluster:
         server_nodes = allocation.server_nodes
         if allocation.nodes:
             if server_nodes is None:  # as launch/slurm/train.sbatch divides them
-                server_nodes = allocation.nodes // 2 if starts_servers(config) else 0
+                server_nodes = allocation.nodes // 2 if starts_servers(config) and not config.rollout.colocate else 0
             trainer_nodes = allocation.nodes - server_nodes
             if trainer_nodes < 1:
                 raise InputError(f"--server-nodes {server_nodes} leaves none of the {allocation.nodes} nodes to train")
@@ -87,16 +83,18 @@ def planned_servers(config: Config, cluster: Cluster) -> Servers:
     if not starts_servers(config):
         return Servers(False, [])
     if cluster.server_nodes:
-        sizes = [len(devices) for devices in place_on_server_node(config, cluster.gpus_per_node)]
-        return Servers(False, sizes * cluster.server_nodes)
-    colocated, placement = place_servers(config, cluster.gpus_per_node, cluster.ranks_per_node)
-    return Servers(colocated, [len(devices) for devices in placement])
+        placement, nodes = place_on_server_node(config, cluster.gpus_per_node), cluster.server_nodes
+    else:
+        placement, nodes = place_servers(config, cluster.gpus_per_node, cluster.ranks_per_node), cluster.trainer_nodes
+    require_whole_servers(placement, nodes)
+    sizes = [len(devices) * placement.nodes for devices in placement.devices]
+    return Servers(placement.colocated, sizes * (nodes // placement.nodes))
 
 
-def place_on_server_node(config: Config, gpus: int) -> list[range]:
-    """The devices of each server on a node where nothing else runs."""
+def place_on_server_node(config: Config, gpus: int) -> Placement:
+    """On a node where nothing else runs."""
     apart = config.model_copy(update={"rollout": config.rollout.model_copy(update={"colocate": False})})
-    return place_servers(apart, 0 if config.run.device == "cpu" else gpus, 0)[1]
+    return place_servers(apart, 0 if config.run.device == "cpu" else gpus, 0)
 
 
 def placement_conflicts(config: Config, cluster: Cluster) -> Iterator[Finding]:
@@ -117,10 +115,7 @@ def placement_conflicts(config: Config, cluster: Cluster) -> Iterator[Finding]:
         key = "server.tensor" if "server.tensor" in str(error) else "rollout.colocate"
         yield Finding(f"{key} server rollout.colocate rollout.servers", str(error))
         return
-    if servers.colocated and cluster.trainer_nodes > 1:
-        taken = f"{cluster.ranks} ranks on {cluster.trainer_nodes} nodes would share their GPUs with the servers"
-        yield Finding("rollout.colocate rollout.servers", f"{taken}, but {COLOCATION_ACROSS_NODES}")
-    elif servers.colocated and config.rollout.colocate is None:  # when it is set, these need no cluster to be found
+    if servers.colocated and config.rollout.colocate is None:  # when it is set, these need no cluster to be found
         yield from colocation_conflicts(config)
 
 

@@ -1,12 +1,13 @@
 """How a model and its servers are laid over ranks and GPUs."""
 
 import math
+from typing import NamedTuple
 
 from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
-from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.runtime.rounding import divide_up, round_up
 
 COLOCATED_MEMORY_FRACTION = 0.6  # of a card, for a colocated server's weights and cache
@@ -94,23 +95,47 @@ def describe_layout(parallel: ParallelConfig, architecture: Architecture | None,
     return text
 
 
-def place_servers(config: Config, gpus: int, trainer_gpus: int) -> tuple[bool, list[range]]:
-    """Whether servers are colocated, and the devices of each. On CPU, `gpus` is 0 and only the lengths matter."""
+class Placement(NamedTuple):
+    """Where servers run. Every node has the same."""
+
+    colocated: bool
+    devices: list[range]  # of each server, or of this node's part of it
+    nodes: int = 1  # that one server spans
+
+
+def place_servers(config: Config, gpus: int, trainer_gpus: int) -> Placement:
+    """On CPU, `gpus` is 0 and only the lengths of the devices matter."""
     colocate = config.rollout.colocate
     if colocate is None:
         colocate = 0 < gpus <= trainer_gpus
     first, free = (0, trainer_gpus) if colocate else (trainer_gpus, gpus - trainer_gpus)
-    tensor, count = config.server.tensor, config.server.count
-    sizes = tensor if isinstance(tensor, list) else [tensor] * (count or max(free // tensor if gpus else 1, 1))
-    if gpus and max(sizes) > gpus:
-        raise InputError(f"a server cannot span nodes; lower server.tensor from {max(sizes)} to a node's {gpus} GPUs")
     if gpus and not free:
         raise InputError(
             "the trainer leaves no GPU for the servers; add server nodes, use fewer ranks, or set rollout.colocate"
         )
+    tensor, nodes = config.server.tensor, 1
+    if isinstance(tensor, list):
+        sizes = tensor
+    else:
+        nodes = config.server.nodes or (divide_up(tensor, free) if gpus else 1)
+        if tensor % nodes:
+            raise InputError(
+                f"server.tensor ({tensor}) must divide evenly over the {nodes} nodes of a server; "
+                "change it, or set server.nodes"
+            )
+        sizes = [tensor // nodes] * (config.server.count or max(free * nodes // tensor if gpus else 1, 1))
     if gpus and sum(sizes) > free:
         raise InputError(
             f"server.count and server.tensor ask for {sum(sizes)} GPUs, but the node has {free} for servers; "
             "lower them, change rollout.colocate, or attach to other nodes with rollout.servers"
         )
-    return colocate, [range(first + sum(sizes[:i]), first + sum(sizes[: i + 1])) for i in range(len(sizes))]
+    starts = [first + sum(sizes[:index]) for index in range(len(sizes))]
+    return Placement(colocate, [range(start, start + size) for start, size in zip(starts, sizes)], nodes)
+
+
+def require_whole_servers(placement: Placement, nodes: int) -> None:
+    if nodes % placement.nodes:
+        raise InputError(
+            f"a server of this server.tensor spans {placement.nodes} nodes, and servers have {counted(nodes, 'node')}; "
+            f"give them a multiple of {placement.nodes}, or lower server.tensor"
+        )

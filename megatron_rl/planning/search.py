@@ -9,12 +9,13 @@ from megatron_rl.config.schema import Config
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware, layout
 from megatron_rl.planning.capacity import FEW_SEQUENCES, USABLE_SHARE, ServerMemory, host_memory_gib
-from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts, rank_conflicts
+from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.planning.cluster import Cluster, starts_servers
 from megatron_rl.planning.memory import optimizer_bytes, shard_of, stage_memory, value_bytes
 from megatron_rl.planning.rollout_time import rollout_seconds
 from megatron_rl.planning.update_time import UpdateModel, UpdateTime
 from megatron_rl.planning.workload import Minibatch, Workload
+from megatron_rl.runtime.rounding import divide_up
 
 type Settings = dict[str, Any]  # by dotted config key
 
@@ -78,7 +79,10 @@ class Search:
         if not starts_servers(self.config):
             yield Split(nodes * gpus, 0, 0, False)
             return
-        if nodes > 1:  # servers share the trainer's GPUs on one node only
+        if nodes > 1 and (self.config.rollout.colocate or server_nodes == 0):  # across nodes, only if the user asks
+            yield Split(nodes * gpus, 0, nodes * gpus, True)
+            return
+        if nodes > 1:
             for count in range(1, nodes) if server_nodes is None else [server_nodes]:
                 yield Split((nodes - count) * gpus, count, count * gpus, False)
             return
@@ -112,16 +116,21 @@ class Search:
         """Their seconds for a step, and their settings. None if no size of server fits."""
         if not split.server_gpus:
             return 0.0, {}
-        config, model, card, options = self.config, self.model, self.machines.card, []
+        config, model, card = self.config, self.model, self.machines.card
+        options: list[tuple[float, Settings]] = []
         on_a_node = min(split.server_gpus, self.machines.gpus_per_node)
+        nodes = split.server_gpus // on_a_node
         for settings in self._combinations({"server.tensor": POWERS}):
             tensor = settings["server.tensor"]
+            if tensor > on_a_node and options:  # a server spans nodes only where it must, since that is slower
+                break
             memory = ServerMemory.of(config, model, card.gib, split.colocated, tensor)
-            is_possible = tensor * (config.server.count or 1) <= on_a_node and all(
-                kind.divides_over(tensor) for kind in model.kinds
-            )
+            span = config.server.nodes or divide_up(tensor, on_a_node)
+            on_each = config.server.count or max(on_a_node * span // tensor, 1)
+            fits = tensor % span == nodes % span == 0 and on_each * tensor <= on_a_node * span
+            is_possible = fits and not any(server_size_conflicts(tensor, config.server.args, model))
             if is_possible and memory.cached_tokens >= FEW_SEQUENCES * layout.longest_sequence(config, model):
-                count = (config.server.count or on_a_node // tensor) * max(split.server_nodes, 1)
+                count = on_each * nodes // span
                 seconds = rollout_seconds(config, model, self.workload, card, memory, count, tensor)
                 options.append((seconds, settings | {"rollout.colocate": split.colocated}))
         return min(options, key=lambda option: option[0], default=None)

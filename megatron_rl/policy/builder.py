@@ -165,15 +165,17 @@ def held_shards(chunks: list[DistributedDataParallel], model: Architecture) -> l
         first_expert = experts_here * parallel_state.get_expert_model_parallel_rank()
     dense_rank = parallel_state.get_tensor_model_parallel_rank()
     expert_rank = parallel_state.get_expert_tensor_parallel_rank()
+    dense_replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    expert_replicas = parallel_state.get_expert_data_parallel_group()
     shards = []
     for chunk in chunks:
         first_layer = chunk.module.decoder.layers[0].layer_number - 1  # Megatron counts layers from 1
         for name, values in named_weights(chunk).items():
             weight = mapping.locate(name, model, first_layer, first_expert)
             if weight.expert is None:
-                shards.append(Shard(values, weight.pieces(tuple(values.shape), dense_rank)))
+                shards.append(Shard(values, weight.pieces(tuple(values.shape), dense_rank), dense_replicas))
                 continue
             for offset, matrix in enumerate(values.detach() if values.dim() == 3 else [values]):  # stacked, or one
                 one_expert = dataclasses.replace(weight, expert=weight.expert + offset)
-                shards.append(Shard(matrix, one_expert.pieces(tuple(matrix.shape), expert_rank)))
+                shards.append(Shard(matrix, one_expert.pieces(tuple(matrix.shape), expert_rank), expert_replicas))
     return shards

@@ -1,6 +1,7 @@
 """The process groups of a parallel layout. Megatron keeps one set in a process, which models can share."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron_rl.config.schema import ParallelConfig
 from megatron_rl.planning import layout
 from megatron_rl.runtime.world import World
+
+SHARES_AT_ONCE = 8
 
 
 class ProcessGroups:
@@ -54,10 +57,15 @@ class ProcessGroups:
         box = [None]
         if shares is not None:
             box = [shares[self.replica]]
-            # One by one, since `scatter_object_list` would hold all the pickles at once, padded to the largest.
-            for replica, leader in self._leaders.items():
-                if replica != self.replica:
-                    dist.send_object_list([shares[replica]], leader, self.world.control)
+            # A few at a time, since `scatter_object_list` would hold all the pickles at once, padded to the largest.
+            with ThreadPoolExecutor(SHARES_AT_ONCE) as threads:
+                sends = [
+                    threads.submit(dist.send_object_list, [shares[replica]], leader, self.world.control)
+                    for replica, leader in self._leaders.items()
+                    if replica != self.replica
+                ]
+            for send in sends:
+                send.result()
         elif self.leads_replica:
             dist.recv_object_list(box, 0, self.world.control)
         if self._own_replica:

@@ -23,6 +23,7 @@ from megatron_rl.policy.groups import ProcessGroups
 from megatron_rl.policy.head import HeadInputs
 from megatron_rl.policy.layer_inputs import LayerInputs
 from megatron_rl.policy.route_replay import RouteReplay
+from megatron_rl.policy.weight_plan import Plan
 from megatron_rl.policy.weights import Bucket, ShardedWeights
 from megatron_rl.runtime import watchdog
 
@@ -33,8 +34,15 @@ class Model:
     """Every method is collective."""
 
     def __init__(
-        self, groups: ProcessGroups, backend: Backend, folder: Path, settings: ModelConfig, train: TrainConfig
+        self,
+        groups: ProcessGroups,
+        backend: Backend,
+        folder: Path,
+        settings: ModelConfig,
+        train: TrainConfig,
+        read_weights: bool = True,
     ) -> None:
+        """Without `read_weights` they hold nothing until a checkpoint is loaded."""
         self.groups, self.world, self.backend, self.folder, self.dtype = (
             groups,
             groups.world,
@@ -47,8 +55,11 @@ class Model:
         self.config = builder.transformer_config(architecture, settings, groups.parallel, train, backend)
         self.chunks = builder.build_chunks(self.config, architecture, groups.parallel, self.world.device)
         shards = builder.held_shards(self.chunks, architecture)
-        self.weights = ShardedWeights(self.world, architecture, shards, self.config.params_dtype)
-        self.weights.load(files)
+        self.weights = ShardedWeights(
+            self.world, architecture, shards, self.config.params_dtype, groups.pipeline.rank()
+        )
+        if read_weights:
+            self.weights.load(files)
         self.folder_form = files.form
         self.frequencies = rotary_frequencies(architecture).to(self.world.device)
         self.route_replay = RouteReplay(architecture, groups)
@@ -67,10 +78,19 @@ class Model:
                 chunk.start_param_sync(force_sync=True)
         self.awaits_gather = False
 
-    def buckets(self, bucket_bytes: float, buffers: int = 1) -> Iterator[Bucket]:
-        """The current weights as whole Hugging Face tensors on rank 0."""
+    def gather_weights(self) -> None:
+        """Gives every data-parallel rank the ranges of the weights that the others hold."""
+        self.awaits_gather = True
         self.settle_weights()
-        return self.weights.gather(bucket_bytes, buffers)
+
+    def rounds(self, plan: Plan, buffers: int = 1) -> Iterator[list[Bucket]]:
+        """The current weights as whole Hugging Face tensors, each bucket on its owner."""
+        self.settle_weights()
+        return self.weights.gather(plan, buffers)
+
+    def buckets(self, bucket_bytes: float, buffers: int = 1) -> Iterator[Bucket]:
+        """The same, all on rank 0."""
+        return (bucket for (bucket,) in self.rounds(self.weights.planner.to_rank_0(bucket_bytes), buffers))
 
     def run(self, microbatches: list[Microbatch], head: HeadFunction, forward_only: bool) -> None:
         """The last pipeline stage calls `head` for each microbatch, and the backward pass starts from its result."""

@@ -120,6 +120,20 @@ class Optimizer:
         for part in self.parts if self.offloaded else ():
             part.optimizer._sync_sub_optimizers_state_to_hdo()  # checkpoints read the wrapper's view of the state
 
+    def held_range(self, parameter: torch.Tensor) -> tuple[range, dict[str, torch.Tensor]] | None:
+        """The elements of a parameter that this rank updates, if any, with their master weights and moments."""
+        for part in self.parts:
+            if parameter in part.model_param_group_index_map:
+                elements = part._get_model_param_range_map(parameter)["param"]
+                state = part._get_main_param_and_optimizer_states(parameter)
+                return range(elements.start, elements.end), {key: state[key] for key in ("param", *MOMENTS)}
+        return None
+
+    def adopt_loaded_state(self) -> None:
+        """Call after writing into the tensors of `held_range`."""
+        for part in self.parts if self.offloaded else ():
+            part.optimizer._sync_hdo_state_to_sub_optimizers()
+
     def state_tensors(self) -> list[torch.Tensor]:
         """Master weights and moments."""
         adams = self._adams()

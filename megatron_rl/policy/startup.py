@@ -24,6 +24,7 @@ def start_trainer(
     train: TrainConfig,
     adam: AdamConfig,
     temperature: float,
+    read_weights: bool = True,
 ) -> "Trainer":
     """Also starts the process groups, which `trainer.groups.close()` ends."""
     backend, parallel = (
@@ -44,6 +45,6 @@ def start_trainer(
         check_kernels(world.device, dtype, read_architecture(folder), parallel, train.share_prefixes)
 
     groups = ProcessGroups(world, parallel)
-    model = Model(groups, backend, folder, settings, train)
+    model = Model(groups, backend, folder, settings, train, read_weights)
     head = LogprobHead(groups, model.architecture.vocab_size, temperature, train)
     return Trainer(model, head, Packer(model, train), Optimizer(model.chunks, adam))

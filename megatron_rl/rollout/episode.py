@@ -1,5 +1,6 @@
 """Plays one episode: the only path from a problem to a trajectory."""
 
+import asyncio
 import hashlib
 import math
 import numbers
@@ -46,6 +47,11 @@ class Player:
     chat: Chat
     context_tokens: int
 
+    def __post_init__(self) -> None:
+        # More than the servers take at once, since an episode spends some of its time in its environment.
+        usual = 4 * len(self.fleet.servers) * self.config.server.max_concurrent_requests
+        self.in_flight = asyncio.Semaphore(self.config.rollout.max_episodes_in_flight or usual)
+
     async def play(
         self,
         make: Callable[[], Environment],
@@ -59,7 +65,8 @@ class Player:
         # A reward has a timeout of its own, which leaves out the wait for a free worker.
         environment = GuardedEnvironment(make, settings.timeout_seconds if settings.name else None)
         try:
-            await environment.run(self._play(episode, environment, tools, seed, affinity, sampling))
+            async with self.in_flight:
+                await environment.run(self._play(episode, environment, tools, seed, affinity, sampling))
         except (EpisodeFailed, InputError) as error:
             message = strike_secrets(str(error), [self.config.reward.args, settings.args])
             episode.error = message if len(message) <= MAX_ERROR_CHARACTERS else _shortened(message)
@@ -90,7 +97,7 @@ class Player:
                 "sampling_seed": derive_seed(seed, len(turns)),
             }
             generation = await self.fleet.generate(conversation.tokens, parameters, affinity, for_training)
-            response = conversation.response(generation.tokens.tolist(), generation.truncated)
+            response = conversation.response(generation.tokens.tolist(), generation.truncated, generation.texts)
             episode.response, episode.first_server = response.text, episode.first_server or generation.server
             episode.context_full = generation.truncated and room < max_new_tokens
             outcome = _checked(await environment.step(response))

@@ -3,27 +3,29 @@
 import asyncio
 import contextlib
 import faulthandler
+import functools
 import gc
 import logging
 import os
 import resource
-import secrets
 from pathlib import Path
 
 import numpy as np
 
 from megatron_rl.config.schema import Config
-from megatron_rl.data.batch import Batch, GapSamples
+from megatron_rl.data.batch import Batch, GapSamples, UsedPrompts
 from megatron_rl.models.families import read_architecture
 from megatron_rl.planning.layout import context_tokens
+from megatron_rl.planning.workers import episodes_per_step, rollout_workers
 from megatron_rl.rollout.episode import Player
 from megatron_rl.rollout.groups import GroupPlayer
+from megatron_rl.rollout.reply_pool import ReplyPool
 from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.rollout.step_queue import StepQueue
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.server import Launch
 from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.server_process import ServerLaunch
 from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.environment import Environment, Problem
@@ -36,38 +38,47 @@ log = logging.getLogger("megatron_rl")
 
 class RolloutService:
     pool: RewardPool | None = None
+    replies: ReplyPool | None = None
 
-    async def start_servers(self, config: Config, folder: Path, targets: list[str | ServerLaunch]) -> None:
+    async def start_servers(
+        self, config: Config, folder: Path, targets: list[str | Launch], admin_key: str = ""
+    ) -> dict[str, str]:
+        """Returns the reason for each server that the job begins without."""
         with contextlib.suppress(ValueError):  # every request in flight is a socket
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        # Taken out of the environment, so that no reward or its subprocess sees it.
-        admin_key = os.environ.pop(ADMIN_KEY_VARIABLE, "") or (
-            "" if config.rollout.servers else secrets.token_urlsafe(32)
-        )
+        os.environ.pop(ADMIN_KEY_VARIABLE, None)  # so that no reward or its subprocess sees it
         self.config, self.folder, self.model = config, folder, read_architecture(folder)
         self.fleet = Fleet(config, targets, admin_key, self.model)
         self.receiver = WeightReceiver(self.fleet)
-        await self.fleet.started()
+        self.starting = asyncio.create_task(self.fleet.started())
+        missing = await self.starting
+        for name, reason in missing.items():
+            log.warning(f"beginning without {name}, which is taken in if it comes up: {reason}")
+        return missing
 
-    async def start_sampling(self, task: Task, prompts_taken: int) -> None:
+    async def start_sampling(self, task: Task, used: UsedPrompts) -> None:
         """May be called while the servers are still starting."""
         config = self.config
-        self.pool = RewardPool(config.reward) if config.reward.fn else None
+        self.pool = RewardPool(config.reward, episodes_per_step(config)) if config.reward.fn else None
         self.environment = None if self.pool else environment_class(config.environment)
-        arguments = (self.folder, config.data, config.rollout.stop_tokens, task.template_date)
-        loading = asyncio.create_task(asyncio.to_thread(Chat, *arguments))
-        if self.pool:
-            await self.pool.start()
-        chat = await loading
-        await self.fleet.started()
+        load_chat = functools.partial(Chat, self.folder, config.data, config.rollout.stop_tokens, task.template_date)
+        if workers := rollout_workers(config):
+            self.replies = ReplyPool(workers, self.model, load_chat)
+            self.fleet.read = self.replies.read
+        pools = [pool.start() for pool in (self.pool, self.replies) if pool]
+        chat, *_ = await asyncio.gather(asyncio.to_thread(load_chat), *pools)
+        assert isinstance(chat, Chat)
+        await self.starting
         wanted = context_tokens(config, self.model)
         context = min(wanted, self.fleet.context_tokens)
         if context < min(wanted, self.model.max_positions - 16):  # SGLang always holds a few positions back
             log.warning(f"a server takes only {context} tokens of context, so responses are cut off there")
+        for server in self.fleet.servers:
+            server.needed_context = context
         gc.freeze()  # or every full collection would walk all of transformers
         gc.set_threshold(50_000)  # and every few replies would start one, over all the episodes in flight
         groups = GroupPlayer(Player(config, self.fleet, chat, context), self._make_environment)
-        self.sampler = Sampler(groups, task, prompts_taken)
+        self.sampler = Sampler(groups, task, used)
         self.steps = StepQueue(self.sampler, self.fleet)
 
     async def collect(self, step: int) -> Batch:
@@ -91,9 +102,11 @@ class RolloutService:
 
     async def close(self) -> None:
         if self.config.rollout.servers:
-            await self.receiver.leave_group()
+            await self.receiver.leave_groups()
         if self.pool:
             self.pool.close()
+        if self.replies:
+            self.replies.close()
         await self.fleet.close()
 
     def _make_environment(self, problem: Problem, prompts: PromptSet) -> Environment:

@@ -1,29 +1,56 @@
 """Finds ports, and the address at which other nodes reach this one. Its own name often resolves to 127.0.1.1."""
 
 import errno
+import functools
 import ipaddress
 import itertools
+import os
 import secrets
 import socket
+from collections.abc import Iterator
 
 LOOPBACK = "127.0.0.1"
 # A server binds its port long after we chose it. Meanwhile Linux may give any port from 32768 up to an outgoing
 # connection, and SGLang takes its own from 22000 up.
 PORTS = range(10_000, 22_000)
-_port_numbers = itertools.count(secrets.randbelow(len(PORTS)))  # not the run's seed, which two jobs may share
 
 
-def free_port(host: str = LOOPBACK) -> int:
-    """A port for a child process to bind later. It is not given again until all the others have been."""
-    for number in itertools.islice(_port_numbers, len(PORTS)):
+@functools.cache
+def _port_numbers(process: int) -> Iterator[int]:
+    """Each process begins elsewhere, even a forked one, and not by the run's seed, which two jobs may share."""
+    return itertools.count(secrets.randbelow(len(PORTS)))
+
+
+def free_port(host: str = LOOPBACK, count: int = 1) -> int:
+    """The first of `count` ports in a row, for a child process to bind later.
+
+    None of them is given again until all the others have been.
+    """
+    in_a_row = 0
+    for number in itertools.islice(_port_numbers(os.getpid()), len(PORTS)):
         port = PORTS[number % len(PORTS)]
-        try:
-            socket.create_server((host, port), family=_family(host)).close()
-            return port
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
+        in_a_row = (0 if port == PORTS[0] else in_a_row) + 1 if _is_free(host, port) else 0
+        if in_a_row == count:
+            return port - count + 1
     raise OSError(errno.EADDRINUSE, f"every port from {PORTS[0]} to {PORTS[-1]} on {host} is in use")
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    return socket.create_server((address, port), family=_family(address))
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _is_free(host: str, port: int) -> bool:
+    try:
+        listen(host, port).close()
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True
 
 
 def _family(address: str) -> socket.AddressFamily:

@@ -1,7 +1,8 @@
 """The ranks of a job, and the gloo control group on which they exchange plans and wait."""
 
+import itertools
 import os
-import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from megatron_rl.runtime import network, watchdog
 from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.runtime.threads import in_thread
 
 LONGEST_STARTUP = timedelta(hours=2)
 
@@ -36,20 +38,6 @@ def choose_device(name: str) -> torch.device:
             "lower --nproc-per-node or set run.device=cpu"
         )
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-
-
-def in_thread[T](function: Callable[[], T]) -> futures.Future[T]:
-    """Unlike an executor's, this thread never delays the process's exit."""
-    future: futures.Future[T] = futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 @dataclass
@@ -108,6 +96,32 @@ class World:
 
     def barrier(self) -> None:
         self.any(False)
+
+    def nodes(self) -> list[range]:
+        """The ranks of each node."""
+        firsts = sorted(set(self.all_gather(self.rank - int(os.environ.get("LOCAL_RANK", 0)))))
+        return [range(first, end) for first, end in itertools.pairwise([*firsts, self.size])]
+
+    def node_address(self) -> str:
+        """Where the other nodes reach this one. Every rank calls this."""
+        if len(self.nodes()) == 1:
+            return network.LOOPBACK
+        # On rank 0's node its own name may mean loopback, so the last rank looks it up.
+        master = self.all_gather(network.resolve(os.environ["MASTER_ADDR"]) if self.rank == self.size - 1 else "")[-1]
+        return network.own_address_towards(master)
+
+    def first_failure(self, work: list[futures.Future[Any]], seconds: float) -> BaseException | None:
+        """Waits until every rank's work is done, or any has failed or taken too long. All get the same answer."""
+        deadline = time.monotonic() + seconds
+        while True:
+            done, waiting = futures.wait(work, 1, futures.FIRST_EXCEPTION)
+            errors = [RunError(str(error)) for future in work if future in done and (error := future.exception())]
+            failure = errors[0] if errors else TimeoutError() if waiting and time.monotonic() > deadline else None
+            failed, busy = self.reduce(torch.tensor([failure is not None, len(waiting)])).tolist()
+            if failed:
+                return next(filter(None, self.all_gather(failure)))
+            if not busy:
+                return None
 
     def on_leader(self, function: Callable[[], Any]) -> Any:
         """Runs `function` on rank 0 for as long as it takes. Other ranks wait, and get None.

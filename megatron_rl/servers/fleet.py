@@ -3,26 +3,27 @@
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import time
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import GapSamples
-from megatron_rl.data.routes import ROUTES
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.values import token_ids
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.runtime.errors import InputError, RunError, excerpt
+from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import Client, ServerBusy, ServerDown, new_session
-from megatron_rl.servers.route_replies import read_routes
-from megatron_rl.servers.server import POLL_SECONDS, Server
-from megatron_rl.servers.server_process import ServerLaunch
-from megatron_rl.servers.supervisor import Supervisor
+from megatron_rl.servers.replies import Aborted, BadReply, Generation, Reply, read_reply
+from megatron_rl.servers.server import POLL_SECONDS, Launch, Server
+from megatron_rl.servers.supervisor import OutOfRestarts, Supervisor
 
 log = logging.getLogger("megatron_rl")
 MAX_ATTEMPTS = 8
@@ -34,24 +35,15 @@ class NeedsWeights(RunError):
 
 
 @dataclass
-class Generation:
-    tokens: np.ndarray
-    columns: dict[str, np.ndarray]  # one value for each token
-    truncated: bool
-    version: int  # of the oldest weights that produced a token
-    server: str
-    input_columns: dict[str, np.ndarray] = field(default_factory=dict)  # for the prompt and all tokens but the last
-
-
-@dataclass
 class Affinity:
     """Shared by the requests of one group, which then meet in one prefix cache."""
 
     server: Server | None = None
+    number: int = 0  # picks one of the server's caches, where data-parallel attention gives it several
 
 
 class Fleet:
-    def __init__(self, config: Config, targets: list[str | ServerLaunch], admin_key: str, model: Architecture) -> None:
+    def __init__(self, config: Config, targets: list[str | Launch], admin_key: str, model: Architecture) -> None:
         self.config, self.model = config, model
         self.session = new_session()
         self.servers: list[Server] = []
@@ -64,15 +56,41 @@ class Fleet:
         self.serving = asyncio.Event()
         self.context_tokens = 0
         self.unfinished_side_work: asyncio.Task[Any] | None = None
-        self.supervisors = [asyncio.create_task(Supervisor(server, config).run()) for server in self.servers]
+        self.read: Callable[[Reply], Awaitable[Generation]] = self._read_here
+        self.groups_sent: Counter[str] = Counter()
+        self.aborts: set[asyncio.Task[Any]] = set()
+        self.may_start = asyncio.Event()  # it is cleared while the trainer has the GPUs of colocated servers
+        self.may_start.set()
+        self.supervisors = [asyncio.create_task(Supervisor(s, config, self.may_start).run()) for s in self.servers]
 
     def version_name(self, version: int) -> str:
         return f"{self.label}-{version}"
 
-    async def started(self) -> None:
-        while any(server.incarnation == 0 for server in self.servers):
+    async def started(self) -> dict[str, str]:
+        """Returns once a server is up and no other is worth waiting for, with the reason for each that is missing."""
+        arrived, give_up_at = 0, math.inf
+        while awaited := [s for s in self.servers if not s.incarnation and not s.start_failure]:
+            if (count := sum(server.incarnation > 0 for server in self.servers)) > arrived:
+                arrived, give_up_at = count, time.monotonic() + self.config.server.late_seconds
+            # One of our own is either loading or has failed. Of an attached one, only time can tell.
+            if time.monotonic() > give_up_at and not any(server.launch for server in awaited):
+                break
             await self._pause()
-        self.context_tokens = min(server.context_tokens for server in self.servers)
+        missing = {
+            s.name: str(s.start_failure or f"{s.name} does not answer") for s in self.servers if not s.incarnation
+        }
+        if len(missing) == len(self.servers):
+            raise RunError(next(iter(missing.values())))
+        self.context_tokens = min(server.context_tokens for server in self.servers if server.incarnation)
+        return missing
+
+    def take_idle_seconds(self) -> float:
+        """The mean time that a server has had no generation to work on, since the last call."""
+        return fmean(server.idleness.take_seconds() for server in self.servers)
+
+    async def finish_aborts(self) -> None:
+        """Waits until the servers have been told of every generation that was cancelled."""
+        await asyncio.gather(*self.aborts)
 
     async def wait_for_any(self) -> None:
         deadline = time.monotonic() + self.config.server.start_timeout_seconds
@@ -84,8 +102,8 @@ class Fleet:
     async def result_of[T](self, work: asyncio.Task[T]) -> T:
         """Waits for `work`, which goes on even if this raises NeedsWeights."""
         while not work.done():
-            await self.wait_for_any()
             self._require_current_weights()
+            await self.wait_for_any()
             await self._pause(work)
         return work.result()
 
@@ -106,7 +124,7 @@ class Fleet:
             length = min(PROBE_TOKENS, self.context_tokens - len(prompt))
             sampling = {"max_new_tokens": length, "temperature": temperature, "ignore_eos": True}
             with contextlib.suppress(ServerDown, ServerBusy):
-                reply = await self._generate_on(server, prompt.tolist(), sampling, for_training=True)
+                reply = await self._generate_on(server, prompt.tolist(), sampling, True, Affinity())
                 sample = Sequence.of_one_turn(prompt, reply.tokens, **reply.columns)
                 sample.input_columns = reply.input_columns
                 samples[server.name] = [sample]
@@ -129,7 +147,7 @@ class Fleet:
                             await asyncio.sleep(POLL_SECONDS / 10)
                         if server.state != "ready":
                             raise ServerDown(f"{server.name} went down")
-                        return await self._generate_on(server, prompt, sampling, for_training)
+                        return await self._generate_on(server, prompt, sampling, for_training, affinity)
                 except (ServerDown, ServerBusy) as error:
                     last_problem = error
                     if isinstance(error, ServerBusy):
@@ -146,44 +164,44 @@ class Fleet:
         await self.session.close()
 
     async def _generate_on(
-        self, server: Server, prompt: list[int], sampling: dict[str, Any], for_training: bool
+        self, server: Server, prompt: list[int], sampling: dict[str, Any], for_training: bool, affinity: Affinity
     ) -> Generation:
-        expected = server.version
+        expected, incarnation = server.version, server.incarnation
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
         if wants_routes := for_training and self.config.algorithm.replay_routes:
             body["return_routed_experts"] = True
-        reply = await server.call("generate", body)
+        if server.attention_replicas > 1:
+            body["routed_dp_rank"] = affinity.number % server.attention_replicas
+        data = await self._request(server, body)
         try:
-            generation = self._read_reply(reply["meta_info"], server)
-            if generation.version < expected:
-                raise InputError(f"it answered from other weights than version {self.version_name(expected)!r}")
-        except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
-            problem = str(error) if isinstance(error, InputError) else f"its reply is not SGLang's: {excerpt(reply)}"
-            server.fail(problem)
-            raise ServerDown(f"{server.name}: {problem}") from None
-        if wants_routes:
-            positions = len(prompt) + len(generation.tokens) - 1
-            generation.input_columns[ROUTES] = read_routes(reply["meta_info"], positions, self.model, server.name)
-        return generation
+            return await self.read(
+                Reply(data, server.name, self.label, expected, len(prompt) if wants_routes else None)
+            )
+        except Aborted as error:
+            raise ServerDown(str(error)) from None
+        except BadReply as error:
+            if server.incarnation == incarnation:
+                server.fail(str(error))
+            raise ServerDown(f"{server.name}: {error}") from None
 
-    def _read_reply(self, meta: dict[str, Any], server: Server) -> Generation:
-        rows, finish = meta.get("output_token_logprobs"), meta["finish_reason"]["type"]
-        if finish not in ("stop", "length") or not rows:
-            raise ServerDown(f"{server.name} aborted it")
-        names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
-        versions = [self._version_named(str(name)) for name in names]
-        logprobs = np.array([row[0] for row in rows], dtype=np.float32)
-        if not np.isfinite(logprobs).all():
-            raise InputError("its logprobs are not finite")
-        tokens = token_ids([row[1] for row in rows], "its reply", self.model.vocab_size)
-        return Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", min(versions), server.name)
+    async def _request(self, server: Server, body: dict[str, Any]) -> bytes:
+        request_id = secrets.token_hex(16)
+        try:
+            with server.idleness:
+                return await server.call("generate", body | {"rid": request_id})
+        except asyncio.CancelledError:  # SGLang would go on for some seconds before it noticed the closed connection
+            self.aborts.add(abort := asyncio.create_task(self._abort(server, request_id)))
+            abort.add_done_callback(self.aborts.discard)
+            raise
 
-    def _version_named(self, name: str) -> int:
-        """Gives -1 for weights that are not this launch's."""
-        label, _, version = name.rpartition("-")
-        return int(version) if label == self.label else -1
+    async def _abort(self, server: Server, request_id: str) -> None:
+        with contextlib.suppress(RuntimeError):  # the server, or the whole job, may have ended
+            await server.client.request("abort_request", {"rid": request_id}, 10)
+
+    async def _read_here(self, reply: Reply) -> Generation:
+        return read_reply(reply, self.model)
 
     def _on_state_change(self) -> None:
         if self._ready():
@@ -194,6 +212,8 @@ class Fleet:
     def _require_current_weights(self) -> None:
         if stale := [server.name for server in self.servers if server.state == "stale"]:
             raise NeedsWeights(f"{', '.join(stale)} must be synced")
+        if not self.may_start.is_set():
+            raise NeedsWeights("the trainer still has the servers' GPUs")
 
     def _ready(self) -> list[Server]:
         return [server for server in self.servers if server.state == "ready"]
@@ -202,12 +222,16 @@ class Fleet:
         while affinity.server is None or affinity.server.state != "ready":
             await self.serving.wait()
             affinity.server = min(self._ready(), key=lambda server: server.load, default=None)
+            if affinity.server:
+                affinity.number = self.groups_sent[affinity.server.name]
+                self.groups_sent[affinity.server.name] += 1
         return affinity.server
 
     async def _pause(self, *work: asyncio.Task[Any]) -> None:
         await asyncio.wait([*self.supervisors, *work], timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         for supervisor in [supervisor for supervisor in self.supervisors if supervisor.done()]:
-            if len(self.supervisors) == 1 or any(server.incarnation == 0 for server in self.servers):
+            is_wrong_at_launch = not self.context_tokens and not isinstance(supervisor.exception(), OutOfRestarts)
+            if len(self.supervisors) == 1 or is_wrong_at_launch:
                 supervisor.result()
             log.warning(f"going on with one server fewer: {supervisor.exception()}")
             self.supervisors.remove(supervisor)

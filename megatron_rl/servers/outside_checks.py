@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import Client, ServerDown, ServerRefused, ServerSilent, WrongKey, new_session
+from megatron_rl.servers.server import Process
 from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.server_process import ServerLaunch, ServerProcess
+from megatron_rl.servers.server_process import ServerLaunch
 
 log = logging.getLogger("megatron_rl")
 
 
-async def watch_from_outside(launch: ServerLaunch, admin_key: str, process: ServerProcess) -> None:
+async def watch_from_outside(launch: ServerLaunch, url: str, admin_key: str, process: Process) -> None:
     """Returns once the server has ended or hangs. From here a pause for a weight sync looks like a slow start."""
     settings = launch.config.server
     last_healthy = last_unready = time.monotonic()
@@ -23,12 +24,12 @@ async def watch_from_outside(launch: ServerLaunch, admin_key: str, process: Serv
         if stuck_for >= 2 * settings.hang_seconds or unready_for >= settings.start_timeout_seconds:
             break
         await asyncio.sleep(min(settings.hang_seconds / 4, 5))
-        state = await health(process.url, admin_key, settings.hang_seconds)
+        state = await health(url, admin_key, settings.hang_seconds)
         if state == "healthy":
             last_healthy = time.monotonic()
         elif state == "starting or paused":
             last_unready = time.monotonic()
-    log.warning(f"{process.url} {'hangs' if process.running else 'ended'}; see {launch.log_file}")
+    log.warning(f"{url} {'hangs' if process.running else 'ended'}; see {launch.log_file}")
 
 
 async def health(url: str, admin_key: str, seconds: float) -> Literal["healthy", "starting or paused", "stuck"]:

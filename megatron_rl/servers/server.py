@@ -2,40 +2,76 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
+from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import Client, ServerDown
-from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.kept_server import KeptLaunch, KeptServer
+from megatron_rl.servers.server_process import ServerLaunch, ServerProcess
 
 log = logging.getLogger("megatron_rl")
 POLL_SECONDS = 0.25
 
 # A stale server answers but lacks the current weights: it has just started, or has given its memory to the trainer.
 type State = Literal["down", "stale", "ready"]
+type Launch = ServerLaunch | KeptLaunch
+type Process = ServerProcess | KeptServer
+
+
+class Idleness:
+    """Counts the time outside all of its `with` blocks."""
+
+    def __init__(self) -> None:
+        self.open, self.seconds, self.since = 0, 0.0, time.monotonic()
+
+    def __enter__(self) -> None:
+        self._count()
+        self.open += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._count()
+        self.open -= 1
+
+    def take_seconds(self) -> float:
+        """Since the last call."""
+        self._count()
+        seconds, self.seconds = self.seconds, 0.0
+        return seconds
+
+    def _count(self) -> None:
+        now = time.monotonic()
+        self.seconds += 0 if self.open else now - self.since
+        self.since = now
 
 
 class Server:
-    def __init__(self, client: Client, launch: ServerLaunch | None, slots: int, on_change: Callable[[], None]) -> None:
+    def __init__(self, client: Client, launch: Launch | None, slots: int, on_change: Callable[[], None]) -> None:
         """`launch` is None for a server that someone else has started."""
         self.client, self.name, self.launch, self.on_change = client, client.name, launch, on_change
         self.state: State = "down"
         self.incarnation = 0  # how many times it has come up
         self.version = -1  # of its weights
         self.paused = False
-        # It reports these three whenever it comes up.
-        self.tensor_size, self.context_tokens = 1, 0
+        self.has_process = False  # one of the job's own, which may still be loading
+        self.start_failure: RunError | None = None  # why it has never come up
+        self.needed_context = 0  # the job's, once that is settled
+        self.groups: list[str] = []  # the broadcast groups that it has joined
+        # It reports these four whenever it comes up.
+        self.tensor_size, self.attention_replicas, self.context_tokens = 1, 1, 0
         self.nccl: str | None = None
 
         self.load = 0  # generations that are routed to it, whether sent or still waiting for a slot
         self.slots = asyncio.Semaphore(slots)
         self.requests: set[asyncio.Task[Any]] = set()
+        self.idleness = Idleness()
 
     def become(self, state: State) -> None:
         self.state = state
         self.on_change()
 
-    async def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+    async def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> bytes:
         """POSTs `body`, or GETs without one. Any failure but a refusal takes the server down."""
         incarnation = self.incarnation
         if self.state == "down":
@@ -46,9 +82,7 @@ class Server:
             await asyncio.wait([request])
             if request.cancelled():
                 raise ServerDown(f"{self.name} went down")
-            # Parsed only now, and so one at a time: thousands of parsed replies keep the garbage collector busy.
-            data = request.result()
-            return self.client.parse(path, data) if data.startswith(b"{") else None
+            return request.result()
         except ServerDown as error:
             if incarnation == self.incarnation:
                 self.fail(str(error))

@@ -1,16 +1,19 @@
 """Starts and stops one SGLang server."""
 
+import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.schema import Config
+from megatron_rl.config.server_flags import attention_replicas
 from megatron_rl.planning.cluster import NO_FLOAT32_ON_GPU, lacks_gpu_attention
 from megatron_rl.planning.layout import COLOCATED_MEMORY_FRACTION
 from megatron_rl.runtime.child_process import ChildProcess
 from megatron_rl.runtime.errors import InputError, RunError
-from megatron_rl.runtime.network import LOOPBACK, free_port
+from megatron_rl.runtime.network import LOOPBACK, free_port, host_and_port
 from megatron_rl.servers.route_replies import RETURN_ROUTES_FLAG
 from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_environment import server_environment
@@ -26,8 +29,14 @@ def reported_nccl(server_info: dict[str, Any]) -> str | None:
     return label.removeprefix(NCCL_LABEL) if label.startswith(NCCL_LABEL) else None
 
 
+# SGLang's ranks meet at the first of these ports, and under data-parallel attention it takes some that follow.
+MEETING_PORTS = 16
+
+
 @dataclass
 class ServerLaunch:
+    """A server, or this node's part of one that spans nodes."""
+
     config: Config
     model: ServedModel
     on_gpu: bool
@@ -36,6 +45,10 @@ class ServerLaunch:
     colocated: bool = False
     host: str = LOOPBACK
     port: int | None = None  # by default a free one at each start
+    ranks: tuple[int, ...] = ()  # when colocated, the trainer's rank on the device of each of the server's ranks
+    nodes: int = 1
+    node_rank: int = 0
+    meeting: str | None = None  # host:port on the first node, by default a free one at each start
     python: ServerPython | None = field(init=False, default=None)  # asked only for a server on GPUs
 
     def __post_init__(self) -> None:
@@ -44,17 +57,22 @@ class ServerLaunch:
         if self.on_gpu:
             self.python = server_python(tuple(self.config.server.command or ()))
 
-    def command(self, port: int) -> list[str]:
+    async def start(self, admin_key: str) -> "ServerProcess":
+        return ServerProcess(self, admin_key)
+
+    def command(self, port: int, meeting: str | None = None) -> list[str]:
         config = self.config
         module = "sglang.launch_server" if self.on_gpu else "megatron_rl_patches.sglang_cpu"
         flags = {
             "--model-path": self.model.folder,
             "--host": self.host,
             "--port": port,
-            "--tp-size": len(self.devices),
+            "--tp-size": len(self.devices) * self.nodes,
             "--dtype": config.model.dtype,
             "--log-level-http": "warning",
         }
+        if meeting:
+            flags |= {"--dist-init-addr": meeting, "--nnodes": self.nodes, "--node-rank": self.node_rank}
         if self.on_gpu:  # by index, not by visibility: CUDA IPC handles name a device by its index
             flags["--base-gpu-id"] = self.devices[0]
         if self.python and self.python.nccl:
@@ -72,8 +90,10 @@ class ServerLaunch:
 class ServerProcess(ChildProcess):
     def __init__(self, launch: ServerLaunch, admin_key: str) -> None:
         port = launch.port or free_port(launch.host)
-        host = f"[{launch.host}]" if ":" in launch.host else launch.host  # as a URL writes an IPv6 address
-        self.url, command = f"http://{host}:{port}", launch.command(port)
+        self.url, self.meeting = f"http://{host_and_port(launch.host, port)}", launch.meeting
+        if not self.meeting and (launch.nodes > 1 or attention_replicas(launch.config.server.args) > 1):
+            self.meeting = host_and_port(launch.host, free_port(launch.host, MEETING_PORTS))
+        command = launch.command(port, self.meeting)
         grace_seconds = 5 if launch.config.server.command else 0  # a container runtime must pass the signal on
         environment = server_environment(launch, admin_key)
         with launch.log_file.open("ab") as log:
@@ -81,3 +101,7 @@ class ServerProcess(ChildProcess):
                 super().__init__(command, environment, log, grace_seconds=grace_seconds)
             except OSError as error:
                 raise RunError(f"cannot run {command[0]}: {error.strerror}; check server.command") from None
+
+    async def end(self) -> None:
+        with ThreadPoolExecutor(1) as own_thread:  # environments may have filled the shared ones
+            await asyncio.wrap_future(own_thread.submit(self.stop))

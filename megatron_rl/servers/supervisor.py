@@ -6,61 +6,83 @@ import json
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from megatron_rl.config.schema import Config
+from megatron_rl.config.server_flags import NO_PIPELINE, NO_REPLICAS
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import NotSGLang, ServerDown, ServerRefused
-from megatron_rl.servers.server import POLL_SECONDS, Server
+from megatron_rl.servers.server import POLL_SECONDS, Launch, Process, Server
 from megatron_rl.servers.server_log import explain_log
-from megatron_rl.servers.server_process import ServerLaunch, ServerProcess, reported_nccl
+from megatron_rl.servers.server_process import reported_nccl
 
 log = logging.getLogger("megatron_rl")
 TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.hang_seconds
 
 
-async def keep_running(launch: ServerLaunch, admin_key: str, watch: Callable[[ServerProcess], Awaitable[None]]) -> None:
+class OutOfRestarts(RunError):
+    """The job can go on without this server, if another is left."""
+
+
+async def keep_running(
+    launch: Launch,
+    admin_key: str,
+    watch: Callable[[Process], Awaitable[None]],
+    one_life: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext,
+) -> None:
     """Starts the server again whenever `watch` gives it up by returning, until server.max_restarts are used."""
     for restarts in range(launch.config.server.max_restarts + 1):
         if restarts:
             await asyncio.sleep(1)
-        try:
-            process = ServerProcess(launch, admin_key)
-        except (OSError, RunError) as error:
-            if not restarts:
-                raise
-            log.warning(f"a server could not be started again: {error}")  # it has started before, so this may pass
-            continue
-        try:
-            await watch(process)
-        finally:
-            with ThreadPoolExecutor(1) as own_thread:  # environments may have filled the shared ones
-                await asyncio.wrap_future(own_thread.submit(process.stop))
+        async with one_life():
+            try:
+                process = await launch.start(admin_key)
+            except (OSError, RunError) as error:
+                if not restarts:
+                    raise
+                log.warning(f"a server could not be started again: {error}")  # it has started before, so this may pass
+                continue
+            try:
+                await watch(process)
+            finally:
+                await process.end()
 
 
 class Supervisor:
     """Watches one of a job's servers, whose requests and pauses it knows."""
 
-    def __init__(self, server: Server, config: Config) -> None:
+    def __init__(self, server: Server, config: Config, may_start: asyncio.Event) -> None:
         self.server, self.client, self.name, self.settings = server, server.client, server.name, config.server
+        self.may_start = may_start
         self.longest_response = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
 
     async def run(self) -> None:
         """Ends only when it is cancelled, or with an error once the server is past hope."""
         if self.server.launch:
-            await keep_running(self.server.launch, self.client.admin_key, self._watch_one_life)
-            raise RunError(f"{self.name} failed more than server.max_restarts times{self._log_tail()}")
+            await keep_running(self.server.launch, self.client.admin_key, self._watch_one_life, self._with_a_process)
+            if not self.server.incarnation and self.server.start_failure:
+                raise OutOfRestarts(str(self.server.start_failure))
+            raise OutOfRestarts(f"{self.name} failed more than server.max_restarts times{self._log_tail()}")
         while True:  # whoever started it may start it again
             await self._watch_one_life(None)
             await asyncio.sleep(1)
 
-    async def _watch_one_life(self, process: ServerProcess | None) -> None:
+    @contextlib.asynccontextmanager
+    async def _with_a_process(self) -> AsyncIterator[None]:
+        while not self.may_start.is_set():
+            await self.may_start.wait()
+        self.server.has_process = True
+        try:
+            yield
+        finally:
+            self.server.has_process = False
+
+    async def _watch_one_life(self, process: Process | None) -> None:
         if process:
             self.client.url = process.url
-        if not await self._wait_until_up(process):
+        if not await self._wait_until_up(process) or not await self._has_enough_context():
             return
-        if self.server.incarnation:
+        if self.server.incarnation or self.server.needed_context:
             log.info(f"{self.name} is back, and gets the current weights before any request")
         self.server.incarnation += 1
         self.server.paused, self.client.last_generated = False, time.monotonic()
@@ -74,14 +96,13 @@ class Supervisor:
             elif await self._has_lost_its_requests():
                 self.server.fail("it passes its health checks, but leaves requests unanswered")
 
-    async def _wait_until_up(self, process: ServerProcess | None) -> bool:
-        """A server that has never been up and does not come up is an error."""
-        first = self.server.incarnation == 0
+    async def _wait_until_up(self, process: Process | None) -> bool:
+        first = self.server.incarnation == 0 and not self.server.start_failure
         deadline = time.monotonic() + self.settings.start_timeout_seconds
         say_so_at = time.monotonic() + 20 if first and not process else math.inf
         while time.monotonic() < deadline and (process is None or process.running):
             if time.monotonic() > say_so_at:
-                log.info(f"{self.name} does not answer yet; waiting for up to server.start_timeout_seconds")
+                log.info(f"{self.name} does not answer yet")
                 say_so_at = math.inf
             try:
                 await self._greet()
@@ -93,8 +114,16 @@ class Supervisor:
         if first:
             ended = process and not process.running
             what = "ended while starting" if ended else "did not answer within server.start_timeout_seconds"
-            raise RunError(f"{self.name} {what}{self._log_tail()}")
+            self.server.start_failure = RunError(f"{self.name} {what}{self._log_tail()}")
         return False
+
+    async def _has_enough_context(self) -> bool:
+        """A server that comes late would refuse the longest requests, and that would end the run."""
+        has, needs = self.server.context_tokens, self.server.needed_context
+        if has < needs:
+            log.warning(f"{self.name} is left out: it takes {has} tokens of context, and the job uses {needs}")
+            await asyncio.sleep(0 if self.server.launch else self.settings.hang_seconds)
+        return has >= needs
 
     async def _greet(self) -> None:
         if not self.server.launch:  # an earlier job, or a broken sync, may have left it paused
@@ -110,6 +139,11 @@ class Supervisor:
         info = await self.client.server_info()
         if not {"tp_size", "max_req_input_len"} <= info.keys():
             raise NotSGLang(f"{self.name} answered /server_info without tp_size, unlike an SGLang server")
+        if info.get("pp_size", 1) > 1:
+            raise RunError(f"{self.name} runs with --pp-size, which is not supported, {NO_PIPELINE}")
+        if info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention"):
+            raise RunError(f"{self.name} runs with --dp-size, which is not supported, {NO_REPLICAS}")
+        self.server.attention_replicas = info.get("attn_dp_size", 1)
         self.server.tensor_size, self.server.context_tokens = info["tp_size"], info["max_req_input_len"]
         self.server.nccl = reported_nccl(info)
 
@@ -130,8 +164,8 @@ class Supervisor:
         if self.server.state == "down" or time.monotonic() - since < patience:
             return False
         try:
-            (load, *_) = json.loads(await self.client.request("v1/loads", None, self.settings.hang_seconds))["loads"]
-            if load["num_running_reqs"] or load["num_waiting_reqs"]:
+            (first, *others) = json.loads(await self.client.request("v1/loads", None, patience / 2))["loads"]
+            if any(load["num_running_reqs"] or load["num_waiting_reqs"] for load in (first, *others)):
                 self.client.last_generated = time.monotonic()
         except (ServerDown, ServerRefused, ValueError, KeyError, TypeError):  # then only the clock can tell
             patience *= 1 + self.longest_response / TOKENS_IN_PATIENCE

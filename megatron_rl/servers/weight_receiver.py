@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import ServerDown, ServerRefused
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.server import Server
+from megatron_rl.servers.server import POLL_SECONDS, Server, State
 
 
 class SyncInterrupted(RunError):
@@ -19,116 +19,164 @@ class Member(NamedTuple):
     name: str
     incarnation: int
     tensor_size: int
-    devices: range | None
+    url: str = ""
+    ranks: tuple[int, ...] = ()  # when colocated, the trainer's rank on the device of each of its ranks
     nccl: str | None = None  # its version, where that is known
+
+
+class Announcement(NamedTuple):
+    """A bucket that is about to be broadcast."""
+
+    group: str
+    shapes: dict[str, tuple[int, ...]]
+    dtype: str
+    completes: int | None  # the version, if this is its last bucket
 
 
 class WeightReceiver:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.config = fleet, fleet.config
-        self.members: list[Server] = []
+        self.members: dict[Server, int] = {}  # each with the incarnation that takes part
         self.calls: list[asyncio.Task[Any]] = []
-        self.in_session = False
-        self.group_name: str | None = None
+        self.in_session = self.interrupted = False
+        self.in_order = asyncio.Lock()
 
-    async def begin(self, session: bool) -> list[Member]:
-        """Pauses every live server. Generations in flight wait, and go on under the new weights."""
+    async def begin(self, session: bool, only_stale: bool = False) -> list[Member]:
+        """Pauses every live server, or those that lack the weights. Generations in flight wait, and then go on."""
+        if all(server.state == "down" for server in self.fleet.servers):
+            self.fleet.may_start.set()
         await self.fleet.wait_for_any()
-        self.members = [server for server in self.fleet.servers if server.state != "down"]
+        self._choose_members(("stale",) if only_stale else ("stale", "ready"))
+        self.interrupted = False
         for server in self.members:
             server.paused = True
         await self._all("pause_generation", {"mode": "in_place" if self.config.rollout.keep_cache else "retract"})
-        await self._memory("resume", ["weights"])
+        await self._resume_memory("weights")
         if session:
             self.in_session = True
             await self._all("begin_weight_update", {})
         return [
-            Member(s.name, s.incarnation, s.tensor_size, s.launch.devices if s.launch else None, s.nccl)
-            for s in self.members
+            Member(s.name, incarnation, s.tensor_size, s.client.url, s.launch.ranks if s.launch else (), s.nccl)
+            for s, incarnation in self.members.items()
         ]
 
-    async def join_group(self, address: str, port: int, name: str, backend: str) -> None:
-        await self.leave_group()
-        self.group_name = name
-        sizes = [server.tensor_size for server in self.members]
-        group = {"master_address": address, "master_port": port, "group_name": name, "backend": backend}
-        await self._all(
-            "init_weights_update_group",
-            lambda i: group | {"world_size": 1 + sum(sizes), "rank_offset": 1 + sum(sizes[:i])},
-        )
+    async def join_groups(self, address: str, port: int, names: list[str], backend: str) -> None:
+        """One for each sender, which is its rank 0. The members leave any earlier ones."""
+        async with self.in_order:
+            await self._leave_groups(self.members)
+            sizes = [server.tensor_size for server in self.members]
+            meeting = {"master_address": address, "master_port": port, "backend": backend, "world_size": 1 + sum(sizes)}
+            for name in names:
+                for server in self.members:
+                    server.groups.append(name)
+                bodies = [meeting | {"group_name": name, "rank_offset": 1 + sum(sizes[:i])} for i in range(len(sizes))]
+                await self._all("init_weights_update_group", bodies)
 
-    async def leave_group(self) -> None:
-        if self.group_name:
-            await self._tidy("destroy_weights_update_group", {"group_name": self.group_name})
-        self.group_name = None
+    async def leave_groups(self) -> None:
+        await self._leave_groups(self.fleet.servers)
 
-    async def load_broadcast(self, shapes: dict[str, tuple[int, ...]], dtype: str, version: int | None) -> None:
-        bucket = {"names": list(shapes), "shapes": list(shapes.values()), "dtypes": [dtype] * len(shapes)}
-        body = bucket | {"group_name": self.group_name, "load_format": "flattened_bucket"} | self._marks(version)
-        await self._all("update_weights_from_distributed", body)
+    async def load_broadcasts(self, buckets: list[Announcement]) -> None:
+        """A server takes one at a time, in the order of these calls."""
+        async with self.in_order:
+            for group, shapes, dtype, completes in buckets:
+                body: dict[str, Any] = {
+                    "names": list(shapes),
+                    "shapes": list(shapes.values()),
+                    "dtypes": [dtype] * len(shapes),
+                }
+                body |= {"group_name": group, "load_format": "flattened_bucket"} | await self.marks(completes)
+                await self._all("update_weights_from_distributed", body)
 
-    async def load_tensors(self, payloads: list[list[str]], version: int | None) -> None:
-        """One payload for each tensor rank of each member."""
-        body = {"load_format": "flattened_bucket"} | self._marks(version)
-        await self._all("update_weights_from_tensor", lambda i: body | {"serialized_named_tensors": payloads[i]})
+    async def report(self, failures: dict[str, RunError]) -> None:
+        """Of requests that the trainer's ranks have sent to the servers themselves."""
+        for server, incarnation in self.members.items():
+            if isinstance(failures.get(server.name), ServerDown) and server.incarnation == incarnation:
+                server.fail(str(failures[server.name]))
+        for name, failure in failures.items():
+            raise SyncInterrupted(f"{name}: {failure}")
 
-    async def load_folder(self, folder: str, version: int) -> None:
-        # Without a format, a server that began with dummy weights would make up new ones.
-        source = {"model_path": folder, "load_format": "auto"}
-        await self._all("update_weights_from_disk", source | self._marks(version))
-
-    async def finish(self, version: int) -> None:
-        if self.in_session:
-            await self._all("end_weight_update", {})
-            self.in_session = False
-        await self._memory("resume", ["kv_cache", "cuda_graph"])
-        await self._all("continue_generation", {})
-        for server in self.members:
-            server.version, server.paused = version, False
-            if server.state != "down":
-                server.become("ready")
-
-    async def abandon(self) -> None:
-        await asyncio.gather(*self.calls, return_exceptions=True)
-        if self.in_session:
-            await self._tidy("end_weight_update", {})
-        self.in_session = False
-        await self.leave_group()
-
-    async def release_memory(self) -> None:
-        self.members = [server for server in self.fleet.servers if server.state != "down"]
-        for server in self.members:
-            server.become("stale")  # so whatever is asked next brings on a sync
-        with contextlib.suppress(SyncInterrupted):
-            await self._all("pause_generation", {"mode": "retract"})
-            await self._memory("release", ["kv_cache", "cuda_graph", "weights"])
-        for result in await asyncio.gather(*self.calls, return_exceptions=True):
-            if isinstance(result, ServerRefused):
-                raise result
-
-    def _marks(self, version: int | None) -> dict[str, Any]:
+    async def marks(self, version: int | None) -> dict[str, Any]:
         """The last bucket names the version and flushes the prefix cache."""
         if version is None:
             return {"flush_cache": False}
         return {"flush_cache": not self.config.rollout.keep_cache, "weight_version": self.fleet.version_name(version)}
 
-    async def _memory(self, action: str, tags: list[str]) -> None:
-        if any(server.launch and server.launch.colocated for server in self.members):
-            await self._all(f"{action}_memory_occupation", {"tags": tags})
+    async def load_folder(self, folder: str, version: int) -> None:
+        # Without a format, a server that began with dummy weights would make up new ones.
+        source = {"model_path": folder, "load_format": "auto"}
+        await self._all("update_weights_from_disk", source | await self.marks(version))
 
-    async def _all(self, path: str, body: dict[str, Any] | Callable[[int], dict[str, Any]]) -> None:
-        """Raises at the first failure, since the others may be stuck in a broadcast that waits for that server."""
-        self.calls = [
-            asyncio.create_task(
-                server.call(path, body(i) if callable(body) else body, self.config.sync.timeout_seconds)
-            )
-            for i, server in enumerate(self.members)
-        ]
+    async def finish(self, version: int) -> None:
+        if self.in_session:
+            await self._all("end_weight_update", {})
+            self.in_session = False
+        await self._resume_memory("kv_cache", "cuda_graph")
+        await self._all("continue_generation", {})
+        for server in self.members:
+            server.version, server.paused = version, False
+            if server.state != "down":
+                server.become("ready")
+        self.fleet.may_start.set()
+
+    async def abandon(self) -> None:
+        self.interrupted = True
+        async with self.in_order:
+            await asyncio.gather(*self.calls, return_exceptions=True)
+        if self.in_session:
+            await asyncio.gather(*(self._tidy(server, "end_weight_update", {}) for server in self.members))
+        self.in_session = False
+        await self._leave_groups(self.members)
+
+    async def release_memory(self) -> None:
+        """A server that loaded during the trainer's turn would take the trainer's memory. So none may."""
+        self.fleet.may_start.clear()
+        while any(server.has_process and server.state == "down" for server in self.fleet.servers):
+            await asyncio.sleep(POLL_SECONDS)
+        self._choose_members(("stale", "ready"))
+        for server in self.members:
+            server.become("stale")  # so whatever is asked next brings on a sync
+        await asyncio.gather(*map(self._release, self.members))
+
+    async def _release(self, server: Server) -> None:
+        seconds, tags = self.config.sync.timeout_seconds, ["kv_cache", "cuda_graph", "weights"]
         try:
+            await server.call("pause_generation", {"mode": "retract"}, seconds)
+            await server.call("release_memory_occupation", {"tags": tags}, seconds)
+        except ServerDown:
+            while server.has_process:  # its memory is free only once its supervisor has ended it
+                await asyncio.sleep(POLL_SECONDS)
+
+    def _choose_members(self, states: tuple[State, ...]) -> None:
+        self.members = {server: server.incarnation for server in self.fleet.servers if server.state in states}
+
+    async def _leave_groups(self, servers: Iterable[Server]) -> None:
+        async def leave(server: Server) -> None:
+            while server.groups and server.state != "down":
+                await self._tidy(server, "destroy_weights_update_group", {"group_name": server.groups.pop()})
+
+        await asyncio.gather(*map(leave, servers))
+
+    async def _resume_memory(self, *tags: str) -> None:
+        if any(server.launch and server.launch.colocated for server in self.members):
+            await self._all("resume_memory_occupation", {"tags": tags})
+
+    async def _all(self, path: str, body: dict[str, Any] | list[dict[str, Any]]) -> None:
+        """Raises at the first failure, since the others may be stuck in a broadcast that waits for that server."""
+        if self.interrupted:
+            raise SyncInterrupted("an earlier request has failed")
+        try:
+            if restarted := [s.name for s, incarnation in self.members.items() if s.incarnation != incarnation]:
+                raise ServerDown(f"{restarted[0]} has restarted")
+            bodies = body if isinstance(body, list) else [body] * len(self.members)
+            self.calls = [
+                asyncio.create_task(server.call(path, own, self.config.sync.timeout_seconds))
+                for server, own in zip(self.members, bodies)
+            ]
             await asyncio.gather(*self.calls)
         except (ServerDown, ServerRefused) as error:
+            self.interrupted = True
             raise SyncInterrupted(str(error)) from None
 
-    async def _tidy(self, path: str, body: dict[str, Any]) -> None:
-        calls = (server.call(path, body, self.config.sync.timeout_seconds) for server in self.members)
-        await asyncio.gather(*calls, return_exceptions=True)
+    async def _tidy(self, server: Server, path: str, body: dict[str, Any]) -> None:
+        with contextlib.suppress(RunError):
+            await server.call(path, body, self.config.sync.timeout_seconds)

@@ -1,89 +1,96 @@
-"""The process group over which rank 0 broadcasts weights to the servers."""
+"""The process groups over which trainer ranks broadcast weights to the servers, apart from the trainer's own."""
 
 import secrets
-import socket
-from collections.abc import Callable
-from concurrent import futures
+from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from megatron_rl.config.schema import Config
+from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.runtime.network import LOOPBACK, own_address_towards
-from megatron_rl.runtime.world import in_thread
-from megatron_rl.servers.server_python import require_same_nccl
-from megatron_rl.servers.weight_receiver import Member, SyncInterrupted
+from megatron_rl.runtime.threads import in_thread
 
-type Invite = Callable[[str, int, str, str], futures.Future[None]]  # asks the servers to join, as `join_group` does
+
+class Meeting(NamedTuple):
+    """Where senders and servers find each other."""
+
+    address: str
+    port: int
+    label: str
+    size: int  # of each group: its sender, and every rank of every server
+
+    def group_name(self, sender: int) -> str:
+        return f"weights-{self.label}-{sender}"
+
+
+def open_meeting(address: str, size: int, seconds: float) -> tuple[Meeting, dist.Store]:
+    """The store must be kept for as long as the groups are."""
+    try:
+        listener = network.listen(address)  # TCPStore alone takes every interface
+    except OSError as error:
+        raise InputError(f"sync.address: cannot listen on {address} ({error}); give one of rank 0's") from None
+    port, timeout = listener.getsockname()[1], timedelta(seconds=seconds)
+    store = dist.TCPStore(
+        address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return Meeting(address, port, secrets.token_hex(4), size), store
 
 
 class BroadcastGroup:
-    """Rank 0 and every rank of every server, apart from the trainer's own process groups."""
+    """One sender's. Its work runs in threads, one piece after the other, and stops at the first failure."""
 
-    def __init__(self, config: Config, device: torch.device, members: list[Member], invite: Invite) -> None:
-        self.members, self.device = members, device
-        for member in members if device.type == "cuda" else ():
-            require_same_nccl(member.name, member.nccl)
-        # Shorter than the servers' own timeout, so that giving up here frees the healthy ones in time.
-        self.seconds = config.sync.timeout_seconds / 2
-        address, name = config.sync.address or _own_address(config.rollout.servers), f"weights-{secrets.token_hex(4)}"
-        size, timeout = 1 + sum(member.tensor_size for member in members), timedelta(seconds=self.seconds)
-        try:
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            listener = socket.create_server((address, 0), family=family)  # TCPStore alone takes every interface
-        except OSError as error:
-            raise InputError(f"sync.address: cannot listen on {address} ({error}); give one of rank 0's") from None
-        port, on_gpu = listener.getsockname()[1], device.type == "cuda"
-        store: dist.Store = dist.TCPStore(
-            address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        for prefix in (name, f"{name}/", f"{device.type}/"):  # as torch stacks them on the servers' side
-            store = dist.PrefixStore(prefix, store)
+    def __init__(self, meeting: Meeting, sender: int, device: torch.device, seconds: float) -> None:
+        self.device = device
         self.backend: Any = None
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.latest = in_thread(lambda: self._join(meeting, meeting.group_name(sender), timedelta(seconds=seconds)))
 
-        def create() -> None:
-            kind: Any = dist.ProcessGroupNCCL if on_gpu else dist.ProcessGroupGloo
-            options = kind.Options() if on_gpu else kind._Options()
-            options._timeout = 4 * timeout if on_gpu else timeout  # NCCL's own timeout would end the process
-            if not on_gpu:
-                options._devices = [kind.create_device(hostname=address)]
-            self.backend = kind(store, 0, size, options)
+    def send(self, flat: torch.Tensor) -> Future[None]:
+        """`flat` must stay as it is until the result is there."""
+        earlier = self.latest
+        filled = torch.cuda.current_stream().record_event() if self.stream else None
 
-        self._alongside(create, invite(address, port, name, "nccl" if on_gpu else "gloo"))
+        def run() -> None:
+            earlier.result()
+            if self.stream and filled:
+                # On the default stream, the next bucket's copies would queue behind this broadcast.
+                torch.cuda.set_device(self.device)
+                with torch.cuda.stream(self.stream):
+                    self.stream.wait_event(filled)
+                    self._broadcast(flat)
+                self.stream.synchronize()
+            else:
+                self._broadcast(flat)
 
-    def broadcast(self, flat: torch.Tensor, receivers: futures.Future[Any]) -> None:
-        try:
-            self._alongside(lambda: self.backend.broadcast(flat.view(torch.uint8), 0).wait(), receivers)
-        except SyncInterrupted:
-            self.close()  # frees the servers that still wait in it, and on CUDA this rank's own stream
-            raise
+        self.latest = in_thread(run)
+        return self.latest
 
     def close(self) -> None:
+        """Frees the servers that still wait in a broadcast, and on CUDA this rank's own stream."""
         if self.backend is not None:
             self.backend.abort()
         self.backend = None
 
-    def _alongside(self, own_part: Callable[[], Any], receivers: futures.Future[Any]) -> None:
-        """Waits for both sides of a collective, or only until either fails."""
+    def _broadcast(self, flat: torch.Tensor) -> None:
+        backend = self.backend  # or `close` would drop the last reference, and so wait for this broadcast
+        try:
+            backend.broadcast(flat.view(torch.uint8), 0).wait()
+        finally:
+            del backend  # a traceback would keep its connections open
 
-        def run() -> None:
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
-            own_part()
-
-        done, waiting = futures.wait([in_thread(run), receivers], self.seconds, futures.FIRST_EXCEPTION)
-        for future in done:
-            if error := future.exception():
-                raise SyncInterrupted(str(error))
-        if waiting:
-            raise SyncInterrupted("a server stalled for half of sync.timeout_seconds; can it reach sync.address?")
-
-
-def _own_address(servers: list[str]) -> str:
-    if not servers:
-        return LOOPBACK
-    return own_address_towards(urlsplit(servers[0]).hostname or LOOPBACK)
+    def _join(self, meeting: Meeting, name: str, timeout: timedelta) -> None:
+        store: dist.Store = dist.TCPStore(meeting.address, meeting.port, timeout=timeout)
+        for prefix in (name, f"{name}/", f"{self.device.type}/"):  # as torch stacks them on the servers' side
+            store = dist.PrefixStore(prefix, store)
+        kind: Any = dist.ProcessGroupNCCL if self.stream else dist.ProcessGroupGloo
+        if self.stream:
+            torch.cuda.set_device(self.device)
+            options = kind.Options()
+            options._timeout = 4 * timeout  # NCCL's own timeout would end the process
+        else:
+            options = kind._Options()
+            options._timeout = timeout
+            options._devices = [kind.create_device(hostname=network.own_address_towards(meeting.address))]
+        self.backend = kind(store, 0, meeting.size, options)

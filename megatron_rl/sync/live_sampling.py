@@ -5,38 +5,53 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_rl.config.schema import Config
+from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.policy.residency import Residency
 from megatron_rl.rollout.live import LiveRollouts
-from megatron_rl.rollout.process import RolloutProcess, plan_servers
+from megatron_rl.rollout.process import RolloutProcess
+from megatron_rl.rollout.server_plan import plan_servers
+from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.world import World
 from megatron_rl.servers.weight_receiver import WeightReceiver
+from megatron_rl.sync.broadcast import Broadcast
 from megatron_rl.sync.gap_check import GapCheck
 from megatron_rl.sync.gpu_turns import GpuTurns, allocate_shareably
-from megatron_rl.sync.transports import choose_transport
+from megatron_rl.sync.shared_memory import SharedMemory
+from megatron_rl.sync.transports import Folder, Transport
 from megatron_rl.sync.weight_sync import WeightSync
 from megatron_rl.tasks.task import Task
 
 if TYPE_CHECKING:
+    from megatron_rl.policy.model import Model
     from megatron_rl.policy.trainer import Trainer
 
 
-def start_servers(world: World, config: Config, folder: Path, task: Task | None, prompts_taken: int) -> RolloutProcess:
+def start_servers(world: World, config: Config, folder: Path, task: Task | None, used: UsedPrompts) -> RolloutProcess:
     """Call before the trainer is built, which then loads while the servers do. Only rank 0 has the task."""
-    plan = world.broadcast(world.on_leader(lambda: plan_servers(world, config, folder)))
+    plan = plan_servers(world, config, folder)
     if plan.colocated and world.device.type == "cuda":
         allocate_shareably()
-    process = RolloutProcess(world, config, folder, plan, task, prompts_taken)
+    process = RolloutProcess(world, config, folder, plan, task, used)
     if plan.colocated:  # servers size their cache from the memory that is free, so they go first
         process.wait_until_started()
         process.receiver.ask(WeightReceiver.release_memory)
     return process
 
 
+def choose_transport(
+    model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver], colocated: bool, admin_key: str = ""
+) -> Transport:
+    if config.sync.method == "folder":
+        return Folder(model, config, receiver)
+    return SharedMemory(model, config, receiver, admin_key) if colocated else Broadcast(model, config, receiver)
+
+
 class LiveSampling:
     def __init__(self, process: RolloutProcess, trainer: "Trainer") -> None:
         process.wait_until_started()
-        transport = choose_transport(trainer.model, process.config, process.receiver, process.colocated)
-        self.gpu_turns = GpuTurns(Residency(trainer), process.receiver, process.colocated)
+        plan = process.plan
+        transport = choose_transport(trainer.model, process.config, process.receiver, plan.colocated, plan.admin_key)
+        self.gpu_turns = GpuTurns(Residency(trainer), process.receiver, plan.colocated)
         self.weights = WeightSync(transport, self.gpu_turns)
         self.source = LiveRollouts(process, self.weights.sync_again)
         self.gap = GapCheck(trainer, process.config)

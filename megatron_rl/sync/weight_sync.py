@@ -20,24 +20,25 @@ class WeightSync:
         self.version = 0
         self.members: list[Member] = []  # the servers that were up at the latest attempt
 
-    def sync(self, version: int) -> None:
+    def sync(self, version: int, only_stale: bool = False) -> None:
         """`version` is the number of steps that the weights have been trained for."""
         self.version = version
         try:
-            self._until_it_succeeds()
+            self._until_it_succeeds(only_stale)
         except RunError as error:  # the trainer is sound, so the last step can still be saved
             raise RolloutFailed(str(error)) from None
 
     def sync_again(self) -> None:
-        self.sync(self.version)
+        """To the servers that lack the weights. The others go on generating."""
+        self.sync(self.version, only_stale=True)
 
     def close(self) -> None:
         self.transport.close()
 
-    def _until_it_succeeds(self) -> None:
+    def _until_it_succeeds(self, only_stale: bool) -> None:
         for _ in range(MAX_ATTEMPTS):
             try:
-                return self._attempt()
+                return self._attempt(only_stale)
             except SyncInterrupted as error:
                 last_problem = str(error)
             if self.world.is_leader:
@@ -47,10 +48,11 @@ class WeightSync:
         advice = self.transport.advice(self.members)
         raise RunError(f"the weight sync failed {MAX_ATTEMPTS} times: {last_problem}{advice}")
 
-    def _attempt(self) -> None:
+    def _attempt(self, only_stale: bool) -> None:
         self.gpu_turns.give_to_servers(keep_weights=True)
-        members = self.receiver.ask(WeightReceiver.begin, self.transport.needs_update_session)
+        members = self.receiver.ask(WeightReceiver.begin, self.transport.needs_update_session, only_stale)
         self.members = self.world.broadcast(members)
-        self.transport.send(self.members, self.version)
+        if self.members:
+            self.transport.send(self.members, self.version)
         self.gpu_turns.give_to_servers(keep_weights=False)
         self.receiver.ask(WeightReceiver.finish, self.version)

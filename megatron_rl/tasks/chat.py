@@ -84,6 +84,11 @@ class Chat:
         text = self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
         return text if special else text.removesuffix(self.end_of_turn)  # which not every tokenizer marks as special
 
+    def decode_response(self, tokens: Sequence[int]) -> tuple[str, str]:
+        """Without special tokens, and the same but for the marks around reasoning."""
+        text = self.decode(tokens)
+        return text, self.decode_with_reasoning_marks(tokens) or text
+
     def decode_with_reasoning_marks(self, tokens: Sequence[int]) -> str | None:
         """None unless this tokenizer counts the marks as special, so that `decode` drops them."""
         if REASONING_MARKS[1] not in self.special:

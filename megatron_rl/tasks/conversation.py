@@ -23,11 +23,12 @@ class Conversation:
         self.tokens = chat.encode_first(self.text)
         self.literals: dict[str, str] = {}  # placeholder -> text that spells a special token
 
-    def response(self, tokens: list[int], truncated: bool) -> SampledResponse:
-        text = self.chat.decode(tokens)
+    def response(self, tokens: list[int], truncated: bool, texts: tuple[str, str] | None = None) -> SampledResponse:
+        """`texts` are those of `Chat.decode_response`, if a worker has made them already."""
+        text, with_marks = texts or self.chat.decode_response(tokens)
         prefill = self.messages[-1]["content"] if self.messages[-1]["role"] == "assistant" else ""
         opened = "<think>" if self.text.rstrip().endswith("<think>") and "<think>" not in prefill else ""
-        message = opened + prefill + (self.chat.decode_with_reasoning_marks(tokens) or text)
+        message = opened + prefill + with_marks
         return SampledResponse(text, tokens, truncated, self.text, self.tokens, message)
 
     def advance(self, response: Response, feedback: str) -> None:

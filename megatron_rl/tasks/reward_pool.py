@@ -5,6 +5,7 @@ import inspect
 import time
 
 from megatron_rl.config.schema import RewardConfig
+from megatron_rl.planning.workers import plain_reward_workers
 from megatron_rl.runtime.errors import RunError, last_frames
 from megatron_rl.runtime.workers import Worker, WorkerDied, outside_the_loop, serve
 from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response
@@ -48,20 +49,28 @@ class _Seat:
 
 
 class RewardPool:
-    def __init__(self, settings: RewardConfig) -> None:
-        self.settings, self.calls_per_worker = settings, 1
-        self.seats, self.spare = [_Seat(settings) for _ in range(settings.workers)], _Seat(settings)
+    def __init__(self, settings: RewardConfig, episodes_per_step: int = 0) -> None:
+        self.settings, self.episodes_per_step, self.calls_per_worker = settings, episodes_per_step, 1
+        self.seats, self.spare = [_Seat(settings) for _ in range(settings.workers or 2)], _Seat(settings)
         self.free: asyncio.Queue[_Seat] = asyncio.Queue()
         self.spare_lock = asyncio.Lock()
 
     async def start(self) -> None:
         if all(is_async for _, is_async in await asyncio.gather(*(seat.ready() for seat in self.seats))):
             self.calls_per_worker = self.settings.async_calls_per_worker
+        elif self.settings.workers is None:  # more calls at once would not help one that waits for a service
+            self.seats += [_Seat(self.settings) for _ in range(plain_reward_workers(self.episodes_per_step) - 2)]
+            await asyncio.gather(*(seat.ready() for seat in self.seats))
         for seat in self.seats * self.calls_per_worker:
             self.free.put_nowait(seat)
 
     async def score(self, call: RewardCall) -> Outcome:
-        seat = await self.free.get()
+        # If the episode is aborted, the worker still has this call, and must not get the next one's clock started.
+        scoring = asyncio.create_task(self._score_on(await self.free.get(), call))
+        scoring.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await asyncio.shield(scoring)
+
+    async def _score_on(self, seat: _Seat, call: RewardCall) -> Outcome:
         try:
             return await seat.score(call)
         except WorkerDied:

@@ -1,15 +1,17 @@
 """`megatron-rl plan`: ranks the layouts that fit a cluster, and says how to launch the best."""
 
 import json
+import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.schema import Config, ParallelConfig
+from megatron_rl.config.server_flags import attention_replicas, expert_ranks
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning.capacity import USABLE_SHARE
-from megatron_rl.planning.checks import layout_conflicts
+from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts
 from megatron_rl.planning.cluster import starts_servers
 from megatron_rl.planning.inspection import inspect_config
 from megatron_rl.planning.layout import context_tokens
@@ -37,8 +39,10 @@ def prepare_search(
 ) -> Search:
     """The file's layout is what the plan replaces, so it may be wrong. An override of such a key is kept."""
     defaults = flatten(Config.model_validate({"model": {"path": "any"}}).model_dump())
-    neutral = [f"{key}={_spelled(defaults[key])}" for key in CHOSEN_KEYS if key.startswith(("parallel", "server"))]
     inspection = inspect_config(path, overrides, hub_optional=True)
+    flags = inspection.config.server.args
+    defaults["server.tensor"] = math.lcm(attention_replicas(flags), expert_ranks(flags))  # the least that they allow
+    neutral = [f"{key}={_spelled(defaults[key])}" for key in CHOSEN_KEYS if key.startswith(("parallel", "server"))]
     given = [key for key in CHOSEN_KEYS if inspection.document.origins.get(key) == "command line"]
     values = flatten(inspection.config.model_dump())
     if any(not inspection.sound(key) for key in given):
@@ -81,13 +85,14 @@ def _require_plannable(config: Config, model: Architecture, machines: Machines, 
         raise InputError("plan models bfloat16, but model.dtype is float32; add model.dtype=bfloat16")
     if isinstance(fixed.get("server.tensor"), list):
         raise InputError("server.tensor: plan takes servers of one size; give a number")
-    if machines.nodes > 1 and fixed.get("rollout.colocate"):
-        raise InputError("rollout.colocate: servers share the trainer's GPUs on one node only; remove it")
     count, has_server_nodes = machines.server_nodes, machines.nodes > 1 and starts_servers(config)
     if count and not has_server_nodes:
         raise InputError("--server-nodes needs several --nodes, and a job that starts its own servers; remove it")
-    if count is not None and has_server_nodes and not 0 < count < machines.nodes:
-        raise InputError(f"--server-nodes must be from 1 to {machines.nodes - 1} for this job, not {count}")
+    if count and config.rollout.colocate:
+        raise InputError("--server-nodes conflicts with rollout.colocate, where every node trains; remove one")
+    fewest = 1 if config.rollout.colocate is False or any(colocation_conflicts(config)) else 0
+    if count is not None and has_server_nodes and not fewest <= count < machines.nodes:
+        raise InputError(f"--server-nodes must be from {fewest} to {machines.nodes - 1} for this job, not {count}")
 
 
 def best_plans(search: Search, count: int) -> list[Plan]:
@@ -97,7 +102,7 @@ def best_plans(search: Search, count: int) -> list[Plan]:
     if search.fixed:
         mend += f", or leave {', '.join(search.fixed)} to the plan"
     if not search.servers_fit:
-        problem = "no server within a node has room for the weights and a few sequences of full length"
+        problem = "no server on these GPUs has room for the weights and a few sequences of full length"
         if servers := search.config.server.count:
             problem = (
                 f"a node has no room for {servers} servers (server.count), each with the weights and a few sequences"

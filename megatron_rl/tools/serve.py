@@ -11,12 +11,12 @@ from megatron_rl.models.hub import download_model
 from megatron_rl.models.overrides import folder_with_overrides
 from megatron_rl.planning.cluster import place_on_server_node
 from megatron_rl.runtime import network
-from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.servers.outside_checks import watch_from_outside
 from megatron_rl.servers.served_model import ServedModel, served_model
 from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.server_log import explain_log
-from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.server_process import MEETING_PORTS, ServerLaunch
 from megatron_rl.servers.server_python import require_server_program
 from megatron_rl.servers.supervisor import keep_running
 
@@ -29,8 +29,19 @@ def model_to_serve(config: Config, on_gpu: bool) -> ServedModel:
     return served_model(folder, run_folder, on_gpu)
 
 
-def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: str) -> None:
-    """The servers end with this process, however it ends."""
+def serve_forever(
+    config: Config, gpus: int, host: str, first_port: int, name: str, node_rank: int = 0, first_host: str | None = None
+) -> None:
+    """The servers end with this process, however it ends.
+
+    All nodes of a server that spans several get the same `first_port`, which is one on `first_host`.
+    """
+    placement = place_on_server_node(config, gpus)
+    if node_rank >= placement.nodes:
+        raise InputError(f"--node-rank must be below the {counted(placement.nodes, 'node')} that a server spans")
+    if node_rank and not first_host:
+        raise InputError("--node-rank above 0 needs --first-host, the address of the server's first node")
+    first_host = first_host or host
     if not (admin_key := os.environ.get(ADMIN_KEY_VARIABLE)):
         raise InputError(f"set {ADMIN_KEY_VARIABLE} to a random secret, the same here and for the training job")
     if host not in ("localhost", address := network.resolve(host)) and network.is_loopback(address):
@@ -40,15 +51,20 @@ def serve_forever(config: Config, gpus: int, host: str, first_port: int, name: s
     logs.mkdir(parents=True, exist_ok=True)
     on_gpu = gpus > 0 and config.run.device != "cpu"
     model = model_to_serve(config, on_gpu)
-    launches = [
-        ServerLaunch(config, model, on_gpu, devices, logs / f"server-{name}-{i}.log", host=host, port=first_port + i)
-        for i, devices in enumerate(place_on_server_node(config, gpus))
-    ]
-    log.info(f"starting servers at {host} from port {first_port}: {len(launches)}; logs are in {logs}")
-    asyncio.run(_keep_all_running(launches, admin_key))
+    launches, urls, count = [], [], len(placement.devices)
+    for index, devices in enumerate(placement.devices):
+        launch = ServerLaunch(config, model, on_gpu, devices, logs / f"server-{name}-{index}.log", host=host)
+        launch.port = None if node_rank else first_port + index  # only the first node takes requests
+        if placement.nodes > 1:
+            launch.nodes, launch.node_rank = placement.nodes, node_rank
+            launch.meeting = network.host_and_port(first_host, first_port + count + index * MEETING_PORTS)
+        launches.append(launch)
+        urls.append(f"http://{network.host_and_port(first_host, first_port + index)}")
+    log.info(f"starting servers at {first_host} from port {first_port}: {count}; logs are in {logs}")
+    asyncio.run(_keep_all_running(launches, urls, admin_key))
     raise RunError(f"every server failed more than server.max_restarts times; {explain_log(launches[0].log_file)}")
 
 
-async def _keep_all_running(launches: list[ServerLaunch], admin_key: str) -> None:
-    watches = [functools.partial(watch_from_outside, launch, admin_key) for launch in launches]
+async def _keep_all_running(launches: list[ServerLaunch], urls: list[str], admin_key: str) -> None:
+    watches = [functools.partial(watch_from_outside, launch, url, admin_key) for launch, url in zip(launches, urls)]
     await asyncio.gather(*(keep_running(launch, admin_key, watch) for launch, watch in zip(launches, watches)))

@@ -8,12 +8,13 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from megatron_rl.data.batch import Batch
-from megatron_rl.data.rollout_format import write_line
+from megatron_rl.planning.workers import rollout_workers
 from megatron_rl.runtime.errors import excerpt
 from megatron_rl.runtime.files import read_lines
 from megatron_rl.runtime.redaction import config_without_secrets
 from megatron_rl.tracking import health
 from megatron_rl.tracking.console import StepDisplay
+from megatron_rl.tracking.dump import Dump
 from megatron_rl.tracking.run_folder import RunFolder
 
 log = logging.getLogger("megatron_rl")
@@ -26,6 +27,7 @@ class Tracker:
         self.fired = {row["name"] for row in read_lines(folder.path / "warnings.jsonl")}
         self.display = StepDisplay(self.config.run.steps, resumed_step)
         self.stop_reason: str | None = None
+        self.dump = Dump(folder, rollout_workers(self.config) if self.config.rollout.dump else 0)
         # Events cannot be cut short, so they are written anew from the metrics.
         for stale in (folder.path / "tensorboard").glob("events.out.tfevents.*.megatron-rl"):
             stale.unlink()
@@ -36,7 +38,7 @@ class Tracker:
 
     def log(self, step: int, metrics: dict[str, float], batch: Batch | None, evaluation: Batch | None) -> None:
         if batch and self.config.rollout.dump:
-            self.folder.append("rollouts.jsonl", (write_line(trajectory, step) for trajectory in batch.trajectories))
+            self.dump.write(step, batch.trajectories)
         if evaluation:
             metrics = metrics | evaluation.evaluation_metrics()
         self.folder.record("failures.jsonl", step, [f for part in (batch, evaluation) if part for f in part.failures])
@@ -56,6 +58,7 @@ class Tracker:
         self.folder.record("failures.jsonl", self.history[-1]["step"] + 1 if self.history else 0, failures)
 
     def close(self, status: str) -> None:
+        self.dump.close()
         self.display.close()
         self.tensorboard.close()
         if self.wandb:

@@ -1,11 +1,9 @@
-"""Splits Megatron's checkpoint save into a quick snapshot and a write that a thread can do."""
+"""Splits Megatron's checkpoint save into its collectives on the default group and a write that a thread can do."""
 
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.dist_checkpointing.strategies import torch as upstream
 from torch.distributed import checkpoint
 
@@ -16,10 +14,7 @@ require_version("megatron-core")
 
 class DeferredSave(upstream.TorchDistSaveShardedStrategy):
     def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Path) -> None:
-        for shard in nested_values(sharded_state_dict):
-            # Optimizer state arrives as a copy in host memory already.
-            if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
-                shard.data = shard.data.detach().to("cpu", copy=not shard.key.startswith("optimizer."))
+        """The tensors must stay as they are until `write` has returned."""
         by_key, _, _ = upstream._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
         self.snapshot, self.folder = upstream.mcore_to_pyt_state_dict(by_key, False), checkpoint_dir
 

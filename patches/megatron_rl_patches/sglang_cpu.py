@@ -3,6 +3,7 @@
 The workers are forked, and so inherit the adaptations. Never import this into a trainer.
 """
 
+import contextlib
 import gc
 import importlib.util
 import multiprocessing
@@ -10,11 +11,14 @@ import os
 import pkgutil
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 
 from megatron_rl.models.families import FAMILIES
+from megatron_rl.runtime.network import listen
 from megatron_rl_patches import require_version
 
 DEFAULT_FLAGS = [  # flags on the command line come later and win
@@ -102,6 +106,14 @@ def capture_routes_unpinned() -> None:
     base.ALLOC_MEMORY_FUNCS = {"cpu": allocate}
 
 
+def data_parallel_attention() -> None:
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.layers.layer_boundary import exit as layer_exit
+
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1  # as the AMX back end has it
+    layer_exit.should_use_dp_reduce_scatterv = lambda: False  # it needs NCCL, and an all-reduce does the same
+
+
 def fork_workers() -> None:
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *args, **kwargs: None
@@ -120,16 +132,38 @@ def sleep_while_paused() -> None:
     Scheduler._record_scheduler_state_for_paused_engine = record_and_sleep
 
 
+@contextlib.contextmanager
+def rendezvous(arguments: Any) -> Iterator[None]:
+    """Left to itself, torch's TCP store would listen on every interface."""
+    from sglang.srt import server_args
+    from torch.distributed import TCPStore
+
+    store, method = None, f"tcp://{arguments.dist_init_addr}"
+    if arguments.nnodes == 1:  # a file in memory, of which nothing is left behind
+        method = f"file:///proc/{os.getpid()}/fd/{os.memfd_create('store')}"
+    else:
+        host, port = urlsplit(method).hostname or "", urlsplit(method).port or 0
+        # Told that torchrun's agent serves the store, every rank becomes a client of this one.
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_ADDR=host, MASTER_PORT=str(port))
+        if arguments.node_rank == 0:
+            listener = listen(host, port).detach()
+            store = TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener)
+        else:  # it would wait for the first node's ports to be free here, and both nodes may be this machine
+            server_args.wait_port_available = lambda *args, **kwargs: True
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = method
+    yield
+    del store
+
+
 def main() -> None:
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils import kill_process_tree
 
-    # Rendezvous through a file, since torch's TCP store listens on every interface. In memory, none is left behind.
-    store = f"/proc/{os.getpid()}/fd/{os.memfd_create('store')}"
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{store}"
+    arguments = prepare_server_args(DEFAULT_FLAGS + sys.argv[1:])
     try:
-        run_server(prepare_server_args(DEFAULT_FLAGS + sys.argv[1:]))
+        with rendezvous(arguments):
+            run_server(arguments)
     finally:
         kill_process_tree(os.getpid(), include_parent=False)
 
@@ -144,6 +178,7 @@ def install() -> None:
     skip_cuda_synchronize()
     sleep_while_paused()
     capture_routes_unpinned()
+    data_parallel_attention()
     gc.freeze()
     gc.enable()
 

@@ -1,4 +1,4 @@
-"""Plain torch in place of the kernels that SGLang's CPU engine lacks for delta nets and latent attention.
+"""Plain torch in place of the kernels that SGLang's CPU engine lacks for delta nets, latent attention and experts.
 
 With these a CPU server runs SGLang's own model code, loading and caching, but none of its GPU kernels. They share no
 code with the trainer's kernels, so that the logprob gap between the two still means something.
@@ -22,6 +22,24 @@ def install() -> None:
     delta_net_kernels()
     shared_expert_gate()
     absorbed_latent_attention()
+    experts_of_other_ranks()
+
+
+def experts_of_other_ranks() -> None:
+    from sglang.srt.layers.moe import fused_moe_native
+
+    upstream = fused_moe_native.moe_forward_native
+
+    def forward(layer: Any, x: Tensor, routes: Any, config: Any) -> Tensor:
+        weights, experts, _ = routes
+        if (experts >= 0).all():
+            return upstream(layer, x, routes, config)
+        tokens, slots = (experts >= 0).nonzero(as_tuple=True)  # -1 stands for an expert that another rank holds
+        own = (weights[tokens, slots, None], experts[tokens, slots, None], None)
+        result = torch.zeros_like(x)
+        return result.index_add_(0, tokens, upstream(layer, x[tokens], own, config)) if len(tokens) else result
+
+    fused_moe_native.moe_forward_native = forward
 
 
 def delta_net_kernels() -> None:

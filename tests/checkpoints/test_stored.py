@@ -1,6 +1,6 @@
 """Runs that released versions wrote. Never write one anew: add one for each new format.
 
-Each `format-1-*` folder holds a model and a config, a run of two steps, and in all-steps.jsonl the metrics that the
+Each `format-*-*` folder holds a model and a config, a run of two steps, and in all-steps.jsonl the metrics that the
 same release gave for four steps without a stop.
 """
 
@@ -25,7 +25,8 @@ from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, assert_same_weights, metrics, read_lines, running_sglang
 
 STORED = ROOT / "tests/stored"
-RANKS = {"dense-bfloat16": 2, "moe-float32": 2, "moe-bfloat16": 2, "live": 1}  # they were written by 2, 4, 2 and 2
+# They were written by 2, 4, 2, 2 and 4 ranks.
+RANKS = {"1-dense-bfloat16": 2, "1-moe-float32": 2, "1-moe-bfloat16": 2, "1-live": 1, "2-moe-float32": 2}
 
 
 def train_in(folder, *overrides):
@@ -51,7 +52,7 @@ def test_the_first_stored_run_resumes(ranks, tmp_path):
 
 @pytest.mark.parametrize("name", RANKS)
 def test_a_stored_run_exports_resumes_compares_and_replays(name, ranks, tmp_path):
-    folder = shutil.copytree(STORED / f"format-1-{name}", tmp_path / name)
+    folder = shutil.copytree(STORED / f"format-{name}", tmp_path / name)
     assert main(["export", str(folder / "run"), str(folder / "exported")]) == 0
     assert_same_weights(folder / "exported", folder / "run/hf")
     assert main(["compare", str(folder / "run"), str(folder / "all-steps.jsonl"), "--steps", "2"]) == 0

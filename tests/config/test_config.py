@@ -13,7 +13,7 @@ from megatron_rl.runtime.redaction import strike_secrets, without_secrets
 from tests.helpers.support import ROOT
 
 RANKS = {"qwen3-8b": 8, "qwen3-32b": 16, "qwen3-30b-a3b": 16, "dr-kernel-8b": 16, "dr-kernel-14b": 16}
-RANKS |= {"qwen3.5-4b": 8, "qwen3.5-35b-a3b": 16, "glm-4.7-flash": 16, "deepseek-v3": 256}
+RANKS |= {"qwen3.5-4b": 8, "qwen3.5-35b-a3b": 16, "glm-4.7-flash": 16, "deepseek-v3": 256, "qwen3-235b-a22b": 64}
 
 
 def refusal(config, *overrides, ranks=1):
@@ -157,9 +157,11 @@ def test_servers_take_free_gpus_or_share_the_trainers(live_config):
     def place(gpus, ranks, *overrides):
         return place_servers(preflight(live_config(), overrides, 1, read_data=False).config, gpus, ranks)
 
-    assert place(1, 1) == (True, [range(1)])
-    assert place(8, 4, "server.tensor=2") == (False, [range(4, 6), range(6, 8)])
-    assert place(8, 4, "server.tensor=[1,2]") == (False, [range(4, 5), range(5, 7)])
+    assert place(1, 1) == (True, [range(1)], 1)
+    assert place(8, 4, "server.tensor=2") == (False, [range(4, 6), range(6, 8)], 1)
+    assert place(8, 4, "server.tensor=[1,2]") == (False, [range(4, 5), range(5, 7)], 1)
+    assert place(2, 2, "server.tensor=4") == (True, [range(2)], 2)
+    assert place(8, 4, "server.tensor=4", "server.nodes=2") == (False, [range(4, 6), range(6, 8)], 2)
     with pytest.raises(InputError, match="ask for 5 GPUs"):
         place(8, 4, "server.count=5")
 

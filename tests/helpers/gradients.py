@@ -18,7 +18,7 @@ def held_copies(policy):
     policy._trainer.model.settle_weights()
     return [
         (piece[:4], parameter.detach().narrow(piece.dim, piece.offset, piece.length).float().cpu().numpy().tobytes())
-        for parameter, pieces in policy._trainer.model.weights.held
+        for parameter, pieces, _ in policy._trainer.model.weights.held
         for piece in pieces
     ]
 

@@ -12,7 +12,9 @@ if __name__ == "__main__" and os.environ.get("NULL_CUDA_MESSAGES"):  # on the nu
 
 import torch
 import torch.distributed as dist
+from aiohttp import web
 
+from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.cuda_libraries import nccl_version
 from megatron_rl.servers.weight_receiver import Member
@@ -31,7 +33,7 @@ class MissingKernels:
         pass
 
 
-class Receiver:
+class Receiver(StandIn):
     async def parse(self, flags, names):
         from sglang.srt.arg_groups.overrides import resolved_view
         from sglang.srt.server_args import prepare_server_args
@@ -44,6 +46,7 @@ class Receiver:
         torch.cuda.set_device(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+            self.url = await self.start()
 
     async def take_received(self):
         return {name: tensor.float().numpy() for name, tensor in self.received.items()}
@@ -53,22 +56,34 @@ class Receiver:
     async def finish(self, version):
         pass
 
-    async def begin(self, session):
-        self.received, device = {}, torch.cuda.current_device()
-        return [Member("the receiver", 1, 1, range(device, device + 1), nccl_version())]
+    async def marks(self, version):
+        return {}
 
-    async def join_group(self, address, port, name, backend):
+    async def report(self, failures):
+        assert not failures
+
+    async def begin(self, session, only_stale):
+        self.received = {}
+        return [Member("the receiver", 1, 1, self.url, (torch.cuda.current_device(),), nccl_version())]
+
+    async def join_groups(self, address, port, names, backend):
         meeting = f"tcp://{address}:{port}"
-        self.group = init_custom_process_group(backend, meeting, world_size=2, rank=1, group_name=name)
+        self.groups = {
+            n: init_custom_process_group(backend, meeting, world_size=2, rank=1, group_name=n) for n in names
+        }
 
-    async def load_broadcast(self, shapes, dtype, version):
-        bucket = FlattenedTensorBucket.empty(list(shapes), [dtype] * len(shapes), list(shapes.values()), "cuda")
-        dist.broadcast(bucket.get_flattened_tensor(), src=0, group=self.group)
-        self._keep(bucket)
+    async def load_broadcasts(self, buckets):
+        for group, shapes, dtype, _ in buckets:
+            bucket = FlattenedTensorBucket.empty(list(shapes), [dtype] * len(shapes), list(shapes.values()), "cuda")
+            dist.broadcast(bucket.get_flattened_tensor(), src=0, group=self.groups[group])
+            self._keep(bucket)
 
-    async def load_tensors(self, payloads, version):
+    async def handle(self, request):
+        """The trainer's ranks send their handles themselves."""
         monkey_patch_torch_reductions()
-        self._keep(FlattenedTensorBucket(**MultiprocessingSerializer.deserialize(payloads[0][0])))
+        (payload,) = (await request.json())["serialized_named_tensors"]
+        self._keep(FlattenedTensorBucket(**MultiprocessingSerializer.deserialize(payload)))
+        return web.json_response({"success": True})
 
     def _keep(self, bucket):
         assert bucket.get_flattened_tensor().device.index == torch.cuda.current_device()

@@ -18,13 +18,18 @@ class Faulty(StandIn):
     def __init__(self):
         super().__init__()
         self.faults, self.prompts, self.busy, self.busiest, self.frozen = [], [], 0, 0, False
-        self.replies, self.reports_load = [], False
+        self.replies, self.reports_load, self.aborted, self.paths, self.info = [], False, set(), [], {}
 
     async def handle(self, request):
+        self.paths.append(request.path)
         while self.frozen:
             await asyncio.sleep(0.05)
         if request.path == "/generate" and self.replies:
             return reply() if (reply := self.replies.pop(0)) else await asyncio.sleep(3600)
+        if request.path == "/abort_request":
+            self.aborted.add((await request.json())["rid"])
+        if request.path == "/server_info" and self.info:
+            return web.json_response({"tp_size": 1, "max_req_input_len": 2**20} | self.info)
         if request.path == "/v1/loads" and self.reports_load:
             return web.json_response({"loads": [{"num_running_reqs": self.busy, "num_waiting_reqs": 0}]})
         return await super().handle(request)
@@ -39,8 +44,8 @@ class Faulty(StandIn):
         return reply
 
 
-async def sync(service, version):
-    await service.receiver.begin(session=False)
+async def sync(service, version, only_stale=False):
+    await service.receiver.begin(False, only_stale)
     await service.receiver.load_folder("", version)
     await service.receiver.finish(version)
 
@@ -50,7 +55,7 @@ async def collect(service, step=1):
         try:
             return await service.collect(step)
         except NeedsWeights:
-            await sync(service, step - 1)
+            await sync(service, step - 1, only_stale=True)
 
 
 def task(tmp_path, answers, **changes):
@@ -64,9 +69,11 @@ def sync_with_a_wrong_name():
     """A patch under which one tensor travels by a name that SGLang ignores."""
     gather = ShardedWeights.gather
 
+    def misnamed(bucket):
+        shapes = {name.replace("0.mlp.down_proj", "0.mlp.down"): shape for name, shape in bucket.shapes.items()}
+        return dataclasses.replace(bucket, shapes=shapes)
+
     def renamed(*arguments, **keywords):
-        for bucket in gather(*arguments, **keywords):
-            shapes = {name.replace("0.mlp.down_proj", "0.mlp.down"): shape for name, shape in bucket.shapes.items()}
-            yield dataclasses.replace(bucket, shapes=shapes)
+        return (list(map(misnamed, buckets)) for buckets in gather(*arguments, **keywords))
 
     return mock.patch.object(ShardedWeights, "gather", renamed)

@@ -173,6 +173,15 @@ def alive(processes):
     return [process for process in processes if running(process)]
 
 
+def writer_of(log, processes):
+    """The oldest of the processes whose output goes to this file."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(OSError):
+            found += [process] * (Path(f"/proc/{process.pid}/fd/1").readlink() == log)
+    return min(found, key=lambda process: process.create_time())
+
+
 class Launch:
     """`torchrun launch/train.py` as a user runs it. Remembers every process that it has seen below it."""
 

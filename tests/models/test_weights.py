@@ -196,7 +196,7 @@ def moving_peaks(folder, target, bucket_bytes):
         peak = watch_memory()
         action()
         peaks.append(peak())
-    shard = sum(parameter.nbytes for parameter, _ in held.weights.held)
+    shard = sum(parameter.nbytes for parameter, *_ in held.weights.held)
     policy.close()
     return shard, peaks
 

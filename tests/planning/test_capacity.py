@@ -47,9 +47,17 @@ def warnings_in(output):
         "qwen3-8b --ranks 16 --server-nodes 1",
         "qwen3-8b --ranks 16 rollout.servers=[http://127.0.0.1:30000]",
         "qwen3-8b --ranks 4 server.args=[--pp-size,1]",
+        "qwen3-8b --ranks 16",
+        "qwen3-8b --ranks 8 --gpus-per-node 4",
+        "qwen3-8b --nodes 8 rollout.colocate=true",
         "qwen3-32b --nodes 4",
+        "qwen3-32b --nodes 8 server.tensor=32",
+        "qwen3-30b-a3b --nodes 4 server.tensor=16 server.args=[--attn-dp-size,4,--ep-size,16]",
+        "qwen3-30b-a3b --nodes 4 server.args=[--enable-dp-attention,--dp-size,2]",
         "qwen3-32b --nodes 4 --card h200 server.tensor=1",
         "qwen3-30b-a3b --nodes 8 --gpus-per-node 4",
+        "qwen3-235b-a22b --nodes 24 --server-nodes 16 --card H200 checkpoint.every=null",
+        "deepseek-v3 --nodes 64 --card H200 checkpoint.every=null",
         "qwen3.5-4b --nodes 1",
         "qwen3.5-35b-a3b --nodes 4",
         "glm-4.7-flash --nodes 4",
@@ -65,11 +73,7 @@ def test_what_can_run_passes_without_a_warning(line, check):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("qwen3-8b --ranks 16", ["16 ranks on 2 nodes", "--server-nodes"]),
-        ("qwen3-8b --ranks 8 --gpus-per-node 4", ["8 ranks on 2 nodes"]),
-        ("qwen3-8b --nodes 2 --server-nodes 0", ["one node only"]),
-        ("qwen3-8b --ranks 64 rollout.colocate=true", ["64 ranks on 8 nodes", "rollout.colocate"]),
-        ("qwen3-8b --nodes 2 rollout.colocate=true", ["rollout.colocate: is true"]),
+        ("qwen3-8b --nodes 2 --server-nodes 1 rollout.colocate=true", ["rollout.colocate: is true"]),
         (
             "qwen3-8b --nodes 1 rollout.colocate=false",
             ["rollout.colocate: the trainer leaves no GPU", "add server nodes"],
@@ -82,8 +86,16 @@ def test_what_can_run_passes_without_a_warning(line, check):
         (f"qwen3-30b-a3b --nodes 16 {BIG} server.args=[--kv-cache-dtype,fp8_e4m3]", ["for its weights alone"]),
         ("qwen3-8b --nodes 1 --gpus-per-node 6 parallel.tensor=4", ["does not divide the 6 ranks"]),
         ("qwen3-0.6b --gpus-per-node 0 run.device=cuda", ["no GPU"]),
-        ("qwen3-32b --ranks 16 server.tensor=16", ["cannot span nodes", "from 16"]),
-        ("qwen3-32b --nodes 8 server.tensor=32", ["cannot span nodes", "from 32"]),
+        (
+            "qwen3-32b --nodes 6 --server-nodes 3 server.tensor=16 --ranks 16",
+            ["spans 2 nodes", "have 3 nodes", "multiple of 2"],
+        ),
+        ("qwen3-32b --nodes 4 server.nodes=3", ["divide evenly over the 3 nodes"]),
+        ("qwen3-32b --nodes 4 server.nodes=2 server.tensor=[4,4]", ["servers of one size"]),
+        ("qwen3-32b --nodes 4 server.args=[--dp-size,2]", ["server.count", "--attn-dp-size"]),
+        ("qwen3-32b --nodes 4 server.args=[--attn-dp-size,3]", ["must divide server.tensor (4)"]),
+        ("qwen3-32b --nodes 4 server.args=[--attn-dp-size,many]", ["whole number"]),
+        ("qwen3-32b --nodes 4 server.args=[--ep-size,2]", ["0 experts"]),
         ("qwen3-32b --nodes 4 server.count=3", ["ask for 12 GPUs"]),
         ("qwen3-8b --nodes 1 model.path=Qwen/Qwen3-32B server.tensor=1", ["61 GiB", "60%", "Raise server.tensor"]),
         ("qwen3-32b --nodes 4 --card 40 server.tensor=1", ["61 GiB", "Raise server.tensor"]),
@@ -94,7 +106,7 @@ def test_what_can_run_passes_without_a_warning(line, check):
         ("qwen3-8b server.args=[--pp-size,2]", ["--pp-size is not supported", "server.tensor"]),
         ("qwen3-8b server.args=[--pipeline-parallel-size=2]", ["not supported"]),
         ("qwen3-8b server.args=[--pipeline-par,2]", ["not supported"]),
-        ("qwen3-8b server.args=[--nnodes,2]", ["not supported"]),
+        ("qwen3-8b server.args=[--nnodes,2]", ["use server.nodes"]),
         ("qwen3-8b server.args=[--tp,2]", ["set by the job"]),
         ("qwen3-8b server.args=[--mem-fraction-static,most]", ["such as 0.7"]),
     ],
@@ -133,7 +145,7 @@ def test_the_figures_follow_from_the_published_sizes(check):
     cache = 0.85 * 79.6 * gib - 2 * parameters
     assert figure(r"for ([\d,]+) tokens") == pytest.approx(cache / (36 * 8 * 128 * 2 * 2), rel=1e-3)
     assert figure(r"([\d.]+) GiB for a checkpoint") == pytest.approx(14 * parameters / gib, abs=0.06)
-    assert figure(r"checkpoints (\d+)") == pytest.approx(8 * 14 * parameters / gib, abs=0.6)
+    assert figure(r"checkpoints (\d+)") == pytest.approx(14 * parameters / gib, abs=0.6)
     assert "host memory probably will not fit" in check(f"qwen3-30b-a3b --nodes 4 server.tensor=8 {BIG}")[1]
 
 
@@ -150,6 +162,14 @@ def test_the_figures_follow_the_optimizers_state(setting, on_card, on_host, chec
     assert rank["optimizer"] == pytest.approx(on_card * gib_a_byte / 8, abs=0.06)
     assert node.get("optimizer", 0) == pytest.approx(on_host * gib_a_byte, abs=0.6)
     assert node["offload"] == pytest.approx(8 * rank["weights"] + on_card * gib_a_byte, abs=1)
+
+
+def test_data_parallel_attention_stops_repeating_the_cache(check):
+    def cached_tokens(replicas):
+        output = check(f"glm-4.7-flash --nodes 4 server.tensor=4 server.args=[--attn-dp-size,{replicas}]")[1]
+        return int(re.search(r"for ([\d,]+) tokens", output)[1].replace(",", ""))
+
+    assert 3.8 < cached_tokens(4) / cached_tokens(1) < 4  # a little goes to the copies of the attention's weights
 
 
 def test_a_python_without_sglang_is_refused_unless_servers_are_attached(check, monkeypatch):

@@ -27,6 +27,7 @@ TRACES = [
     "qwen3-32b 16 15 1024 128 24 train.recompute=full",
     EXPERTS,
     "qwen3-30b-a3b 16 15 1024 128 24 algorithm.replay_routes=false",
+    "qwen3-235b-a22b 64 0 1024 3968 1",
     "qwen3.5-4b 8 0 1024 896 1",
     "qwen3.5-35b-a3b 16 0 1024 8 105 parallel.pipeline=4 train.max_tokens_per_microbatch=16384",
     "glm-4.7-flash 16 0 1024 3968 1",

@@ -50,6 +50,7 @@ def plans_of(command, line):
     [
         ("qwen3-0.6b", "--gpus-per-node 1"),
         ("qwen3-8b", "--nodes 1"),
+        ("qwen3-8b", "--nodes 2 rollout.colocate=true"),
         ("qwen3.5-35b-a3b", "--nodes 3 --card H200"),
         ("dr-kernel-8b", "--nodes 1"),
     ],
@@ -107,7 +108,7 @@ def test_a_job_with_outside_servers_trains_on_every_node(command):
     ("line", "message"),
     [
         ("qwen3-32b --gpus-per-node 1", "need a GPU of their own"),
-        ("qwen3-32b --gpus-per-node 2", "no server within a node has room"),
+        ("qwen3-32b --gpus-per-node 2", "no server on these GPUs has room"),
         ("qwen3-32b --nodes 2 --gpus-per-node 2", "GiB on a card"),
         ("qwen3-8b --node-memory-gib 64", "of host memory"),
         ("qwen3-8b parallel.tensor=3", "use one of [1, 2, 4, 8, 16, 32]"),
@@ -117,8 +118,8 @@ def test_a_job_with_outside_servers_trains_on_every_node(command):
         ("qwen3-8b --server-nodes 1", "needs several --nodes"),
         ("qwen3-8b --prompt-tokens 30000", "data.max_prompt_tokens allows 1,024"),
         ("qwen3-8b parallel.tensor=0", "parallel.tensor: must be"),
-        ("qwen3-8b --nodes 2 --server-nodes 2", "--server-nodes must be from 1 to 1"),
-        ("qwen3-8b --nodes 2 rollout.colocate=true", "one node only"),
+        ("qwen3-8b --nodes 2 --server-nodes 2", "--server-nodes must be from 0 to 1"),
+        ("qwen3-8b --nodes 2 --server-nodes 1 rollout.colocate=true", "every node trains"),
         ("qwen3-8b run.device=cpu", "run.device=cuda"),
         ("qwen3-8b --response-tokens 999999", "--response-tokens"),
         ("qwen3-8b optimizer.rate=1", "unknown key"),
@@ -167,7 +168,8 @@ RECIPES = {  # and their clusters
     "dr-kernel-14b": "--nodes 4 --server-nodes 2 server.tensor=2",
     "qwen3-0.6b": "--gpus-per-node 1",
     "qwen3.5-35b-a3b": "--nodes 4 parallel.pipeline=2",
-    "deepseek-v3": "--nodes 32 --card H200 parallel.pipeline=8",
+    "deepseek-v3": "--nodes 64 --server-nodes 32 --card H200 parallel.pipeline=8",
+    "qwen3-235b-a22b": "--nodes 24 --server-nodes 16 --card H200 parallel.pipeline=8",
 }
 
 

@@ -115,7 +115,7 @@ def save_wipe_and_load(trainer, root):
     assert keys >= {weight.checkpoint_key for weight in mapping.weights(trainer.model.architecture)}  # in either spec
     state = [tensor.detach() for tensor in trainer.optimizer.state_tensors()]
     saved = [tensor.clone() for tensor in state]
-    for tensor in state + [parameter.detach() for parameter, _ in trainer.model.weights.held]:
+    for tensor in state + [parameter.detach() for parameter, *_ in trainer.model.weights.held]:
         tensor.zero_()
     checkpoints.load(checkpoint_folder.complete_checkpoints(root)[-1], manifest)
     assert all(map(torch.equal, state, saved)), "the optimizer's state changed"

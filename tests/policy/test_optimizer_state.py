@@ -67,7 +67,7 @@ def state_of(policy):
 def weights_of(policy):
     policy._trainer.model.settle_weights()
     return torch.cat(
-        [parameter.detach().cpu().float().flatten() for parameter, _ in policy._trainer.model.weights.held]
+        [parameter.detach().cpu().float().flatten() for parameter, *_ in policy._trainer.model.weights.held]
     )
 
 

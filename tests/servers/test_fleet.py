@@ -61,7 +61,9 @@ def test_a_hung_server_loses_its_requests_and_gets_weights_before_any_more(with_
         servers[0].frozen = False
         while service.fleet.servers[0].state != "stale":
             await asyncio.sleep(0.05)
+        servers[1].paths.clear()
         assert {t.turns[0].version for t in (await collect(service, 2)).trajectories} == {1}
+        assert set(servers[1].paths) == {"/generate"}  # the one that returned was synced alone
         assert servers[0].version == servers[1].version
 
     with_service(scenario, {"server": {"hang_seconds": 0.5}})
@@ -88,7 +90,7 @@ def test_tied_groups_are_replaced_up_to_a_bound(rounds, tied, with_service):
     assert [t.group for t in batch.trajectories[::6]] == (
         ["p0", "p2", "p1", "p3"] if tied else ["p0", "p2", "p4", "p6"]
     )
-    assert batch.prompts_taken == (4 if tied else 7)
+    assert batch.used_prompts == (4 if tied else 7, ())
 
 
 def test_cut_off_responses_are_masked_or_penalised(with_service):

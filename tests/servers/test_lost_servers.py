@@ -15,11 +15,15 @@ from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import free_port
 from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.keeper import Keeper
+from megatron_rl.servers.kept_server import KeptLaunch
 from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_process import ServerLaunch
 from megatron_rl.servers.supervisor import keep_running
+from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.tools.serve import serve_forever
 from tests.helpers.ranks import train_here
+from tests.helpers.stand_ins import Faulty
 from tests.helpers.support import metrics, wait_until, write_script
 
 
@@ -122,3 +126,92 @@ def test_the_step_is_saved_when_every_server_is_lost_before_its_sync(live_config
 
     assert ["every server is down" in message for message in asyncio.run(scenario())] == [True, True]
     assert metrics(tmp_path / "run", "step") == [1, 2] and (tmp_path / "run/checkpoints/step-000002").exists()
+
+
+def with_a_fleet(config, stand_ins, scenario):
+    async def whole():
+        urls = [await stand_in.start() for stand_in in stand_ins]
+        fleet = Fleet(preflight(config, [], 1, read_data=False).config, urls, "", parse_architecture(TINY_CONFIG))
+        try:
+            return await asyncio.wait_for(scenario(fleet), 30)
+        finally:
+            await fleet.close()
+            for stand_in in stand_ins:
+                await stand_in.runner.cleanup()
+
+    return asyncio.run(whole())
+
+
+def test_a_job_begins_without_a_dead_server_and_takes_it_in_if_its_context_suffices(live_config):
+    async def scenario(fleet):
+        assert list(await fleet.started()) == [fleet.servers[1].name]
+        fleet.servers[1].needed_context, late.info, late.frozen = 100, {"max_req_input_len": 99}, False
+        while late.paths.count("/server_info") < 2:
+            await asyncio.sleep(0.05)
+        assert fleet.servers[1].state == "down"
+        late.info = {}
+        while fleet.servers[1].state != "stale":
+            await asyncio.sleep(0.05)
+
+    late = Faulty()
+    late.frozen = True
+    with_a_fleet(live_config({"server": {"late_seconds": 0.3, "hang_seconds": 0.1}}), [Faulty(), late], scenario)
+
+
+@pytest.mark.parametrize(("size", "advice"), [("pp_size", "raise server.tensor"), ("dp_size", "--attn-dp-size")])
+def test_an_attached_server_with_ranks_that_no_sync_reaches_is_refused(size, advice, live_config):
+    wide = Faulty()
+    wide.info = {size: 2}
+    with pytest.raises(RunError, match=advice):
+        with_a_fleet(live_config(), [Faulty(), wide], Fleet.started)
+
+
+@pytest.mark.timeout(60)
+def test_an_own_server_that_fails_to_start_is_named_and_restarts_only_outside_the_trainers_turn(live_config, tmp_path):
+    good = scripted_server(tmp_path, ["/ready", "/server_info"])
+    script = f'[ -e {tmp_path}/mended ] || {{ echo no luck; exit 1; }}; exec {sys.executable} {tmp_path}/server.py "$@"'
+    bad = {"server": {"command": [write_script(tmp_path / "flaky", script)]}}
+    configs = [preflight(live_config(changes), [], 1, read_data=False).config for changes in (good, bad)]
+
+    async def scenario():
+        launches = [ServerLaunch(c, ServedModel(tmp_path), False, range(1), tmp_path / "log") for c in configs]
+        fleet = Fleet(configs[0], launches, "", parse_architecture(TINY_CONFIG))
+        try:
+            ((name, reason),) = (await fleet.started()).items()
+            assert name == "server 1" and "no luck" in reason
+            await WeightReceiver(fleet).release_memory()  # which the first does not survive, since it answers no POST
+            (tmp_path / "mended").touch()
+            await asyncio.sleep(2)
+            assert not any(server.has_process for server in fleet.servers)
+            fleet.may_start.set()
+            while fleet.servers[1].state != "stale":
+                await asyncio.sleep(0.05)
+        finally:
+            await fleet.close()
+
+    asyncio.run(scenario())
+
+
+def test_a_keeper_needs_the_key_and_a_server_ends_with_any_of_its_parts(live_config, tmp_path):
+    config = preflight(live_config(scripted_server(tmp_path, [])), [], 1, read_data=False).config
+    parts = [ServerLaunch(config, ServedModel(tmp_path), False, range(1), tmp_path / "log", nodes=2) for _ in range(2)]
+    keepers = [Keeper([part], "127.0.0.1", "key") for part in parts]
+    launch = KeptLaunch(config, [keeper.url for keeper in keepers], 0, tmp_path / "log", False, ())
+
+    async def scenario():
+        with pytest.raises(RunError, match="401"):
+            await launch.start("another key")
+        server = await launch.start("key")
+        first, second = (keeper.processes[0] for keeper in keepers)
+        assert server.running and server.url == first.url and first.meeting == second.meeting
+        second.stop()
+        while server.running:
+            await asyncio.sleep(0.05)
+        await server.end()
+        assert not first.running
+
+    try:
+        asyncio.run(asyncio.wait_for(scenario(), 30))
+    finally:
+        for keeper in keepers:
+            keeper.close()

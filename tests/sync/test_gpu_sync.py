@@ -20,7 +20,7 @@ from megatron_rl.runtime.workers import Worker
 from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_process import ServerLaunch, reported_nccl
 from megatron_rl.sync.gpu_turns import GpuTurns
-from megatron_rl.sync.transports import choose_transport
+from megatron_rl.sync.live_sampling import choose_transport
 from megatron_rl.sync.weight_sync import WeightSync
 from tests.helpers.ranks import world
 from tests.helpers.sglang_receiver import Receiver
@@ -39,12 +39,12 @@ def receiver():
         return Worker(Receiver, "the receiver") if world().is_leader else None
 
 
-def sync_twice(folder, colocated, device):
+def sync_twice(folder, colocated, device, split):
     """Returns the names that did not arrive bit for bit, and the bytes that the syncs have leaked."""
     config = Config.model_validate({"model": {"path": str(folder)}, "sync": {"bucket_mib": 0.02}})
     if server := receiver():
         server.call(Receiver.move_to, device).result(200)
-    policy = Policy(folder, device="cuda", parallel={"tensor": world().size})
+    policy = Policy(folder, device="cuda", parallel={split: world().size})
     remote, residency = LeadersWorker(world(), server), Residency(policy._trainer)
     transport = choose_transport(policy._trainer.model, config, remote, colocated)
     before, sender = torch.cuda.memory_allocated(), WeightSync(transport, GpuTurns(residency, remote, colocated))
@@ -59,14 +59,16 @@ def sync_twice(folder, colocated, device):
     return [name for name, value in weights(folder).items() if not value.equal(torch.from_numpy(got[name]))], leaked
 
 
-def test_a_colocated_server_maps_the_weights_on_its_own_gpu(model, cuda_ranks):
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_a_colocated_server_maps_the_weights_on_its_own_gpu(split, model, cuda_ranks):
     size = 1 if torch.cuda.device_count() == 1 else 2
-    assert cuda_ranks(size).run(sync_twice, model("qwen3"), True, size - 1) == [([], 0)] * size
+    assert cuda_ranks(size).run(sync_twice, model("qwen3"), True, size - 1, split) == [([], 0)] * size
 
 
-def test_a_server_on_another_gpu_gets_the_weights_by_nccl(model, cuda_ranks):
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_a_server_on_another_gpu_gets_the_weights_by_nccl(split, model, cuda_ranks):
     cuda_wrapper(gpus=3)
-    assert cuda_ranks(2).run(sync_twice, model("qwen3"), False, 2) == [([], 0)] * 2
+    assert cuda_ranks(2).run(sync_twice, model("qwen3"), False, 2, split) == [([], 0)] * 2
 
 
 def as_sglang_reads(folder, names):

@@ -19,6 +19,7 @@ from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.cuda_settings import order_kernel_launches
+from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.models.families import read_config
 from megatron_rl.models.hub import model_folder
 from megatron_rl.models.overrides import overridden_architecture
@@ -30,7 +31,8 @@ from megatron_rl.preflight import Preflight, preflight
 from megatron_rl.rollout.process import RolloutProcess
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError, RunError, counted
-from megatron_rl.runtime.world import World, choose_device, in_thread
+from megatron_rl.runtime.threads import in_thread
+from megatron_rl.runtime.world import World, choose_device
 from megatron_rl.servers.server_process import reported_nccl
 from megatron_rl.servers.server_python import require_same_nccl
 from megatron_rl.sync.live_sampling import LiveSampling, start_servers
@@ -203,8 +205,9 @@ class Rehearsal:
                 f"the attached servers answer. Their model is not the one in {self.folder.resolve()}, so they are left "
                 "as they are. To sync too, start them with `megatron-rl serve CONFIG --rehearsal` and this run.dir"
             )
-        self.servers = start_servers(self.world, config, self.server_model, None, 0)
-        self.servers.wait_until_started()
+        self.servers = start_servers(self.world, config, self.server_model, None, UsedPrompts())
+        if missing := self.servers.wait_until_started():  # a job would begin without them
+            raise RunError("\n".join(missing.values()))
         return "SGLang is up with a shrunken model"
 
     def update(self) -> str:

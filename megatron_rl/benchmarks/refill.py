@@ -1,0 +1,88 @@
+"""Replacing each tied group as it ends, beside replacing them in rounds, when lengths have a long tail."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.benchmarks.harness import Bench, Table, summarise_times
+from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, write_task
+from megatron_rl.data.batch import UsedPrompts
+from megatron_rl.preflight import Preflight, preflight
+from megatron_rl.rollout.groups import Group
+from megatron_rl.rollout.sampler import Sampler
+from megatron_rl.rollout.service import RolloutService
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.tasks.environment import Outcome, Response
+
+MEDIAN_SECONDS, LONGEST = 0.1, 16  # of a response; the longest is so many medians, as a length limit would have it
+
+
+class LongTailed(StandIn):
+    """Lengths are log-normal, and requests do not slow each other, as on a server with room to spare."""
+
+    median_seconds = MEDIAN_SECONDS
+
+    async def generate(self, body: dict[str, Any]) -> dict[str, Any]:
+        length = random.Random(body["sampling_params"].get("sampling_seed")).lognormvariate(0, 1)
+        await asyncio.sleep(self.median_seconds * min(length, LONGEST))
+        return await super().generate(body)
+
+
+class HalfTied(OneTurn):
+    async def step(self, response: Response) -> Outcome:
+        return Outcome(0.0) if random.Random(str(self.problem.prompt)).random() < 0.5 else await super().step(response)
+
+
+class InRounds(Sampler):
+    async def _play_until_full(self, first: list[int]) -> tuple[dict[int, Group], list[int]]:
+        ended: dict[int, Group] = {}
+        positions = first
+        while positions:
+            groups = await asyncio.gather(*map(self._play, positions))
+            ended |= dict(zip(positions, groups))
+            positions = self.order.take(sum(not self._is_useful(group) for group in groups))
+        return ended, list(ended)
+
+
+def run(bench: Bench) -> Iterator[Table]:
+    prompts = 4 if bench.small else 64
+    seconds = asyncio.run(_time_both(bench, prompts))
+    rows = {name: summarise_times(times) for name, times in seconds.items()}
+    yield Table(f"refill: {prompts} groups of 8 that teach, where half of all groups tie", rows)
+
+
+async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
+    server, service = LongTailed(), RolloutService()
+    server.median_seconds /= 20 if bench.small else 1
+    rollout = {"prompts_per_step": prompts, "max_new_tokens": 4, "drop_tied_groups": True, "max_sampling_rounds": 100}
+    config = write_task(bench.scratch, {}, [await server.start()], **rollout)
+    checked = preflight(config, [f"environment.name={__name__}:HalfTied", "server.max_concurrent_requests=1024"], 1)
+    await _start(service, checked)
+    assert checked.task
+    kinds = {"as each group ends": Sampler, "in rounds": InRounds}
+    samplers = {name: kind(service.sampler.groups, checked.task, UsedPrompts()) for name, kind in kinds.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in samplers}
+    for _ in range(bench.repeats):
+        groups = []
+        for name, sampler in samplers.items():
+            started = time.perf_counter()
+            step = await sampler.sample_step(sampler.first_positions())
+            seconds[name].append(time.perf_counter() - started)
+            groups.append([trajectory.group for trajectory in step.batch.trajectories])
+        if groups[0] != groups[1] or len(groups[0]) != 8 * prompts:
+            raise RunError("the two ways fill the step with different groups, so they are not timed")
+    await service.close()
+    await server.runner.cleanup()
+    return seconds
+
+
+async def _start(service: RolloutService, checked: Preflight) -> None:
+    assert checked.task
+    await service.start_servers(checked.config, Path(checked.config.model.path), list(checked.config.rollout.servers))
+    await service.start_sampling(checked.task, UsedPrompts())
+    await service.receiver.begin(session=False)
+    await service.receiver.load_folder("", 0)
+    await service.receiver.finish(0)

@@ -1,0 +1,73 @@
+"""A cluster-sized step outside generation, by phase, against stand-in servers that answer at once."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from megatron_rl.algorithms.minibatches import training_sequences
+from megatron_rl.benchmarks.fleet import synced_rollout_process
+from megatron_rl.benchmarks.harness import Bench, Table, summarise_times
+from megatron_rl.benchmarks.stand_in import StandIns, write_task
+from megatron_rl.data.packing import deal_to_replicas
+from megatron_rl.models.families import read_architecture
+from megatron_rl.preflight import Preflight, preflight
+from megatron_rl.rollout.service import RolloutService
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.workers import Worker
+from megatron_rl.tracking.dump import Dump
+from megatron_rl.tracking.run_folder import RunFolder
+
+SERVERS, REPLICAS = 64, 64
+WAITED_FOR = ("read the replies", "deal to the replicas", "wait for the dump")
+
+type Seconds = dict[str, list[float]]
+
+
+def run(bench: Bench) -> Iterator[Table]:
+    episodes, tokens, counts = (32, 64, (0, 1)) if bench.small else (8192, 8000, (0, 1, 2))
+    stand_ins = Worker(StandIns, "the stand-in servers")
+    urls = stand_ins.call(StandIns.start, 2 if bench.small else SERVERS, canned=True).result()
+    sizes = {"prompts_per_step": episodes // 8, "max_new_tokens": tokens}
+    config = write_task(bench.scratch, {"max_position_embeddings": 2 * tokens}, urls, **sizes)
+    rows = {}
+    for workers in counts:
+        seconds = _time_steps(preflight(config, [f"rollout.workers={workers}"], 1), bench.repeats)
+        in_all = [sum(phases) for phases in zip(*(seconds[phase] for phase in WAITED_FOR))]
+        rows[f"rollout.workers={workers}"] = summarise_times(in_all)
+        rows |= {f"  {workers}: {phase}": summarise_times(times) for phase, times in seconds.items()}
+    stand_ins.kill()
+    yield Table(f"scale: what a step of {episodes:,} episodes of {tokens:,} tokens waits for outside generation", rows)
+
+
+def _time_steps(checked: Preflight, repeats: int) -> Seconds:
+    config, model = checked.config, read_architecture(Path(checked.config.model.path))
+    process, folder = synced_rollout_process(checked), RunFolder(config, "any")
+    dump, file = Dump(folder, config.rollout.workers or 0), folder.path / "rollouts.jsonl"
+    seconds: Seconds = defaultdict(list)
+
+    @contextmanager
+    def phase(name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        seconds[name].append(time.perf_counter() - started)
+
+    for step in range(1, repeats + 1):
+        with phase("read the replies"):
+            trajectories = process.call(RolloutService.collect, step).result().trajectories
+        with phase("deal to the replicas"):
+            deal_to_replicas(training_sequences(trajectories, config.algorithm), REPLICAS, model, True)
+        with phase("wait for the dump"):
+            dump.write(step, trajectories)
+        with phase("(the dump, in the background)"):
+            dump.wait()
+        with file.open("rb") as lines:
+            if sum(1 for _ in lines) != 8 * config.rollout.prompts_per_step:
+                raise RunError("the step lost trajectories")
+        file.unlink()
+    dump.close()
+    folder.lock.close()
+    process.call(RolloutService.close).result()
+    process.kill()
+    return seconds

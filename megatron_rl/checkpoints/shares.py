@@ -1,0 +1,66 @@
+"""The part of a checkpoint that one rank writes and reads: its own range of each weight, and of that weight's state.
+
+The distributed optimizer gives each data-parallel rank a range of the flattened parameters. A checkpoint knows only
+boxes in whole tensors, which is why it fits any layout. So a range is cut into boxes, and no rank gathers anything.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from torch import Tensor
+
+from megatron_rl.checkpoints.boxes import boxes
+from megatron_rl.policy.builder import named_weights
+from megatron_rl.policy.trainer import Trainer
+
+STATE_PREFIX = "optimizer.state"
+
+
+def own_share(trainer: Trainer) -> list[ShardedTensor]:
+    """Views of the trainer's own memory. Hyperparameters are left out, since they come from the config."""
+    metadata = {
+        "non_homogeneous_layers": True,  # a key for each layer, so that export can read one at a time
+        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
+    }
+    share = []
+    for chunk in trainer.model.chunks:
+        described = chunk.module.sharded_state_dict(metadata=metadata)
+        for name, values in named_weights(chunk).items():
+            shards = _plain_shards(described[name])
+            if not values.requires_grad:  # a buffer, which is small and has no state
+                share += shards
+            elif held := trainer.optimizer.held_range(values):
+                elements, state = held
+                flat = {"": values.detach().view(-1)[elements.start : elements.stop]}
+                flat |= {f"{STATE_PREFIX}.{kind}.": tensor.detach() for kind, tensor in state.items()}
+                share += [part for shard in shards for part in _within(shard, values, elements, flat)]
+    return share
+
+
+def _plain_shards(described: Any) -> list[ShardedTensor]:
+    """A weight that stacks gate and up, or several experts, is described by a factory of its parts."""
+    return list(nested_values(described.build())) if isinstance(described, ShardedTensorFactory) else [described]
+
+
+def _within(shard: Any, parameter: Tensor, elements: range, flat: dict[str, Tensor]) -> Iterator[ShardedTensor]:
+    """Where `shard` meets the range of `parameter`. `flat` has that range's values for each prefix of a key."""
+    assert shard.data.is_contiguous(), f"{shard.key} must be one run of its parameter"
+    shift = elements.start - (shard.data.storage_offset() - parameter.storage_offset())
+    outer, inner = shard.global_offset[: shard.prepend_axis_num], shard.global_offset[shard.prepend_axis_num :]
+    for box in boxes(tuple(shard.local_shape), max(shift, 0), min(shift + len(elements), shard.data.numel())):
+        for prefix, values in flat.items():
+            yield dataclasses.replace(
+                shard,
+                key=prefix + shard.key,
+                data=values.narrow(0, box.first - shift, math.prod(box.shape)).view(box.shape),
+                dtype=values.dtype,
+                local_shape=box.shape,
+                global_offset=(*outer, *(offset + step for offset, step in zip(inner, box.corner))),
+                axis_fragmentations=None,  # the boxes form no regular grid
+                replica_id=(*shard.replica_id[:2], 0),  # pipeline and tensor ranks may repeat it, data ranks do not
+            )

@@ -1,0 +1,30 @@
+"""How many helper processes a job's work gets on this node."""
+
+import os
+
+from megatron_rl.config.schema import Config
+
+TOKENS_FOR_A_WORKER = 10**6  # about a second of reading or writing JSON, and less is not worth a process
+MOST_WORKERS = 32
+
+
+def episodes_per_step(config: Config) -> int:
+    return config.rollout.prompts_per_step * config.rollout.samples_per_prompt
+
+
+def rollout_workers(config: Config) -> int:
+    """For replies, and again for the dump. With none, the process that has the data does the work itself."""
+    if config.rollout.workers is not None:
+        return config.rollout.workers
+    tokens = episodes_per_step(config) * config.rollout.max_new_tokens * config.environment.max_turns
+    return min(tokens // TOKENS_FOR_A_WORKER, _share_of_the_cores())
+
+
+def plain_reward_workers(episodes: int) -> int:
+    """For a reward that is not async. A worker that gets only a few calls in a step is not worth its imports."""
+    return max(min(_share_of_the_cores(), episodes // 8), 2)
+
+
+def _share_of_the_cores() -> int:
+    """A quarter, since ranks, servers, rewards and replies all want some."""
+    return min(len(os.sched_getaffinity(0)) // 4, MOST_WORKERS)

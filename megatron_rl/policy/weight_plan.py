@@ -1,0 +1,139 @@
+"""Decides which rank puts each Hugging Face tensor together, and in what order. It needs no process group."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
+from typing import NamedTuple
+
+import torch
+
+from megatron_rl.models import mapping
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.buckets import in_buckets
+from megatron_rl.models.mapping import Piece
+from megatron_rl.models.weight_rules import Shape
+from megatron_rl.runtime.rounding import divide_up
+
+# Each sender costs every server rank a communicator, and a server takes in one bucket at a time.
+USUAL_SENDERS = 4
+MOST_WRITERS = 16
+
+type Owners = dict[str, int]  # for each tensor, the rank that puts it together
+
+
+class Holding(NamedTuple):
+    """What one rank has."""
+
+    stage: int
+    pieces: list[Piece]
+
+
+@dataclass
+class PlannedBucket:
+    owner: int
+    shapes: dict[str, Shape]
+    dtype: torch.dtype
+    sources: dict[int, list[Piece]]  # by the rank that contributes them
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+type Plan = list[list[PlannedBucket]]  # rounds, in each of which an owner has at most one bucket
+
+
+class WeightPlanner:
+    def __init__(self, model: Architecture, dtype: torch.dtype, holdings: list[Holding]) -> None:
+        self.stage_of = [holding.stage for holding in holdings]
+        self.followers = mapping.followers(model)
+        self.sources = _lowest_holders(holdings)
+        self.tensors: dict[str, torch.Tensor] = {}  # the shape and dtype of all that a sync or an export carries
+        self.homes: Owners = {}  # the lowest rank that holds a part of the tensor's weight
+        self.layer_of: dict[str, int | None] = {}
+        copies = mapping.outgoing_copies(model)
+        for weight in mapping.weights(model):
+            shapes = weight.tensors | {copies[name]: shape for name, shape in weight.tensors.items() if name in copies}
+            home = min((rank for name in shapes for rank, _ in self.sources[name]), default=0)
+            for name, shape in shapes.items():
+                self.tensors[name] = torch.empty(
+                    shape, dtype=torch.float32 if weight.rule.float32 else dtype, device="meta"
+                )
+                self.homes[name], self.layer_of[name] = home, weight.layer
+
+    def to_rank_0(self, bucket_bytes: float) -> Plan:
+        return self._rounds(dict.fromkeys(self.tensors, 0), bucket_bytes)
+
+    def for_sync(self, bucket_bytes: float, senders_per_stage: int | None = None) -> Plan:
+        """Each stage sends its own weights. Where expert ranks hold different ones, several of them share the work."""
+        stages = self._tensors_by_stage()
+        wanted = senders_per_stage or divide_up(USUAL_SENDERS, len(stages))
+        owners: Owners = {}
+        for names in stages.values():
+            homes = sorted({self.homes[name] for name in names})
+            sender_of = {home: run[0] for run in _equal_runs(homes, wanted) for home in run}
+            owners |= {name: sender_of[self.homes[name]] for name in names}
+        return self._rounds(owners, bucket_bytes)
+
+    def for_export(self, bucket_bytes: float) -> Plan:
+        """Each stage's layers are divided among some of its ranks. A layer stays whole, for its experts' sake."""
+        if self._bytes(list(self.tensors)) <= bucket_bytes:  # a small model makes one file
+            return self.to_rank_0(bucket_bytes)
+        stages = self._tensors_by_stage()
+        owners: Owners = {}
+        for stage, names in stages.items():
+            layers = [list(layer) for _, layer in groupby(names, self.layer_of.get)]
+            ranks = [rank for rank, own_stage in enumerate(self.stage_of) if own_stage == stage]
+            count = min(divide_up(MOST_WRITERS, len(stages)), math.ceil(self._bytes(names) / bucket_bytes), len(ranks))
+            for near_ranks, own_layers in zip(_equal_runs(ranks, count), _equal_runs(layers, count)):
+                owners |= {name: near_ranks[0] for layer in own_layers for name in layer}
+        return self._rounds(owners, bucket_bytes)
+
+    def _rounds(self, owners: Owners, bucket_bytes: float) -> Plan:
+        by_owner = defaultdict(list)
+        for name, tensor in self.tensors.items():
+            by_owner[owners[name]].append((name, tensor))
+        queues = [
+            [self._bucket(owner, tensors) for tensors in in_buckets(own, bucket_bytes, self.followers)]
+            for owner, own in sorted(by_owner.items())
+        ]
+        return [[bucket for bucket in buckets if bucket] for buckets in zip_longest(*queues)]
+
+    def _bucket(self, owner: int, tensors: dict[str, torch.Tensor]) -> PlannedBucket:
+        sources = defaultdict(list)
+        for name in tensors:
+            for rank, piece in self.sources[name]:
+                sources[rank].append(piece)
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        return PlannedBucket(owner, shapes, next(iter(tensors.values())).dtype, dict(sources))
+
+    def _tensors_by_stage(self) -> dict[int, list[str]]:
+        stages = defaultdict(list)
+        for name, home in self.homes.items():
+            stages[self.stage_of[home]].append(name)
+        return stages
+
+    def _bytes(self, names: list[str]) -> int:
+        return sum(self.tensors[name].nbytes for name in names)
+
+
+def _lowest_holders(holdings: list[Holding]) -> dict[str, list[tuple[int, Piece]]]:
+    """For each tensor, its pieces, each with the lowest rank that holds it."""
+    sources, seen = defaultdict(list), set()
+    for rank, holding in enumerate(holdings):
+        for piece in holding.pieces:
+            if (piece.tensor, piece.start) not in seen:
+                seen.add((piece.tensor, piece.start))
+                sources[piece.tensor].append((rank, piece))
+    return sources
+
+
+def _equal_runs[T](items: list[T], count: int) -> list[list[T]]:
+    """At most `count`, and none is empty."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count : (index + 1) * len(items) // count] for index in range(count)]

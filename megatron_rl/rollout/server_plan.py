@@ -1,0 +1,85 @@
+"""Decides which servers a job has, and readies each node to run its own."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megatron_rl.config.schema import Config
+from megatron_rl.planning.checks import colocation_conflicts
+from megatron_rl.planning.layout import Placement, place_servers, require_whole_servers
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.world import World
+from megatron_rl.servers.keeper import Keeper
+from megatron_rl.servers.kept_server import KeptLaunch
+from megatron_rl.servers.served_model import served_model
+from megatron_rl.servers.server import Launch
+from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
+from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.server_python import require_same_nccl
+
+
+class ServerPlan(NamedTuple):
+    targets: list[str | Launch]  # on rank 0: a URL to attach to, or how to start a server
+    colocated: bool
+    admin_key: str
+    keeper: Keeper | None = None  # on each node's first rank, where there are several nodes
+
+
+def plan_servers(world: World, config: Config, folder: Path) -> ServerPlan:
+    """Every rank calls this."""
+    admin_key = os.environ.get(ADMIN_KEY_VARIABLE, "")
+    if config.rollout.servers:
+        return ServerPlan(list(config.rollout.servers), False, admin_key)
+    admin_key, nodes = world.broadcast(admin_key or secrets.token_urlsafe(32)), world.nodes()
+    address, placement = world.node_address(), _agreed_placement(world, config, nodes)
+    node = next(index for index, ranks in enumerate(nodes) if world.rank in ranks)
+    launches = _launches(world, config, folder, placement, nodes, node, address) if world.rank == nodes[node][0] else []
+    if len(nodes) == 1:
+        return ServerPlan(list(launches), placement.colocated, admin_key)
+
+    keeper = Keeper(launches, address, admin_key) if launches else None
+    own = (keeper.url, [(launch.log_file, launch.ranks) for launch in launches]) if keeper else None
+    urls, servers_by_node = zip(*filter(None, world.all_gather(own)))
+    targets: list[str | Launch] = [
+        KeptLaunch(config, list(urls[first : first + placement.nodes]), index, log_file, placement.colocated, ranks)
+        for first in range(0, len(nodes), placement.nodes)
+        for index, (log_file, ranks) in enumerate(servers_by_node[first])
+    ]
+    return ServerPlan(targets, placement.colocated, admin_key, keeper)
+
+
+def _agreed_placement(world: World, config: Config, nodes: list[range]) -> Placement:
+    gpus = min(world.all_gather(torch.cuda.device_count() if world.device.type == "cuda" else 0))
+    if len(sizes := {len(ranks) for ranks in nodes}) > 1 and gpus:
+        raise InputError(
+            f"the nodes have from {min(sizes)} to {max(sizes)} ranks, and a job that starts its own servers needs the "
+            "same on each; give every node the same --nproc-per-node, or attach to servers with rollout.servers"
+        )
+    placement = place_servers(config, gpus, len(nodes[0]))
+    require_whole_servers(placement, len(nodes))
+    if placement.colocated and (findings := list(colocation_conflicts(config))):
+        raise InputError("\n".join(f"{keys}: {message}" for keys, message in findings))
+    return placement
+
+
+def _launches(
+    world: World, config: Config, folder: Path, placement: Placement, nodes: list[range], node: int, address: str
+) -> list[ServerLaunch]:
+    """This node's servers, or its parts of them."""
+    on_gpu, run_folder = world.device.type == "cuda", Path(config.run.dir)
+    model, (block, node_rank) = served_model(folder, run_folder, on_gpu), divmod(node, placement.nodes)
+    spanned = nodes[node - node_rank : node - node_rank + placement.nodes]
+    launches = []
+    for index, devices in enumerate(placement.devices):
+        name = f"server-{block * len(placement.devices) + index}" + (f"-part-{node_rank}" if node_rank else "")
+        launch = ServerLaunch(config, model, on_gpu, devices, run_folder / f"logs/{name}.log", placement.colocated)
+        launch.host, launch.nodes, launch.node_rank = address, placement.nodes, node_rank
+        if placement.colocated:  # a node's rank r has GPU r, and on CPU its first rank feeds them all
+            launch.ranks = tuple(ranks[device if on_gpu else 0] for ranks in spanned for device in devices)
+        launches.append(launch)
+    if (python := launches[0].python) and not placement.colocated and config.sync.method == "broadcast":
+        require_same_nccl("the Python of server.command", python.nccl)  # now, not after the servers have loaded
+    return launches

@@ -1,0 +1,75 @@
+"""Reads a server's reply to a request for a generation. It needs no connection, so any process can do it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic_core import from_json
+
+from megatron_rl.data.routes import ROUTES
+from megatron_rl.data.values import token_ids
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.runtime.errors import InputError, RunError, excerpt
+from megatron_rl.servers.route_replies import read_routes
+
+
+class Aborted(RunError):
+    """The server has dropped the request, and is sound."""
+
+
+class BadReply(RunError):
+    """The reply cannot be right, so the server is no longer to be trusted."""
+
+
+class Reply(NamedTuple):
+    data: bytes
+    server: str
+    label: str  # which begins the name of every weight version of this launch
+    oldest_version: int  # that the server may have answered from
+    routed_prompt: int | None  # the prompt's length, if routes were asked for
+
+
+@dataclass
+class Generation:
+    tokens: np.ndarray
+    columns: dict[str, np.ndarray]  # one value for each token
+    truncated: bool
+    version: int  # of the oldest weights that produced a token
+    server: str
+    input_columns: dict[str, np.ndarray] = field(default_factory=dict)  # for the prompt and all tokens but the last
+    texts: tuple[str, str] | None = None  # as `Chat.decode_response` gives them, if the reader has a tokenizer
+
+
+def read_reply(reply: Reply, model: Architecture) -> Generation:
+    try:
+        meta = from_json(reply.data)["meta_info"]  # twice as fast as json on long lists of floats
+        generation = _generation(meta, reply, model.vocab_size)
+    except InputError as error:
+        raise BadReply(str(error)) from None
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError):
+        raise BadReply(f"its reply is not SGLang's: {excerpt(reply.data)}") from None
+    if reply.routed_prompt is not None:
+        positions = reply.routed_prompt + len(generation.tokens) - 1
+        generation.input_columns[ROUTES] = read_routes(meta, positions, model, reply.server)
+    return generation
+
+
+def _generation(meta: dict[str, Any], reply: Reply, vocab_size: int) -> Generation:
+    rows, finish = meta.get("output_token_logprobs"), meta["finish_reason"]["type"]
+    if finish not in ("stop", "length") or not rows:
+        raise Aborted(f"{reply.server} aborted it")
+    logprobs = np.array([row[0] for row in rows], dtype=np.float32)
+    if not np.isfinite(logprobs).all():
+        raise InputError("its logprobs are not finite")
+    tokens = token_ids([row[1] for row in rows], "its reply", vocab_size)
+    names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
+    version = min(_version_named(str(name), reply.label) for name in names)
+    if version < reply.oldest_version:
+        raise InputError(f"it answered from other weights than version '{reply.label}-{reply.oldest_version}'")
+    return Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", version, reply.server)
+
+
+def _version_named(name: str, own_label: str) -> int:
+    """Gives -1 for weights that are not this launch's."""
+    label, _, version = name.rpartition("-")
+    return int(version) if label == own_label else -1

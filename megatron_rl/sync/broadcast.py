@@ -1,0 +1,124 @@
+"""Weights for servers on GPUs of their own: each sender broadcasts a bucket while it gathers its next one."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import torch.distributed as dist
+
+from megatron_rl.config.schema import Config
+from megatron_rl.policy.weights import Bucket
+from megatron_rl.runtime.leaders_worker import LeadersWorker
+from megatron_rl.runtime.network import LOOPBACK, is_loopback, own_address_towards
+from megatron_rl.servers.cuda_libraries import nccl_version
+from megatron_rl.servers.server_python import require_same_nccl
+from megatron_rl.servers.weight_receiver import Announcement, Member, SyncInterrupted, WeightReceiver
+from megatron_rl.sync.broadcast_group import BroadcastGroup, Meeting, open_meeting
+from megatron_rl.sync.transports import Transport
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.model import Model
+
+
+@dataclass
+class Connection:
+    """The groups that join every sender to one set of servers."""
+
+    members: list[Member]
+    meeting: Meeting
+    store: dist.Store | None  # on rank 0
+    group: BroadcastGroup | None  # on a sender
+
+    def close(self) -> None:
+        if self.group:
+            self.group.close()
+
+    def is_replaced_by(self, members: list[Member]) -> bool:
+        """The fleet's groups outlive the sync of one server that has returned, since the others are still in them."""
+        names = {member.name for member in members}
+        return any(own in members for own in self.members) or all(own.name in names for own in self.members)
+
+
+class Broadcast(Transport):
+    def __init__(self, model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver]) -> None:
+        super().__init__(model, config, receiver)
+        self.connections: list[Connection] = []  # the last one is in use
+        self.node_address = self.world.node_address()
+        # Shorter than the servers' own timeout, so that giving up here frees the healthy ones in time.
+        self.seconds = config.sync.timeout_seconds / 2
+
+    def send(self, members: list[Member], version: int) -> None:
+        if not self.connections or self.connections[-1].members != members:
+            self._connect(members)
+        travelling: list[Future[Any]] = []
+        for buckets in self.model.rounds(self.plan, buffers=2):
+            earlier, travelling = travelling, self.start_round(buckets, version)
+            self.wait_for(earlier)  # whose memory the next round takes
+        self.wait_for(travelling)
+
+    def start_round(self, buckets: list[Bucket], version: int) -> list[Future[Any]]:
+        """Rank 0 tells the servers what comes, and from whom. The weights themselves do not pass through it."""
+        connection, work = self.connections[-1], []
+        if self.world.is_leader:
+            announcements = [
+                Announcement(
+                    connection.meeting.group_name(bucket.owner),
+                    bucket.shapes,
+                    str(bucket.flat.dtype).removeprefix("torch."),
+                    version if bucket.is_last else None,
+                )
+                for bucket in buckets
+            ]
+            work.append(self.receiver.call(WeightReceiver.load_broadcasts, announcements))
+        if connection.group:
+            work += [connection.group.send(bucket.flat) for bucket in buckets if bucket.owner == self.world.rank]
+        return work
+
+    def wait_for(self, work: list[Future[Any]]) -> None:
+        failure = self.world.first_failure(work, self.seconds)
+        if isinstance(failure, TimeoutError):
+            raise SyncInterrupted("a server stalled for half of sync.timeout_seconds; can it reach sync.address?")
+        if failure:
+            raise SyncInterrupted(str(failure))
+
+    def reset(self) -> None:
+        if self.connections:
+            self.connections.pop().close()
+
+    def close(self) -> None:
+        super().close()
+        while self.connections:
+            self.reset()
+
+    def advice(self, members: list[Member]) -> str:
+        if not self.on_gpu or all(member.nccl for member in members):  # known versions were compared beforehand
+            return ""
+        return f". Servers must have the trainer's NCCL version, {nccl_version()}; sync.method=folder needs no NCCL"
+
+    def _connect(self, members: list[Member]) -> None:
+        meeting, store = self.world.on_leader(lambda: self._open_meeting(members)) or (None, None)
+        meeting, senders = self.world.broadcast(meeting), [bucket.owner for bucket in self.plan[0]]
+        group, work = None, []
+        if self.world.is_leader:
+            names, backend = list(map(meeting.group_name, senders)), "nccl" if self.on_gpu else "gloo"
+            work.append(self.receiver.call(WeightReceiver.join_groups, meeting.address, meeting.port, names, backend))
+        if self.world.rank in senders:
+            group = BroadcastGroup(meeting, self.world.rank, self.world.device, self.seconds)
+            work.append(group.latest)
+        replaced = [connection for connection in self.connections if connection.is_replaced_by(members)]
+        self.connections = [connection for connection in self.connections if connection not in replaced]
+        self.connections.append(Connection(members, meeting, store, group))
+        try:
+            self.wait_for(work)
+        finally:
+            for connection in replaced:  # only now, since the servers leave them first
+                connection.close()
+
+    def _open_meeting(self, members: list[Member]) -> tuple[Meeting, dist.Store]:
+        for member in members if self.on_gpu else ():
+            require_same_nccl(member.name, member.nccl)
+        address = self.config.sync.address or own_address_towards(urlsplit(members[-1].url).hostname or LOOPBACK)
+        if not self.config.sync.address and is_loopback(address):  # senders on other nodes must reach it too
+            address = self.node_address
+        return open_meeting(address, 1 + sum(member.tensor_size for member in members), self.seconds)

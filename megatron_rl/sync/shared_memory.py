@@ -1,0 +1,116 @@
+"""Weights for colocated servers. NCCL cannot join two ranks on one card, so each server rank maps a trainer's copy."""
+
+import asyncio
+import base64
+import dataclasses
+from concurrent.futures import Future
+from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.config.schema import Config
+from megatron_rl.policy.weights import Bucket
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.leaders_worker import LeadersWorker
+from megatron_rl.runtime.threads import in_thread
+from megatron_rl.runtime.world import World
+from megatron_rl.servers.client import Client, new_session
+from megatron_rl.servers.weight_receiver import Member, WeightReceiver
+from megatron_rl.sync.transports import Transport
+from megatron_rl_patches import megatron_pickle
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.model import Model
+
+
+class SharedMemory(Transport):
+    """Each bucket goes from its sender to every GPU. From there on, each server's own ranks feed it."""
+
+    def __init__(self, model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver], admin_key: str) -> None:
+        super().__init__(model, config, receiver)
+        self.admin_key = admin_key
+        # The other ranks wait in a collective meanwhile, and must not time out first.
+        self.seconds = min(config.sync.timeout_seconds, config.run.timeout_seconds / 2)
+
+    def send(self, members: list[Member], version: int) -> None:
+        last_marks = self.world.broadcast(self.receiver.ask(WeightReceiver.marks, version))
+        own = [member for member in members if self.world.rank in member.ranks]
+        feeds = [Feed(self.world, member, self.admin_key, self.seconds) for member in own]
+        for buckets in self.model.rounds(self.plan):
+            for bucket in buckets:
+                copy = self._copy_on_every_rank(bucket)  # while the servers load the one before
+                for feed in feeds:
+                    feed.load(copy, last_marks if bucket.is_last else {"flush_cache": False})
+        failures = {feed.member.name: failure for feed in feeds if (failure := feed.wait())}
+        failures = {name: failure for part in self.world.all_gather(failures) for name, failure in part.items()}
+        self.receiver.ask(WeightReceiver.report, failures)
+
+    def _copy_on_every_rank(self, bucket: Bucket) -> Bucket:
+        flat = bucket.flat.clone() if self.world.rank == bucket.owner else bucket.flat.new_empty(bucket.size)
+        dist.broadcast(flat, bucket.owner)
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return dataclasses.replace(bucket, flat=flat)
+
+
+class Feed:
+    """The ranks that share devices with one server. The first of them collects their handles and sends the request."""
+
+    def __init__(self, world: World, member: Member, admin_key: str, seconds: float) -> None:
+        self.world, self.member, self.admin_key, self.seconds = world, member, admin_key, seconds
+        self.first, *self.others = dict.fromkeys(member.ranks)
+        self.loading: Future[None] | None = None
+        self.bucket: Bucket | None = None  # kept until the server has read it
+
+    def load(self, bucket: Bucket, marks: dict[str, Any]) -> None:
+        """Does nothing after a failure, since a handle that nobody opens keeps its memory for ever."""
+        if self.wait():
+            return
+        self.bucket = bucket
+        if self.world.rank != self.first:
+            dist.send_object_list([_payload(bucket)], self.first, self.world.control)
+            return
+        by_rank = {self.first: _payload(bucket)} | {rank: self._receive(rank) for rank in self.others}
+        body = {"serialized_named_tensors": [by_rank[rank] for rank in self.member.ranks]}
+        self.loading = in_thread(lambda: asyncio.run(self._post(body | {"load_format": "flattened_bucket"} | marks)))
+
+    def wait(self) -> RunError | None:
+        """For the latest bucket. All of the feed's ranks learn of a failure."""
+        if self.world.rank == self.first:
+            failure = self._failure()
+            for rank in self.others:
+                dist.send_object_list([failure], rank, self.world.control)
+        else:
+            failure = self._receive(self.first)
+        self.bucket = None
+        return failure
+
+    def _failure(self) -> RunError | None:
+        try:
+            return self.loading.result() if self.loading else None
+        except RunError as error:
+            return error
+
+    def _receive(self, rank: int) -> Any:
+        dist.recv_object_list(box := [None], rank, self.world.control)
+        return box[0]
+
+    async def _post(self, body: dict[str, Any]) -> None:
+        async with new_session() as session:
+            client = Client(self.member.name, self.member.url, session, self.admin_key)
+            await client.request("update_weights_from_tensor", body, self.seconds)
+
+
+def _payload(bucket: Bucket) -> str:
+    """A CUDA IPC handle, or on CPU the values themselves."""
+    rows, start = [], 0
+    for name, tensor in bucket.tensors().items():
+        place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
+        rows.append(SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, **place))
+        start += tensor.nbytes
+    flat = bucket.flat.view(torch.uint8)
+    content = {"flattened_tensor": flat if flat.is_cuda else flat.clone(), "metadata": rows}
+    return base64.b64encode(ForkingPickler.dumps(content) if flat.is_cuda else megatron_pickle.dumps(content)).decode()

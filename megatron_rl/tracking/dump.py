@@ -1,0 +1,57 @@
+"""Writes rollouts.jsonl. With workers, it does so while the next step runs. As a program, this is one worker."""
+
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from megatron_rl.data.rollout_format import write_line
+from megatron_rl.data.trajectory import Trajectory
+from megatron_rl.runtime.threads import in_thread
+from megatron_rl.runtime.workers import Worker, serve
+
+if TYPE_CHECKING:
+    from megatron_rl.tracking.run_folder import RunFolder
+
+TRAJECTORIES_A_CALL = 16
+
+
+class Dump:
+    def __init__(self, folder: "RunFolder", workers: int) -> None:
+        self.folder, self.workers = folder, [Worker(LineWriter, "a worker for rollout.dump") for _ in range(workers)]
+        self.pending: Future[None] | None = None
+
+    def write(self, step: int, trajectories: list[Trajectory]) -> None:
+        self.wait()  # so that lines stay in order, and steps cannot pile up in memory
+        if self.workers:
+            self.pending = in_thread(lambda: self.folder.append("rollouts.jsonl", self._lines(step, trajectories)))
+        else:
+            self.folder.append("rollouts.jsonl", (write_line(trajectory, step) for trajectory in trajectories))
+
+    def wait(self) -> None:
+        """Call before a checkpoint, which must never be on disk before its step's lines."""
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self.wait()
+        for worker in self.workers:
+            worker.kill()
+
+    def _lines(self, step: int, trajectories: list[Trajectory]) -> Iterator[str]:
+        calls: list[Future[str]] = []
+        for worker, some in zip(itertools.cycle(self.workers), itertools.batched(trajectories, TRAJECTORIES_A_CALL)):
+            calls.append(worker.call(LineWriter.lines, step, some))
+            if len(calls) > 2 * len(self.workers):
+                yield calls.pop(0).result()
+        yield from (call.result() for call in calls)
+
+
+class LineWriter:
+    async def lines(self, step: int, trajectories: tuple[Trajectory, ...]) -> str:
+        return "".join(write_line(trajectory, step) for trajectory in trajectories)
+
+
+if __name__ == "__main__":
+    serve(LineWriter())
