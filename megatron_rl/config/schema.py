@@ -170,7 +170,7 @@ class RolloutConfig(Section):
     """Episodes that are open at once. By default four times `server.max_concurrent_requests` for each server."""
     workers: Annotated[int, Field(ge=0, le=1024)] | None = None
     """Processes that parse replies, and as many again for `dump`. By default one for each million tokens that a step
-    may have, up to a quarter of the cores."""
+    may have, up to a quarter of the cores, and none in place of one."""
     truncated: Literal["keep", "mask", "penalize"] = "keep"
     """What happens to a response cut off at the length limit."""
     truncation_penalty: Positive = 1.0

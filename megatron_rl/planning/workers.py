@@ -17,7 +17,8 @@ def rollout_workers(config: Config) -> int:
     if config.rollout.workers is not None:
         return config.rollout.workers
     tokens = episodes_per_step(config) * config.rollout.max_new_tokens * config.environment.max_turns
-    return min(tokens // TOKENS_FOR_A_WORKER, _share_of_the_cores())
+    workers = min(tokens // TOKENS_FOR_A_WORKER, _share_of_the_cores())
+    return workers if workers > 1 else 0  # a single one only moves the work
 
 
 def plain_reward_workers(episodes: int) -> int:

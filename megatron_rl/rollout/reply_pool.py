@@ -10,19 +10,19 @@ from megatron_rl.servers.replies import Generation, Reply, read_reply
 from megatron_rl.tasks.chat import Chat
 
 log = logging.getLogger("megatron_rl")
+CALLS_AT_ONCE = 3  # for each worker, so that its next reply is there when it has finished one
 
 
 class ReplyPool:
     def __init__(self, size: int, model: Architecture, load_chat: Callable[[], Chat]) -> None:
         self.model, self.load_chat = model, load_chat
         self.workers = [Worker(ReplyService, "a worker for replies") for _ in range(size)]
-        # One call each at a time, so that a worker is always ready to take the bytes, and sending never blocks long.
         self.free: asyncio.Queue[Worker[ReplyService]] = asyncio.Queue()
 
     async def start(self) -> None:
         loading = [worker.call(ReplyService.load, self.model, self.load_chat) for worker in self.workers]
         await asyncio.gather(*map(asyncio.wrap_future, loading))
-        for worker in self.workers:
+        for worker in self.workers * CALLS_AT_ONCE:
             self.free.put_nowait(worker)
 
     async def read(self, reply: Reply) -> Generation:
