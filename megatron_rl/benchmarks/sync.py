@@ -83,7 +83,7 @@ def _against_server(
     def requests_alone() -> None:
         transport = live.weights.transport
         assert isinstance(transport, Broadcast)
-        servers.receiver.call(WeightReceiver.begin, session=True).result()
+        transport.connect(servers.receiver.call(WeightReceiver.begin, session=True).result())
         for _ in sizes:
             transport.wait_for(transport.start_round([Bucket(0, {FINAL_NORM: norm.shape}, norm, is_last=False)], 0))
         servers.receiver.call(WeightReceiver.finish, 0).result()

@@ -230,7 +230,7 @@ class SyncConfig(Section):
     bucket_mib: Positive | None = None
     """Weights gathered at a time. By default 512 on CUDA and 64 on CPU. A larger tensor travels alone."""
     timeout_seconds: Seconds = 300.0
-    """For one request to a server, or one bucket from every sender."""
+    """For one request to a server. A bucket that is broadcast gets half of it."""
     senders_per_stage: Count | None = None
     """Expert ranks of a pipeline stage that broadcast their own weights. By default enough for four senders in all."""
     address: Text | None = None

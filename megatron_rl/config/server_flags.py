@@ -18,6 +18,7 @@ OWN_FLAGS = {
 REPLICA_FLAGS = ("--dp-size", "--data-parallel-size")
 ATTENTION_REPLICA_FLAGS = ("--attn-dp-size", "--attention-data-parallel-size")
 EXPERT_FLAGS = ("--ep-size", "--expert-parallel-size")
+MEETING_FLAGS = ("--nnodes", "--node-rank", "--dist-init-addr", "--nccl-init-addr")
 PIPELINE_FLAGS = ("--pp-size", "--pipeline-parallel-size")
 # SGLang numbers a server's ranks in a weight sync by their tensor rank alone, so any others would collide.
 NO_PIPELINE = "since weights reach only a server's tensor ranks; raise server.tensor, which may span nodes"
@@ -35,9 +36,8 @@ def flag_value(arguments: Arguments, flag: str) -> str | None:
 
 
 def attention_replicas(arguments: Arguments) -> int:
-    """Into how many groups data-parallel attention divides a server's ranks. SGLang has two spellings for it."""
-    older = REPLICA_FLAGS if flag_value(arguments, "--enable-dp-attention") is not None else ()
-    return _size(arguments, ATTENTION_REPLICA_FLAGS + older)
+    """Into how many groups data-parallel attention divides a server's ranks."""
+    return _size(arguments, ATTENTION_REPLICA_FLAGS)
 
 
 def expert_ranks(arguments: Arguments) -> int:
@@ -45,15 +45,16 @@ def expert_ranks(arguments: Arguments) -> int:
 
 
 def flag_problems(arguments: Arguments) -> Iterator[str]:
-    replicas_are_of_attention = flag_value(arguments, "--enable-dp-attention") is not None
     for given, value in _flags(arguments):
         if " " in given:
             yield f"{given.split()[0]} and its value must be two items; put a comma between them"
         elif own := next((flag for flag in OWN_FLAGS if _stands_for(given, flag)), None):
             yield f"{given} is set by the job; use {OWN_FLAGS[own]}"
+        elif given == "--enable-dp-attention":
+            yield f"SGLang no longer has {given}; use --attn-dp-size N in place of it and of --dp-size N"
         elif value != "1" and _stands_for(given, *PIPELINE_FLAGS):
             yield f"{given} is not supported, {NO_PIPELINE}"
-        elif value != "1" and _stands_for(given, *REPLICA_FLAGS) and not replicas_are_of_attention:
+        elif value != "1" and _stands_for(given, *REPLICA_FLAGS):
             yield f"{given} is not supported, {NO_REPLICAS}"
         elif (value != "1" and _stands_for(given, "--nnodes")) or (value != "0" and _stands_for(given, "--node-rank")):
             yield f"{given} is set by the job; use server.nodes"

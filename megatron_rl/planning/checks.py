@@ -211,6 +211,9 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield Finding("rollout.servers", "names a server twice; list each once")
     if isinstance(server.tensor, list) and server.count not in (None, len(server.tensor)):
         yield Finding("server.count server.tensor", f"must match the {len(server.tensor)} sizes in server.tensor")
+    if config.parallel.expert == 1 or config.sync.method == "folder":
+        needs = "parallel.expert above 1 and sync.method: broadcast"
+        yield from _unused("sync", config.sync, "senders_per_stage", needs, "parallel.expert sync.method")
     if isinstance(server.tensor, list) and server.nodes not in (None, 1):
         yield Finding("server.nodes server.tensor", "needs servers of one size; give server.tensor as a number")
     for size in set(server.tensor if isinstance(server.tensor, list) else [server.tensor]):

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from megatron_rl.config.schema import Config, ParallelConfig
+from megatron_rl.config.server_flags import MEETING_FLAGS, flag_value
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
@@ -123,6 +124,8 @@ def place_servers(config: Config, gpus: int, trainer_gpus: int) -> Placement:
                 f"server.tensor ({tensor}) must divide evenly over the {nodes} nodes of a server; "
                 "change it, or set server.nodes"
             )
+        if nodes > 1 and (given := [f for f in MEETING_FLAGS if flag_value(config.server.args, f) is not None]):
+            raise InputError(f"with this server.tensor the job sets {given[0]} itself; remove it from server.args")
         sizes = [tensor // nodes] * (config.server.count or max(free * nodes // tensor if gpus else 1, 1))
     if gpus and sum(sizes) > free:
         raise InputError(

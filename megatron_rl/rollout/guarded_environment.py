@@ -22,6 +22,7 @@ class GuardedEnvironment:
     def __init__(self, make: Callable[[], Environment], limit_seconds: float | None) -> None:
         self.make, self.limit_seconds, self.seconds_spent = make, limit_seconds, 0.0
         self.environment: Environment | None = None
+        self.is_closing = False
         self.stuck = asyncio.get_running_loop().create_future()  # settled when a call ignores its timeout
 
     async def run(self, episode: Coroutine[Any, Any, None]) -> None:
@@ -29,14 +30,17 @@ class GuardedEnvironment:
         if self.limit_seconds is None:
             return await episode
         task = asyncio.create_task(self._then_close(episode))
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
         try:
             await asyncio.wait([task, self.stuck], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            task.cancel()
+        except asyncio.CancelledError:  # the episode is aborted, and its environment must still be closed
+            if not self.is_closing:
+                task.cancel()
+            await asyncio.wait([task], timeout=self._close_seconds + GRACE_SECONDS)
+            raise
         if task.done():
             return task.result()
-        # Nothing can stop that call, so it is left behind.
-        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+        task.cancel()  # nothing can stop that call, so it is left behind
         await asyncio.wait([asyncio.create_task(self._close_quietly())], timeout=self._close_seconds + GRACE_SECONDS)
         raise EpisodeFailed(f"{self._overdue}, and went on; no `except` in it may catch CancelledError")
 
@@ -74,6 +78,7 @@ class GuardedEnvironment:
 
     async def _close(self) -> None:
         close, self.environment = getattr(self.environment, "close", None), None
+        self.is_closing = True
 
         async def call() -> None:
             if close and inspect.isawaitable(result := close()):
@@ -93,7 +98,7 @@ class GuardedEnvironment:
                 result = await method()
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-                raise  # the job is ending; any other cancellation comes from the environment's own tasks
+                raise  # the episode is aborted; any other cancellation comes from the environment's own tasks
             cause = str(error) if isinstance(error, RunError) else last_frames(error)
             raise EpisodeFailed(self._overdue if timeout.expired() else cause) from None
         finally:

@@ -58,7 +58,8 @@ class Sampler:
     async def _play_until_full(self, first: list[int]) -> tuple[dict[int, Group], list[int]]:
         """Returns the groups that have ended, by position, and every position that was started.
 
-        A tied group is replaced as soon as it ends. Which prompts that takes does not depend on the timing.
+        A tied group is replaced as soon as it ends. Timing decides which prompts that takes only with oversampling, or
+        while other steps take prompts too.
         """
         rollout, started, ended, useful = self.config.rollout, [], {}, 0
         most = max(rollout.prompts_per_step * rollout.max_sampling_rounds, len(first))

@@ -1,5 +1,6 @@
 """Decides which servers a job has, and readies each node to run its own."""
 
+import itertools
 import os
 import secrets
 from pathlib import Path
@@ -41,13 +42,13 @@ def plan_servers(world: World, config: Config, folder: Path) -> ServerPlan:
         return ServerPlan(list(launches), placement.colocated, admin_key)
 
     keeper = Keeper(launches, address, admin_key) if launches else None
-    own = (keeper.url, [(launch.log_file, launch.ranks) for launch in launches]) if keeper else None
-    urls, servers_by_node = zip(*filter(None, world.all_gather(own)))
-    targets: list[str | Launch] = [
-        KeptLaunch(config, list(urls[first : first + placement.nodes]), index, log_file, placement.colocated, ranks)
-        for first in range(0, len(nodes), placement.nodes)
-        for index, (log_file, ranks) in enumerate(servers_by_node[first])
-    ]
+    kept = list(filter(None, world.all_gather((keeper.url, launches) if keeper else None)))
+    targets: list[str | Launch] = []
+    for spanned in itertools.batched(kept, placement.nodes):
+        urls, launches_by_node = zip(*spanned)
+        for index, parts in enumerate(zip(*launches_by_node)):
+            logs = [part.log_file for part in parts]
+            targets.append(KeptLaunch(config, list(urls), index, logs, placement.colocated, parts[0].ranks))
     return ServerPlan(targets, placement.colocated, admin_key, keeper)
 
 

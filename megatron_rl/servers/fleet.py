@@ -52,7 +52,8 @@ class Fleet:
             client = Client(name, url, self.session, admin_key)
             self.servers.append(Server(client, launch, config.server.max_concurrent_requests, self._on_state_change))
         self.label = secrets.token_hex(4)  # tells this launch's weight versions from any other's
-        self.admission = asyncio.Semaphore(len(targets) * config.server.max_concurrent_requests)
+        # It grows as servers first come up, or the early ones would get the requests of those that come late.
+        self.admission, self.admitted = asyncio.Semaphore(0), 0
         self.serving = asyncio.Event()
         self.context_tokens = 0
         self.unfinished_side_work: asyncio.Task[Any] | None = None
@@ -204,6 +205,10 @@ class Fleet:
         return read_reply(reply, self.model)
 
     def _on_state_change(self) -> None:
+        slots = self.config.server.max_concurrent_requests * sum(server.incarnation > 0 for server in self.servers)
+        for _ in range(self.admitted, slots):
+            self.admission.release()
+        self.admitted = slots
         if self._ready():
             self.serving.set()
         else:

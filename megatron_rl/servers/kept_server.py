@@ -18,7 +18,7 @@ class KeptLaunch:
     config: Config
     keepers: list[str]  # the URL of each of the server's nodes, in the order of its ranks
     index: int  # of the launch among each keeper's
-    log_file: Path  # of the first node
+    log_files: list[Path]  # one for each node
     colocated: bool
     ranks: tuple[int, ...]
 
@@ -39,21 +39,27 @@ class KeptServer:
         self.index, self.session, self.url = launch.index, new_session(), ""
         self.keepers = [Client(f"the node at {url}", url, self.session, admin_key) for url in launch.keepers]
         self.endings: list[asyncio.Task[Any]] = []
+        self.log_files, self.ended_parts = launch.log_files, list[int]()
 
     @property
     def running(self) -> bool:
         return not any(ending.done() for ending in self.endings)
 
+    @property
+    def log_file(self) -> Path:
+        """Of the part that ended first, which is the likeliest cause of the others' end."""
+        return self.log_files[self.ended_parts[0] if self.ended_parts else 0]
+
     async def start(self) -> None:
         meeting = None  # which the first node chooses
-        for keeper in self.keepers:
+        for part, keeper in enumerate(self.keepers):
             reply = json.loads(
                 await keeper.request("start", {"index": self.index, "meeting": meeting}, REQUEST_SECONDS)
             )
             if "error" in reply:
                 raise RunError(f"on {keeper.name}: {reply['error']}")
             self.url, meeting = self.url or reply["url"], reply["meeting"]
-            self.endings.append(asyncio.create_task(keeper.request("wait", {"index": self.index}, None)))
+            self.endings.append(asyncio.create_task(self._wait_for(part)))
 
     async def end(self) -> None:
         for ending in self.endings:
@@ -61,3 +67,7 @@ class KeptServer:
         stops = [keeper.request("stop", {"index": self.index}, REQUEST_SECONDS) for keeper in self.keepers]
         await asyncio.gather(*stops, *self.endings, return_exceptions=True)
         await self.session.close()
+
+    async def _wait_for(self, part: int) -> None:
+        await self.keepers[part].request("wait", {"index": self.index}, None)
+        self.ended_parts.append(part)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from megatron_rl.config.cuda_settings import ALLOCATOR_VARIABLES, MAX_CONNECTIONS, without_expandable_segments
 from megatron_rl.runtime.child_process import child_environment
+from megatron_rl.runtime.network import interface_towards, own_name_is_reachable
 from megatron_rl_patches import hidden_from_servers
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def server_environment(launch: "ServerLaunch", admin_key: str) -> Variables:
     variables.setdefault("SGLANG_HEALTH_CHECK_TIMEOUT", str(patience))
     # A delta net's convolution state is otherwise kept in bfloat16, whatever --dtype says.
     variables.setdefault("SGLANG_MAMBA_CONV_DTYPE", launch.config.model.dtype)
+    if launch.nodes > 1 and not own_name_is_reachable():  # gloo would tell the other nodes to connect to loopback
+        variables.setdefault("GLOO_SOCKET_IFNAME", interface_towards(launch.host))
     if launch.on_gpu and launch.colocated:
         _ready_memory_saver(variables, launch.python.runtime_folder if launch.python else None)
     return variables

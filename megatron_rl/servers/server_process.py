@@ -92,8 +92,9 @@ class ServerProcess(ChildProcess):
         port = launch.port or free_port(launch.host)
         self.url, self.meeting = f"http://{host_and_port(launch.host, port)}", launch.meeting
         if not self.meeting and (launch.nodes > 1 or attention_replicas(launch.config.server.args) > 1):
-            self.meeting = host_and_port(launch.host, free_port(launch.host, MEETING_PORTS))
-        command = launch.command(port, self.meeting)
+            host = launch.host if launch.nodes > 1 else LOOPBACK  # these ports take pickles, and ask for no key
+            self.meeting = host_and_port(host, free_port(host, MEETING_PORTS))
+        command, self.log_file = launch.command(port, self.meeting), launch.log_file
         grace_seconds = 5 if launch.config.server.command else 0  # a container runtime must pass the signal on
         environment = server_environment(launch, admin_key)
         with launch.log_file.open("ab") as log:

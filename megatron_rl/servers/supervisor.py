@@ -54,6 +54,7 @@ class Supervisor:
     def __init__(self, server: Server, config: Config, may_start: asyncio.Event) -> None:
         self.server, self.client, self.name, self.settings = server, server.client, server.name, config.server
         self.may_start = may_start
+        self.process: Process | None = None  # the latest
         self.longest_response = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
 
     async def run(self) -> None:
@@ -79,7 +80,7 @@ class Supervisor:
 
     async def _watch_one_life(self, process: Process | None) -> None:
         if process:
-            self.client.url = process.url
+            self.process, self.client.url = process, process.url
         if not await self._wait_until_up(process) or not await self._has_enough_context():
             return
         if self.server.incarnation or self.server.needed_context:
@@ -111,10 +112,12 @@ class Supervisor:
                 if first and isinstance(error, NotSGLang):
                     raise RunError(f"{error}; check rollout.servers, and any proxy or login page before it") from None
             await asyncio.sleep(POLL_SECONDS)
+        ended = process and not process.running
+        what = "ended while starting" if ended else "did not answer within server.start_timeout_seconds"
         if first:
-            ended = process and not process.running
-            what = "ended while starting" if ended else "did not answer within server.start_timeout_seconds"
             self.server.start_failure = RunError(f"{self.name} {what}{self._log_tail()}")
+        if not ended and self.server.launch and self.server.launch.colocated:  # each try would hold up every node
+            raise OutOfRestarts(f"{self.name} {what}{self._log_tail()}")
         return False
 
     async def _has_enough_context(self) -> bool:
@@ -174,4 +177,4 @@ class Supervisor:
         return unanswered and time.monotonic() - since > patience
 
     def _log_tail(self) -> str:
-        return f"; {explain_log(self.server.launch.log_file)}" if self.server.launch else ""
+        return f"; {explain_log(self.process.log_file)}" if self.process else ""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import ServerDown, ServerRefused
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.server import POLL_SECONDS, Server, State
+
+log = logging.getLogger("megatron_rl")
+STALLED = "a server stalled for half of sync.timeout_seconds; can it reach sync.address?"
 
 
 class SyncInterrupted(RunError):
@@ -70,7 +74,7 @@ class WeightReceiver:
                 for server in self.members:
                     server.groups.append(name)
                 bodies = [meeting | {"group_name": name, "rank_offset": 1 + sum(sizes[:i])} for i in range(len(sizes))]
-                await self._all("init_weights_update_group", bodies)
+                await self._all("init_weights_update_group", bodies, is_collective=True)
 
     async def leave_groups(self) -> None:
         await self._leave_groups(self.fleet.servers)
@@ -85,7 +89,7 @@ class WeightReceiver:
                     "dtypes": [dtype] * len(shapes),
                 }
                 body |= {"group_name": group, "load_format": "flattened_bucket"} | await self.marks(completes)
-                await self._all("update_weights_from_distributed", body)
+                await self._all("update_weights_from_distributed", body, is_collective=True)
 
     async def report(self, failures: dict[str, RunError]) -> None:
         """Of requests that the trainer's ranks have sent to the servers themselves."""
@@ -118,7 +122,8 @@ class WeightReceiver:
                 server.become("ready")
         self.fleet.may_start.set()
 
-    async def abandon(self) -> None:
+    async def abandon(self) -> list[tuple[str, int]]:
+        """Returns the name and incarnation of each server that took part, and has now left its groups."""
         self.interrupted = True
         async with self.in_order:
             await asyncio.gather(*self.calls, return_exceptions=True)
@@ -126,11 +131,14 @@ class WeightReceiver:
             await asyncio.gather(*(self._tidy(server, "end_weight_update", {}) for server in self.members))
         self.in_session = False
         await self._leave_groups(self.members)
+        return [(server.name, incarnation) for server, incarnation in self.members.items()]
 
     async def release_memory(self) -> None:
         """A server that loaded during the trainer's turn would take the trainer's memory. So none may."""
         self.fleet.may_start.clear()
-        while any(server.has_process and server.state == "down" for server in self.fleet.servers):
+        if loading := self._loading():
+            log.info(f"the trainer waits for {', '.join(loading)} to start or end, since they share the GPUs")
+        while self._loading():
             await asyncio.sleep(POLL_SECONDS)
         self._choose_members(("stale", "ready"))
         for server in self.members:
@@ -146,6 +154,9 @@ class WeightReceiver:
             while server.has_process:  # its memory is free only once its supervisor has ended it
                 await asyncio.sleep(POLL_SECONDS)
 
+    def _loading(self) -> list[str]:
+        return [server.name for server in self.fleet.servers if server.has_process and server.state == "down"]
+
     def _choose_members(self, states: tuple[State, ...]) -> None:
         self.members = {server: server.incarnation for server in self.fleet.servers if server.state in states}
 
@@ -160,7 +171,7 @@ class WeightReceiver:
         if any(server.launch and server.launch.colocated for server in self.members):
             await self._all("resume_memory_occupation", {"tags": tags})
 
-    async def _all(self, path: str, body: dict[str, Any] | list[dict[str, Any]]) -> None:
+    async def _all(self, path: str, body: dict[str, Any] | list[dict[str, Any]], is_collective: bool = False) -> None:
         """Raises at the first failure, since the others may be stuck in a broadcast that waits for that server."""
         if self.interrupted:
             raise SyncInterrupted("an earlier request has failed")
@@ -172,7 +183,13 @@ class WeightReceiver:
                 asyncio.create_task(server.call(path, own, self.config.sync.timeout_seconds))
                 for server, own in zip(self.members, bodies)
             ]
-            await asyncio.gather(*self.calls)
+            replies = asyncio.gather(*self.calls)
+            replies.add_done_callback(lambda done: done.cancelled() or done.exception())
+            # One stalled server holds up all in a collective. Giving up early frees the others before their timeout.
+            await asyncio.wait([replies], timeout=self.config.sync.timeout_seconds / 2 if is_collective else None)
+            if not replies.done():
+                raise ServerDown(STALLED)
+            replies.result()
         except (ServerDown, ServerRefused) as error:
             self.interrupted = True
             raise SyncInterrupted(str(error)) from None

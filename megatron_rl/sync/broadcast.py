@@ -13,7 +13,7 @@ from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.network import LOOPBACK, is_loopback, own_address_towards
 from megatron_rl.servers.cuda_libraries import nccl_version
 from megatron_rl.servers.server_python import require_same_nccl
-from megatron_rl.servers.weight_receiver import Announcement, Member, SyncInterrupted, WeightReceiver
+from megatron_rl.servers.weight_receiver import STALLED, Announcement, Member, SyncInterrupted, WeightReceiver
 from megatron_rl.sync.broadcast_group import BroadcastGroup, Meeting, open_meeting
 from megatron_rl.sync.transports import Transport
 
@@ -30,10 +30,6 @@ class Connection:
     store: dist.Store | None  # on rank 0
     group: BroadcastGroup | None  # on a sender
 
-    def close(self) -> None:
-        if self.group:
-            self.group.close()
-
     def is_replaced_by(self, members: list[Member]) -> bool:
         """The fleet's groups outlive the sync of one server that has returned, since the others are still in them."""
         names = {member.name for member in members}
@@ -43,23 +39,27 @@ class Connection:
 class Broadcast(Transport):
     def __init__(self, model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver]) -> None:
         super().__init__(model, config, receiver)
-        self.connections: list[Connection] = []  # the last one is in use
+        self.connections: list[Connection] = []
+        self.in_use: Connection | None = None
         self.node_address = self.world.node_address()
-        # Shorter than the servers' own timeout, so that giving up here frees the healthy ones in time.
-        self.seconds = config.sync.timeout_seconds / 2
+        self.senders = [bucket.owner for bucket in self.plan[0]]
+        self.seconds = config.sync.timeout_seconds / 2  # for a bucket, as `WeightReceiver` has it
 
     def send(self, members: list[Member], version: int) -> None:
-        if not self.connections or self.connections[-1].members != members:
-            self._connect(members)
+        self.connect(members)
         travelling: list[Future[Any]] = []
         for buckets in self.model.rounds(self.plan, buffers=2):
             earlier, travelling = travelling, self.start_round(buckets, version)
-            self.wait_for(earlier)  # whose memory the next round takes
+            # The next round takes the earlier one's memory. Its copies must also queue behind this round's broadcast
+            # on every GPU, or with a single hardware queue two senders could each wait for the other.
+            self.wait_for([*earlier, self.in_use.group.launched] if self.in_use and self.in_use.group else earlier)
         self.wait_for(travelling)
+        self.in_use = None
 
     def start_round(self, buckets: list[Bucket], version: int) -> list[Future[Any]]:
         """Rank 0 tells the servers what comes, and from whom. The weights themselves do not pass through it."""
-        connection, work = self.connections[-1], []
+        connection, work = self.in_use, []
+        assert connection
         if self.world.is_leader:
             announcements = [
                 Announcement(
@@ -76,44 +76,52 @@ class Broadcast(Transport):
         return work
 
     def wait_for(self, work: list[Future[Any]]) -> None:
-        failure = self.world.first_failure(work, self.seconds)
-        if isinstance(failure, TimeoutError):
-            raise SyncInterrupted("a server stalled for half of sync.timeout_seconds; can it reach sync.address?")
+        failure = self.world.first_failure(work, self.seconds * len(self.senders))  # servers take them in turn
         if failure:
-            raise SyncInterrupted(str(failure))
+            raise SyncInterrupted(STALLED if isinstance(failure, TimeoutError) else str(failure))
 
     def reset(self) -> None:
-        if self.connections:
-            self.connections.pop().close()
+        self._drop([self.in_use] if self.in_use else [])
+        self.in_use = None
+
+    def forget(self, servers: list[tuple[str, int]]) -> None:
+        self._drop([c for c in self.connections if any((m.name, m.incarnation) in servers for m in c.members)])
 
     def close(self) -> None:
         super().close()
-        while self.connections:
-            self.reset()
+        self._drop(self.connections)
 
     def advice(self, members: list[Member]) -> str:
         if not self.on_gpu or all(member.nccl for member in members):  # known versions were compared beforehand
             return ""
         return f". Servers must have the trainer's NCCL version, {nccl_version()}; sync.method=folder needs no NCCL"
 
-    def _connect(self, members: list[Member]) -> None:
+    def connect(self, members: list[Member]) -> None:
+        self.in_use = next((connection for connection in self.connections if connection.members == members), None)
+        if self.in_use:
+            return
         meeting, store = self.world.on_leader(lambda: self._open_meeting(members)) or (None, None)
-        meeting, senders = self.world.broadcast(meeting), [bucket.owner for bucket in self.plan[0]]
+        meeting, senders = self.world.broadcast(meeting), self.senders
         group, work = None, []
         if self.world.is_leader:
             names, backend = list(map(meeting.group_name, senders)), "nccl" if self.on_gpu else "gloo"
             work.append(self.receiver.call(WeightReceiver.join_groups, meeting.address, meeting.port, names, backend))
         if self.world.rank in senders:
-            group = BroadcastGroup(meeting, self.world.rank, self.world.device, self.seconds)
+            group = BroadcastGroup(meeting, self.world.rank, self.world.device, self.seconds, len(senders))
             work.append(group.latest)
         replaced = [connection for connection in self.connections if connection.is_replaced_by(members)]
-        self.connections = [connection for connection in self.connections if connection not in replaced]
-        self.connections.append(Connection(members, meeting, store, group))
+        self.in_use = Connection(members, meeting, store, group)
+        self.connections.append(self.in_use)
         try:
             self.wait_for(work)
         finally:
-            for connection in replaced:  # only now, since the servers leave them first
-                connection.close()
+            self._drop(replaced)  # only now, since the servers leave them first
+
+    def _drop(self, connections: list[Connection]) -> None:
+        self.connections = [connection for connection in self.connections if connection not in connections]
+        for connection in connections:
+            if connection.group:
+                connection.group.close()
 
     def _open_meeting(self, members: list[Member]) -> tuple[Meeting, dist.Store]:
         for member in members if self.on_gpu else ():

@@ -41,30 +41,34 @@ def open_meeting(address: str, size: int, seconds: float) -> tuple[Meeting, dist
 class BroadcastGroup:
     """One sender's. Its work runs in threads, one piece after the other, and stops at the first failure."""
 
-    def __init__(self, meeting: Meeting, sender: int, device: torch.device, seconds: float) -> None:
-        self.device = device
+    def __init__(self, meeting: Meeting, sender: int, device: torch.device, seconds: float, senders: int = 1) -> None:
+        self.device, self.senders = device, senders
         self.backend: Any = None
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.latest = in_thread(lambda: self._join(meeting, meeting.group_name(sender), timedelta(seconds=seconds)))
+        self.launched = self.latest  # settled once the latest broadcast is in the device's queue
 
     def send(self, flat: torch.Tensor) -> Future[None]:
         """`flat` must stay as it is until the result is there."""
-        earlier = self.latest
+        earlier, launched = self.latest, Future[None]()
         filled = torch.cuda.current_stream().record_event() if self.stream else None
 
         def run() -> None:
-            earlier.result()
-            if self.stream and filled:
-                # On the default stream, the next bucket's copies would queue behind this broadcast.
+            try:
+                earlier.result()
+                if not (self.stream and filled):
+                    return self._broadcast(flat, launched)
+                # On the default stream, the next bucket's copies would wait for this broadcast to end.
                 torch.cuda.set_device(self.device)
                 with torch.cuda.stream(self.stream):
                     self.stream.wait_event(filled)
-                    self._broadcast(flat)
+                    self._broadcast(flat, launched)
                 self.stream.synchronize()
-            else:
-                self._broadcast(flat)
+            finally:
+                if not launched.done():  # the failure is the result's
+                    launched.set_result(None)
 
-        self.latest = in_thread(run)
+        self.launched, self.latest = launched, in_thread(run)
         return self.latest
 
     def close(self) -> None:
@@ -73,12 +77,14 @@ class BroadcastGroup:
             self.backend.abort()
         self.backend = None
 
-    def _broadcast(self, flat: torch.Tensor) -> None:
+    def _broadcast(self, flat: torch.Tensor, launched: Future[None]) -> None:
         backend = self.backend  # or `close` would drop the last reference, and so wait for this broadcast
         try:
-            backend.broadcast(flat.view(torch.uint8), 0).wait()
+            work = backend.broadcast(flat.view(torch.uint8), 0)
+            launched.set_result(None)
+            work.wait()
         finally:
-            del backend  # a traceback would keep its connections open
+            backend = work = None  # a traceback would keep the connections open
 
     def _join(self, meeting: Meeting, name: str, timeout: timedelta) -> None:
         store: dist.Store = dist.TCPStore(meeting.address, meeting.port, timeout=timeout)
@@ -88,7 +94,7 @@ class BroadcastGroup:
         if self.stream:
             torch.cuda.set_device(self.device)
             options = kind.Options()
-            options._timeout = 4 * timeout  # NCCL's own timeout would end the process
+            options._timeout = 4 * self.senders * timeout  # NCCL's own timeout would end the process
         else:
             options = kind._Options()
             options._timeout = timeout

@@ -34,7 +34,10 @@ class Transport:
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Readies the transport for another attempt after a failure."""
+        """Breaks off whatever a failed attempt has left under way."""
+
+    def forget(self, servers: list[tuple[str, int]]) -> None:
+        """These servers, by name and incarnation, have left their groups."""
 
     def close(self) -> None:
         if self.world.is_leader:  # whatever the method is now, an earlier launch may have left the folder

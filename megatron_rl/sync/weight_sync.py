@@ -44,7 +44,7 @@ class WeightSync:
             if self.world.is_leader:
                 log.warning(f"the weight sync was interrupted and starts again: {last_problem}")
             self.transport.reset()
-            self.receiver.ask(WeightReceiver.abandon)
+            self.transport.forget(self.world.broadcast(self.receiver.ask(WeightReceiver.abandon)))
         advice = self.transport.advice(self.members)
         raise RunError(f"the weight sync failed {MAX_ATTEMPTS} times: {last_problem}{advice}")
 

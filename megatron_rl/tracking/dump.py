@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from megatron_rl.data.rollout_format import write_line
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.runtime.threads import in_thread
-from megatron_rl.runtime.workers import Worker, serve
+from megatron_rl.runtime.workers import Worker, WorkerDied, serve
 
 if TYPE_CHECKING:
     from megatron_rl.tracking.run_folder import RunFolder
 
 TRAJECTORIES_A_CALL = 16
+
+type Some = tuple[Trajectory, ...]
 
 
 class Dump:
@@ -40,17 +42,28 @@ class Dump:
             worker.kill()
 
     def _lines(self, step: int, trajectories: list[Trajectory]) -> Iterator[str]:
-        calls: list[Future[str]] = []
+        calls: list[tuple[Future[str], int, Some]] = []
         for worker, some in zip(itertools.cycle(self.workers), itertools.batched(trajectories, TRAJECTORIES_A_CALL)):
-            calls.append(worker.call(LineWriter.lines, step, some))
+            calls.append((worker.call(LineWriter.lines, step, some), step, some))
             if len(calls) > 2 * len(self.workers):
-                yield calls.pop(0).result()
-        yield from (call.result() for call in calls)
+                yield _result(*calls.pop(0))
+        yield from itertools.starmap(_result, calls)
+
+
+def _result(call: Future[str], step: int, trajectories: Some) -> str:
+    try:
+        return call.result()
+    except WorkerDied:  # which must cost neither the lines nor the checkpoint that waits for them
+        return _as_lines(step, trajectories)
+
+
+def _as_lines(step: int, trajectories: Some) -> str:
+    return "".join(write_line(trajectory, step) for trajectory in trajectories)
 
 
 class LineWriter:
-    async def lines(self, step: int, trajectories: tuple[Trajectory, ...]) -> str:
-        return "".join(write_line(trajectory, step) for trajectory in trajectories)
+    async def lines(self, step: int, trajectories: Some) -> str:
+        return _as_lines(step, trajectories)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from megatron_rl.config.schema import Config, RewardConfig
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.data.rollout_format import write_line
 from megatron_rl.planning.workers import plain_reward_workers, rollout_workers
+from megatron_rl.rollout.guarded_environment import GuardedEnvironment
 from megatron_rl.rollout.prompt_order import PromptOrder
 from megatron_rl.runtime.files import read_mapping
 from megatron_rl.servers.server import Idleness
@@ -134,11 +135,13 @@ def test_workers_read_the_same_replies_even_when_one_dies(with_service):
     assert with_service(scenario, {"rollout": {"workers": 1}}) == with_service(scenario)
 
 
-def test_workers_dump_the_same_lines_in_order():
+def test_workers_dump_the_same_lines_in_order_even_when_one_dies():
     lines, trajectories = [], random_trajectories(100, groups=20, samples=5, prompt=10, response=10)
     dump = Dump(SimpleNamespace(append=lambda _, more: lines.extend(more)), workers=2)
     for step in (1, 2):
         dump.write(step, trajectories)
+        dump.wait()
+        dump.workers[0].child.process.kill()
     dump.close()
     assert "".join(lines) == "".join(write_line(each, step) for step in (1, 2) for each in trajectories)
 
@@ -161,3 +164,31 @@ def test_only_a_plain_reward_gets_more_workers(function, workers, monkeypatch):
         assert sum(seat.worker.alive for seat in pool.seats) == workers
     finally:
         pool.close()
+
+
+@pytest.mark.parametrize("moment", ["start", "close"])
+def test_an_aborted_episode_closes_its_environment_whole(moment):
+    async def scenario():
+        reached, events = asyncio.Event(), []
+
+        class Sandbox:
+            async def pass_through(self, name):
+                if name == moment:
+                    reached.set()
+                await asyncio.sleep(0.05)
+                events.append(name)
+
+            async def start(self):
+                await self.pass_through("start")
+
+            async def close(self):
+                await self.pass_through("close")
+
+        environment = GuardedEnvironment(Sandbox, 10)
+        episode = asyncio.create_task(environment.run(environment.start()))
+        await reached.wait()
+        episode.cancel()
+        await asyncio.wait([episode])
+        return episode.cancelled(), events
+
+    assert asyncio.run(scenario()) == (True, ["close"] if moment == "start" else ["start", "close"])

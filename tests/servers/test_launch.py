@@ -26,7 +26,7 @@ from megatron_rl.servers.outside_checks import health
 from megatron_rl.servers.served_model import ServedModel
 from megatron_rl.servers.server_environment import server_environment
 from megatron_rl.servers.server_log import explain_log
-from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.server_process import ServerLaunch, ServerProcess
 from megatron_rl.servers.server_python import server_python
 from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, running_sglang, wait_until, write_script
@@ -85,6 +85,19 @@ def test_a_colocated_trainer_stops_using_expandable_segments(name, tmp_path):
 def test_a_colocated_server_frees_its_cuda_graphs():
     assert variables()["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] == "1"
     assert "SGLANG_MEMORY_SAVER_CUDA_GRAPH" not in variables(colocated=False)
+
+
+def test_only_a_server_that_spans_nodes_needs_an_interface_and_meets_outside_loopback(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    monkeypatch.setattr("megatron_rl.servers.server_environment.own_name_is_reachable", lambda: False)
+    server = {"command": ["true"], "tensor": 2, "args": ["--attn-dp-size", 2]}
+    config = Config.model_validate({"model": {"path": "any"}, "server": server})
+    for nodes, interface, meeting in ((1, None, "127.0.0.1:"), (2, "lo", "127.0.0.2:")):
+        launch = ServerLaunch(config, ServedModel(Path("any")), False, range(1), Path(os.devnull), host="127.0.0.2")
+        launch.nodes = nodes
+        (process := ServerProcess(launch, "key")).stop()
+        assert server_environment(launch, "key").get("GLOO_SOCKET_IFNAME") == interface
+        assert process.meeting.startswith(meeting)
 
 
 def test_servers_do_not_inherit_megatrons_single_connection(monkeypatch):

@@ -196,7 +196,7 @@ def test_a_keeper_needs_the_key_and_a_server_ends_with_any_of_its_parts(live_con
     config = preflight(live_config(scripted_server(tmp_path, [])), [], 1, read_data=False).config
     parts = [ServerLaunch(config, ServedModel(tmp_path), False, range(1), tmp_path / "log", nodes=2) for _ in range(2)]
     keepers = [Keeper([part], "127.0.0.1", "key") for part in parts]
-    launch = KeptLaunch(config, [keeper.url for keeper in keepers], 0, tmp_path / "log", False, ())
+    launch = KeptLaunch(config, [keeper.url for keeper in keepers], 0, ["first", "second"], False, ())
 
     async def scenario():
         with pytest.raises(RunError, match="401"):
@@ -208,7 +208,7 @@ def test_a_keeper_needs_the_key_and_a_server_ends_with_any_of_its_parts(live_con
         while server.running:
             await asyncio.sleep(0.05)
         await server.end()
-        assert not first.running
+        assert not first.running and server.log_file == "second"
 
     try:
         asyncio.run(asyncio.wait_for(scenario(), 30))
