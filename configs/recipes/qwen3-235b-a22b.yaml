@@ -4,6 +4,6 @@
 extends: qwen3-30b-a3b.yaml
 run: {dir: runs/qwen3-235b-a22b, timeout_seconds: 3600}
 model: {path: Qwen/Qwen3-235B-A22B}
-server: {tensor: 8}
+server: {tensor: 8, args: [--ep-size, 8]}
 parallel: {pipeline: 8}
 train: {max_tokens_per_microbatch: 4096}

@@ -11,6 +11,7 @@ import torch
 
 from megatron_rl.benchmarks.synthetic import write_random_model
 from megatron_rl.config.schema import Config
+from megatron_rl.config.server_flags import expert_ranks
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.families import parse_architecture, read_config
 from megatron_rl.models.hub import model_folder
@@ -65,7 +66,8 @@ def shrunken_shape(config: Config) -> dict[str, Any]:
         if isinstance(kind, DenseMLP):
             changes["intermediate_size"] = min(kind.width, widest)
     if experts := model.experts:
-        widest_expert = math.lcm(128 * math.lcm(expert_tensor_size(parallel), *server_sizes), parallel.tensor)
+        slices = [size // expert_ranks(config.server.args) for size in server_sizes]
+        widest_expert = math.lcm(128 * math.lcm(expert_tensor_size(parallel), *slices), parallel.tensor, *server_sizes)
         changes["moe_intermediate_size"] = min(experts.width, widest_expert)
         count = math.lcm(parallel.expert, 2 * experts.per_token, 2 * experts.groups, *server_sizes)
         keys = ("num_experts", "num_local_experts", "n_routed_experts")
