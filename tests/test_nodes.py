@@ -8,7 +8,7 @@ import pytest
 
 from megatron_rl.runtime.network import free_port
 from tests.helpers.ranks import train_and_listen
-from tests.helpers.support import Launch, gated, metrics, quick_servers, writer_of
+from tests.helpers.support import Launch, gated, logged_steps, metrics, quick_servers, writer_of
 
 pytestmark = pytest.mark.slow
 COLOCATED = {"rollout": {"colocate": True}}
@@ -17,7 +17,8 @@ SPANNING = {"server": {"tensor": 2, "nodes": 2}}
 
 def test_two_colocated_nodes_lose_a_server_and_no_step_and_leave_nothing(live_config, tmp_path):
     gate, changes = gated(tmp_path)
-    config, run, port = live_config(changes, COLOCATED, {"checkpoint": {"every": 2}}), tmp_path / "run", free_port()
+    until_stopped = {"run": {"steps": 1000}, "optimizer": {"lr": 0.002}, "checkpoint": {"every": 2}}
+    config, run, port = live_config(changes, COLOCATED, until_stopped), tmp_path / "run", free_port()
 
     def node(rank):
         return Launch(config, options=["--nnodes=2", f"--node-rank={rank}", f"--master-port={port}"])
@@ -31,10 +32,14 @@ def test_two_colocated_nodes_lose_a_server_and_no_step_and_leave_nothing(live_co
         victim.kill()
         gate.unlink()
         second.until(lambda: (second.descendants(), "server 1 is back" in first.output)[1], poll=0.5)
+        steps = logged_steps(run)
+        second.until(lambda: logged_steps(run) > steps + 1)
+        (run / "STOP").touch()
         assert (first.finish(), second.finish()) == (0, 0)
         first.assert_nothing_left()
         second.assert_nothing_left()
-    assert metrics(run, "rollout/trajectories") == [12] * 3 and max(metrics(run, "rollout/logprob_gap")) < 1e-5
+    assert metrics(run, "step") == list(range(1, logged_steps(run) + 1))
+    assert set(metrics(run, "rollout/trajectories")) == {12} and max(metrics(run, "rollout/logprob_gap")) < 1e-5
 
 
 def train_as_a_node(config, *overrides):

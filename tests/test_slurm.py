@@ -73,16 +73,22 @@ def test_sbatch_wait_trains_with_a_server_on_the_other_node(sbatch, live_config,
 
 def test_two_colocated_nodes_lose_a_server_and_no_step(sbatch, live_config, tmp_path):
     gate, changes = gated(tmp_path)
-    config = live_config(changes, quick_servers(), {"rollout": {"colocate": True}})
+    config = live_config(
+        changes, quick_servers(), {"rollout": {"colocate": True}, "run": {"steps": 1000}, "optimizer": {"lr": 0.002}}
+    )
     job, run = sbatch("launch/slurm/train.sbatch", config), tmp_path / "run"
     wait_until(lambda: (tmp_path / "gate.reached").exists() or not queued(job), 300, poll=0.5)
     victim = writer_of(run / "logs/server-1.log", processes_of(job))
     assert victim.environ()["SLURMD_NODENAME"] == "n2"
     victim.kill()
     gate.unlink()
+    wait_until(lambda: "server 1 is back" in (run / "logs/trainer-n1.log").read_text(), poll=0.5)
+    steps = logged_steps(run)
+    wait_until(lambda: logged_steps(run) > steps + 1)
+    (run / "STOP").touch()
     wait_until(lambda: not queued(job), 300, poll=1)
-    assert metrics(run, "rollout/trajectories") == [12] * 3 and max(metrics(run, "rollout/logprob_gap")) < 1e-5
-    assert "server 1 is back" in (run / "logs/trainer-n1.log").read_text()
+    assert set(metrics(run, "rollout/trajectories")) == {12} and max(metrics(run, "rollout/logprob_gap")) < 1e-5
+    assert metrics(run, "step") == list(range(1, logged_steps(run) + 1))
     wait_until(lambda: not processes_of(job), 30)
 
 

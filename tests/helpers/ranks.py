@@ -16,8 +16,12 @@ from pathlib import Path
 
 from tests.helpers.support import ROOT
 
+MOST_RANKS = 13  # in all the pools of one pytest process, since an idle rank still holds about 400 MiB
+
 
 class Ranks:
+    running = []  # the one that was used last comes last
+
     def __init__(self, size, folder, through=(), environment=None):
         """`through` is a script that runs each rank, such as the null CUDA runtime's."""
         self.size, self.folder, self.process = size, folder, None
@@ -25,6 +29,9 @@ class Ranks:
 
     def run(self, function, *arguments, timeout=240):
         """Returns each rank's result. After a failure the ranks start afresh."""
+        Ranks.running = [pool for pool in Ranks.running if pool.process and pool is not self] + [self]
+        while sum(pool.size for pool in Ranks.running) > max(MOST_RANKS, self.size):
+            Ranks.running.pop(0).stop()
         if self.process is None:
             self._start()
         for connection in self.connections:
