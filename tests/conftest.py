@@ -126,13 +126,11 @@ def sglang(model, tmp_path_factory):
 
 
 @pytest.fixture
-def with_service(live_config, monkeypatch):
+def with_service(live_config):
     """Runs `scenario(service, stand_ins)` with the rollout process's own code, in this process."""
     from megatron_rl.preflight import preflight
     from megatron_rl.rollout.service import RolloutService
     from tests.helpers.stand_ins import Faulty, sync
-
-    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "unused")
 
     def run(scenario, changes=None, servers=2, used=None):
         async def whole():

@@ -46,7 +46,6 @@ class RolloutService:
         """Returns the reason for each server that the job begins without."""
         with contextlib.suppress(ValueError):  # every request in flight is a socket
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        os.environ.pop(ADMIN_KEY_VARIABLE, None)  # so that no reward or its subprocess sees it
         self.config, self.folder, self.model = config, folder, read_architecture(folder)
         self.fleet = Fleet(config, targets, admin_key, self.model)
         self.receiver = WeightReceiver(self.fleet)
@@ -117,4 +116,5 @@ class RolloutService:
 
 
 if __name__ == "__main__":
+    os.environ.pop(ADMIN_KEY_VARIABLE, None)  # so that no reward or its subprocess sees it
     serve(RolloutService())
