@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+from megatron_rl.config.porting import flag_advice
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
 
@@ -16,7 +17,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("torchrun [...] -m megatron_rl", description="Trains a model, or resumes a run.")
     parser.add_argument("config", type=Path, metavar="CONFIG.yaml")
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
-    arguments = parser.parse_args()
+    arguments, rest = parser.parse_known_args()
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{flag_advice(rest)}")
     with watchdog.ending_the_process():
         run(arguments.config, arguments.overrides)
 

@@ -46,7 +46,7 @@ class _Unfailing(Objective):
 
     errors: list[Exception] = dataclasses.field(default_factory=list)
 
-    def __call__(self, columns: Columns, rows: slice, logprobs: Tensor, *others: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, columns: Columns, rows: slice, logprobs: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
         try:
             if not self.errors:
                 return super().__call__(columns, rows, logprobs, *others)
@@ -123,8 +123,9 @@ class Policy:
             raise InputError(f"entropy_coef must be a finite number, not {excerpt(entropy_coef)}")
         trainer, loss = self._trainer, bind_loss(loss_fn, loss_fn_config or {})
         sequences = as_sequences(batch, trainer.model.architecture)
-        if len({"old_logprobs" in sequence for sequence in sequences}) != 1:
-            raise InputError("a batch needs at least one sample, and old_logprobs on all of them or on none")
+        for name in ("old_logprobs", "ref_logprobs", "sampler_logprobs"):
+            if len({name in sequence for sequence in sequences}) != 1:
+                raise InputError(f"a batch needs at least one sample, and {name} on all of them or on none")
         if not any(loss.function is probed.function for probed in self._probed):  # a user's `==` may mean anything
             require_tokens_apart(loss, trainer.world.device)
             self._probed = [*self._probed[-7:], loss]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl import __version__
+from megatron_rl.config.porting import flag_advice
 from megatron_rl.planning.hardware import CARDS
 from megatron_rl.runtime.errors import InputError, RunError, printable
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "overrides") or any(item.startswith("-") for item in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{flag_advice(rest)}")
     if rest and hasattr(arguments, "config") and arguments.config is None:  # an optional config after an option
         arguments.config = Path(rest.pop(0))
     if rest:  # overrides that come after an option
@@ -111,6 +112,22 @@ def report(arguments: Namespace) -> None:
     print(f"wrote {arguments.output}")
 
 
+def evaluate(arguments: Namespace) -> None:
+    from megatron_rl.tools.evaluate import as_table, evaluate
+
+    with contextlib.redirect_stdout(sys.stderr):
+        metrics = evaluate(arguments.config, arguments.overrides, arguments.model, arguments.output)
+    print(json.dumps(metrics, indent=1) if arguments.as_json else printable(as_table(metrics)))
+
+
+def rollouts(arguments: Namespace) -> None:
+    from megatron_rl.tools.rollouts import Choice, rollouts_as_text
+
+    choice = Choice(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Choice)})
+    for text in rollouts_as_text(arguments.folder, choice, arguments.model):
+        print(printable(text))
+
+
 def regress(arguments: Namespace) -> int:
     from megatron_rl.tools.regression import run_suite
 
@@ -175,19 +192,22 @@ def serve(arguments: Namespace) -> None:
 def get(arguments: Namespace) -> None:
     from megatron_rl.tracking.runs import flatten
 
-    values = flatten(_config_alone(arguments).model_dump())
-    keys = arguments.key.split(",")
+    keys, config = arguments.key.split(","), _config_alone(arguments)
+    if "run.steps" in keys and config.run.epochs:
+        config = _config_alone(arguments, read_data=True)
+    values = flatten(dumped := config.model_dump())
+    values |= {f"data.{key}": dumped["data"][key] for key in ("train", "eval")}  # either may be a mapping
     if unknown := [key for key in keys if key not in values]:
         raise InputError(f"there is no config key {unknown[0]}; see docs/config.md")
     for key in keys:
         print(values[key] if isinstance(values[key], str) else json.dumps(values[key]))
 
 
-def _config_alone(arguments: Namespace) -> Any:
+def _config_alone(arguments: Namespace, read_data: bool = False) -> Any:
     from megatron_rl.preflight import preflight
 
     with contextlib.redirect_stdout(sys.stderr):  # scripts read our output, and a user's loss may print on import
-        return preflight(arguments.config, arguments.overrides, None, read_data=False).config
+        return preflight(arguments.config, arguments.overrides, None, read_data).config
 
 
 def _runs(paths: list[Path], arguments: Namespace) -> list[Any]:
@@ -227,8 +247,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Callable[[Namespace], int | None], summary: str) -> Callable[..., Any]:
-        sub = commands.add_parser(run.__name__, help=summary, description=summary)
+    def command(run: Callable[[Namespace], int | None], summary: str, name: str = "") -> Callable[..., Any]:
+        sub = commands.add_parser(name or run.__name__, help=summary, description=summary)
         sub.set_defaults(run=run)
         return sub.add_argument
 
@@ -274,6 +294,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--response-tokens", type=_at_least(1), metavar="N", help="of a usual response; by default half of the limit")
     add("--top", type=_at_least(1), default=8, help="how many to print (default %(default)s)")
     add("--json", dest="as_json", action="store_true", help="print them as JSON")
+    add = command(evaluate, "score a model or a checkpoint on data.eval, with no trainer", "eval")
+    add_config(add)
+    add(
+        "--model",
+        help="a Hugging Face folder or hub name, a checkpoint, or a run for its newest; by default model.path",
+    )
+    add("-o", "--output", type=Path, metavar="FOLDER", help="by default a new one in RUN/scores")
+    add("--json", dest="as_json", action="store_true", help="print every metric as JSON")
+    add = command(rollouts, "print a step's episodes as text, with the trained tokens marked")
+    add("folder", type=Path, metavar="RUN", help="a run folder or a rollout file")
+    add("--step", type=_at_least(0), help="by default the last")
+    add("--eval", dest="evaluation", action="store_true", help="those of an evaluation")
+    add("--source")
+    add("--group")
+    add("--min-reward", type=float)
+    add("--max-reward", type=float)
+    add("--truncated", action=argparse.BooleanOptionalAction, help="only those that were cut off, or only the others")
+    add("--limit", type=_at_least(0), default=10, help="how many to print (default %(default)s)")
+    add("--model", help="whose tokenizer reads the ids; by default the run's")
     add = command(compare, "compare curves; exit 0 if they agree, 1 if they differ, 2 if they cannot be compared")
     add("judged", type=Path, metavar="RUN", help="a run folder, a metrics file or a folder of TensorBoard events")
     add("baselines", type=Path, nargs="+", metavar="BASELINE", help="one is matched step by step; several are seeds")

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.checkpoints.export import export_model
 from megatron_rl.checkpoints.resume import Origin, find_checkpoint, weight_digests
 from megatron_rl.checkpoints.saver import Saver
-from megatron_rl.data.batch import Batch, UsedPrompts
+from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf_folder import EXPORT_BYTES
 from megatron_rl.models.hub import download_model
@@ -16,10 +17,11 @@ from megatron_rl.models.overrides import folder_with_overrides
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.preflight import Preflight
+from megatron_rl.rollout.replay import Replay
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import RolloutFailed
 from megatron_rl.runtime.world import World
-from megatron_rl.sync.replay_sampling import ReplaySampling
+from megatron_rl.sync.offline_sampling import OfflineSampling
 from megatron_rl.tracking import performance
 from megatron_rl.tracking.progress import Progress
 from megatron_rl.tracking.run_folder import RunFolder
@@ -29,14 +31,16 @@ from megatron_rl.training_step import TrainingStep
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
-    from megatron_rl.sync.live_sampling import LiveSampling
+    from megatron_rl.sync.live_sampling import LiveSampling, ReplayWithEvaluation
+
+    type Sampling = LiveSampling | OfflineSampling | ReplayWithEvaluation
 
 log = logging.getLogger("megatron_rl")
 
 
 class Job:
     def __init__(self, checked: Preflight, world: World) -> None:
-        config = self.config = checked.config
+        config = self.config = world.broadcast(checked.config)  # only rank 0 has counted the steps in run.epochs
         self.world, self.path = world, Path(config.run.dir)
         self.stop_requests = StopRequests(world, self.path)
         world.on_leader(lambda: download_model(config.model.path))
@@ -56,7 +60,7 @@ class Job:
         used = UsedPrompts(manifest.prompts_taken, tuple(manifest.prompts_ahead)) if manifest else UsedPrompts()
         connect_sampling = self._start_sampling(checked, folder, used)
         sections = (config.model, config.parallel, config.train, config.optimizer)
-        read_weights = not checkpoint or config.algorithm.kl_penalty_coef > 0  # they are the KL reference
+        read_weights = not checkpoint or (takes_reference(config.algorithm) and not config.algorithm.reference)
         self.trainer = start_trainer(world, folder, *sections, config.rollout.temperature, read_weights)
         # Only now: importing Megatron on a cold file system can outlast a short timeout.
         watchdog.watch_progress(self.path / "logs" / f"rank-{world.rank}.log", config.run.timeout_seconds)
@@ -69,17 +73,23 @@ class Job:
             self.checkpoints.load(checkpoint, manifest)
             log.info(f"resumed from {checkpoint}")
         self.sampling = connect_sampling(self.trainer)
-        self.saver = Saver(self.checkpoints, origin, config.run.seed, self._prepare_to_save)
+        self.saver = Saver(self.checkpoints, origin, config, self._prepare_to_save)
+        if self.resumed_step == config.run.steps:
+            advice = "; `megatron-rl eval` scores its weights on data.eval" * (
+                config.needs_servers and bool(config.data.eval)
+            )
+            log.info(f"this run has all its steps already, so nothing is trained or evaluated{advice}")
         self.progress = Progress(self.trainer.optimizer, self.resumed_step, config.run.steps)
 
     def log(
-        self, step: int, metrics: dict[str, float], batch: Batch | None = None, evaluation: Batch | None = None
+        self, step: int, metrics: dict[str, float], batch: Batch | None = None, evaluation: Evaluation | None = None
     ) -> None:
         self.checkpoints.raise_failure()
         if self.tracker:
             self.tracker.log(step, metrics, batch, evaluation)
         if step:
-            self.saver.step_is_logged(step, batch.used_prompts if batch else UsedPrompts())
+            history = self.tracker.history if self.tracker else []
+            self.saver.step_is_logged(step, batch.used_prompts if batch else UsedPrompts(), history)
 
     def stop_reason(self) -> str | None:
         return self.stop_requests.reason(self.tracker.stop_reason if self.tracker else None)
@@ -110,21 +120,27 @@ class Job:
         self.world.on_leader(lambda: self.tracker.dump.wait() if self.tracker else None)
         self.sampling.gpu_turns.give_to_trainer()
 
-    def _start_sampling(
-        self, checked: Preflight, folder: Path, used: UsedPrompts
-    ) -> "Callable[[Trainer], LiveSampling | ReplaySampling]":
+    def _start_sampling(self, checked: Preflight, folder: Path, used: UsedPrompts) -> "Callable[[Trainer], Sampling]":
         """Sets the servers loading, and returns what connects them to the trainer once that has loaded too."""
-        if self.config.rollout.replay or self.resumed_step == self.config.run.steps:
-            return lambda _: ReplaySampling(checked.replay)
-        from megatron_rl.sync.live_sampling import LiveSampling, start_servers
+        config, replay = self.config, Replay(checked.replay)
+        if self.resumed_step == config.run.steps or (config.rollout.replay and not config.needs_servers):
+            return lambda _: OfflineSampling(replay)
+        task, checked.task = checked.task, None  # the child process keeps the only copy
+        if config.data.supervised:
+            from megatron_rl.rollout.supervised import Demonstrations
 
-        task, checked.task = checked.task, None  # the rollout process keeps the only copy
-        process = start_servers(self.world, self.config, folder, task, used)
+            demonstrations = Demonstrations(self.world, config, folder, task, used)
+            return lambda trainer: OfflineSampling(demonstrations.connect(trainer))
+        from megatron_rl.sync.live_sampling import LiveSampling, ReplayWithEvaluation, start_servers
+
+        process = start_servers(self.world, config, folder, task, used)
+        if config.rollout.replay:
+            return lambda trainer: ReplayWithEvaluation(replay, LiveSampling(process, trainer))
         return lambda trainer: LiveSampling(process, trainer)
 
 
 def _origin(checked: Preflight, files: WeightFiles, world: World) -> Origin:
     digests = weight_digests(checked.config, world, files)
-    if checked.task:
+    if checked.task and checked.task.train:
         digests |= {"prompts": checked.task.train.digest, "template": checked.task.template_digest}
     return Origin(world.broadcast(files.fingerprint() if world.is_leader else None), digests, checked.replay)

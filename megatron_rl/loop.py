@@ -41,7 +41,7 @@ def run_steps(job: Job) -> str | None:
             sampling.gap.check_each_server(step, batch)
         with timed(times, "time/train"):
             metrics = job.train(step, batch)
-        sampling.gap.check_update(step, metrics["rollout/logprob_gap"], metrics["rollout/staleness"])
+        sampling.gap.check_update(step, metrics)
         evaluation = None
         try:
             with timed(times, "time/sync"):
@@ -54,9 +54,9 @@ def run_steps(job: Job) -> str | None:
             job.log(step, metrics | times, batch, evaluation)
 
         job.progress.require(step)
-        last, stop_reason = step == config.run.steps, job.stop_reason()
-        if stop_reason or (config.checkpoint.every and (last or step % config.checkpoint.every == 0)):
+        stop_reason = job.stop_reason()
+        if stop_reason or job.saver.is_due:
             job.saver.save()
-        if stop_reason and not last:
+        if stop_reason and step < config.run.steps:
             return stop_reason
     return None

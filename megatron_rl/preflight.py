@@ -1,6 +1,7 @@
 """Everything that can be checked before weights load or servers start. `megatron-rl check` prints it."""
 
 import importlib.util
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.data.rollout_file import RolloutFile
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.capacity import estimate_capacity
-from megatron_rl.planning.checks import rank_conflicts
+from megatron_rl.planning.checks import rank_conflicts, warmup_conflicts
 from megatron_rl.planning.cluster import (
     Allocation,
     Cluster,
@@ -26,6 +27,7 @@ from megatron_rl.planning.cluster import (
 )
 from megatron_rl.planning.inspection import Inspection, inspect_config
 from megatron_rl.planning.layout import describe_layout, fewest_ranks
+from megatron_rl.planning.reference import inspect_reference
 from megatron_rl.runtime.errors import InputError, counted, excerpt
 from megatron_rl.servers.server_python import require_server_program
 
@@ -67,10 +69,13 @@ def preflight(
     result.facts.append(("layout", describe_layout(config.parallel, model, ranks)))
     if cluster:
         _inspect_cluster(result, cluster)
-    if config.rollout.replay is None and not inspection.problems:
-        _inspect_batch(result, ranks // config.parallel.ranks_per_replica)
+    was_sound, place = not inspection.problems, len(result.facts)
     if read_data:
         _inspect_files(result, try_reward)
+    if result.task and result.task.train and config.run.epochs:
+        _count_steps(inspection, len(result.task.train))
+    if config.rollout.replay is None and was_sound:
+        result.facts.insert(place, ("batch", _describe_batch(inspection, ranks // config.parallel.ranks_per_replica)))
     inspection.raise_problems()
     return result
 
@@ -103,12 +108,15 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
     if starts_servers(config) and inspection.sound("rollout.replay rollout.servers server.command"):
         with inspection.checking("server.command"):
             require_server_program(config.server.command)
-    if config.rollout.replay is None and inspection.sound("rollout.replay"):
+    if config.algorithm.reference and model:
+        with inspection.checking("algorithm.reference"):
+            result.facts.append(("reference", inspect_reference(config, model)))
+    if (config.needs_servers or config.data.supervised) and inspection.sound("rollout.replay"):
         from megatron_rl.tasks.task import inspect_task
 
         result.task, facts = inspect_task(inspection, try_reward)
         result.facts += facts
-    elif model and config.rollout.replay:
+    if model and config.rollout.replay:
         with_routes = config.algorithm.replay_routes and model.experts is not None  # else it is reported already
         with inspection.checking("rollout.replay"):
             file = result.replay = RolloutFile(Path(config.rollout.replay), model, with_routes)
@@ -135,20 +143,31 @@ def _inspect_loss(inspection: Inspection) -> None:
         inspection.cautions.append(f"algorithm.loss_fn fails on made-up tokens on the CPU: {excerpt(error, 200)}")
 
 
-def _inspect_batch(result: Preflight, replicas: int) -> None:
-    config = result.config
-    rollout, updates = config.rollout, config.algorithm.minibatches
+def _count_steps(inspection: Inspection, rows: int) -> None:
+    """Turns run.epochs into run.steps."""
+    run, batch = inspection.config.run, inspection.config.rollout.prompts_per_step
+    steps = max(math.ceil(round((run.epochs or 0) * rows / batch, 6)), 1)
+    if "steps" in run.model_fields_set and run.steps < steps:
+        inspection.cautions.append(f"run.steps ends the run after {run.steps} of the {steps} steps of run.epochs")
+    else:
+        inspection.config = inspection.config.changed(run={"steps": steps})
+    inspection.report_findings(warmup_conflicts(inspection.config))
+
+
+def _describe_batch(inspection: Inspection, replicas: int) -> str:
+    config = inspection.config
+    rollout, algorithm = config.rollout, config.algorithm
     trajectories = rollout.prompts_per_step * rollout.samples_per_prompt
-    share = trajectories / updates / replicas
-    arithmetic = (
-        f"{rollout.prompts_per_step} prompts × {rollout.samples_per_prompt} samples = {trajectories} trajectories "
-        f"a step, for {config.run.steps} steps\n"
-        f"{counted(updates, 'update')} a step, each with about {share:.3g} "
-        f"trajectories on a replica, in microbatches of up to {config.train.max_tokens_per_microbatch:,} tokens"
-    )
-    result.facts.append(("batch", arithmetic))
+    share = trajectories / algorithm.minibatches / replicas
     if share < 1:
-        result.inspection.cautions.append(
+        inspection.cautions.append(
             f"an update has {share:.2g} trajectories for each of the {replicas} replicas, so some will stand idle; "
             "raise rollout.prompts_per_step, lower algorithm.minibatches, or use fewer ranks"
         )
+    size = f"{rollout.prompts_per_step} prompts × {rollout.samples_per_prompt} samples = {trajectories} trajectories"
+    size = f"{trajectories} conversations" if config.data.supervised else size
+    return (
+        f"{size} a step, for {config.run.steps} steps\n"
+        f"{counted(algorithm.minibatches * algorithm.passes, 'update')} a step, each with about {share:.3g} "
+        f"trajectories on a replica, in microbatches of up to {config.train.max_tokens_per_microbatch:,} tokens"
+    )

@@ -19,6 +19,18 @@ if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
 
 log = logging.getLogger("megatron_rl")
+# How the names begin of the metrics that mean nothing in supervised training.
+ONLY_OF_SAMPLES = (
+    *("reward/", "train/clip_", "train/ratio_", "train/rejected_"),
+    *(
+        "rollout/logprob_gap",
+        "rollout/staleness",
+        "rollout/tied_",
+        "rollout/all_",
+        "rollout/truncated_",
+        "rollout/dropped_",
+    ),
+)
 
 
 class TrainingStep:
@@ -39,7 +51,9 @@ class TrainingStep:
 
         metrics = self.world.broadcast(batch.metrics(step) if batch else None) | metrics
         metrics |= performance.update_performance(self.trainer, seconds)
-        if config.train.share_prefixes and not metrics["perf/shared_token_fraction"] and not self.told_of_sharing:
+        if config.data.supervised:
+            metrics = {name: value for name, value in metrics.items() if not name.startswith(ONLY_OF_SAMPLES)}
+        elif config.train.share_prefixes and not metrics["perf/shared_token_fraction"] and not self.told_of_sharing:
             self.told_of_sharing = True
             log.info(f"step {step}: sharing prefixes would save under 5% of the tokens, so sequences are packed flat")
         return metrics | {"perf/tokens_per_second": metrics["rollout/tokens"] / seconds}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES
 from megatron_rl.config.load import RETIRED_KEYS
+from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.values import is_number
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 from megatron_rl.runtime.imports import import_object
@@ -39,10 +40,31 @@ class Loss:
         return self.function in LOSSES.values() and "advantages" in self.inputs
 
     def __call__(self, **tensors: Tensor) -> Tensor:
-        losses = self.function(**{name: tensors[name] for name in self.inputs}, **self.settings)
-        if not isinstance(losses, Tensor) or losses.shape != tensors["logprobs"].shape:
+        return self.with_metrics(**tensors)[0]
+
+    def with_metrics(self, **tensors: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        result = self.function(**{name: tensors[name] for name in self.inputs if name in tensors}, **self.settings)
+        losses: Any
+        metrics: Any
+        losses, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+
+        def is_by_token(values: Any) -> bool:
+            return isinstance(values, Tensor) and values.shape == tensors["logprobs"].shape
+
+        if not is_by_token(losses):
             raise InputError("algorithm.loss_fn must return one loss for each token; leave the sum to `aggregation`")
-        return losses
+        if not isinstance(metrics, dict) or not all(map(is_by_token, metrics.values())):
+            raise InputError("algorithm.loss_fn must return its metrics as a dict, each with one value for each token")
+        return losses, {str(name): values.detach() for name, values in metrics.items()}
+
+    def can_do_without(self, name: str) -> bool:
+        return inspect.signature(self.function).parameters[name].default is not inspect.Parameter.empty
+
+
+def takes_reference(algorithm: AlgorithmConfig) -> bool:
+    if algorithm.kl_penalty_coef or algorithm.loss_fn in LOSSES:
+        return algorithm.kl_penalty_coef > 0
+    return "ref_logprobs" in _parameters(_find(algorithm.loss_fn))[0]
 
 
 def bind_loss(spec: LossSpec, given: dict[str, Any]) -> Loss:

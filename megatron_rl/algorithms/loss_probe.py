@@ -26,7 +26,8 @@ def require_tokens_apart(loss: Loss, device: torch.device) -> None:
     alone = {name: values[:KEPT] for name, values in first.items()}
 
     def agrees(inputs: dict[str, Tensor], seed: int = 0) -> bool:
-        return _first_tokens(loss, inputs, device, seed).allclose(expected, rtol=1e-4, atol=1e-6, equal_nan=True)
+        got = _first_tokens(loss, inputs, device, seed)
+        return got.shape == expected.shape and got.allclose(expected, rtol=1e-4, atol=1e-6, equal_nan=True)
 
     expected = _first_tokens(loss, first, device, seed=0)
     if not agrees(first):  # it keeps a state of its own, so nothing can be concluded
@@ -43,6 +44,8 @@ def _plausible_inputs(seed: int) -> dict[str, Tensor]:
     return values | {
         "logprobs": logprobs,
         "old_logprobs": logprobs + 0.5 * values["old_logprobs"] - 0.25,
+        "ref_logprobs": logprobs + 0.5 * values["ref_logprobs"] - 0.25,
+        "sampler_logprobs": logprobs + 0.2 * values["sampler_logprobs"] - 0.1,
         "advantages": (2 + 3 * seed) * (values["advantages"] - 0.5),
         "entropy": (1 + 3 * seed) * values["entropy"],
         "turn_log_ratio": 0.2 * values["turn_log_ratio"] - 0.1,
@@ -50,15 +53,17 @@ def _plausible_inputs(seed: int) -> dict[str, Tensor]:
 
 
 def _first_tokens(loss: Loss, inputs: dict[str, Tensor], device: torch.device, seed: int) -> Tensor:
-    """Their losses, and the gradients of the summed loss for their logprobs and entropies."""
+    """Their losses and metrics, and the gradients of the summed loss for their logprobs and entropies."""
     inputs = {name: values.to(device, copy=True) for name, values in inputs.items()}
     leaves = [inputs[name].requires_grad_() for name in ("logprobs", "entropy")]
     with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.random.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        losses = loss(**inputs)
+        losses, metrics = loss.with_metrics(**inputs)
         if not losses.requires_grad:
             raise InputError("the loss has no gradient; it must depend on logprobs or entropy without detaching them")
         gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True, materialize_grads=True)
-    return torch.stack([losses.detach().float(), *gradients])[:, :KEPT]
+    return torch.stack([losses.detach().float(), *gradients, *(values.float() for values in metrics.values())])[
+        :, :KEPT
+    ]

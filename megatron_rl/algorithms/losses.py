@@ -12,7 +12,10 @@ from torch import Tensor
 from megatron_rl.data.rollout_format import optional_columns
 
 # The head computes logprobs, entropy and turn_log_ratio. Any other name here is a column of the sequences.
-LOSS_INPUTS = ("logprobs", "old_logprobs", "advantages", "entropy", "turn_log_ratio", *optional_columns())
+LOSS_INPUTS = (
+    *("logprobs", "old_logprobs", "advantages", "entropy", "turn_log_ratio", "ref_logprobs", "sampler_logprobs"),
+    *optional_columns(),
+)
 
 
 def ratio(log_ratio: Tensor) -> Tensor:

@@ -1,7 +1,10 @@
 """From a step's trajectories to minibatches of sequences, with the columns that need no model."""
 
+import numpy as np
+
 from megatron_rl.algorithms.advantages import group_advantages
-from megatron_rl.config.schema import Aggregation, AlgorithmConfig
+from megatron_rl.algorithms.own_advantage import own_advantages
+from megatron_rl.config.schema import ESTIMATORS, Aggregation, AlgorithmConfig
 from megatron_rl.data.sequence import Sequence, merge_turns
 from megatron_rl.data.trajectory import Trajectory, by_group
 
@@ -11,13 +14,11 @@ def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfi
     groups = by_group(trajectories)
     minibatches = min(algorithm.minibatches, len(groups))  # failed episodes can leave a live step short of groups
     sequences: list[Sequence] = []
-    trajectory_number = 0
+    trajectory_number, step_rewards = 0, np.array([trajectory.reward for trajectory in trajectories], np.float64)
     for minibatch in range(minibatches):
         first = len(sequences)
         for group in range(len(groups) * minibatch // minibatches, len(groups) * (minibatch + 1) // minibatches):
-            rewards = [[turn.reward for turn in trajectory.turns] for trajectory in groups[group]]
-            advantages = group_advantages(algorithm.advantage, rewards, algorithm.gamma)
-            for trajectory, by_turn in zip(groups[group], advantages):
+            for trajectory, by_turn in zip(groups[group], _advantages(algorithm, groups[group], step_rewards)):
                 weights = [float(turn.keep) for turn in trajectory.turns]
                 for sequence in merge_turns(trajectory, advantages=by_turn, weights=weights):
                     sequence.minibatch, sequence.group, sequence.trajectory = minibatch, group, trajectory_number
@@ -25,6 +26,13 @@ def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfi
                 trajectory_number += 1
         normalise(sequences[first:], algorithm.aggregation)
     return sequences
+
+
+def _advantages(algorithm: AlgorithmConfig, group: list[Trajectory], step_rewards: np.ndarray) -> list[list[float]]:
+    if algorithm.advantage not in ESTIMATORS:
+        return own_advantages(algorithm, group, step_rewards)
+    rewards = [[turn.reward for turn in trajectory.turns] for trajectory in group]
+    return group_advantages(algorithm.advantage, rewards, algorithm.gamma)
 
 
 def normalise(minibatch: list[Sequence], aggregation: Aggregation) -> None:

@@ -1,5 +1,6 @@
 """The scalar that is minimised over one microbatch, and the sums behind the logged statistics."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -33,9 +34,18 @@ class Objective:
         return own | set(self.loss.inputs)
 
     def __call__(
-        self, columns: Columns, rows: slice, logprobs: Tensor, entropy: Tensor, turn_log_ratio: Tensor
+        self,
+        columns: Columns,
+        rows: slice,
+        logprobs: Tensor,
+        entropy: Tensor,
+        turn_log_ratio: Tensor,
+        record: Callable[[str, Tensor], None] = lambda name, total: None,
     ) -> Tensor:
-        """The summed loss of the tokens in `rows`. The last three arguments hold only those tokens."""
+        """The summed loss of the tokens in `rows`. The three tensors hold only those tokens.
+
+        `record` gets the sum of each of the loss's own metrics over the tokens that are trained.
+        """
         weights = columns["weights"][rows]
         active = weights > 0
         # Masked values are replaced before use: NaN times zero would still reach the gradient.
@@ -50,12 +60,14 @@ class Objective:
             "entropy": entropy.where(active, entropy.detach()),
             "turn_log_ratio": turn_log_ratio.where(active, 0),
         }
-        for name in self.loss.inputs:
-            if name not in inputs and name not in columns:
-                raise InputError(f"the loss takes {name}, which these sequences lack; supply it or use another loss")
-            if name not in inputs:
+        for name in set(self.loss.inputs) - set(inputs):
+            if name in columns:
                 inputs[name] = columns[name][rows].where(active, 0)
-        losses = self.loss(**inputs)
+            elif not self.loss.can_do_without(name):
+                raise InputError(f"the loss takes {name}, which these sequences lack; supply it or use another loss")
+        losses, metrics = self.loss.with_metrics(**inputs)
+        for name, values in metrics.items():
+            record(name, values.double().where(active, 0).sum())
         losses = weights.where(active, 0) * losses
         if self.entropy_coef:
             losses = losses - self.entropy_coef * entropy * (weights > 0)
@@ -94,7 +106,7 @@ class Objective:
         return torch.stack([sums[name].sum(dtype=torch.float64) for name in SUMS]), extremes
 
 
-def summarise(sums: Tensor, maxima: Tensor) -> dict[str, float]:
+def summarise(sums: Tensor, maxima: Tensor, of_the_loss: dict[str, float]) -> dict[str, float]:
     """Metrics from SUMS and MAXIMA that were reduced over microbatches and ranks."""
     total = dict(zip(SUMS, sums.tolist()))
     trained = max(total["trained"], 1)
@@ -110,6 +122,7 @@ def summarise(sums: Tensor, maxima: Tensor) -> dict[str, float]:
         "train/ratio_std": max(total["ratio_squared"] / trained - shift**2, 0) ** 0.5,
         "train/ratio_min": -negative_lowest,
         "train/ratio_max": highest,
+        **{f"loss/{name}": own / trained for name, own in sorted(of_the_loss.items())},
     }
     if total["compared"]:
         metrics["rollout/logprob_gap"] = total["gap"] / total["compared"]

@@ -63,7 +63,8 @@ async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
     await _start(service, checked)
     assert checked.task
     kinds = {"as each group ends": Sampler, "in rounds": InRounds}
-    samplers = {name: kind(service.sampler.groups, checked.task, UsedPrompts()) for name, kind in kinds.items()}
+    players, screen = service.sampler.groups, service.sampler.screen
+    samplers = {name: kind(players, checked.task, UsedPrompts(), screen) for name, kind in kinds.items()}
     seconds: dict[str, list[float]] = {name: [] for name in samplers}
     for _ in range(bench.repeats):
         groups = []

@@ -35,7 +35,7 @@ class Checkpoints:
         self.optimizer.adopt_loaded_state()
         self.model.gather_weights()
 
-    def save(self, manifest: Manifest, digests: dict[str, str] | None = None) -> None:
+    def save(self, manifest: Manifest, digests: dict[str, str] | None = None, is_best: bool = False) -> None:
         self.wait()
         folder = checkpoint_folder.partial_folder(self.root, manifest.step)
         if self.world.is_leader:
@@ -58,7 +58,7 @@ class Checkpoints:
             dist.all_gather_object(checksums, own, self.writer_group)
             if self.world.is_leader:
                 manifest.files = {name: value for part in checksums for name, value in part.items()}
-                checkpoint_folder.publish(self.root, manifest, self.settings.keep)
+                checkpoint_folder.publish(self.root, manifest, self.settings.keep, is_best)
 
         self.pending = in_thread(write_files)
         if not self.settings.background:

@@ -17,6 +17,7 @@ from megatron_rl.runtime.errors import InputError
 
 FORMAT_VERSION = 2
 MANIFEST, ORIGIN = "checkpoint.json", "origin.json"
+BEST = "best"  # a link to the checkpoint that checkpoint.keep_best has chosen
 COUNTS = ("step", "optimizer_updates", "prompts_taken", "prompts_ahead")
 _NAME = re.compile(r"step-\d+")
 
@@ -118,8 +119,12 @@ def verify(folder: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> N
         watchdog.progress()
 
 
-def publish(root: Path, manifest: Manifest, keep: int) -> None:
-    """Makes a written checkpoint visible in one rename, then drops the oldest."""
+def best_checkpoint(root: Path) -> Path | None:
+    return next((folder for folder in complete_checkpoints(root) if folder.resolve() == (root / BEST).resolve()), None)
+
+
+def publish(root: Path, manifest: Manifest, keep: int, is_best: bool = False) -> None:
+    """Makes a written checkpoint visible in one rename, then drops the oldest, though never the best."""
     partial, final = partial_folder(root, manifest.step), folder_for(root, manifest.step)
     for file in partial.rglob("*"):
         if file.is_file() and (name := str(file.relative_to(partial))) not in manifest.files:
@@ -130,8 +135,14 @@ def publish(root: Path, manifest: Manifest, keep: int) -> None:
     if final.exists():  # without a manifest, or the run would have resumed from it
         final.rename(final.with_suffix(f".incomplete-{os.getpid()}"))
     partial.rename(final)
+    if is_best:
+        (link := root / f".{BEST}.partial").unlink(missing_ok=True)
+        link.symlink_to(final.name)
+        if (root / BEST).is_dir() and not (root / BEST).is_symlink():  # a copy of the run has followed the link
+            (root / BEST).rename(root / f"{BEST}-before-step-{manifest.step}")
+        link.rename(root / BEST)
     _flush(root)
-    for old in complete_checkpoints(root)[:-keep]:
+    for old in set(complete_checkpoints(root)[:-keep]) - {best_checkpoint(root)}:
         old.rename(old.with_suffix(".partial"))
     for leftover in root.glob("step-*.partial"):
         shutil.rmtree(leftover)

@@ -61,14 +61,17 @@ def _all_ranks_see(folder: Path, world: World) -> bool:
     return not is_hidden
 
 
+def checkpoint_in(source: Path) -> Path | None:
+    """`source` may be a checkpoint, or a run folder for its newest."""
+    found = checkpoint_folder.complete_checkpoints(source / "checkpoints")
+    found = found or checkpoint_folder.complete_checkpoints(source)
+    return found[-1] if found else source if (source / checkpoint_folder.MANIFEST).exists() else None
+
+
 def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES) -> Path:
-    """`source` is a checkpoint, or a run folder for its newest. Returns the checkpoint that was used."""
-    found = checkpoint_folder.complete_checkpoints(source / "checkpoints") or checkpoint_folder.complete_checkpoints(
-        source
-    )
-    if not found and not (source / checkpoint_folder.MANIFEST).exists():
+    """Returns the checkpoint that was used."""
+    if not (folder := checkpoint_in(source)):
         raise InputError(f"{source} holds no complete checkpoint; give a run folder or one of its checkpoints/step-*")
-    folder = found[-1] if found else source
     require_empty(target)
     manifest = checkpoint_folder.read_manifest(folder)
     checkpoint_folder.verify(folder, manifest)

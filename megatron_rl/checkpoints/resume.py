@@ -21,7 +21,7 @@ OTHER_MODEL = (
     "another run.dir; to go on from the checkpoint in a new run, export it and name that folder as model.path"
 )
 CHANGES = {  # a digest's name -> its name in run.accept_changes, and what it covers
-    "prompts": ("data", "data.train: the rows that are trained on, or their order, have changed"),
+    "prompts": ("data", "data.train: the rows that are trained on, their order or their weights have changed"),
     "rollouts": ("data", "rollout.replay: the steps that were already trained have changed"),
     "template": (
         "template",

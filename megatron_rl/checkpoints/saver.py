@@ -1,10 +1,12 @@
 """Knows whether the last logged step has a checkpoint, and saves one if it has not."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from megatron_rl.checkpoints.best import BestStep
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.checkpoints.resume import Origin
+from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import UsedPrompts
 
 if TYPE_CHECKING:
@@ -12,15 +14,33 @@ if TYPE_CHECKING:
 
 
 class Saver:
-    def __init__(self, checkpoints: "Checkpoints", origin: Origin, seed: int, prepare: Callable[[], None]) -> None:
+    def __init__(self, checkpoints: "Checkpoints", origin: Origin, config: Config, prepare: Callable[[], None]) -> None:
         """Every rank calls `prepare` before a save."""
-        self.checkpoints, self.origin, self.seed, self.prepare = checkpoints, origin, seed, prepare
+        self.checkpoints, self.origin, self.config, self.prepare = checkpoints, origin, config, prepare
+        self.best, self.is_best = BestStep(config.checkpoint, checkpoints.root), False
         self.unsaved: Manifest | None = None
 
-    def step_is_logged(self, step: int, used: UsedPrompts) -> None:
+    @property
+    def is_due(self) -> bool:
+        if not self.unsaved:
+            return False
+        settings, step = self.config.checkpoint, self.unsaved.step
+        is_last = step == self.config.run.steps and bool(settings.every or settings.keep_best)
+        return self.is_best or is_last or bool(settings.every and step % settings.every == 0)
+
+    def step_is_logged(self, step: int, used: UsedPrompts, history: list[dict[str, Any]]) -> None:
+        """Only rank 0 has the history of the metrics."""
+        if self.config.checkpoint.keep_best:
+            self.is_best = self.checkpoints.world.broadcast(self.best.takes_the_lead(history))
         updates, dtype = self.checkpoints.optimizer.updates, self.checkpoints.model.dtype
         self.unsaved = Manifest(
-            step, updates, used.taken, self.seed, self.origin.fingerprint, dtype, prompts_ahead=list(used.ahead)
+            step,
+            updates,
+            used.taken,
+            self.config.run.seed,
+            self.origin.fingerprint,
+            dtype,
+            prompts_ahead=list(used.ahead),
         )
 
     def save(self) -> None:
@@ -28,4 +48,4 @@ class Saver:
         manifest, self.unsaved = self.unsaved, None
         if manifest and manifest.optimizer_updates == self.checkpoints.optimizer.updates:
             self.prepare()
-            self.checkpoints.save(manifest, self.origin.up_to(manifest.step))
+            self.checkpoints.save(manifest, self.origin.up_to(manifest.step), self.is_best)

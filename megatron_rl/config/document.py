@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from megatron_rl.config.porting import foreign_advice
 from megatron_rl.runtime.errors import InputError
 
 MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_EXTENDS = 2**20, 32, 100_000, 16
@@ -44,7 +45,8 @@ def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not re.fullmatch(rf"\w+(\.\w+){{0,{MAX_DEPTH}}}", key):
-            document.problems.append(f"command line: {override!r} is not an override; write section.key=value")
+            advice = foreign_advice(key) or "write section.key=value"
+            document.problems.append(f"command line: {key + equals!r} is not an override; {advice}")
             continue
         try:
             # In a bare value, # is the user's text and no comment.

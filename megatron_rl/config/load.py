@@ -5,19 +5,28 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from megatron_rl.config.schema import Config, Section
+from megatron_rl.config.porting import foreign_advice
+from megatron_rl.config.schema import Config, Section, SourceConfig
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 
 RETIRED_KEYS = {
     "clip_ratio": "for clip_ratio, use clip_low_threshold and clip_high_threshold in algorithm.loss_fn_config "
     "(0.8 and 1.2 for a ratio of 0.2)",
-    "beta": "the loss has no KL term and so no beta; use algorithm.kl_penalty_coef",
+    "beta": "the built-in losses have no KL term and so no beta; use algorithm.kl_penalty_coef, "
+    "or for TRL's own term the loss in docs/your-own-idea.md",
 }
 
 
 class Finding(NamedTuple):
     keys: str  # space-separated: the key at fault, then the others that the finding depends on
     message: str
+
+
+def unused(name: str, section: Section, keys: str, needs: str, needed_key: str) -> Iterator[Finding]:
+    """For each of the keys that is set, although it does nothing without what it `needs`."""
+    for key in keys.split():
+        if getattr(section, key) != type(section).model_fields[key].default:
+            yield Finding(f"{name}.{key} {needed_key}", f"has no effect without {needs}; remove it or set that")
 
 
 def parse_section[S: Section](section: type[S], name: str, values: Any) -> S:
@@ -34,6 +43,8 @@ def section_findings(section: type[Section], values: Any) -> list[Finding]:
         messages: dict[str, str] = {}
         for problem in error.errors():
             key, owner = _locate(section, problem["loc"])
+            if key in ("data.train", "data.eval") and (message := _explain_source(problem)):
+                messages[key] = message  # it says more than that the value is none of the union's other forms
             messages.setdefault(key, _explain(problem, key, owner))
         return [Finding(*item) for item in messages.items()]
     return []
@@ -63,6 +74,18 @@ def _locate(section: type[Section], location: tuple[Any, ...]) -> tuple[str, typ
     return "", section
 
 
+def _explain_source(problem: Any) -> str | None:
+    """For a fault in one of a source's keys, or in an entry of the list."""
+    location = problem["loc"]
+    entry = "".join(f"entry {part + 1}: " for part in location if isinstance(part, int))
+    if "SourceConfig" in location[:-1]:
+        name = str(location[location.index("SourceConfig") + 1])
+        return f"{entry}{name}: {_explain(problem, name, SourceConfig)}"
+    if entry and location[-1] == "SourceConfig" and not isinstance(problem["input"], dict):
+        return f"{entry}must be a path, or a mapping with one under `path`, not {excerpt(problem['input'])}"
+    return None
+
+
 def _explain(problem: Any, key: str, owner: type[Section]) -> str:
     name, value = key.rpartition(".")[2], problem["input"]
     if problem["type"] == "missing":
@@ -71,10 +94,14 @@ def _explain(problem: Any, key: str, owner: type[Section]) -> str:
         return f"must be a section of keys, not {excerpt(value)}"
     if problem["type"] not in ("extra_forbidden", "invalid_key"):
         return f"{problem['msg'].replace('Input should', 'must')}, not {excerpt(value)}"
+    nearby = suggestion(name, owner.model_fields) or f"; the keys here are {', '.join(owner.model_fields)}"
+    if owner is SourceConfig:
+        return f"unknown key{nearby}"
     if name in RETIRED_KEYS and key != "optimizer.beta":
         return f"unknown key; {RETIRED_KEYS[name]}"
+    if advice := foreign_advice(key, value):
+        return f"unknown key; {advice}"
     if name.startswith(("eps_clip", "clip_low", "clip_high", "clip_ratio", "tau_")):
         return "unknown key; a loss's settings go under algorithm.loss_fn_config"
     elsewhere = [known for known, _ in schema_keys() if f".{known}".endswith(f".{key}") or known.endswith(f".{name}")]
-    hint = f"; did you mean {' or '.join(elsewhere)}?" if elsewhere else suggestion(name, owner.model_fields)
-    return f"unknown key{hint or '; the keys here are ' + ', '.join(owner.model_fields)}"
+    return f"unknown key; did you mean {' or '.join(elsewhere)}?" if elsewhere else f"unknown key{nearby}"

@@ -1,10 +1,12 @@
 """Writes the config reference:  python -m megatron_rl.config.reference > docs/config.md"""
 
 import json
+from collections.abc import Iterable
 from itertools import groupby
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from megatron_rl.config.load import schema_keys
+from megatron_rl.config.schema import SourceConfig
 
 INTRODUCTION = """\
 # Config reference
@@ -25,14 +27,21 @@ of 16 files.
 def render_reference() -> str:
     lines = [INTRODUCTION.rstrip()]
     for section, entries in groupby(schema_keys(), lambda entry: entry[0].split(".")[0]):
-        lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        for key, info in entries:
-            default = "required" if info.is_required() else f"`{json.dumps(info.default)}`"
-            meaning = " ".join(info.description.split())
-            if get_origin(info.annotation) is Literal:
-                meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(info.annotation))}."
-            lines.append(f"| `{key}` | {default} | {meaning} |")
+        lines += _table(section, entries)
+        if section == "data":
+            lines += _table("A source", schema_keys(SourceConfig))
     return "\n".join(lines) + "\n"
+
+
+def _table(title: str, entries: Iterable[tuple[str, Any]]) -> list[str]:
+    lines = ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+    for key, info in entries:
+        default = "required" if info.is_required() else f"`{json.dumps(info.default)}`"
+        meaning = " ".join(info.description.split())
+        if get_origin(info.annotation) is Literal:
+            meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(info.annotation))}."
+        lines.append(f"| `{key}` | {default} | {meaning} |")
+    return lines
 
 
 if __name__ == "__main__":

@@ -12,7 +12,17 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
-HealthCheck = Literal["entropy_collapse", "logprob_gap", "gradient_spike", "tied_groups", "truncated", "rejected"]
+HealthCheck = Literal[
+    "entropy_collapse",
+    "logprob_gap",
+    "gradient_spike",
+    "tied_groups",
+    "truncated",
+    "rejected",
+    "flat_reward",
+    "idle_filter",
+]
+ESTIMATORS = ("grpo", "dr_grpo", "rloo", "trloo")
 
 
 class Section(BaseModel):
@@ -26,6 +36,8 @@ class RunConfig(Section):
     """The run folder. Launching again with the same one resumes."""
     steps: Count = 100
     """Steps in all, counting those before a resume."""
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
+    """The run's length in passes over `data.train`. If `steps` is set too, the shorter of the two holds."""
     seed: Natural = 0
     """Decides the prompt order, the samples and which turns are kept."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -73,11 +85,42 @@ class ParallelConfig(Section):
         return self.tensor * self.pipeline * self.context
 
 
+class SourceConfig(Section):
+    path: Text
+    """A file, a folder, a glob or the name of a Hugging Face dataset."""
+    name: Text | None = None
+    """The name in metrics. By default each row's `data_source`, or else the stem of its file."""
+    weight: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
+    """This source's share of the training prompts, relative to the others. Once any has one, the default is 1."""
+    reward: Text | None = None
+    """Takes the place of `reward.fn` or the environment for this source."""
+    reward_args: dict[str, Any] = {}
+    """Keyword arguments for that reward."""
+    prompt_key: Text | None = None
+    """By default `data.prompt_key`."""
+    answer_key: Text | None = None
+    """By default `data.answer_key`."""
+    subset: Text | None = None
+    """Of a Hugging Face dataset that has several."""
+    split: Text | None = None
+    """Of a Hugging Face dataset. By default `train` for training, and `test` or else `validation` for evaluation."""
+
+
+Sources = Text | SourceConfig | Annotated[list[Text | SourceConfig], Field(min_length=1)]
+
+
+def as_sources(given: Sources | None) -> list[SourceConfig]:
+    entries = given if isinstance(given, list) else [given] if given else []
+    return [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in entries]
+
+
 class DataConfig(Section):
-    train: Text | None = None
-    """Prompts: a JSONL, JSON, parquet or CSV file."""
-    eval: Text | None = None
-    """Held-out prompts, in any of those formats."""
+    train: Sources | None = None
+    """Prompts: a file, a folder, a glob, a Hugging Face dataset, a [source](#a-source), or a list of those."""
+    eval: Sources | None = None
+    """Held-out prompts, in any of those forms."""
+    supervised: bool = False
+    """Train on the assistant's messages in the rows, with no server. `rollout.prompts_per_step` is the batch."""
     prompt_key: Text | None = None
     """The prompt's column or dotted path. Usual names are detected."""
     answer_key: Text | None = None
@@ -107,6 +150,14 @@ class RewardConfig(Section):
     """`math`, `path/to/file.py:function` or `package.module:function`."""
     args: dict[str, Any] = {}
     """Extra keyword arguments. A slime reward finds them on its `args`."""
+    group_fn: Text | None = None
+    """A function that scores all of a prompt's episodes together, after `fn` or the environment or in their place."""
+    group_args: dict[str, Any] = {}
+    """Keyword arguments for it."""
+    right_key: Text | None = None
+    """The part of the score that says whether an episode is right, such as `acc`. By default the score itself."""
+    right_from: float = 1.0
+    """An episode is right when that value is at least this. pass@k and majority vote count right episodes."""
     timeout_seconds: Seconds = 60.0
     """For one call. A worker that passes it is killed and replaced. Importing may take five times as long, or 30 s."""
     workers: Count | None = None
@@ -162,6 +213,9 @@ class RolloutConfig(Section):
     """Generations in flight keep their attention cache across a sync. Needs `max_staleness` above 0."""
     drop_tied_groups: bool = False
     """Replace groups whose rewards all tie with new prompts, as DAPO does."""
+    tie_key: Text | None = None
+    """What must tie: `reward`, `score` (the reward before length penalties), or a part of the score such as `acc`.
+    By default `reward`, or `score` with an overlong buffer."""
     max_sampling_rounds: Count = 4
     """While groups are dropped, a step plays at most this many times its prompts. Then tied groups fill it."""
     oversample: Annotated[float, Field(ge=0, le=10)] = 0.0
@@ -175,19 +229,25 @@ class RolloutConfig(Section):
     """What happens to a response cut off at the length limit."""
     truncation_penalty: Positive = 1.0
     """Taken from the reward under `truncated: penalize`."""
+    overlong_buffer_tokens: Count | None = None
+    """DAPO's soft length penalty grows from 0 to `overlong_penalty` over this many last tokens of `max_new_tokens`."""
+    overlong_penalty: Positive = 1.0
+    """Taken from the reward of a response that fills that buffer."""
     max_logprob_gap: Positive | None = None
     """The run stops above this `rollout/logprob_gap`. By default 0.01 in float32, 0.2 in bfloat16, 0.4 with FP8."""
     dump: bool = False
     """Write rollouts.jsonl into the run folder."""
     replay: Text | None = None
-    """Train from such a file. Needs no server, data, reward or tokenizer."""
+    """Train from such a file. Needs no server, data, reward or tokenizer, unless `data.eval` is set."""
 
 
 class EvalConfig(Section):
     every: Count | None = None
-    """Steps between evaluations. With `data.eval` there is always one before and one after training."""
+    """Steps between evaluations. With `data.eval` there is always one after the last step."""
+    before_training: bool = True
+    """Also evaluate the starting weights, as step 0."""
     max_prompts: Count | None = None
-    """Use only the first prompts of the file."""
+    """Use only the first prompts of each file, or of each set of shards."""
     samples_per_prompt: Count = 1
     """Episodes for each prompt."""
     temperature: NonNegative = 0.0
@@ -265,8 +325,10 @@ Aggregation = Literal["token_mean", "seq_mean_token_sum", "seq_mean_token_mean"]
 
 
 class AlgorithmConfig(Section):
-    advantage: Literal["grpo", "dr_grpo", "rloo", "trloo"] = "grpo"
-    """The advantage estimator."""
+    advantage: Text = "grpo"
+    """`grpo`, `dr_grpo`, `rloo`, `trloo`, or the import path of your own function."""
+    advantage_config: dict[str, Any] = {}
+    """Keyword arguments for your own function."""
     gamma: Share = 1.0
     """Discount between turns, for `trloo`."""
     loss_fn: Text = "ppo"
@@ -277,11 +339,15 @@ class AlgorithmConfig(Section):
     aggregation: Aggregation = "token_mean"
     """What the summed loss is divided by."""
     minibatches: Count = 1
-    """Optimizer updates in a step."""
+    """Optimizer updates in one pass over a step's batch."""
+    passes: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Passes over each step's batch, which PPO calls epochs."""
     old_logprobs: Literal["trainer", "rollout"] = "trainer"
     """Whose logprobs the ratio divides by."""
     kl_penalty_coef: NonNegative = 0.0
-    """Zero-mean KL adjustment of the advantages, against `model.path`."""
+    """Zero-mean KL adjustment of the advantages, against the reference."""
+    reference: Text | None = None
+    """The reference model's folder or hub name. By default `model.path`."""
     entropy_coef: NonNegative = 0.0
     """Entropy bonus."""
     replay_routes: bool = False
@@ -340,6 +406,10 @@ class CheckpointConfig(Section):
     """Steps between checkpoints; the last step is saved too. With `null`, only a stop request saves."""
     keep: Count = 3
     """Newest checkpoints to keep."""
+    keep_best: Text | None = None
+    """A metric, such as `eval/reward`. The step with its best value is saved and kept too, as `checkpoints/best`."""
+    best_is: Literal["highest", "lowest"] | None = None
+    """By default `lowest` for a metric whose name ends in `loss`, and otherwise `highest`."""
     background: bool = False
     """Write from a copy in host memory while training goes on."""
 
@@ -351,6 +421,10 @@ class TrackingConfig(Section):
     """Health warnings that save a checkpoint and stop the run."""
     wandb_project: Text | None = None
     """Also log to this Weights & Biases project."""
+    wandb_group: Text | None = None
+    """The group in which it shows this run, such as one for all seeds."""
+    wandb_name: Text | None = None
+    """The run's name there. By default that of `run.dir`."""
 
 
 class Config(Section):
@@ -375,6 +449,42 @@ class Config(Section):
         usual = 0.4 if self.model.fp8 else 0.2 if self.model.dtype == "bfloat16" else 0.01
         return self.rollout.max_logprob_gap or usual
 
+    @property
+    def trains_on_samples(self) -> bool:
+        """Whether the job samples what it trains on."""
+        return self.rollout.replay is None and not self.data.supervised
+
+    @property
+    def needs_servers(self) -> bool:
+        return not self.data.supervised and (self.rollout.replay is None or self.data.eval is not None)
+
+    @property
+    def tie_key(self) -> str:
+        return self.rollout.tie_key or ("score" if self.rollout.overlong_buffer_tokens else "reward")
+
+    @property
+    def sources(self) -> list[SourceConfig]:
+        return as_sources(self.data.train) + as_sources(self.data.eval)
+
+    @property
+    def users_arguments(self) -> list[dict[str, Any]]:
+        """All that goes to users' own code, and so may hold secrets."""
+        of_sources = [source.reward_args for source in self.sources]
+        return [self.reward.args, self.reward.group_args, self.environment.args, *of_sources]
+
+    def reward_of(self, source: SourceConfig) -> RewardConfig | None:
+        """None where the environment judges the source, or only `reward.group_fn`."""
+        if source.reward:
+            return self.reward.model_copy(update={"fn": source.reward, "args": source.reward_args})
+        return self.reward if self.reward.fn else None
+
     def evaluates_after(self, step: int) -> bool:
-        due = step in (0, self.run.steps) or (self.eval.every is not None and step % self.eval.every == 0)
-        return due and self.data.eval is not None and self.rollout.replay is None
+        if step == 0:
+            return self.data.eval is not None and self.eval.before_training
+        due = step == self.run.steps or (self.eval.every is not None and step % self.eval.every == 0)
+        return due and self.data.eval is not None
+
+    def changed(self, **sections: dict[str, Any]) -> "Config":
+        """A copy with other values for some keys of those sections."""
+        copies = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
+        return self.model_copy(update=copies)

@@ -26,11 +26,15 @@ class Batch:
     failures: list[dict[str, Any]] = field(default_factory=list)
     used_prompts: UsedPrompts = field(default_factory=UsedPrompts)  # by this step and those before it
     gap_samples: GapSamples = field(default_factory=dict)
+    diagnosis: str | None = None  # why nearly no episode is right
 
     def metrics(self, step: int) -> dict[str, float]:
         turns = [turn for trajectory in self.trajectories for turn in trajectory.turns]
         rewards = [trajectory.reward for trajectory in self.trajectories]
-        return {f"reward/{name}": value for name, value in self.extra_metrics().items()} | {
+        tied = [group for group in by_group(self.trajectories) if is_tied(group)]
+        all_right = sum(all(own.notes.get("right", own.reward >= 1) for own in group) for group in tied)
+        groups = len({trajectory.group for trajectory in self.trajectories})
+        return {f"reward/{name}": value for name, value in mean_metrics(self.trajectories).items()} | {
             "reward/mean": fmean(rewards),
             "reward/std": pstdev(rewards),
             "rollout/trajectories": len(rewards),
@@ -39,29 +43,25 @@ class Batch:
             "rollout/response_tokens_mean": fmean(len(turn.response) for turn in turns),
             "rollout/truncated_fraction": fmean(turn.truncated for turn in turns),
             "rollout/dropped_turn_fraction": fmean(not turn.keep for turn in turns),
-            "rollout/tied_group_fraction": fmean(is_tied(group) for group in by_group(self.trajectories)),
+            "rollout/tied_group_fraction": len(tied) / groups,
+            "rollout/all_right_fraction": all_right / groups,
+            "rollout/all_wrong_fraction": (len(tied) - all_right) / groups,
             "rollout/staleness": max([0, *(step - 1 - turn.version for turn in turns if turn.version is not None)]),
             **self.sampling_metrics,
         }
 
-    def evaluation_metrics(self) -> dict[str, float]:
-        names = {"reward/mean": "eval/reward"} | {
-            f"rollout/{name}": f"eval/{name}"
-            for name in (
-                "response_tokens_mean",
-                "truncated_fraction",
-                "turns_mean",
-                "failed_episodes",
-                "context_full_fraction",
-            )
-        }
-        extras = {f"eval/{name}": value for name, value in self.extra_metrics().items()}
-        return extras | {names[name]: value for name, value in self.metrics(0).items() if name in names}
 
-    def extra_metrics(self) -> dict[str, float]:
-        """Means over the episodes that report each."""
-        values = defaultdict(list)
-        for trajectory in self.trajectories:
-            for name, value in trajectory.metrics.items():
-                values[name].append(value)
-        return {name: fmean(values[name]) for name in sorted(values)}
+@dataclass
+class Evaluation:
+    metrics: dict[str, float]
+    responses: list[dict[str, Any]] = field(default_factory=list)
+    failures: list[dict[str, Any]] = field(default_factory=list)
+
+
+def mean_metrics(trajectories: list[Trajectory]) -> dict[str, float]:
+    """Means over the episodes that report each."""
+    values = defaultdict(list)
+    for trajectory in trajectories:
+        for name, value in trajectory.metrics.items():
+            values[name].append(value)
+    return {name: fmean(values[name]) for name in sorted(values)}

@@ -16,6 +16,7 @@ from megatron_rl.runtime.errors import InputError, excerpt
 COLUMN_KEYS = {"logprobs": "sampler_logprobs"}
 # So many turns spell their prompt out, which is easy on other programs. Later ones give only what is new in it.
 TURNS_WITH_WHOLE_PROMPTS = 4
+NOTES = {"source": str, "answer": str, "right": bool, "texts": dict}
 
 
 def optional_columns() -> dict[str, str]:
@@ -37,7 +38,8 @@ def write_line(trajectory: Trajectory, step: int) -> str:
         if ROUTES in turn.input_columns:
             record["routed_experts"] = encode_routes(turn.input_columns[ROUTES])
         turns.append(record)
-    return json.dumps({"step": step, "group": trajectory.group, "turns": turns, "metrics": trajectory.metrics}) + "\n"
+    line = {"step": step, "group": trajectory.group, "turns": turns, "metrics": trajectory.metrics}
+    return json.dumps(line | trajectory.notes) + "\n"
 
 
 def read_line(record: dict[str, Any], model: Architecture, with_routes: bool = False) -> tuple[int, Trajectory]:
@@ -52,6 +54,7 @@ def read_line(record: dict[str, Any], model: Architecture, with_routes: bool = F
     trajectory = Trajectory(str(group))
     if isinstance(metrics, dict):
         trajectory.metrics = {name: value for name, value in metrics.items() if is_number(value)}
+    trajectory.notes = {key: record[key] for key, kind in NOTES.items() if isinstance(record.get(key), kind)}
     recorder = Recorder(trajectory)
     for number, turn in enumerate(turns):
         _read_turn(turn, f"turns[{number}]", model, recorder, with_routes)

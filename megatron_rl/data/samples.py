@@ -14,6 +14,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, excerpt
 
 _COLUMNS = {"advantage": "advantages", "weight": "weights", "old_logprobs": "old_logprobs"}  # by a sample's field
+_FOR_A_LOSS = ("ref_logprobs", "sampler_logprobs")  # a user's own class of samples need not have these
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Sample:
     advantage: float | abc.Sequence[float] = 0.0
     old_logprobs: abc.Sequence[float] | None = None  # by default the policy's own, so that every ratio is 1
     weight: float | abc.Sequence[float] = 1.0
+    ref_logprobs: abc.Sequence[float] | None = None  # these two are for a loss that takes them
+    sampler_logprobs: abc.Sequence[float] | None = None
 
 
 def as_sequences(batch: abc.Iterable[Sample], model: Architecture) -> list[Sequence]:
@@ -42,7 +45,7 @@ def as_sequences(batch: abc.Iterable[Sample], model: Architecture) -> list[Seque
 
 
 def _as_sequence(sample: Sample, where: str, model: Architecture) -> Sequence:
-    if not all(hasattr(sample, field.name) for field in dataclasses.fields(Sample)):
+    if not all(hasattr(sample, field.name) for field in dataclasses.fields(Sample) if field.name not in _FOR_A_LOSS):
         raise InputError(f"{where} must be a Sample, not {excerpt(sample)}")
     prompt = token_ids(sample.prompt, f"{where}.prompt", model.vocab_size)
     response = token_ids(sample.response, f"{where}.response", model.vocab_size)
@@ -52,8 +55,8 @@ def _as_sequence(sample: Sample, where: str, model: Architecture) -> Sequence:
 
     sequence.set_by_turn("advantages", [0.0])
     sequence.set_by_turn("weights", [1.0])
-    for field, column in _COLUMNS.items():
-        if getattr(sample, field) is not None:
+    for field, column in (_COLUMNS | {name: name for name in _FOR_A_LOSS}).items():
+        if getattr(sample, field, None) is not None:
             values = _floats(getattr(sample, field), f"{where}.{field}")
             if values.shape not in ((), response.shape):
                 raise InputError(f"{where}.{field} needs {len(response)} values, one a response token")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,8 @@ class Trajectory:
     group: str
     turns: list[Turn] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    # For a reader, and not for training: "source", "answer", "right" and a reward's "texts", where they are known.
+    notes: dict[str, Any] = field(default_factory=dict)
 
     @property
     def reward(self) -> float:

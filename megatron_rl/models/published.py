@@ -83,6 +83,9 @@ _DEEPSEEK_V3 = {
 }
 
 PUBLISHED_CONFIGS = {
+    "Qwen/Qwen2.5-32B": _qwen3(
+        64, 5120, 27648, 40, model_type="qwen2", vocab_size=152064, max_position_embeddings=131072, rms_norm_eps=1e-5
+    ),
     "Qwen/Qwen3-0.6B": _qwen3(28, 1024, 3072, 16, tie_word_embeddings=True),
     "Qwen/Qwen3-8B": _qwen3(36, 4096, 12288, 32),
     "Qwen/Qwen3-14B": _qwen3(40, 5120, 17408, 40),

@@ -51,6 +51,10 @@ class WeightFiles:
                 f"{folder} lacks {len(missing)} tensors that config.json implies, such as {missing[0]}{hint}"
             )
 
+    @property
+    def has_fused_experts(self) -> bool:
+        return any(place.expert is not None for place in self.places.values())
+
     def read_into(self, target: Tensor, piece: Piece) -> None:
         first_row, columns = (0, slice(piece.start, piece.start + piece.length)) if piece.dim else (piece.start, None)
         for rows in self._blocks(piece.tensor, len(target)):

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import STATE_RATIO_FLAG, attention_replicas, flag_value
@@ -132,7 +133,7 @@ def host_memory_gib(config: Config, model: Architecture, cluster: Cluster, coloc
         rank["offload"] = shard.parameters * size + shard.optimized * optimizer_bytes(config)
     if config.optimizer.offload and cluster.gpus_per_node:
         rank["optimizer"] = shard.optimized * OFFLOADED_OPTIMIZER_BYTES
-    if config.algorithm.kl_penalty_coef:
+    if takes_reference(config.algorithm):
         rank["KL reference"] = shard.parameters * size
     return {name: amount * cluster.ranks_per_node / GIB for name, amount in rank.items()}
 
@@ -153,8 +154,10 @@ def _disk(capacity: Capacity, config: Config, model: Architecture, checkpoints_o
     export = parameter_count(model) * value_bytes(config) / GIB
     checkpoint = export + parameter_count(model) * SAVED_OPTIMIZER_BYTES / GIB
     saves = config.run.steps // config.checkpoint.every + 1 if config.checkpoint.every else 0
-    at_once = min(saves, config.checkpoint.keep + 1)  # the oldest goes only when the next is complete
-    copies = 2 if config.sync.method == "folder" and config.rollout.replay is None else 0
+    at_once = min(saves, config.checkpoint.keep + 1) + bool(
+        config.checkpoint.keep_best
+    )  # the oldest goes only when the next is complete
+    copies = 2 if config.sync.method == "folder" and config.needs_servers else 0
     total = at_once * checkpoint + (1 + copies) * export
     capacity.facts.append(("disk", f"{checkpoint:.1f} GiB for a checkpoint, and up to {total:.1f} GiB in run.dir"))
     folder = Path(config.run.dir).absolute()

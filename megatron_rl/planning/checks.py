@@ -4,35 +4,54 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from megatron_rl.algorithms.loss_config import loss_problems
-from megatron_rl.config.load import Finding
-from megatron_rl.config.schema import AdamConfig, Config, ParallelConfig, Section
+from megatron_rl.algorithms.loss_config import loss_problems, takes_reference
+from megatron_rl.algorithms.own_advantage import advantage_problems
+from megatron_rl.config.load import Finding, unused
+from megatron_rl.config.schema import AdamConfig, Config, ParallelConfig
 from megatron_rl.config.server_flags import Arguments, attention_replicas, expert_ranks, flag_problems
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Kind
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
-from megatron_rl.planning.layout import context_tokens, expert_tensor_size
+from megatron_rl.planning.layout import expert_tensor_size
+from megatron_rl.planning.task_checks import evaluation_cautions, sampling_conflicts, task_conflicts
 
 
 def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
     yield from layout_conflicts(config.parallel, architecture)
     yield from _algorithm_conflicts(config, architecture)
     yield from _trainer_conflicts(config, architecture)
-    if config.rollout.replay is None:
-        yield from _task_conflicts(config, architecture)
+    yield from task_conflicts(config, architecture)
+    if config.needs_servers:
         yield from _server_conflicts(config, architecture)
-    elif (
+    if (
         config.rollout.dump
+        and config.rollout.replay
         and Path(config.rollout.replay).resolve() == Path(config.run.dir, "rollouts.jsonl").resolve()
     ):
         yield Finding("rollout.dump run.dir", "would overwrite the file being replayed; choose another run.dir")
 
 
+def evaluation_conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
+    """For `megatron-rl eval`, which trains nothing."""
+    if config.data.supervised:
+        why = "this config has no reward; give an RL config, and name the supervised run's weights with --model"
+        yield Finding("data.supervised", why)
+    elif config.data.eval is None:
+        yield Finding("data.eval", "is required, since it holds the prompts to score")
+    else:
+        yield from sampling_conflicts(config, architecture)
+        yield from _server_conflicts(config, architecture)
+
+
 def cautions(config: Config) -> Iterator[str]:
     """Settings that are allowed but often regretted."""
     rollout, algorithm = config.rollout, config.algorithm
-    if rollout.replay is not None:
+    if config.needs_servers:
+        yield from evaluation_cautions(config)
+    if not config.trains_on_samples:
         return
+    if config.run.epochs and (rollout.drop_tied_groups or rollout.oversample):
+        yield "run.epochs counts only the prompts that are trained, so with dropped ones the data is passed more often"
     if rollout.max_staleness and not algorithm.correction.active and algorithm.old_logprobs == "trainer":
         yield (
             "rollout.max_staleness allows stale samples that nothing corrects for; "
@@ -109,20 +128,19 @@ def _tensor_problem(size: int, model: Architecture) -> str | None:
     return f"{size} does not divide the model's {' and '.join(map(str, model.kinds))}; use one of {possible}"
 
 
-def _unused(name: str, section: Section, keys: str, needs: str, needed_key: str) -> Iterator[Finding]:
-    for key in keys.split():
-        if getattr(section, key) != type(section).model_fields[key].default:
-            yield Finding(f"{name}.{key} {needed_key}", f"has no effect without {needs}; remove it or set that")
-
-
 def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
     algorithm, correction = config.algorithm, config.algorithm.correction
-    for key, message in loss_problems(algorithm.loss_fn, algorithm.loss_fn_config):
+    for key, message in (loss_problems_found := list(loss_problems(algorithm.loss_fn, algorithm.loss_fn_config))):
         yield Finding(f"algorithm.{key} algorithm.loss_fn", message)
+    for key, message in advantage_problems(algorithm):
+        yield Finding(f"algorithm.{key} algorithm.advantage algorithm.advantage_config", message)
+    if algorithm.reference and not loss_problems_found and not takes_reference(algorithm):
+        needs = "algorithm.kl_penalty_coef or a loss that takes ref_logprobs"
+        yield from unused("algorithm", algorithm, "reference", needs, "algorithm.kl_penalty_coef algorithm.loss_fn")
     if algorithm.advantage != "trloo":
-        yield from _unused("algorithm", algorithm, "gamma", "algorithm.advantage: trloo", "algorithm.advantage")
+        yield from unused("algorithm", algorithm, "gamma", "algorithm.advantage: trloo", "algorithm.advantage")
     if algorithm.loss_fn == "cross_entropy":
-        yield from _unused("algorithm", algorithm, "kl_penalty_coef", "a loss that uses advantages", "")
+        yield from unused("algorithm", algorithm, "kl_penalty_coef", "a loss that uses advantages", "")
     if algorithm.replay_routes and model and not model.experts:
         yield Finding(
             "algorithm.replay_routes", f"has no effect, since this {model.family} model has no experts; remove it"
@@ -151,51 +169,24 @@ def _trainer_conflicts(config: Config, architecture: Architecture | None) -> Ite
     yield from adam_conflicts(optimizer, config.run.device)
     if optimizer.schedule == "constant":
         needs = "a linear or cosine optimizer.schedule"
-        yield from _unused("optimizer", optimizer, "decay_steps min_lr", needs, "optimizer.schedule")
-    elif optimizer.warmup_steps >= (optimizer.decay_steps or config.run.steps):
-        keys = "optimizer.warmup_steps optimizer.decay_steps run.steps"
-        yield Finding(keys, "must be below optimizer.decay_steps, which is run.steps by default")
+        yield from unused("optimizer", optimizer, "decay_steps min_lr", needs, "optimizer.schedule")
+    elif config.run.epochs is None:  # otherwise the steps are known only when the data has been read
+        yield from warmup_conflicts(config)
+    if not config.checkpoint.keep_best:
+        yield from unused("checkpoint", config.checkpoint, "best_is", "checkpoint.keep_best", "checkpoint.keep_best")
+    elif config.checkpoint.keep_best.startswith("eval/") and config.data.eval is None:
+        yield Finding("checkpoint.keep_best data.eval", "names a metric that only data.eval gives; set that")
+    if not config.tracking.wandb_project:
+        yield from unused("tracking", config.tracking, "wandb_group wandb_name", *["tracking.wandb_project"] * 2)
     if optimizer.min_lr > optimizer.lr:
         yield Finding("optimizer.min_lr optimizer.lr", "must not exceed optimizer.lr")
 
 
-def _task_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
-    rollout, algorithm, environment = config.rollout, config.algorithm, config.environment
-    if config.data.train is None:
-        yield Finding("data.train rollout.replay", "is required, unless rollout.replay names a rollout file")
-    if config.data.eval is None:
-        yield from _unused("eval", config.eval, " ".join(type(config.eval).model_fields), "data.eval", "data.eval")
-    if not config.data.chat_template:
-        yield from _unused("data", config.data, "chat_template_args system_prompt", "data.chat_template", "")
-    if (config.reward.fn is None) == (environment.name is None):
-        yield Finding("reward.fn environment.name rollout.replay", "set either this or environment.name, not both")
-    if environment.name is None:
-        keys = "args max_turns history timeout_seconds"
-        yield from _unused("environment", environment, keys, "environment.name", "environment.name")
-    elif config.reward.fn is None:
-        keys = "args timeout_seconds async_calls_per_worker"
-        keys += "" if config.reward.workers == 2 else " workers"  # which older releases wrote out as the default
-        yield from _unused("reward", config.reward, keys, "reward.fn", "reward.fn")
-    if rollout.truncated != "penalize":
-        yield from _unused("rollout", rollout, "truncation_penalty", "truncated: penalize", "rollout.truncated")
-    if not rollout.drop_tied_groups:
-        yield from _unused("rollout", rollout, "max_sampling_rounds", "drop_tied_groups", "rollout.drop_tied_groups")
-    if algorithm.minibatches > rollout.prompts_per_step:
-        keys = "algorithm.minibatches rollout.prompts_per_step"
-        yield Finding(keys, f"must not exceed rollout.prompts_per_step ({rollout.prompts_per_step}): groups stay whole")
-    needs_peers = algorithm.advantage != "trloo" and algorithm.loss_fn != "cross_entropy"
-    if rollout.samples_per_prompt == 1 and (needs_peers or rollout.drop_tied_groups):
-        keys = "rollout.samples_per_prompt algorithm.advantage"
-        yield Finding(keys, "a group of one always ties, so nothing would be learnt; use 2 or more")
-    if model is None:
-        return
-    context = context_tokens(config, model)
-    if context > model.max_positions:
-        yield Finding("rollout.max_context_tokens", f"must not exceed the model's {model.max_positions} positions")
-    for name, new_tokens in (("rollout", rollout.max_new_tokens), ("eval", config.eval.max_new_tokens)):
-        if new_tokens and new_tokens + (config.data.max_prompt_tokens or 1) > context:
-            keys = f"{name}.max_new_tokens data.max_prompt_tokens rollout.max_context_tokens"
-            yield Finding(keys, f"plus the prompt (data.max_prompt_tokens) exceeds the context of {context} tokens")
+def warmup_conflicts(config: Config) -> Iterator[Finding]:
+    optimizer = config.optimizer
+    if optimizer.schedule != "constant" and optimizer.warmup_steps >= (optimizer.decay_steps or config.run.steps):
+        keys = "optimizer.warmup_steps optimizer.decay_steps run.steps"
+        yield Finding(keys, f"must be below optimizer.decay_steps, which is run.steps ({config.run.steps}) by default")
 
 
 def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
@@ -213,7 +204,7 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield Finding("server.count server.tensor", f"must match the {len(server.tensor)} sizes in server.tensor")
     if config.parallel.expert == 1 or config.sync.method == "folder":
         needs = "parallel.expert above 1 and sync.method: broadcast"
-        yield from _unused("sync", config.sync, "senders_per_stage", needs, "parallel.expert sync.method")
+        yield from unused("sync", config.sync, "senders_per_stage", needs, "parallel.expert sync.method")
     if isinstance(server.tensor, list) and server.nodes not in (None, 1):
         yield Finding("server.nodes server.tensor", "needs servers of one size; give server.tensor as a number")
     for size in set(server.tensor if isinstance(server.tensor, list) else [server.tensor]):

@@ -75,7 +75,7 @@ class Servers:
 
 
 def starts_servers(config: Config) -> bool:
-    return config.rollout.replay is None and not config.rollout.servers
+    return config.needs_servers and not config.rollout.servers
 
 
 def planned_servers(config: Config, cluster: Cluster) -> Servers:
@@ -121,7 +121,7 @@ def placement_conflicts(config: Config, cluster: Cluster) -> Iterator[Finding]:
 
 def placement_cautions(config: Config, cluster: Cluster) -> Iterator[str]:
     if cluster.server_nodes and not starts_servers(config):
-        yield "the server nodes would stand idle, since rollout.replay or rollout.servers is set"
+        yield "the server nodes would stand idle, since rollout.replay, rollout.servers or data.supervised is set"
     if cluster.gpus_per_node and starts_servers(config) and lacks_gpu_attention(config):
         yield f"model.dtype: this job will be refused on a node with GPUs, since {NO_FLOAT32_ON_GPU}"
 

@@ -15,7 +15,9 @@ from megatron_rl.models.families import family_of, parse_architecture, read_arch
 from megatron_rl.models.hub import HubUnavailable, model_folder
 from megatron_rl.models.overrides import overridden, overridden_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
-from megatron_rl.planning.checks import cautions, conflicts
+from megatron_rl.planning.checks import cautions, conflicts, evaluation_conflicts
+from megatron_rl.planning.supervised import for_supervised_training, ignored_when_supervised
+from megatron_rl.planning.task_checks import evaluation_cautions
 from megatron_rl.runtime.errors import InputError
 
 
@@ -59,7 +61,9 @@ class Inspection:
             raise InputError(f"{count} problem{'s' * (count > 1)}:\n" + "\n".join(f"- {p}" for p in self.problems))
 
 
-def inspect_config(path: Path, overrides: Sequence[str], hub_optional: bool = False) -> Inspection:
+def inspect_config(
+    path: Path, overrides: Sequence[str], hub_optional: bool = False, only_evaluation: bool = False
+) -> Inspection:
     document = read_document(path, overrides)
     values = copy.deepcopy(document.values)
     if isinstance(values.setdefault("model", {}), dict):
@@ -75,6 +79,14 @@ def inspect_config(path: Path, overrides: Sequence[str], hub_optional: bool = Fa
         inspection.report(*finding)
     if inspection.sound("model.path"):
         _inspect_model(inspection, hub_optional)
+    if only_evaluation:
+        inspection.config = inspection.config.changed(data={"train": None}, rollout={"replay": None, "colocate": None})
+        inspection.cautions += evaluation_cautions(inspection.config)
+        inspection.report_findings(evaluation_conflicts(inspection.config, inspection.architecture))
+        return inspection
+    if inspection.config.data.supervised:
+        inspection.cautions += ignored_when_supervised(inspection.config)
+        inspection.config = for_supervised_training(inspection.config)
     inspection.cautions += cautions(inspection.config)
     inspection.report_findings(conflicts(inspection.config, inspection.architecture))
     return inspection
@@ -96,7 +108,7 @@ def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
     if overrides and config is not None:
         with inspection.checking("model.overrides"):
             inspection.architecture = overridden_architecture(config, overrides)
-    if inspection.architecture and config is not None and inspection.config.rollout.replay is None:
+    if inspection.architecture and config is not None and inspection.config.needs_servers:
         with inspection.checking("model.path"):  # it may be a model that can be trained and not served
             family_of(overridden(config, overrides)).entries_for_sglang()
 

@@ -79,7 +79,7 @@ def context_tokens(config: Config, architecture: Architecture) -> int:
 
 def longest_sequence(config: Config, architecture: Architecture) -> int:
     """Prompt plus response. Without `data.max_prompt_tokens` the prompt counts as short."""
-    if config.environment.max_turns > 1:
+    if config.environment.max_turns > 1 or config.data.supervised:
         return context_tokens(config, architecture)
     wanted = (config.data.max_prompt_tokens or 0) + config.rollout.max_new_tokens
     return min(wanted, context_tokens(config, architecture))

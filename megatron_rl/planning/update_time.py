@@ -6,6 +6,7 @@ Each kernel takes the time of its FLOPs or of its bytes, and nothing overlaps. E
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.schema import Config
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import DeltaNet
@@ -38,10 +39,12 @@ class UpdateTime(NamedTuple):
 
     def of_a_step(self, config: Config) -> float:
         algorithm, minibatches = config.algorithm, config.algorithm.minibatches
-        scored = minibatches * bool(algorithm.kl_penalty_coef)
+        scored = minibatches * takes_reference(algorithm)
         if algorithm.old_logprobs == "trainer":  # see policy/stages.py
-            scored += minibatches - (not algorithm.kl_penalty_coef and not algorithm.correction.rejects)
-        return scored * self.scoring + minibatches * (self.passes + self.optimizer)
+            scored += minibatches - (
+                not (algorithm.kl_penalty_coef or algorithm.correction.rejects or algorithm.passes > 1)
+            )
+        return scored * self.scoring + algorithm.passes * minibatches * (self.passes + self.optimizer)
 
 
 @dataclass

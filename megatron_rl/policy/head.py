@@ -61,10 +61,9 @@ class LogprobHead:
         """The microbatch's loss. The gradient of the head's weight goes straight into its `main_grad`."""
         names = filter(microbatch.has_column, objective.columns)
         columns = {name: on_device(microbatch.column(name), inputs.hidden.device) for name in names}
-        result, turn_log_ratio = self._loss_and_gradients(microbatch, inputs, columns, objective)
+        result, turn_log_ratio = self._loss_and_gradients(microbatch, inputs, columns, objective, statistics)
         if self.groups.tensor.rank() == 0 and len(inputs.targets):  # the other tensor ranks have the same values
-            before_any_update = microbatch.sequences[0].minibatch == 0
-            starting_logprobs = result.logprobs if before_any_update else columns.get("trainer_logprobs")
+            starting_logprobs = result.logprobs if statistics.before_any_update else columns.get("trainer_logprobs")
             scores = (result.loss, result.logprobs, result.entropy, turn_log_ratio, starting_logprobs)
             statistics.add(*objective.statistics(columns, *scores))
         return _AttachGradient.apply(
@@ -72,7 +71,7 @@ class LogprobHead:
         )
 
     def _loss_and_gradients(
-        self, microbatch: Microbatch, inputs: HeadInputs, columns: Columns, objective: Objective
+        self, microbatch: Microbatch, inputs: HeadInputs, columns: Columns, objective: Objective, statistics: Statistics
     ) -> tuple[HeadResult, Tensor]:
         """Also gives each token the mean log ratio of its turn, if the loss takes that, and otherwise 0."""
         turn_log_ratio = torch.zeros_like(columns["weights"])
@@ -83,10 +82,14 @@ class LogprobHead:
         if means and not whole_turn_chunks:
             turn_log_ratio = means(slice(None), self.logprobs(inputs), self.groups.context)
 
+        def record(name: str, total: Tensor) -> None:
+            if self.groups.tensor.rank() == 0:
+                statistics.add_of_the_loss(name, total)
+
         def chunk_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
             if means and whole_turn_chunks:
                 turn_log_ratio[rows] = means(rows, logprobs.detach())
-            return objective(columns, rows, logprobs, entropy, turn_log_ratio[rows])
+            return objective(columns, rows, logprobs, entropy, turn_log_ratio[rows], record)
 
         result = fused_head(
             inputs.hidden,

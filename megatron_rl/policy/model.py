@@ -50,6 +50,7 @@ class Model:
             folder,
             settings.dtype,
         )
+        self.settings, self.train = settings, train
         self.architecture = architecture = read_architecture(folder)
         files = WeightFiles(folder, architecture)
         self.config = builder.transformer_config(architecture, settings, groups.parallel, train, backend)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from megatron_rl.algorithms.corrections import accepted_tokens, kl_adjustment
+from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.algorithms.skipping import Needs
 from megatron_rl.config.schema import AlgorithmConfig, CorrectionConfig
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.policy.frozen_weights import FrozenWeights
+from megatron_rl.policy.reference import OtherModel, StartingWeights
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
@@ -39,6 +40,8 @@ class Stage:
 def stages_for(algorithm: AlgorithmConfig, trainer: "Trainer") -> list[Stage]:
     """Call before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
     stages: list[Stage] = []
+    if takes_reference(algorithm):
+        stages.append(ReferenceLogprobs(trainer, algorithm.reference))
     if algorithm.kl_penalty_coef:
         stages.append(KLPenalty(trainer, algorithm.kl_penalty_coef))
     if algorithm.correction.rejects:
@@ -47,9 +50,11 @@ def stages_for(algorithm: AlgorithmConfig, trainer: "Trainer") -> list[Stage]:
     read_by_a_stage = any(stage.reads_old_logprobs for stage in stages)
     if algorithm.old_logprobs == "rollout":
         stages.insert(0, OldLogprobsFromSampler(trainer))
-    elif read_by_a_stage or algorithm.minibatches > 1:
+    elif read_by_a_stage or algorithm.passes > 1:
+        stages.insert(0, OldLogprobsFromTrainer(trainer, first_minibatch=0))
+    elif algorithm.minibatches > 1:
         # The first minibatch's own forward pass runs on the step's starting weights, so its loss needs no extra pass.
-        stages.insert(0, OldLogprobsFromTrainer(trainer, first_minibatch=0 if read_by_a_stage else 1))
+        stages.insert(0, OldLogprobsFromTrainer(trainer, first_minibatch=1))
     return stages
 
 
@@ -74,6 +79,19 @@ class OldLogprobsFromTrainer(Stage):
         return {}
 
 
+class ReferenceLogprobs(Stage):
+    def __init__(self, trainer: "Trainer", other_model: str | None) -> None:
+        super().__init__(trainer)
+        self.reference = OtherModel(trainer, other_model) if other_model else StartingWeights(trainer)
+
+    def run(self, sequences: list[Sequence]) -> dict[str, float]:
+        # The sampler's routes are those of other weights, so the reference routes for itself.
+        without_routes = [replace(own, input_columns={}) if own.input_columns else own for own in sequences]
+        for sequence, logprobs in zip(sequences, self.reference.logprobs(without_routes)):
+            sequence["ref_logprobs"] = logprobs
+        return {}
+
+
 class KLPenalty(Stage):
     """Lowers the advantage of the tokens on which the policy has drifted furthest from the reference."""
 
@@ -82,13 +100,10 @@ class KLPenalty(Stage):
 
     def __init__(self, trainer: "Trainer", coefficient: float) -> None:
         super().__init__(trainer)
-        self.coefficient, self.reference = coefficient, FrozenWeights(trainer.model)
+        self.coefficient = coefficient
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
-        without_routes = [replace(own, input_columns={}) if own.input_columns else own for own in sequences]
-        with self.reference.swapped_in():  # the sampler's routes are those of other weights, so it routes for itself
-            reference_logprobs = self.trainer.logprobs(without_routes)
-        drifts = [sequence["old_logprobs"] - logprobs for sequence, logprobs in zip(sequences, reference_logprobs)]
+        drifts = [sequence["old_logprobs"] - sequence["ref_logprobs"] for sequence in sequences]
         mean_drift = self.token_mean(drifts)
         for sequence, drift in zip(sequences, drifts):
             sequence["advantages"] = sequence["advantages"] + kl_adjustment(self.coefficient, drift, mean_drift)

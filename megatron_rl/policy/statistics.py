@@ -1,5 +1,7 @@
 """The objective's statistics, summed over microbatches and ranks."""
 
+from collections import defaultdict
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,17 +18,27 @@ class Statistics:
         self.sums = torch.zeros(len(SUMS), dtype=torch.float64, device=world.device)
         self.maxima = torch.full((len(MAXIMA),), -torch.inf, dtype=torch.float64, device=world.device)
         self.route_counts = torch.zeros(2, dtype=torch.float64, device=world.device)  # changed routes, and all
+        self.of_the_loss: dict[str, Tensor] = {}
+        self.before_any_update = True  # so that a pass's own logprobs are those of the step's starting weights
 
     def add(self, sums: Tensor, maxima: Tensor) -> None:
         self.sums += sums
         self.maxima = torch.maximum(self.maxima, maxima)
+
+    def add_of_the_loss(self, name: str, total: Tensor) -> None:
+        self.of_the_loss[name] = self.of_the_loss.get(name, 0) + total
 
     def add_route_counts(self, counts: Tensor) -> None:
         self.route_counts += counts
 
     def metrics(self) -> dict[str, float]:
         sums, route_counts = self.world.reduce(torch.cat([self.sums, self.route_counts])).split([len(SUMS), 2])
-        metrics = summarise(sums, self.world.reduce(self.maxima, dist.ReduceOp.MAX))
+        of_the_loss: dict[str, float] = defaultdict(float)
+        if self.world.any(bool(self.of_the_loss)):  # only the ranks that ran the head know the names
+            for own in self.world.all_gather({name: total.item() for name, total in self.of_the_loss.items()}):
+                for name, total in own.items():
+                    of_the_loss[name] += total
+        metrics = summarise(sums, self.world.reduce(self.maxima, dist.ReduceOp.MAX), of_the_loss)
         changed, routes = route_counts.tolist()
         if routes:
             metrics["train/changed_route_fraction"] = changed / routes

@@ -18,13 +18,12 @@ from megatron_rl.policy.statistics import Statistics
 from megatron_rl.runtime.errors import InputError
 
 
-class Trainer:
+class Scorer:
     """Every method is collective, and takes this replica's share of the sequences."""
 
-    def __init__(self, model: Model, head: LogprobHead, packer: Packer, optimizer: Optimizer) -> None:
-        self.model, self.head, self.packer, self.optimizer = model, head, packer, optimizer
+    def __init__(self, model: Model, head: LogprobHead, packer: Packer) -> None:
+        self.model, self.head, self.packer = model, head, packer
         self.groups, self.world = model.groups, model.world
-        self.has_gradient = False
 
     @torch.no_grad()
     def logprobs(self, sequences: list[Sequence]) -> list[np.ndarray]:
@@ -44,6 +43,12 @@ class Trainer:
         packed = [sequence for microbatch in microbatches for sequence in microbatch.sequences]
         by_sequence = dict(zip(packed, values.cpu().split([sequence.target_count for sequence in packed])))
         return [by_sequence[sequence].numpy() for sequence in sequences]
+
+
+class Trainer(Scorer):
+    def __init__(self, model: Model, head: LogprobHead, packer: Packer, optimizer: Optimizer) -> None:
+        super().__init__(model, head, packer)
+        self.optimizer, self.has_gradient = optimizer, False
 
     def accumulate(self, sequences: list[Sequence], objective: Objective, statistics: Statistics) -> None:
         """Adds the gradient of the sequences' loss. Ranks combine their gradients in `optim_step`."""

@@ -24,15 +24,16 @@ class Update:
     objective: Objective
     stages: list[Stage]
     skips_idle_turns: bool
+    passes: int = 1
 
     @classmethod
     def of(cls, trainer: "Trainer", algorithm: AlgorithmConfig, skips_idle_turns: bool) -> "Update":
         loss = bind_loss(algorithm.loss_fn, algorithm.loss_fn_config)
         objective = Objective(loss, algorithm.entropy_coef, algorithm.correction.max_weight)
-        return cls(trainer, objective, stages_for(algorithm, trainer), skips_idle_turns)
+        return cls(trainer, objective, stages_for(algorithm, trainer), skips_idle_turns, algorithm.passes)
 
     def train(self, sequences: list[Sequence] | None, lr: float) -> dict[str, float]:
-        """Takes one optimizer step for each minibatch. Only rank 0 passes sequences, and all get the metrics."""
+        """Takes one optimizer step for each minibatch of each pass. Only rank 0 passes sequences."""
         shares = None
         if sequences is not None:
             minibatches = sequences[-1].minibatch + 1  # counted first, since one that is skipped whole still steps
@@ -42,13 +43,14 @@ class Update:
         statistics, norms = Statistics(self.trainer.world), []
         with self.trainer.packer.remembering():
             stage_metrics = self.run_stages(own)
-            for minibatch in range(minibatches):
+            for minibatch in [*range(minibatches)] * self.passes:
                 self.accumulate([sequence for sequence in own if sequence.minibatch == minibatch], statistics)
                 norms.append(self.trainer.optim_step(lr))
+                statistics.before_any_update = False
         metrics = statistics.metrics() | {"train/rejected_fraction": 0.0} | stage_metrics
         return metrics | {
-            "train/loss": metrics["train/loss"] / minibatches,
-            "train/grad_norm": sum(norms) / minibatches,
+            "train/loss": metrics["train/loss"] / len(norms),
+            "train/grad_norm": sum(norms) / len(norms),
             "train/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
             "train/lr": lr,
         }

@@ -1,41 +1,73 @@
 """Makes a batch of played groups, with what happened while they were sampled: failures, metrics and examples."""
 
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from statistics import fmean
 from typing import Any
 
+from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch
-from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.rollout.groups import Group
+from megatron_rl.rollout.scores import all_tie
 from megatron_rl.runtime.errors import RolloutFailed, RunError, excerpt
 from megatron_rl.tasks.chat import Chat
 
 log = logging.getLogger("megatron_rl")
-SAMPLES_SHOWN = 3
 
 
-def make_batch(kept: list[Group], played: list[Group], chat: Chat, max_failure_rate: float) -> Batch:
+def make_batch(kept: list[Group], played: list[Group], chat: Chat, config: Config) -> Batch:
     """The trajectories come from the groups that are kept. Failures and metrics cover all that were played."""
+    failures, tie_key = tolerable_failures(played, config.reward.max_failure_rate), config.rollout.tie_key or "score"
     episodes = [episode for group in played for episode in group.episodes]
-    trajectories = [trajectory for group in kept for trajectory in group.trajectories]
-    if failures := _failures(played):
-        report = _describe(failures, len(episodes))
-        if len(failures) > max_failure_rate * len(episodes) or not trajectories:
-            error = RolloutFailed(f"more than reward.max_failure_rate allows: {report}")
-            error.failures = list(failures)
-            raise error
-        log.warning(report)
-    if not trajectories:
-        raise RunError("every episode was skipped, for want of a reward or an answer, so nothing can be trained")
+    scored = [group.scored for group in played if group.scored]
+    tied = [members for members in scored if all_tie(members, tie_key)]
+    all_right = sum(all(episode.right for episode in members) for members in tied)
     metrics = {
         "rollout/failed_episodes": float(len(failures)),
         "rollout/skipped_episodes": sum(episode.skipped for episode in episodes),
         "rollout/context_full_fraction": fmean(episode.context_full for episode in episodes),
+        "rollout/all_right_fraction": all_right / len(scored),
+        "rollout/all_wrong_fraction": (len(tied) - all_right) / len(scored),
     }
-    spacing = max(len(trajectories) // SAMPLES_SHOWN, 1)
-    samples = [_as_text(trajectory, chat) for trajectory in trajectories[::spacing][:SAMPLES_SHOWN]]
-    return Batch(trajectories, metrics, samples, failures)
+    return Batch([each for group in kept for each in group.trajectories], metrics, _samples(kept, chat), failures)
+
+
+def metrics_by_source(played: list[Group]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for source, groups in by_source(played).items():
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        turns = [turn for trajectory in trajectories for turn in trajectory.turns]
+        metrics |= {
+            f"reward/{source}/mean": fmean(trajectory.reward for trajectory in trajectories),
+            f"rollout/{source}/groups": len(groups),
+            f"rollout/{source}/response_tokens_mean": fmean(len(turn.response) for turn in turns),
+            f"rollout/{source}/truncated_fraction": fmean(turn.truncated for turn in turns),
+        }
+    return metrics
+
+
+def by_source(groups: list[Group]) -> dict[str, list[Group]]:
+    """Leaves out the groups in which nothing was scored."""
+    sources = defaultdict(list)
+    for group in groups:
+        if group.scored:
+            sources[group.source].append(group)
+    return dict(sorted(sources.items()))
+
+
+def tolerable_failures(played: list[Group], max_failure_rate: float) -> list[dict[str, Any]]:
+    """Raises if they are too many, or if nothing is left."""
+    episodes, any_scored = sum(len(group.episodes) for group in played), any(group.scored for group in played)
+    if failures := _failures(played):
+        report = _describe(failures, episodes)
+        if len(failures) > max_failure_rate * episodes or not any_scored:
+            error = RolloutFailed(f"more than reward.max_failure_rate allows: {report}")
+            error.failures = list(failures)
+            raise error
+        log.warning(report)
+    if not any_scored:
+        raise RunError("every episode was skipped, for want of a reward or an answer, so nothing can be trained")
+    return failures
 
 
 def _failures(groups: list[Group]) -> list[dict[str, Any]]:
@@ -61,10 +93,13 @@ def _describe(failures: list[dict[str, Any]], episodes: int) -> str:
     )
 
 
-def _as_text(trajectory: Trajectory, chat: Chat) -> dict[str, Any]:
-    (last_prompt,) = deque(trajectory.prompts(), maxlen=1)
-    return {
-        "prompt": chat.decode(last_prompt.tolist()),
-        "response": chat.decode(trajectory.turns[-1].response.tolist()),
-        "reward": trajectory.reward,
-    }
+def _samples(kept: list[Group], chat: Chat) -> list[dict[str, Any]]:
+    """The best episode, a middling one and the worst."""
+    ranked = [(group, episode) for group in kept for episode in group.scored]
+    ranked.sort(key=lambda pair: -pair[1].trajectory.reward)
+    samples = []
+    for place in sorted({0, len(ranked) // 2, len(ranked) - 1}):
+        group, episode = ranked[place]
+        (last_prompt,) = deque(episode.trajectory.prompts(), maxlen=1)
+        samples.append(group.record(episode) | {"prompt": chat.decode(last_prompt.tolist())})
+    return samples

@@ -5,24 +5,24 @@ import hashlib
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.config.schema import Config, EvalConfig, RolloutConfig
-from megatron_rl.data.trajectory import Recorder, Trajectory, Turn
+from megatron_rl.data.trajectory import Recorder, Trajectory
 from megatron_rl.data.values import is_number
 from megatron_rl.rollout.guarded_environment import EpisodeFailed, GuardedEnvironment
 from megatron_rl.runtime.errors import InputError, excerpt
-from megatron_rl.runtime.redaction import strike_secrets
+from megatron_rl.runtime.redaction import secret_striker
 from megatron_rl.servers.fleet import Affinity, Fleet
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.conversation import Conversation
-from megatron_rl.tasks.environment import Environment, Outcome
+from megatron_rl.tasks.environment import Environment, Messages, Outcome, Response
 from megatron_rl.tasks.messages import Tools, checked_prompt
 
-MAX_ERROR_CHARACTERS = 8000
+MAX_TEXT_CHARACTERS = 8000  # of an error, an answer or a reward's text that is stored
 MAX_METRICS, MAX_METRIC_NAME = 1000, 200
 
 
@@ -38,6 +38,17 @@ class Episode:
     error: str | None = None
     skipped: bool = False
     context_full: bool = False
+    score: float = 0.0  # the reward before any length penalty
+    right: bool = False
+    texts: dict[str, str] = field(default_factory=dict)
+    transcript: Messages = field(default_factory=list)  # the prompt, each response and each feedback
+    last_response: Response | None = None  # kept only until reward.group_fn has seen it
+
+    def take_notes(self, outcome: Outcome, strike_secrets: Callable[[str], str]) -> None:
+        """A later outcome's value replaces an earlier one's."""
+        numbers = {str(name): float(value) for name, value in outcome.metrics.items()}
+        self.trajectory.metrics |= {name: value for name, value in numbers.items() if is_number(value)}
+        self.texts |= {str(name): shortened(strike_secrets(text)) for name, text in outcome.texts.items()}
 
 
 @dataclass
@@ -51,6 +62,7 @@ class Player:
         # More than the servers take at once, since an episode spends some of its time in its environment.
         usual = 4 * len(self.fleet.servers) * self.config.server.max_concurrent_requests
         self.in_flight = asyncio.Semaphore(self.config.rollout.max_episodes_in_flight or usual)
+        self.strike_secrets = secret_striker(self.config.users_arguments)
 
     async def play(
         self,
@@ -60,16 +72,14 @@ class Player:
         seed: int,
         affinity: Affinity,
         sampling: RolloutConfig | EvalConfig,
+        limit_seconds: float | None,
     ) -> Episode:
-        episode, settings = Episode(Trajectory(group)), self.config.environment
-        # A reward has a timeout of its own, which leaves out the wait for a free worker.
-        environment = GuardedEnvironment(make, settings.timeout_seconds if settings.name else None)
+        episode, environment = Episode(Trajectory(group)), GuardedEnvironment(make, limit_seconds)
         try:
             async with self.in_flight:
                 await environment.run(self._play(episode, environment, tools, seed, affinity, sampling))
         except (EpisodeFailed, InputError) as error:
-            message = strike_secrets(str(error), [self.config.reward.args, settings.args])
-            episode.error = message if len(message) <= MAX_ERROR_CHARACTERS else _shortened(message)
+            episode.error = shortened(self.strike_secrets(str(error)))
         return episode
 
     async def _play(
@@ -85,6 +95,7 @@ class Player:
         recorder = Recorder(episode.trajectory)
         prompt = checked_prompt(await environment.start(), "the first prompt")
         conversation = Conversation(self.chat, prompt, settings.history == "template", tools)
+        episode.transcript += conversation.messages
         max_new_tokens = sampling.max_new_tokens or self.config.rollout.max_new_tokens
         for_training = isinstance(sampling, RolloutConfig)
         while (room := self.context_tokens - len(conversation.tokens)) > 0:
@@ -100,7 +111,9 @@ class Player:
             response = conversation.response(generation.tokens.tolist(), generation.truncated, generation.texts)
             episode.response, episode.first_server = response.text, episode.first_server or generation.server
             episode.context_full = generation.truncated and room < max_new_tokens
-            outcome = _checked(await environment.step(response))
+            episode.transcript.append({"role": "assistant", "content": response.text})
+            episode.last_response = response if self.config.reward.group_fn else None
+            outcome = checked_outcome(await environment.step(response))
             if outcome.reward is None:
                 episode.skipped = True
                 return
@@ -109,35 +122,25 @@ class Player:
             turn = recorder.record(
                 seen, generation.tokens, generation.columns, float(outcome.reward), generation.input_columns
             )
-            turn.keep, turn.version = keep, generation.version
-            if generation.truncated:
-                self._cut_off(turn, sampling)
-            extras = {str(name): float(value) for name, value in outcome.metrics.items()}
-            episode.trajectory.metrics |= {name: value for name, value in extras.items() if is_number(value)}
+            turn.keep, turn.version, turn.truncated = keep, generation.version, generation.truncated
+            episode.take_notes(outcome, self.strike_secrets)
             if outcome.done or len(turns) == settings.max_turns:
                 return
             conversation.advance(response, outcome.feedback)
+            episode.transcript.append({"role": "user", "content": outcome.feedback})
         if not turns:
             raise EpisodeFailed(
                 f"its prompt of {len(conversation.tokens)} tokens fills the {self.context_tokens}-token context"
             )
-        episode.context_full = True
-        if not turns[-1].truncated:
-            self._cut_off(turns[-1], sampling)
-
-    def _cut_off(self, turn: Turn, sampling: RolloutConfig | EvalConfig) -> None:
-        turn.truncated = True
-        if isinstance(sampling, RolloutConfig) and sampling.truncated == "penalize":
-            turn.reward -= sampling.truncation_penalty
-        if isinstance(sampling, RolloutConfig) and sampling.truncated == "mask":
-            turn.keep = False
+        episode.context_full = turns[-1].truncated = True
 
 
-def _shortened(text: str) -> str:
-    return f"{text[: MAX_ERROR_CHARACTERS // 2]} ... {text[-MAX_ERROR_CHARACTERS // 2 :]}"
+def shortened(text: str) -> str:
+    half = MAX_TEXT_CHARACTERS // 2
+    return text if len(text) <= MAX_TEXT_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
 
 
-def _checked(outcome: Any) -> Outcome:
+def checked_outcome(outcome: Any) -> Outcome:
     def real(value: Any) -> bool:
         return isinstance(value, numbers.Real | np.bool_)
 
@@ -149,6 +152,8 @@ def _checked(outcome: Any) -> Outcome:
         raise EpisodeFailed(f"keep_probability must be from 0 to 1, not {excerpt(outcome.keep_probability)}")
     if not isinstance(outcome.metrics, dict) or not all(map(real, outcome.metrics.values())):
         raise EpisodeFailed(f"metrics must map names to numbers, not {excerpt(outcome.metrics)}")
+    if not isinstance(outcome.texts, dict) or not all(isinstance(text, str) for text in outcome.texts.values()):
+        raise EpisodeFailed(f"texts must map names to text, not {excerpt(outcome.texts)}")
     if len(outcome.metrics) > MAX_METRICS:
         raise EpisodeFailed(f"there are {len(outcome.metrics):,} metrics, and at most {MAX_METRICS:,} are logged")
     for name, value in outcome.metrics.items():

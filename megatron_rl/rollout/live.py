@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from megatron_rl.data.batch import Batch, GapSamples
+from megatron_rl.data.batch import Batch, Evaluation, GapSamples
 from megatron_rl.rollout.process import RolloutProcess
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.rollout.source import Source
@@ -21,7 +21,7 @@ class LiveRollouts(Source):
     def collect(self, step: int) -> Batch | None:
         return self._sample(lambda: self.service.ask(RolloutService.collect, step))
 
-    def evaluate(self) -> Batch | None:
+    def evaluate(self) -> Evaluation | None:
         return self._sample(lambda: self.service.ask(RolloutService.evaluate))
 
     def probe(self) -> GapSamples | None:

@@ -1,18 +1,27 @@
 """Samples one step or one evaluation. For a step, that includes replacing tied groups and aborting the surplus."""
 
 import asyncio
+import logging
 import math
 from collections import defaultdict
 from statistics import fmean
 from typing import NamedTuple
 
 from megatron_rl.algorithms.advantages import group_advantages
-from megatron_rl.data.batch import Batch, UsedPrompts
-from megatron_rl.data.trajectory import Turn, is_tied
-from megatron_rl.rollout.batch_report import make_batch
+from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
+from megatron_rl.data.trajectory import Turn
+from megatron_rl.rollout.batch_report import make_batch, metrics_by_source
+from megatron_rl.rollout.evaluation import make_evaluation
+from megatron_rl.rollout.flat_reward import diagnose
 from megatron_rl.rollout.groups import Group, GroupPlayer
 from megatron_rl.rollout.prompt_order import PromptOrder
+from megatron_rl.rollout.scores import NamedParts, all_tie
+from megatron_rl.tasks.mixture import Pick
+from megatron_rl.tasks.screening import PromptScreen
+from megatron_rl.tasks.sources import fits
 from megatron_rl.tasks.task import Task
+
+log = logging.getLogger("megatron_rl")
 
 
 class SampledStep(NamedTuple):
@@ -22,9 +31,10 @@ class SampledStep(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, groups: GroupPlayer, task: Task, used: UsedPrompts) -> None:
+    def __init__(self, groups: GroupPlayer, task: Task, used: UsedPrompts, screen: PromptScreen) -> None:
         self.groups, self.config, self.chat, self.task = groups, groups.player.config, groups.player.chat, task
-        self.order = PromptOrder(used)
+        self.screen, self.order = screen, PromptOrder(used, lambda position: fits(screen, self._pick(position)))
+        self.named_parts, self.has_diagnosed = NamedParts(self.config), False
 
     def first_positions(self) -> list[int]:
         """For the next step to begin with."""
@@ -35,7 +45,15 @@ class Sampler:
     async def sample_step(self, positions: list[int]) -> SampledStep:
         ended, positions = await self._play_until_full(positions)
         played = [ended[position] for position in sorted(ended)]
-        batch = self._batch(self._choose(ended), played)
+        batch = make_batch(self._choose(ended), played, self.chat, self.config)
+        self._require_named_parts(played)
+        if not self.has_diagnosed:
+            batch.diagnosis = diagnose(played, self.config)
+            self.has_diagnosed = batch.diagnosis is not None
+        assert self.task.train
+        batch.sampling_metrics["rollout/epoch"] = (max(positions) + 1) / len(self.task.train)
+        if len(self.task.train.names) > 1:
+            batch.sampling_metrics |= metrics_by_source(played)
         if self.config.rollout.drop_tied_groups:
             batch.sampling_metrics |= {
                 "rollout/dropped_groups": len(played) - self.config.rollout.prompts_per_step,
@@ -48,12 +66,14 @@ class Sampler:
             first_turns[episode.first_server] += episode.trajectory.turns[:1]
         return SampledStep(batch, first_turns, positions)
 
-    async def sample_evaluation(self) -> Batch:
+    async def sample_evaluation(self) -> Evaluation:
         prompts, settings = self.task.eval, self.config.eval
         assert prompts is not None
-        rows = range(len(prompts))[: settings.max_prompts]
-        played = await asyncio.gather(*(self.groups.play(prompts, row, f"eval{row}", settings) for row in rows))
-        return self._batch(played, played)
+        picks = prompts.first(settings.max_prompts, lambda pick: fits(self.screen, pick))
+        played = await asyncio.gather(*(self.groups.play(pick, f"eval{index}", settings) for index, pick in picks))
+        evaluation = make_evaluation(played, self.config, logs_sources=bool(prompts.names))
+        self._require_named_parts(played)
+        return evaluation
 
     async def _play_until_full(self, first: list[int]) -> tuple[dict[int, Group], list[int]]:
         """Returns the groups that have ended, by position, and every position that was started.
@@ -89,9 +109,11 @@ class Sampler:
         return ended, started
 
     async def _play(self, position: int) -> Group:
-        config, prompts = self.config, self.task.train
-        row = prompts.index_at(position, config.run.seed, config.data.shuffle)
-        return await self.groups.play(prompts, row, f"p{position}", config.rollout)
+        return await self.groups.play(self._pick(position), f"p{position}", self.config.rollout)
+
+    def _pick(self, position: int) -> Pick:
+        assert self.task.train
+        return self.task.train.at(position, self.config.run.seed, self.config.data.shuffle)
 
     def _choose(self, ended: dict[int, Group]) -> list[Group]:
         """Tied groups fill the places for which nothing better was found."""
@@ -103,10 +125,11 @@ class Sampler:
 
     def _teaches(self, group: Group) -> bool:
         algorithm, trajectories = self.config.algorithm, group.trajectories
-        if algorithm.advantage != "trloo" or not trajectories:
-            return not is_tied(trajectories)
+        if algorithm.advantage != "trloo" or self.config.tie_key != "reward" or not trajectories:
+            return not all_tie(group.scored, self.config.tie_key)
         rewards = [[turn.reward for turn in member.turns] for member in trajectories]  # equal totals may differ by turn
         return any(map(any, group_advantages("trloo", rewards, algorithm.gamma)))
 
-    def _batch(self, kept: list[Group], played: list[Group]) -> Batch:
-        return make_batch(kept, played, self.chat, self.config.reward.max_failure_rate)
+    def _require_named_parts(self, played: list[Group]) -> None:
+        for warning in self.named_parts.require([episode for group in played for episode in group.scored]):
+            log.warning(warning)

@@ -13,14 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from megatron_rl.config.schema import Config
-from megatron_rl.data.batch import Batch, GapSamples, UsedPrompts
+from megatron_rl.data.batch import Batch, Evaluation, GapSamples, UsedPrompts
 from megatron_rl.models.families import read_architecture
 from megatron_rl.planning.layout import context_tokens
-from megatron_rl.planning.workers import episodes_per_step, rollout_workers
+from megatron_rl.planning.workers import rollout_workers
 from megatron_rl.rollout.episode import Player
 from megatron_rl.rollout.groups import GroupPlayer
 from megatron_rl.rollout.reply_pool import ReplyPool
 from megatron_rl.rollout.sampler import Sampler
+from megatron_rl.rollout.scoring import Scoring
 from megatron_rl.rollout.step_queue import StepQueue
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.fleet import Fleet
@@ -28,16 +29,14 @@ from megatron_rl.servers.server import Launch
 from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.tasks.chat import Chat
-from megatron_rl.tasks.environment import Environment, Problem
-from megatron_rl.tasks.prompts import PromptSet
-from megatron_rl.tasks.reward_pool import RewardEnvironment, RewardPool
-from megatron_rl.tasks.task import Task, environment_class
+from megatron_rl.tasks.sources import make_screen
+from megatron_rl.tasks.task import Task
 
 log = logging.getLogger("megatron_rl")
 
 
 class RolloutService:
-    pool: RewardPool | None = None
+    scoring: Scoring | None = None
     replies: ReplyPool | None = None
 
     async def start_servers(
@@ -58,13 +57,12 @@ class RolloutService:
     async def start_sampling(self, task: Task, used: UsedPrompts) -> None:
         """May be called while the servers are still starting."""
         config = self.config
-        self.pool = RewardPool(config.reward, episodes_per_step(config)) if config.reward.fn else None
-        self.environment = None if self.pool else environment_class(config.environment)
+        self.scoring = Scoring(config, task.parts)
         load_chat = functools.partial(Chat, self.folder, config.data, config.rollout.stop_tokens, task.template_date)
         if workers := rollout_workers(config):
             self.replies = ReplyPool(workers, self.model, load_chat)
             self.fleet.read = self.replies.read
-        pools = [pool.start() for pool in (self.pool, self.replies) if pool]
+        pools = [pool.start() for pool in (self.scoring, self.replies) if pool]
         chat, *_ = await asyncio.gather(asyncio.to_thread(load_chat), *pools)
         assert isinstance(chat, Chat)
         await self.starting
@@ -76,14 +74,14 @@ class RolloutService:
             server.needed_context = context
         gc.freeze()  # or every full collection would walk all of transformers
         gc.set_threshold(50_000)  # and every few replies would start one, over all the episodes in flight
-        groups = GroupPlayer(Player(config, self.fleet, chat, context), self._make_environment)
-        self.sampler = Sampler(groups, task, used)
+        groups = GroupPlayer(Player(config, self.fleet, chat, context), self.scoring)
+        self.sampler = Sampler(groups, task, used, make_screen(config, self.model, chat))
         self.steps = StepQueue(self.sampler, self.fleet)
 
     async def collect(self, step: int) -> Batch:
         return await self.steps.collect(step)
 
-    async def evaluate(self) -> Batch:
+    async def evaluate(self) -> Evaluation:
         return await self.fleet.side_work(self.sampler.sample_evaluation)
 
     async def probe(self) -> GapSamples:
@@ -102,17 +100,11 @@ class RolloutService:
     async def close(self) -> None:
         if self.config.rollout.servers:
             await self.receiver.leave_groups()
-        if self.pool:
-            self.pool.close()
+        if self.scoring:
+            self.scoring.close()
         if self.replies:
             self.replies.close()
         await self.fleet.close()
-
-    def _make_environment(self, problem: Problem, prompts: PromptSet) -> Environment:
-        if self.pool:
-            return RewardEnvironment(problem, self.pool, prompts.answer_key(problem.row))
-        assert self.environment
-        return self.environment(problem, **self.config.environment.args)
 
 
 if __name__ == "__main__":

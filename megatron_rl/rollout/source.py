@@ -1,6 +1,6 @@
 """What the training loop asks of a source of trajectories."""
 
-from megatron_rl.data.batch import Batch
+from megatron_rl.data.batch import Batch, Evaluation
 
 
 class Source:
@@ -9,7 +9,7 @@ class Source:
     def collect(self, step: int) -> Batch | None:
         raise NotImplementedError
 
-    def evaluate(self) -> Batch | None:
+    def evaluate(self) -> Evaluation | None:
         """A source that cannot sample has no evaluation."""
         return None
 

@@ -3,14 +3,14 @@
 import os
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote
 
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(
     r"(api|admin|access|secret|private|auth|license)[-_]?key|secret|passw(or)?d|credential|authorization|cookie"
-    r"|(?<!prompt)(?<!answer)(?<!reward)(?<!tools)[-_]keys?$"
+    r"|(?<!prompt)(?<!answer)(?<!reward)(?<!tools)(?<!tie)(?<!right)[-_]keys?$"
     r"|(^|[-_])(pw|pwd|pass|passphrase|passcode|pat|creds?|jwt|dsn|auth|login|signature)$"
     r"|^(key|auth|bearer)$|(^|[-_])(?<!stop.)(?<!eos.)(?<!pad.)(?<!bos.)token$|(auth|access|api)token$",
     re.IGNORECASE,
@@ -30,9 +30,13 @@ SHORTEST_SECRET = 7
 def config_without_secrets(config: dict[str, Any]) -> dict[str, Any]:
     """The arguments of users' own code may hold a secret under any name."""
     cleaned = without_secrets(config)
-    for section in ("reward", "environment"):
-        if isinstance(cleaned.get(section), dict):
-            cleaned[section]["args"] = _without_odd_texts(cleaned[section].get("args"))
+    data = cleaned.get("data") if isinstance(cleaned.get("data"), dict) else {}
+    given = [data.get("train"), data.get("eval")]
+    sources = [source for entries in given for source in (entries if isinstance(entries, list) else [entries])]
+    for section in (cleaned.get("reward"), cleaned.get("environment"), *sources):
+        for key in ("args", "group_args", "reward_args"):
+            if isinstance(section, dict) and key in section:
+                section[key] = _without_odd_texts(section[key])
     return cleaned
 
 
@@ -68,14 +72,24 @@ def without_secrets(value: Any) -> Any:
 
 def strike_secrets(text: str, settings: Any) -> str:
     """For an error message, which may quote a secret from `settings` or the environment without its name."""
+    return secret_striker(settings)(text)
+
+
+def secret_striker(settings: Any) -> Callable[[str], str]:
+    """The same for many texts, for which it finds the secrets once."""
     secrets = _hidden_values(settings, _without_odd_texts(without_secrets(settings)))
     secrets += [value for name, value in os.environ.items() if _is_secret_variable(name, value)]
     secrets += _URL_PASSWORD.findall(f"{settings} {' '.join(os.environ.values())}")
     secrets += _RANDOM_WORD.findall(str(settings))
-    for secret in sorted(secrets, key=len, reverse=True):
-        for spelling in (secret, repr(secret)[1:-1], quote(secret, safe="")):
+    longest_first = sorted(secrets, key=len, reverse=True)
+    spellings = [own for secret in longest_first for own in (secret, repr(secret)[1:-1], quote(secret, safe=""))]
+
+    def strike(text: str) -> str:
+        for spelling in spellings:
             text = text.replace(spelling, HIDDEN)
-    return without_secrets(text)
+        return without_secrets(text)
+
+    return strike
 
 
 def _is_secret_variable(name: str, value: str) -> bool:
@@ -120,4 +134,8 @@ def public_setting(key: str, value: Any) -> Any:
     if value and (key in _PLACE_KEYS or re.search("host|addr|endpoint", name, re.IGNORECASE)):
         return HIDDEN
     value = without_secrets({name: value})[name]
-    return _without_odd_texts(value, name) if key.startswith(("reward.args.", "environment.args.")) else value
+    return (
+        _without_odd_texts(value, name)
+        if key.startswith(("reward.args.", "reward.group_args.", "environment.args."))
+        else value
+    )

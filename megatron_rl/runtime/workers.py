@@ -95,13 +95,16 @@ class Worker[Service](Remote[Service]):
         return WorkerDied(f"{self.name} ended with exit code {self.child.process.returncode}")
 
     def _read(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        try:
             while True:
                 number, error, value = self.connection.recv()
                 if number is None:
                     log.log(*value)
                 else:
                     _settle(self.waiting.pop(number), error, value)
+        except Exception as error:  # whatever it is, no caller may be left waiting
+            if not isinstance(error, EOFError | OSError):
+                log.warning(f"a reply of {self.name} cannot be read: {error!r}")
         self.kill()
         with self.sending:
             self.connection.close()

@@ -24,9 +24,9 @@ class GapCheck:
             if not gap <= self.limit:
                 raise RolloutFailed(self._diagnosis(server, gap, step))
 
-    def check_update(self, step: int, gap: float, staleness: float) -> None:
+    def check_update(self, step: int, metrics: dict[str, float]) -> None:
         """Judges the gap over all the tokens that the update has scored, unless older weights could explain it."""
-        if not staleness and not gap <= self.limit:
+        if not metrics.get("rollout/staleness") and not (gap := metrics["rollout/logprob_gap"]) <= self.limit:
             raise RunError(self._diagnosis("the samplers", gap, step))
 
     def gaps(self, samples: GapSamples | None) -> dict[str, float]:

@@ -5,17 +5,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_rl.config.schema import Config
-from megatron_rl.data.batch import UsedPrompts
+from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
 from megatron_rl.policy.residency import Residency
 from megatron_rl.rollout.live import LiveRollouts
 from megatron_rl.rollout.process import RolloutProcess
 from megatron_rl.rollout.server_plan import plan_servers
+from megatron_rl.rollout.source import Source
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.world import World
 from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.sync.broadcast import Broadcast
 from megatron_rl.sync.gap_check import GapCheck
 from megatron_rl.sync.gpu_turns import GpuTurns, allocate_shareably
+from megatron_rl.sync.offline_sampling import NoServers
 from megatron_rl.sync.shared_memory import SharedMemory
 from megatron_rl.sync.transports import Folder, Transport
 from megatron_rl.sync.weight_sync import WeightSync
@@ -65,3 +67,26 @@ class LiveSampling:
     def close(self) -> None:
         self.source.close()
         self.weights.close()
+
+
+class ReplayWithEvaluation(Source):
+    """A replay with `data.eval`. Its servers get weights only when they are about to evaluate."""
+
+    def __init__(self, replay: Source, live: LiveSampling) -> None:
+        self.replay, self.live, self.version = replay, live, 0
+        self.source, self.weights, self.gpu_turns, self.gap = self, self, live.gpu_turns, NoServers()
+
+    def sync(self, version: int) -> None:
+        self.version = version
+
+    def collect(self, step: int) -> Batch | None:
+        return self.replay.collect(step)
+
+    def evaluate(self) -> Evaluation | None:
+        self.live.weights.sync(self.version)
+        evaluation = self.live.source.evaluate()
+        self.live.gap.check_update(self.version, {"rollout/logprob_gap": self.live.fresh_gap()})
+        return evaluation
+
+    def close(self) -> None:
+        self.live.close()

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,8 @@ class Chat:
         self._special = re.compile("|".join(map(re.escape, self.special)) or "(?!)")
         ends = {*_end_ids(folder), self.tokenizer.eos_token_id, *self.encode(self.end_of_turn)}
         self.stop_ids = sorted((ends | set(map(self._stop_id, stop_tokens))) - {None})
+        stops = [self.decode([token], special=True) for token in sorted(ends - {None})]
+        self._stop = re.compile("|".join(re.escape(stop) for stop in stops if stop in self.special) or "(?!)")
         self._template_bytes = len(self.render(self.messages("x")).encode())
 
     def messages(self, prompt: str | Messages) -> Messages:
@@ -61,10 +63,16 @@ class Chat:
             if prefill.startswith("<think>") and prompt.rstrip().endswith("<think>"):  # the template has opened it
                 prompt = prompt.rstrip().removesuffix("<think>")
             return prompt + prefill
+        return self.apply_template(messages, tools, opens_a_turn=True)
+
+    def apply_template(self, messages: Messages, tools: Tools | None, opens_a_turn: bool) -> str:
         arguments = {"strftime_now": self.today.strftime, **self.data.chat_template_args}
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **arguments | ({"tools": tools} if tools else {})
+                messages,
+                tokenize=False,
+                add_generation_prompt=opens_a_turn,
+                **arguments | ({"tools": tools} if tools else {}),
             )
         except Exception as error:
             raise InputError(f"the chat template refuses these messages: {error}") from None
@@ -95,11 +103,17 @@ class Chat:
             return None
         return self._special.sub(lambda match: match[0] * (match[0] in REASONING_MARKS), self.decode(tokens, True))
 
-    def fits(self, messages: Messages, tools: Tools | None, limit: int) -> bool:
-        # A token takes at least one byte, so most prompts need no tokenising.
-        if not tools and sum(len(str(message).encode()) + self._template_bytes for message in messages) <= limit:
-            return True
-        return len(self.encode_first(self.render(messages, tools))) <= limit
+    def surely_fits(self, messages: Messages, tools: Tools | None, limit: int) -> bool:
+        """A token takes at least one byte, so most prompts need no tokenising."""
+        return not tools and sum(len(str(message).encode()) + self._template_bytes for message in messages) <= limit
+
+    def replace_special(self, text: str, replacement: Callable[[str], str]) -> str:
+        return self._special.sub(lambda match: replacement(match[0]), text)
+
+    def split_at_stop(self, text: str) -> tuple[str, str, str]:
+        """As `str.partition`, at the first token that would end a response."""
+        found = self._stop.search(text)
+        return (text[: found.start()], found[0], text[found.end() :]) if found else (text, "", "")
 
     def spells_special_token(self, text: str) -> bool:
         return bool(self._special.search(text))

@@ -1,8 +1,10 @@
 """Finds a row's values by name, and a file's prompt and answer columns."""
 
 import datetime
+import functools
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from enum import Enum, auto
 from typing import Any
@@ -12,6 +14,7 @@ from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.tasks.messages import structured
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "input", "query")
+CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 # An earlier tier wins: MATH has an answer beside its worked solution. Within a tier no name is the likelier one.
 ANSWER_TIERS = (
     ("reward_model.ground_truth",),
@@ -21,6 +24,7 @@ ANSWER_TIERS = (
 ANSWER_KEYS = tuple(key for tier in ANSWER_TIERS for key in tier)
 SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
 MISSING = object()
+_EMPTY: tuple[Any, ...] = (None, "", [], *SPREADSHEET_ERRORS)
 _PAIR = re.compile(r"-?\d+,(\d{1,2}|\d{4,})")
 
 
@@ -32,21 +36,34 @@ class AnswerUse(Enum):
 
 def lookup(row: Any, path: str) -> Any:
     """By column name or dotted path, in any letter case. Gives MISSING when there is none."""
-    row = structured(row)  # a CSV file holds nested values as text
-    if isinstance(row, list) and path.isdecimal() and int(path) < len(row):
-        return row[int(path)]
+    if type(row) is not dict:
+        row = structured(row)  # a CSV file holds nested values as text
     if isinstance(row, dict):
         if path in row:
             return row[path]
-        for name, value in row.items():
-            if str(name).strip().lower() == path.lower():
-                return value
+        if (name := _spellings(tuple(row)).get(path.lower(), MISSING)) is not MISSING:
+            return row[name]
+    elif isinstance(row, list) and path.isdecimal() and int(path) < len(row):
+        return row[int(path)]
     head, dot, rest = path.partition(".")
     return lookup(lookup(row, head), rest) if dot else MISSING
 
 
+@functools.lru_cache(maxsize=256)
+def _spellings(names: tuple[Any, ...]) -> dict[str, Any]:
+    """From a plain name to the first of these that spells it. Most rows of a file have the same names."""
+    return {str(name).strip().lower(): name for name in reversed(names)}
+
+
+def prompt_keys(data: DataConfig) -> tuple[str, ...]:
+    """In the order in which they are tried."""
+    if data.prompt_key:
+        return (data.prompt_key,)
+    return tuple(dict.fromkeys([*CONVERSATION_KEYS, *PROMPT_KEYS])) if data.supervised else PROMPT_KEYS
+
+
 def prompt_column(row: dict[str, Any], data: DataConfig) -> str:
-    wanted = [data.prompt_key] if data.prompt_key else PROMPT_KEYS
+    wanted = prompt_keys(data)
     found = [key for key in wanted if lookup(row, key) is not MISSING]
     if not found:
         raise InputError(f"found no column {' or '.join(wanted)}; set data.prompt_key to one of {_names(row)}")
@@ -67,27 +84,38 @@ class AnswerSurvey:
         self.first_clash: dict[tuple[str, ...], str] = {}  # tier -> the first row in which its columns differ
         self.first_pair: dict[str, str] = {}  # column -> the first answer that may have a decimal comma
         self.columns = ""
+        self.last_names: tuple[Any, ...] | None = None
+        self.candidates: list[tuple[tuple[str, ...], list[str]]] = []  # a tier, and those of its keys that may be there
         self.gap: str | None = None  # says where the chosen column is first empty
 
     def add(self, where: str, row: dict[str, Any]) -> None:
-        self.columns = self.columns or _names(row)
-        names = {str(name).strip().lower() for name in row}
-        for tier in self.tiers:
-            answers = {}
-            for key in tier:
-                may_be_there = key.lower() in names or key.partition(".")[0].lower() in names
-                value = lookup(row, key) if may_be_there else MISSING
-                if value is not MISSING:
+        if (names := tuple(row)) != self.last_names:
+            self._take_names(where, names)
+        for tier, keys in self.candidates:
+            answers = []
+            for key in keys:
+                if (value := lookup(row, key)) is not MISSING:
                     self.present.add(key)
-                if is_filled(value):
-                    answers[key] = as_answer(value)
-                else:
+                if value is MISSING or (answer := as_answer(value)) in _EMPTY:
                     self.first_gap.setdefault(key, where)
-            self.filled.update(answers)
-            for key in (key for key, answer in answers.items() if _PAIR.fullmatch(str(answer))):
-                self.first_pair.setdefault(key, f"{where}: {answers[key]}")
-            if len(answers) > 1 and len(set(map(repr, answers.values()))) > 1:
-                self.first_clash.setdefault(tier, f"{where}: {' and '.join(answers)}")
+                    continue
+                answers.append((key, answer))
+                self.filled.add(key)
+                if isinstance(answer, str) and _PAIR.fullmatch(answer):
+                    self.first_pair.setdefault(key, f"{where}: {answer}")
+            if len(answers) > 1 and len({repr(answer) for _, answer in answers}) > 1:
+                self.first_clash.setdefault(tier, f"{where}: {' and '.join(key for key, _ in answers)}")
+
+    def _take_names(self, where: str, names: tuple[Any, ...]) -> None:
+        """Notes which keys a row with these columns can have, so that the rows after it try only those."""
+        self.columns, self.last_names, self.candidates = self.columns or _names(names), names, []
+        known = _spellings(names)
+        for tier in self.tiers:
+            keys = [key for key in tier if key.lower() in known or key.partition(".")[0].lower() in known]
+            if keys:
+                self.candidates.append((tier, keys))
+            for key in set(tier) - set(keys):
+                self.first_gap.setdefault(key, where)
 
     def choose(self, file: str) -> list[str]:
         """The answer column. If some rows lack it, the others that hold answers follow it."""
@@ -115,7 +143,7 @@ class AnswerSurvey:
 
 
 def is_filled(value: Any) -> bool:
-    return value is not MISSING and as_answer(value) not in (None, "", [], *SPREADSHEET_ERRORS)
+    return value is not MISSING and as_answer(value) not in _EMPTY
 
 
 def as_answer(value: Any) -> Any:
@@ -136,5 +164,5 @@ def as_answer(value: Any) -> Any:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
-def _names(row: dict[str, Any]) -> str:
+def _names(row: Iterable[Any]) -> str:
     return excerpt(list(row), 200)

@@ -2,9 +2,10 @@
 
 import re
 import uuid
+from typing import Any
 
-from megatron_rl.tasks.chat import Chat
-from megatron_rl.tasks.environment import Messages, Response, SampledResponse
+from megatron_rl.tasks.chat import REASONING_MARKS, Chat
+from megatron_rl.tasks.environment import Message, Messages, Response, SampledResponse
 from megatron_rl.tasks.messages import Tools
 
 ENDING_CHARACTERS = 32  # of a response, by which it is recognised in the rendered conversation
@@ -21,7 +22,7 @@ class Conversation:
         self.opening = _without_prefill(self.messages)
         self.text = chat.render(self.messages, tools)
         self.tokens = chat.encode_first(self.text)
-        self.literals: dict[str, str] = {}  # placeholder -> text that spells a special token
+        self.placeholders: dict[str, str] = {}  # for each special token that a message has spelt
 
     def response(self, tokens: list[int], truncated: bool, texts: tuple[str, str] | None = None) -> SampledResponse:
         """`texts` are those of `Chat.decode_response`, if a worker has made them already."""
@@ -31,51 +32,83 @@ class Conversation:
         message = opened + prefill + with_marks
         return SampledResponse(text, tokens, truncated, self.text, self.tokens, message)
 
-    def advance(self, response: Response, feedback: str) -> None:
-        spoken = self._protect(response.text)
-        asked = {"role": "user", "content": self._protect(feedback.encode(errors="replace").decode())}
+    def advance(self, response: Response, feedback: str | Messages, parsed: Message | None = None) -> None:
+        """`parsed` is the response as a message with tool calls or reasoning, for the template to write its own way."""
+        asked = [{"role": "user", "content": feedback}] if isinstance(feedback, str) else feedback
+        asked = [self.protected(message) for message in asked]
+        spoken = self.protected(parsed or {"role": "assistant", "content": response.text})
         earlier = _without_prefill(self.messages)
         prefill = self.messages[-1]["content"] if len(earlier) < len(self.messages) else ""
-        self.messages = [*earlier, {"role": "assistant", "content": prefill + spoken}, asked]
+        self.messages = [*earlier, spoken | {"content": prefill + spoken["content"]}, *asked]
         text = self.chat.render(self.messages, self.tools)
-        # Templates often trim a message, which is no reason to lose the sampled ids.
-        rewritten = not (text.startswith(self.text) and text[len(self.text) :].lstrip().startswith(spoken.strip()))
+        rewritten = not (text.startswith(self.text) and _shows(text[len(self.text) :], spoken, response, parsed))
         self.text = text
         between = None if rewritten and self.follow_template else self._text_after(spoken, earlier, asked)
         if between is None:
-            self.tokens = self._encode(text)
+            self.tokens = self.encode(text)
             return
         closing = self.chat.decode(response.tokens[-1:], special=True)
         if closing in self.chat.special:  # the model has already written the template's end of turn
             between = re.sub(rf"^\s*{re.escape(closing)}", "", between)
-        self.tokens = [*self.tokens, *response.tokens, *self._encode(between)]
+        self.tokens = [*self.tokens, *response.tokens, *self.encode(between)]
 
-    def _text_after(self, spoken: str, earlier: Messages, asked: dict[str, str]) -> str | None:
+    def protected(self, message: Message) -> Message:
+        """With a placeholder wherever its text spells a special token, which `encode` turns back into plain text."""
+        own_marks = REASONING_MARKS if message["role"] == "assistant" else ()
+
+        def placeholder(token: str) -> str:
+            return token if token in own_marks else self.placeholders.setdefault(token, uuid.uuid4().hex)
+
+        def protect(value: Any) -> Any:
+            if isinstance(value, str):
+                return self.chat.replace_special(value.encode(errors="replace").decode(), placeholder)
+            if isinstance(value, dict):
+                return {protect(key): protect(item) for key, item in value.items()}
+            return [protect(item) for item in value] if isinstance(value, list) else value
+
+        return protect(message)
+
+    def encode(self, text: str) -> list[int]:
+        literals = {placeholder: token for token, placeholder in self.placeholders.items()}
+        parts = re.split(f"({'|'.join(literals)})", text) if literals else [text]
+        return [i for part in parts for i in self.chat.encode(literals.get(part, part), part in literals)]
+
+    def _text_after(self, spoken: Message, earlier: Messages, asked: Messages) -> str | None:
         """What the template writes after the newest response, or None if it leaves responses out.
 
         That seldom depends on the turns before, so it is first tried with only the opening messages.
         """
-        between = self._text_after_a_marker(self.opening, asked)
-        endings = (spoken[-ENDING_CHARACTERS:], spoken.strip()[-ENDING_CHARACTERS:])
-        if between is not None and spoken.strip() and any(self.text.endswith(end + between) for end in endings):
+        between, content = self._text_after_a_marker(self.opening, spoken, asked), spoken["content"]
+        endings = [""] if "tool_calls" in spoken else [text[-ENDING_CHARACTERS:] for text in (content, content.strip())]
+        is_recognisable = "tool_calls" in spoken or content.strip()
+        if between is not None and is_recognisable and any(self.text.endswith(end + between) for end in endings):
             return between
-        return self._text_after_a_marker(earlier, asked)
+        return self._text_after_a_marker(earlier, spoken, asked)
 
-    def _text_after_a_marker(self, earlier: Messages, asked: dict[str, str]) -> str | None:
+    def _text_after_a_marker(self, earlier: Messages, spoken: Message, asked: Messages) -> str | None:
         marker = uuid.uuid4().hex
-        text = self.chat.render([*earlier, {"role": "assistant", "content": marker}, asked], self.tools)
-        _, found, after = text.partition(marker)
+        marked: Message = {"role": "assistant", "content": marker}
+        if calls := spoken.get("tool_calls"):  # beside which some templates show no content
+            marked["tool_calls"] = [_with_arguments(call, {"marker": marker}) for call in calls]
+        _, found, after = self.chat.render([*earlier, marked, *asked], self.tools).partition(marker)
+        if calls:  # the rest of the calls is the model's own text, which ends with its end of turn
+            _, found, after = self.chat.split_at_stop(after)
+            after = found + after
         return after if found else None
 
-    def _protect(self, text: str) -> str:
-        if not self.chat.spells_special_token(text):
-            return text
-        self.literals[placeholder := uuid.uuid4().hex] = text
-        return placeholder
 
-    def _encode(self, text: str) -> list[int]:
-        parts = re.split(f"({'|'.join(self.literals)})", text) if self.literals else [text]
-        return [i for part in parts for i in self.chat.encode(self.literals.get(part, part), part in self.literals)]
+def _shows(added_text: str, spoken: Message, response: Response, parsed: Message | None) -> bool:
+    """Whether the template has kept the response. Trimming it or respelling its calls is no reason to lose its ids."""
+    if parsed is None:
+        return added_text.lstrip().startswith(spoken["content"].strip())
+    kept = [spoken["content"], spoken.get("reasoning_content", ""), *re.findall("</think>", response.text)]
+    return all(text.strip() in added_text for text in kept)
+
+
+def _with_arguments(call: dict[str, Any], arguments: dict[str, str]) -> dict[str, Any]:
+    if "function" in call:
+        return call | {"function": _with_arguments(call["function"], arguments)}
+    return call | {"arguments": arguments}
 
 
 def _without_prefill(messages: Messages) -> Messages:

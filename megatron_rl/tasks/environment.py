@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-type Messages = list[dict[str, Any]]
+type Message = dict[str, Any]
+type Messages = list[Message]
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Outcome:
     done: bool = True
     metrics: dict[str, float] = field(default_factory=dict)  # a later turn's value replaces an earlier one's
     keep_probability: float = 1.0  # the chance that this turn is trained
+    texts: dict[str, str] = field(default_factory=dict)  # stored with the episode, such as a judge's reasons
 
 
 class Environment(Protocol):

@@ -26,14 +26,18 @@ class Expected(NamedTuple):
     value: str | None = None
 
 
+def graded(response: str, answer: Any, seconds: float = GRADING_SECONDS, wrong: float = 0.0) -> dict[str, Any]:
+    """The score, and as `pred` the answer that was found."""
+    expected, final, is_right = expected_answer(answer_text(answer)), None, False
+    # A right answer is never that hard to evaluate, and leaving a wrong one out would raise the mean.
+    with contextlib.suppress(Overdue, RecursionError, OverflowError, MemoryError), deadline(seconds):
+        final = final_answer(response)
+        is_right = final is not None and _matches(expected, final)
+    return {"score": 1.0 if is_right else wrong, "pred": (final.value or final.statement) if final else ""}
+
+
 def math_reward(response: str, answer: Any, seconds: float = GRADING_SECONDS) -> float:
-    expected = expected_answer(answer_text(answer))
-    try:
-        with deadline(seconds):
-            final = final_answer(response)
-            return float(final is not None and _matches(expected, final))
-    except (Overdue, RecursionError, OverflowError, MemoryError):
-        return 0.0  # a right answer is never that hard to evaluate, and leaving it out would raise the mean
+    return graded(response, answer, seconds)["score"]
 
 
 def answer_text(answer: Any) -> str:

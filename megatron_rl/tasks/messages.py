@@ -12,6 +12,7 @@ from megatron_rl.tasks.environment import Messages
 type Tools = list[dict[str, Any]]
 
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(array\()?\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
 class _WithoutNumPy(ast.NodeTransformer):
@@ -36,6 +37,18 @@ def structured(cell: Any) -> Any:
 
 def checked_prompt(prompt: Any, name: str, padded: bool = False) -> str | Messages:
     """`padded` says that dicts hold nulls for the keys that only other rows have, as in parquet."""
+    messages = checked_messages(prompt, name, padded)
+    if isinstance(messages, str) or (last := messages[-1])["role"] != "assistant":
+        return messages
+    if last.get("reasoning_content"):
+        raise InputError(f"only the content of the last message in {name} is continued; put its reasoning there too")
+    if last.get("tool_calls") or len(messages) == 1:
+        raise InputError(f"{name} ends with an assistant's message that answers nothing or calls a tool; add the reply")
+    return messages
+
+
+def checked_messages(prompt: Any, name: str, padded: bool = False) -> str | Messages:
+    """Text or messages that may end in any way."""
     if isinstance(prompt, str) and _LOOKS_LIKE_MESSAGES.match(prompt):
         text, prompt = prompt, structured(prompt)
         if isinstance(prompt, str) and text.rstrip().endswith(("]", "}", "...")):
@@ -48,14 +61,9 @@ def checked_prompt(prompt: Any, name: str, padded: bool = False) -> str | Messag
         raise InputError(f"{name} holds a whole column; write the file with to_json(orient='records')")
     if not isinstance(prompt, list) or not prompt:
         raise InputError(f"{name} must be text or a list of messages, not {excerpt(prompt)}")
-    messages = [_checked_message(_without_nulls(message) if padded else message, name) for message in prompt]
-    last = messages[-1]
-    if not any(message["content"].strip() for message in messages):
+    messages = [_checked_message(message, name, padded) for message in prompt]
+    if not any(message["content"].strip() or "tool_calls" in message for message in messages):
         raise InputError(f"the messages in {name} hold no text; remove the row")
-    if last["role"] == "assistant" and last.get("reasoning_content"):
-        raise InputError(f"only the content of the last message in {name} is continued; put its reasoning there too")
-    if last["role"] == "assistant" and (last.get("tool_calls") or len(messages) == 1):
-        raise InputError(f"{name} ends with an assistant's message that answers nothing or calls a tool; add the reply")
     return messages
 
 
@@ -76,8 +84,13 @@ def _has_roles(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
 
 
-def _checked_message(message: Any, name: str) -> dict[str, Any]:
+def _checked_message(message: Any, name: str, padded: bool) -> dict[str, Any]:
     given = {key: value for key, value in message.items() if value is not None} if isinstance(message, dict) else {}
+    if padded and (len(given) > 2 or not isinstance(given.get("content"), str)):
+        given = _without_nulls(given)
+    if "from" in given and "role" not in given:
+        speaker = str(given.pop("from")).lower()
+        given |= {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": given.pop("value", None)}
     if "tool_calls" in given:
         given["tool_calls"] = _checked_calls(given["tool_calls"], name)
         given.setdefault("content", "")
@@ -85,7 +98,7 @@ def _checked_message(message: Any, name: str) -> dict[str, Any]:
             del given["tool_calls"]  # templates ask whether the key is there
     if isinstance(given.get("content"), list):
         given["content"] = "".join(_text_of_part(part, name) for part in given["content"])
-    if not all(isinstance(given.get(key), str) for key in ("role", "content")):
+    if not (isinstance(given.get("role"), str) and isinstance(given.get("content"), str)):
         raise InputError(f"each message in {name} needs text under role and content, unlike {excerpt(message)}")
     _encodable(given["content"], name)
     return given | {"role": given["role"].strip().lower()}  # templates compare it exactly, and may drop what differs

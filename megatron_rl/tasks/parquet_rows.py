@@ -1,6 +1,7 @@
-"""Reads a parquet file into the values that its writer had in mind."""
+"""Reads a parquet file, or an arrow file of `datasets`, into the values that its writer had in mind."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,19 +14,27 @@ log = logging.getLogger("megatron_rl")
 
 
 def parquet_rows(path: Path) -> Rows:
-    number = 0
+    number, label = 0, str(path)
     try:
-        file = pyarrow.parquet.ParquetFile(path)
-        if b'"ClassLabel"' in (file.schema_arrow.metadata or {}).get(b"huggingface", b""):
+        schema, batches = _batches(path)
+        if b'"ClassLabel"' in (schema.metadata or {}).get(b"huggingface", b""):
             log.warning(f"{path}: a ClassLabel column is read as its numbers; store its names as text to use those")
-        for batch in file.iter_batches(4096):
+        for batch in batches:
             names = batch.schema.names
             columns = [_values(column, name, path, number) for name, column in zip(names, batch.columns)]
             for values in zip(*columns):
                 number += 1
-                yield f"{path}: row {number}", dict(zip(names, values))
+                yield f"{label}: row {number}", dict(zip(names, values))
     except pa.ArrowException as error:
-        raise InputError(f"{path}: not a readable parquet file ({error})") from None
+        raise InputError(f"{path}: not a readable {path.suffix[1:].lower()} file ({error})") from None
+
+
+def _batches(path: Path) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+    if path.suffix.lower() == ".arrow":
+        stream = pa.ipc.open_stream(pa.memory_map(str(path)))
+        return stream.schema, stream
+    file = pyarrow.parquet.ParquetFile(path)
+    return file.schema_arrow, file.iter_batches(4096)
 
 
 def _values(column: pa.Array, name: str, path: Path, rows_before: int) -> list[object]:

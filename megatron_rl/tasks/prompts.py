@@ -1,6 +1,5 @@
-"""A prompt file as problems, and the order in which training takes them."""
+"""One prompt file as problems."""
 
-import functools
 import hashlib
 import json
 import pickle
@@ -8,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.runtime.errors import InputError, excerpt
@@ -23,13 +20,17 @@ from megatron_rl.tasks.columns import (
     is_filled,
     lookup,
     prompt_column,
+    prompt_keys,
 )
 from megatron_rl.tasks.environment import Messages, Problem
 from megatron_rl.tasks.messages import Tools, checked_prompt, checked_tools
 from megatron_rl.tasks.rows import read_rows
+from megatron_rl.tasks.supervised_rows import demonstration, response_column
 
 PARTS_OF_A_PROMPT = ("system", "choices", "options", "context", "passage", "image", "images")
 MEDIA_COLUMNS = ("image", "images", "image_url", "image_path", "video", "videos")
+MOST_SOURCES, MAX_SOURCE_NAME = 256, 200  # that get metrics of their own; characters
+_canonical_json = json.JSONEncoder(sort_keys=True, default=str).encode
 # (the row's place, its prompt, its tools) -> whether it is short enough
 type Screen = Callable[[str, str | Messages, Tools | None], bool]
 
@@ -46,6 +47,9 @@ class PromptSet:
     skipped: set[int] = field(default_factory=set)  # they keep their place, so that the order stays as it was
     cautions: list[str] = field(default_factory=list)
     digest: str = ""  # of the rows and their order, wherever the file lies
+    data_sources: set[str | None] = field(default_factory=set)  # that its rows name, until there are too many to log
+    response_key: str | None = None  # in supervised rows that are not whole conversations
+    supervised: bool = False  # then a row's "prompt" is its whole conversation
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,16 +66,22 @@ class PromptSet:
     def prompt(self, row: dict[str, Any]) -> str | Messages:
         if (prompt := lookup(row, self.prompt_key)) is MISSING:
             raise InputError(f"the row has no {self.prompt_key}; its columns are {excerpt(list(row))}")
+        if self.supervised:
+            return demonstration(row, self.prompt_key, self.response_key, self.padded)
         return checked_prompt(prompt, self.prompt_key, self.padded)
 
     def tools(self, row: dict[str, Any]) -> Tools | None:
         tools = lookup(row, self.tools_key) if self.tools_key else MISSING
         return None if tools is MISSING else checked_tools(tools, str(self.tools_key), self.padded)
 
-    def index_at(self, position: int, seed: int, shuffle: bool) -> int:
-        """The row that training takes at `position`, counted across epochs."""
-        epoch, offset = divmod(position, len(self))
-        return int(_permutation(len(self), seed, epoch)[offset]) if shuffle else offset
+
+class NoRows(InputError):
+    """An empty shard does no harm, though an empty file does."""
+
+
+def data_source(row: dict[str, Any]) -> str | None:
+    name = lookup(row, "data_source")
+    return None if name is MISSING or name is None else " ".join(str(name).split())[:MAX_SOURCE_NAME] or None
 
 
 def load_prompts(
@@ -82,39 +92,50 @@ def load_prompts(
     multimodal: bool = False,
 ) -> PromptSet:
     """Rows that `screen` finds too long are counted and left out. A `multimodal` model refuses rows with media."""
-    wanted = {key.lower() for key in ([data.prompt_key] if data.prompt_key else PROMPT_KEYS)}
+    wanted = {key.lower() for key in prompt_keys(data)}
     wanted |= {key.partition(".")[0] for key in wanted}
     prompts, answers, digest, tools_seen = None, AnswerSurvey(data, answer_use), hashlib.sha256(), False
     for where, row in read_rows(path, lambda cells: any(cell.lower() in wanted for cell in cells)):
         try:
             if prompts is None:
-                prompts = PromptSet(prompt_column(row, data), data.tools_key, path.suffix.lower() == ".parquet")
-                prompts.cautions += _unseen_parts(row, prompts.prompt_key)
+                prompts = _shaped_like(row, path, data)
             prompt, tools = prompts.prompt(row), prompts.tools(row)
             _refuse_header(prompt, row)
             if multimodal:
                 _refuse_media(row)
-            answers.add(where, row)
+            if not data.supervised:
+                answers.add(where, row)
+            if len(prompts.data_sources) <= MOST_SOURCES:
+                prompts.data_sources.add(data_source(row))
             tools_seen |= tools is not None
             if screen(where, prompt, tools):
                 prompts.rows.append(pickle.dumps(row))
-                digest.update(json.dumps(row, sort_keys=True, default=str).encode())
+                digest.update(_canonical_json(row).encode())
             else:
                 prompts.overlong, prompts.first_overlong = prompts.overlong + 1, prompts.first_overlong or where
         except (InputError, RecursionError) as error:
             raise InputError(f"{where}: {error}") from None
     if prompts is None:
-        raise InputError(f"{path} has no rows")
+        raise NoRows(f"{path} has no rows")
     if data.tools_key not in (None, DataConfig().tools_key) and not tools_seen:
         raise InputError(f"{path}: no row has tools in {data.tools_key}; correct data.tools_key")
-    prompts.answer_keys = answers.choose(str(path))
+    prompts.answer_keys = [] if data.supervised else answers.choose(str(path))
     pair = next((answers.first_pair.get(key) for key in prompts.answer_keys), None)
     if pair and path.suffix.lower() in (".csv", ".tsv"):  # which spreadsheets write
         prompts.cautions.append(f"{pair} is left as it is, which the math reward reads as two numbers, not a decimal")
     if answers.gap:
         _settle_missing_answers(prompts, answers.gap, skip=data.missing_answers == "skip")
     digest.update(f"{prompts.prompt_key} {prompts.answer_keys} {tools_seen}".lower().encode())
+    digest.update((prompts.response_key or "").lower().encode())
     prompts.digest = digest.hexdigest()[:16]
+    return prompts
+
+
+def _shaped_like(first_row: dict[str, Any], path: Path, data: DataConfig) -> PromptSet:
+    key, padded = prompt_column(first_row, data), path.suffix.lower() in (".parquet", ".arrow")
+    prompts = PromptSet(key, data.tools_key, padded, cautions=_unseen_parts(first_row, key), supervised=data.supervised)
+    if data.supervised:
+        prompts.response_key = response_column(first_row, key, data.answer_key, padded)
     return prompts
 
 
@@ -151,8 +172,3 @@ def _refuse_header(prompt: str | Messages, row: dict[str, Any]) -> None:
     if isinstance(prompt, str) and prompt.strip().lower() in PROMPT_KEYS:  # noqa: SIM102
         if any(str(value).strip().lower() in ANSWER_KEYS for value in row.values()):
             raise InputError("this row looks like the header of another file; remove it, and check the columns' order")
-
-
-@functools.lru_cache(maxsize=2)
-def _permutation(length: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(length)

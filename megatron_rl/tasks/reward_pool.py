@@ -1,32 +1,37 @@
 """Runs a reward function in worker processes that can be killed. As a program, this is one worker."""
 
 import asyncio
+import functools
 import inspect
 import time
+from typing import Any
 
 from megatron_rl.config.schema import RewardConfig
 from megatron_rl.planning.workers import plain_reward_workers
 from megatron_rl.runtime.errors import RunError, last_frames
 from megatron_rl.runtime.workers import Worker, WorkerDied, outside_the_loop, serve
 from megatron_rl.tasks.environment import Messages, Outcome, Problem, Response
+from megatron_rl.tasks.group_reward import GroupCall, GroupRewardFunction
 from megatron_rl.tasks.rewards import MissingRewardKey, RewardCall, RewardFunction
 
 KILL_GRACE_SECONDS = 2
 START_SECONDS = 30  # for a worker's own imports
 
+type Call = RewardCall | GroupCall
+
 
 class _Seat:
     """One worker, which is replaced when it has died."""
 
-    def __init__(self, settings: RewardConfig) -> None:
-        self.settings, self.last_reply = settings, 0.0
+    def __init__(self, settings: RewardConfig, for_groups: bool) -> None:
+        self.settings, self.for_groups, self.last_reply = settings, for_groups, 0.0
         self.worker: Worker[RewardService] | None = None
 
     async def ready(self) -> tuple[Worker["RewardService"], bool]:
         """Also whether the function is async. Importing it has a time limit of its own."""
         if self.worker is None or not self.worker.alive:
             self.worker = Worker(RewardService, "the reward's worker")
-            self.loaded = asyncio.wrap_future(self.worker.call(RewardService.load, self.settings))
+            self.loaded = asyncio.wrap_future(self.worker.call(RewardService.load, self.settings, self.for_groups))
         worker, limit = self.worker, self.settings.import_seconds + KILL_GRACE_SECONDS + START_SECONDS
         try:
             return worker, await asyncio.wait_for(asyncio.shield(self.loaded), limit)
@@ -34,7 +39,7 @@ class _Seat:
             worker.kill()
             raise WorkerDied(f"importing {self.settings.fn} has not ended after {limit:g} s") from None
 
-    async def score(self, call: RewardCall) -> Outcome:
+    async def score(self, call: Call) -> list[Outcome]:
         worker, limit = (await self.ready())[0], self.settings.timeout_seconds
         reply, started = asyncio.wrap_future(worker.call(RewardService.score, call)), time.monotonic()
         # An async function that blocks makes calls queue, so only a worker that answers none is stuck.
@@ -49,9 +54,11 @@ class _Seat:
 
 
 class RewardPool:
-    def __init__(self, settings: RewardConfig, episodes_per_step: int = 0) -> None:
+    def __init__(self, settings: RewardConfig, episodes_per_step: int = 0, for_groups: bool = False) -> None:
+        """With `for_groups` it runs `reward.group_fn`."""
         self.settings, self.episodes_per_step, self.calls_per_worker = settings, episodes_per_step, 1
-        self.seats, self.spare = [_Seat(settings) for _ in range(settings.workers or 2)], _Seat(settings)
+        self.new_seat = functools.partial(_Seat, settings, for_groups)
+        self.seats, self.spare = [self.new_seat() for _ in range(settings.workers or 2)], self.new_seat()
         self.free: asyncio.Queue[_Seat] = asyncio.Queue()
         self.spare_lock = asyncio.Lock()
 
@@ -59,18 +66,21 @@ class RewardPool:
         if all(is_async for _, is_async in await asyncio.gather(*(seat.ready() for seat in self.seats))):
             self.calls_per_worker = self.settings.async_calls_per_worker
         elif self.settings.workers is None:  # more calls at once would not help one that waits for a service
-            self.seats += [_Seat(self.settings) for _ in range(plain_reward_workers(self.episodes_per_step) - 2)]
+            self.seats += [self.new_seat() for _ in range(plain_reward_workers(self.episodes_per_step) - 2)]
             await asyncio.gather(*(seat.ready() for seat in self.seats))
         for seat in self.seats * self.calls_per_worker:
             self.free.put_nowait(seat)
 
     async def score(self, call: RewardCall) -> Outcome:
+        return (await self.score_each(call))[0]
+
+    async def score_each(self, call: Call) -> list[Outcome]:
         # If the episode is aborted, the worker still has this call, and must not get the next one's clock started.
         scoring = asyncio.create_task(self._score_on(await self.free.get(), call))
         scoring.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(scoring)
 
-    async def _score_on(self, seat: _Seat, call: RewardCall) -> Outcome:
+    async def _score_on(self, seat: _Seat, call: Call) -> list[Outcome]:
         try:
             return await seat.score(call)
         except WorkerDied:
@@ -90,22 +100,24 @@ class RewardPool:
 class RewardEnvironment:
     """A single-turn reward is the simplest environment."""
 
-    def __init__(self, problem: Problem, pool: RewardPool, answer_key: str | None) -> None:
+    def __init__(self, problem: Problem, pool: RewardPool | None, answer_key: str | None) -> None:
+        """Without a pool the reward is 0, until `reward.group_fn` has seen the group."""
         self.problem, self.pool, self.answer_key = problem, pool, answer_key
 
     async def start(self) -> str | Messages:
         return self.problem.prompt
 
     async def step(self, response: Response) -> Outcome:
-        return await self.pool.score(RewardCall(self.problem, response, self.answer_key))
+        return await self.pool.score(RewardCall(self.problem, response, self.answer_key)) if self.pool else Outcome(0.0)
 
 
 class RewardService:
-    async def load(self, settings: RewardConfig) -> bool:
-        self.function, self.limit = await outside_the_loop(lambda: RewardFunction(settings)), settings.timeout_seconds
+    async def load(self, settings: RewardConfig, for_groups: bool) -> bool:
+        kind = GroupRewardFunction if for_groups else RewardFunction
+        self.function, self.limit = await outside_the_loop(lambda: kind(settings)), settings.timeout_seconds
         return self.function.is_async
 
-    async def score(self, call: RewardCall) -> Outcome:
+    async def score(self, call: Any) -> list[Outcome]:
         timeout = asyncio.timeout(self.limit)
         overdue = RunError(f"the reward passed reward.timeout_seconds ({self.limit:g})")
         try:
@@ -113,14 +125,14 @@ class RewardService:
             if inspect.isawaitable(result):
                 async with timeout:
                     result = await result
-            outcome = self.function.outcome(result)
+            outcomes = self.function.outcomes(result, call)
         except MissingRewardKey:
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:  # nothing here cancels a call but its timeout
             raise overdue if timeout.expired() else RunError(last_frames(error)) from None
         if timeout.expired():  # the function has swallowed it, and what it then returned is no grade
             raise overdue
-        return outcome
+        return outcomes
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def try_reward_once(
     inspection: Inspection, reward: RewardFunction, conversation: Conversation, problem: Problem, answer_key: str | None
 ) -> str:
     """A failure is only a warning, since a judge or a sandbox may be out of this machine's reach."""
-    settings, answer = inspection.config.reward, problem.answer
+    settings, answer = reward.config, problem.answer
     text = ", ".join(map(str, answer)) if isinstance(answer, list) else "" if answer is None else str(answer)
     if reward.name == "math" and "<think>" in conversation.response([], False).message:
         text = f"</think>{text}"
@@ -35,6 +35,11 @@ def try_reward_once(
         return "it fails; see the warning below"
     if reward.name == "math" and outcome.reward != 1:
         inspection.cautions.append("the math reward does not accept the first row's own answer; check data.answer_key")
+    config = inspection.config
+    for key, name in (("rollout.tie_key", config.rollout.tie_key), ("reward.right_key", config.reward.right_key)):
+        if name not in (None, "reward", "score", *outcome.metrics) and not config.reward.group_fn:
+            parts = ", ".join(["score", *outcome.metrics])
+            inspection.cautions.append(f"{key}: {reward.name} gave no {name} for the first row, only {parts}")
     metrics = "".join(f", {name} {value:g}" for name, value in outcome.metrics.items())
     return f"{outcome.reward}{metrics}, for a response that is just that answer"
 

@@ -9,13 +9,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from megatron_rl.config.schema import RewardConfig
+from megatron_rl.data.values import is_number
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 from megatron_rl.runtime.imports import import_object
 from megatron_rl.tasks.columns import MISSING, AnswerUse, lookup
 from megatron_rl.tasks.environment import Outcome, Problem, Response, SampledResponse
 from megatron_rl.tasks.messages import structured
 
-BUILT_IN = {"math": "megatron_rl.tasks.math_reward:math_reward"}
+BUILT_IN = {"math": "megatron_rl.tasks.math_reward:graded"}
 ANSWER_PARAMETERS = ("answer", "label", "ground_truth", "ground_truths")
 SLIME_ARGUMENTS = {"custom_rm_path": None, "rm_type": None, "rm_url": None, "group_rm": False}
 
@@ -55,6 +56,7 @@ class RewardCall:
 
 class RewardFunction:
     def __init__(self, config: RewardConfig) -> None:
+        self.config = config
         name = self.name = str(config.fn)
         if ":" not in name and name not in BUILT_IN:
             raise InputError(f"{name!r} is neither math nor path/to/file.py:function{suggestion(name, BUILT_IN)}")
@@ -65,7 +67,10 @@ class RewardFunction:
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
         self.is_async = inspect.iscoroutinefunction(self.function)
         self.convention = self._convention(list(self.parameters))
-        unused = [key for key in config.args if name in BUILT_IN or key not in (*self.parameters, "reward_key")]
+        known = ["wrong"] if name in BUILT_IN else [*self.parameters, "reward_key"]
+        unused = [key for key in config.args if key not in known]
+        if name in BUILT_IN and not (is_number(wrong := self.settings.get("wrong", 0)) and wrong < 1):
+            raise InputError(f"`wrong` is the reward for a wrong answer, and must be below 1, not {excerpt(wrong)}")
         if unused and not self.takes_any and self.convention != "slime":
             raise InputError(f"{name} does not take {', '.join(unused)}; remove that from reward.args")
 
@@ -77,7 +82,7 @@ class RewardFunction:
         gets_it = self.takes_any or self.convention == "slime" or set(ANSWER_PARAMETERS) & set(self.parameters)
         return AnswerUse.POSSIBLE if gets_it and self.convention != "TRL" else AnswerUse.NONE
 
-    def check(self, call: RewardCall) -> None:
+    def check(self, call: Any) -> None:
         positional, keywords = self._arguments(call)
         try:
             inspect.signature(self.function).bind(*positional, **keywords)
@@ -87,10 +92,13 @@ class RewardFunction:
                 "supply the value in reward.args or as a column"
             ) from None
 
-    def invoke(self, call: RewardCall) -> Any:
+    def invoke(self, call: Any) -> Any:
         """What the function returns, which may still have to be awaited."""
         positional, keywords = self._arguments(call)
         return self.function(*positional, **keywords)
+
+    def outcomes(self, result: Any, call: Any) -> list[Outcome]:
+        return [self.outcome(result)]
 
     def outcome(self, result: Any) -> Outcome:
         if hasattr(result, "tolist"):  # numpy and torch
@@ -100,9 +108,11 @@ class RewardFunction:
                 raise ValueError(f"expected a list with one reward for one completion, got {excerpt(result)}")
             if (result := result[0]) is None:
                 return Outcome(None)
-        return _outcome(result, self.reward_key)
+        return as_outcome(result, self.reward_key)
 
     def _convention(self, names: list[str]) -> str:
+        if "responses" in names and "response" not in names:
+            raise InputError(f"{self.name} takes a whole group's responses; name it in reward.group_fn")
         if "solution_strs" in names:
             return "verl batch"
         if "solution_str" in names:
@@ -124,7 +134,7 @@ class RewardFunction:
         problem, response = call.problem, call.response
         if self.name == "math":
             message = response.message if isinstance(response, SampledResponse) else response.text
-            return [message, problem.answer, min(self.timeout_seconds / 2, 10)], {}
+            return [message, problem.answer, min(self.timeout_seconds / 2, 10)], self.settings
         if self.convention == "slime":
             arguments = SimpleNamespace(**SLIME_ARGUMENTS | self.settings, reward_key=self.reward_key)
             return [arguments, [_slime_sample(call)] if "samples" in self.parameters else _slime_sample(call)], {}
@@ -145,6 +155,10 @@ class RewardFunction:
             aliases = {"label": problem.answer, "ground_truth": problem.answer, "metadata": call.mapping("metadata")}
             offered |= {name: value for name, value in aliases.items() if name in self.parameters}
         taken = {name: value for name, value in offered.items() if self.takes_any or name in self.parameters}
+        # Only by name, since a function that passes its other keywords on would not expect these.
+        lengths = {"response_tokens": len(response.tokens), "truncated": response.truncated}
+        if self.convention in ("megatron-rl", "verl"):
+            taken |= {name: value for name, value in lengths.items() if name in self.parameters}
         return [], taken | self.settings
 
     def _trl_arguments(self, call: RewardCall) -> dict[str, Any]:
@@ -191,7 +205,7 @@ class MissingRewardKey(InputError):
     """No sample can make up for this one."""
 
 
-def _outcome(result: Any, reward_key: str | None) -> Outcome:
+def as_outcome(result: Any, reward_key: str | None) -> Outcome:
     if reward_key and not (isinstance(result, dict) and reward_key in result):
         returned = f"a dict of {excerpt(list(result), 200)}" if isinstance(result, dict) else excerpt(result)
         raise MissingRewardKey(f"reward.args.reward_key is {reward_key!r}, but the reward returned {returned}")
@@ -202,7 +216,9 @@ def _outcome(result: Any, reward_key: str | None) -> Outcome:
         raise ValueError(f"the reward's dict needs score or reward, or reward.args.reward_key; it has {list(result)}")
     plain = {str(key): value.item() if getattr(value, "shape", None) == () else value for key, value in result.items()}
     extras = {key: value for key, value in plain.items() if key != keys[0] and isinstance(value, numbers.Real)}
-    return Outcome(_number(result[keys[0]]), metrics={key: _number(value, key) for key, value in extras.items()})
+    metrics = {key: _number(value, key) for key, value in extras.items()}
+    texts = {key: value for key, value in plain.items() if isinstance(value, str)}
+    return Outcome(_number(result[keys[0]]), metrics=metrics, texts=texts)
 
 
 def _number(value: Any, name: str = "a reward") -> float:

@@ -9,6 +9,8 @@ from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import json_problem, parse_object, require_object
 from megatron_rl.tasks.csv_rows import Rows, csv_rows
 
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+
 
 def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
     """`is_header` recognises a CSV file's header among any title rows."""
@@ -18,12 +20,12 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
                 yield from _json_rows(path)
             case ".csv" | ".tsv":
                 yield from csv_rows(path, is_header)
-            case ".parquet":
+            case ".parquet" | ".arrow":
                 from megatron_rl.tasks.parquet_rows import parquet_rows  # a replay needs no pyarrow
 
                 yield from parquet_rows(path)
             case _:
-                raise InputError(f"{path}: the name must end in .jsonl, .json, .csv, .tsv or .parquet")
+                raise InputError(f"{path}: the name must end in .jsonl, .json, .csv, .tsv, .parquet or .arrow")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except UnicodeDecodeError:
@@ -40,12 +42,13 @@ def _json_rows(path: Path) -> Rows:
         if is_list:
             yield from _json_list(file, path)
             return
+        name = str(path)
         for number, line in enumerate(file, 1):
-            line = line.removeprefix("\ufeff")  # where files were joined
-            if line.strip() == "{":
-                raise InputError(f"{path}:{number}: expected a list of rows, or one whole row on each line")
-            if line.strip():
-                yield f"{path}:{number}", parse_object(line, f"{path}:{number}")
+            line, where = line.removeprefix("\ufeff").strip(), f"{name}:{number}"  # marks come where files were joined
+            if line == "{":
+                raise InputError(f"{where}: expected a list of rows, or one whole row on each line")
+            if line:
+                yield where, parse_object(line, where)
 
 
 def _json_list(file: TextIO, path: Path) -> Rows:

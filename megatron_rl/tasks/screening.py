@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.tasks.chat import Chat
+from megatron_rl.tasks.demonstrations import demonstrated, opening
 from megatron_rl.tasks.environment import Messages
 from megatron_rl.tasks.messages import Tools
 
@@ -22,6 +23,8 @@ NOTICES = {
 
 
 class PromptScreen:
+    limit_key, rows_are = "data.max_prompt_tokens", "prompts"
+
     def __init__(self, chat: Chat, token_limit: int, vocab_size: int) -> None:
         self.chat, self.token_limit, self.vocab_size = chat, token_limit, vocab_size
         self.rows = self.encoded = 0
@@ -30,6 +33,20 @@ class PromptScreen:
 
     def __call__(self, where: str, prompt: str | Messages, tools: Tools | None) -> bool:
         """Whether the prompt is short enough."""
+        self._examine(where, prompt, tools)
+        return self.fits(prompt, tools)
+
+    def fits(self, prompt: str | Messages, tools: Tools | None) -> bool:
+        messages = self.chat.messages(prompt)
+        if self.chat.surely_fits(messages, tools, self.token_limit):
+            return True
+        return len(self.chat.encode_first(self.chat.render(messages, tools))) <= self.token_limit
+
+    @property
+    def too_long(self) -> str:
+        return f"{self.rows_are} are too long, over {self.token_limit} tokens"
+
+    def _examine(self, where: str, prompt: str | Messages, tools: Tools | None) -> None:
         messages = self.chat.messages(prompt)
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
         if self.chat.data.chat_template and any(map(self.chat.is_templated, texts)):
@@ -46,7 +63,6 @@ class PromptScreen:
         if self.rows < FIRST_ROWS_ENCODED or self.rows % THEN_ONE_IN == 0:
             self._encode(where, messages, tools, texts)
         self.rows += 1
-        return self.chat.fits(messages, tools, self.token_limit)
 
     def cautions(self) -> Iterator[str]:
         """Raises an InputError if the tokenizer garbles most prompts."""
@@ -76,3 +92,28 @@ class PromptScreen:
     def _notice(self, kind: str, where: str) -> None:
         self.counts[kind] += 1
         self.first.setdefault(kind, where)
+
+
+class ConversationScreen(PromptScreen):
+    """For supervised rows, which must fit whole and which the template must show whole."""
+
+    limit_key, rows_are = "rollout.max_context_tokens", "conversations"
+
+    def __init__(self, chat: Chat, token_limit: int, vocab_size: int, history: str) -> None:
+        super().__init__(chat, token_limit, vocab_size)
+        self.history = history
+
+    def __call__(self, where: str, prompt: str | Messages, tools: Tools | None) -> bool:
+        assert isinstance(prompt, list)
+        self._examine(where, opening(self.chat, prompt), tools)
+        return self.fits(prompt, tools)
+
+    def fits(self, prompt: str | Messages, tools: Tools | None) -> bool:
+        assert isinstance(prompt, list)
+        # Tool calls and reasoning are where templates fail, and that should be known before the first step.
+        is_plain = not any("tool_calls" in message or "reasoning_content" in message for message in prompt)
+        messages = self.chat.messages(prompt) if self.chat.data.chat_template else prompt
+        if self.rows > FIRST_ROWS_ENCODED and is_plain and self.chat.surely_fits(messages, tools, self.token_limit):
+            return True
+        turns = demonstrated(self.chat, prompt, tools, self.history).turns
+        return all(turn.length <= self.token_limit for turn in turns)

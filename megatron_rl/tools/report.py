@@ -18,6 +18,7 @@ from megatron_rl.tracking.runs import Run, flatten
 CHARTED = (
     "reward/mean",
     "eval/reward",
+    "eval/loss",
     "train/loss",
     "train/entropy",
     "train/grad_norm",
@@ -28,8 +29,14 @@ CHARTED = (
     "rollout/response_tokens_mean",
     "rollout/truncated_fraction",
     "rollout/tied_group_fraction",
+    "rollout/all_right_fraction",
+    "rollout/all_wrong_fraction",
 )
+MOST_FURTHER_CHARTS = 60
 SAMPLES_AT_EACH_END = 3
+_NOT_CHARTED = re.compile(
+    r"reward/std|eval/(.*/)?(prompts|reward_stderr|turns_mean|failed_episodes|context_full_fraction)"
+)
 
 
 def render_report(runs: list[Run], options: Options | None = None) -> str:
@@ -39,6 +46,8 @@ def render_report(runs: list[Run], options: Options | None = None) -> str:
     verdict, first_steps = _verdict(runs, names, options)
     metrics = dict.fromkeys([*(options.metrics if options else ()), *CHARTED])
     shown = [m for m in metrics if any(any(run.curves.get(m, {}).values()) or m in first_steps for run in runs)]
+    further = _further_metrics(runs, shown)
+    shown += further[:MOST_FURTHER_CHARTS]
     times = [(name, seconds) for name, run in zip(names, runs) if (seconds := charts.mean_seconds(run))]
     config = _side_by_side([run.config for run in runs])
     samples = [(name, read_lines(run.path / "samples.jsonl")) for name, run in zip(names, runs)]
@@ -67,13 +76,28 @@ def render_report(runs: list[Run], options: Options | None = None) -> str:
         changed=[(key, values) for key, values in config if len(set(values) - {""}) > 1 and key != "run.dir"],
         config=config,
         versions=_side_by_side([run.versions for run in runs]),
-        samples=[
-            (name, rows[:SAMPLES_AT_EACH_END] + rows[SAMPLES_AT_EACH_END:][-SAMPLES_AT_EACH_END:])
-            for name, rows in samples
-            if rows
-        ],
+        uncharted=len(further[MOST_FURTHER_CHARTS:]),
+        samples=[(name, _best_and_worst(rows)) for name, rows in samples if rows],
         **verdict,
     )
+
+
+def _further_metrics(runs: list[Run], shown: list[str]) -> list[str]:
+    """Those of rewards, sources and losses, even if they stay at 0: that is often why the reward is flat."""
+    names = {name for run in runs for name in run.curves if name.startswith(("reward/", "eval/", "loss/"))}
+    names = {name for name in names - set(shown) if not _NOT_CHARTED.fullmatch(name)}
+    return sorted(names, key=lambda name: (name.count("/") > 1 and not name.endswith(("/mean", "/reward")), name))
+
+
+def _best_and_worst(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of equally good samples, the latest."""
+    best = sorted(rows, key=lambda row: (-_reward(row), -row.get("step", 0)))[:SAMPLES_AT_EACH_END]
+    worst = sorted((row for row in rows if row not in best), key=lambda row: (_reward(row), -row.get("step", 0)))
+    return [row | {"rank": "best"} for row in best] + [row | {"rank": "worst"} for row in worst[:SAMPLES_AT_EACH_END]]
+
+
+def _reward(row: dict[str, Any]) -> float:
+    return row["reward"] if isinstance(row.get("reward"), int | float) else 0.0
 
 
 def _names(runs: list[Run]) -> list[str]:

@@ -2,13 +2,14 @@
 
 import io
 import logging
+import re
 import sys
 from datetime import timedelta
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from megatron_rl.runtime.errors import printable
+from megatron_rl.runtime.errors import excerpt, printable
 
 COLUMNS = {
     "reward/mean": "reward {:.3f}",
@@ -17,8 +18,10 @@ COLUMNS = {
     "train/entropy": "entropy {:.3f}",
     "rollout/logprob_gap": "gap {:.1e}",
     "eval/reward": "eval {:.3f}",
+    "eval/loss": "eval loss {:.4f}",
     "time/step": "{:.1f} s",
 }
+_OF_A_SOURCE = re.compile(r"eval/(.+)/(?:reward|loss)")
 
 
 class _Lines(logging.Handler):
@@ -33,6 +36,16 @@ def show_log() -> None:
     logger = logging.getLogger("megatron_rl")
     logger.handlers, logger.propagate = [_Lines()], False
     logger.setLevel(logging.INFO)
+
+
+def sample_line(sample: dict[str, Any]) -> str:
+    """With the end of the response, which is where its answer is."""
+    response = sample["response"]
+    ending = repr(response) if len(response) <= 120 else f"...{response[-120:]!r}"
+    facts = [f"reward {sample['reward']:g}"]
+    facts += [f"answer {excerpt(sample['answer'], 40)}"] if sample["answer"] is not None else []
+    facts += ["cut off"] if sample["truncated"] else []
+    return f"  {', '.join(facts)}: ...{sample['prompt'][-50:]!r} -> {ending}"
 
 
 class StepDisplay:
@@ -53,8 +66,10 @@ class StepDisplay:
             self.bar.update(self.task, completed=step, description="  ".join(brief))
             self.bar.start()
             self.bar.console.show_cursor()  # a failure ends the process without tidying up
-        if not self.bar or "eval/reward" in metrics:
+        if not self.bar or "eval/reward" in metrics or "eval/loss" in metrics:
             print(f"step {step}/{self.steps}  " + "  ".join(parts.values()), flush=True)
+        if len(sources := [match for name in metrics if (match := _OF_A_SOURCE.fullmatch(name))]) > 1:
+            print(printable("  eval: " + "  ".join(f"{own[1]} {metrics[own[0]]:.3f}" for own in sources)), flush=True)
 
     def close(self) -> None:
         if self.bar:

@@ -59,9 +59,24 @@ def gradient_spike(history: History, config: Config) -> str | None:
 def tied_groups(history: History, config: Config) -> str | None:
     share = _mostly(history, "rollout/tied_group_fraction", share=0.75)
     if share and config.algorithm.loss_fn != "cross_entropy":
+        right, wrong = (
+            fmean(_series(history[-WINDOW:], f"rollout/all_{kind}_fraction") or [0]) for kind in ("right", "wrong")
+        )
+        verdict = "too easy" if right > wrong else "too hard, or the reward is broken"
         return (
-            f"{share:.0%} of the last {WINDOW} steps' groups tied and gave no gradient. The prompts are too easy or "
-            "too hard; try rollout.drop_tied_groups or a higher rollout.samples_per_prompt"
+            f"{share:.0%} of the last {WINDOW} steps' groups tied and gave no gradient; {right:.0%} were all right and "
+            f"{wrong:.0%} all wrong. The prompts are {verdict}; read some with `megatron-rl rollouts`, and try "
+            "rollout.drop_tied_groups or a higher rollout.samples_per_prompt"
+        )
+    return None
+
+
+def idle_filter(history: History, config: Config) -> str | None:
+    dropped = _series(history, "rollout/dropped_groups")
+    if config.rollout.tie_key is None and len(dropped) >= WINDOW and max(dropped) <= 0:
+        return (
+            f"rollout.drop_tied_groups has dropped no group in {len(dropped)} steps. A reward with a length term or "
+            "another fine grade never ties; name the part that should, such as acc, in rollout.tie_key"
         )
     return None
 
@@ -91,6 +106,7 @@ CHECKS: list[Callable[[History, Config], str | None]] = [
     logprob_gap,
     gradient_spike,
     tied_groups,
+    idle_filter,
     truncated,
     rejected,
 ]

@@ -2,6 +2,7 @@
 
 import datetime
 import fcntl
+import hashlib
 import importlib.metadata
 import itertools
 import json
@@ -11,6 +12,7 @@ import mmap
 import os
 import platform
 import re
+import secrets
 import socket
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,6 +29,7 @@ from megatron_rl.tracking.runs import CONFIG_FILE, VERSIONS_FILE, differences
 
 log = logging.getLogger("megatron_rl")
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl", "failures.jsonl", "warnings.jsonl")
+EVALUATIONS = "evaluations"
 PACKAGES = ("torch", "triton", "megatron-core", "sglang", "transformers", "transformer-engine", "apex", "math-verify")
 
 
@@ -60,6 +63,9 @@ class RunFolder:
         print(f"process {os.getpid()} on {socket.gethostname()}", file=self.lock, flush=True)
         self.earlier = read_mapping(self.path / "run.json")
         self.template_date = str(template_date) if template_date else self.earlier.get("template_date")
+        self.run_id = self.earlier.get("id") or secrets.token_hex(8)  # under which Weights & Biases knows the run
+        if self.earlier and "id" not in self.earlier:  # releases that stored none derived it so
+            self.run_id = hashlib.sha256(f"{self.path.resolve()} {model_fingerprint}".encode()).hexdigest()[:16]
         known = self.earlier.get("model")
         if known not in (None, model_fingerprint):
             raise InputError(f"run.dir: {self.path} is a run of another model than model.path; choose another run.dir")
@@ -82,6 +88,9 @@ class RunFolder:
         self._replace(VERSIONS_FILE, json.dumps(package_versions() | facts, indent=1) + "\n")
         for file in self._step_logs():
             self._rewind(file, resumed_step or -1)
+        for file in (self.path / EVALUATIONS).glob("step-*.jsonl"):
+            if (step := file.stem.removeprefix("step-")).isdecimal() and int(step) > (resumed_step or -1):
+                file.rename(self.path / "logs" / f"superseded-evaluation-{file.name}")
         return read_lines(self.path / "metrics.jsonl")
 
     def append(self, name: str, lines: Iterable[str]) -> None:
@@ -98,9 +107,16 @@ class RunFolder:
         if records:
             self.append(name, (json.dumps({"step": step} | record, default=str) + "\n" for record in finite))
 
+    def keep_evaluation(self, step: int, responses: list[dict[str, Any]]) -> None:
+        if responses:
+            (self.path / EVALUATIONS).mkdir(exist_ok=True)
+            self.record(f"{EVALUATIONS}/step-{step}.jsonl", step, responses)
+
     def set_status(self, status: str) -> None:
         date = {"template_date": self.template_date} if self.template_date else {}
-        self._replace("run.json", json.dumps({"model": self.fingerprint, "status": status} | date) + "\n")
+        self._replace(
+            "run.json", json.dumps({"model": self.fingerprint, "status": status, "id": self.run_id} | date) + "\n"
+        )
 
     def _set_export_aside(self, resumed_step: int) -> None:
         """`hf/` stands for the end of the run as it is configured now. Older weights get a name with their step."""

@@ -1,19 +1,18 @@
 """Sends a step's metrics, samples and warnings everywhere they go. Rank 0's alone."""
 
-import hashlib
 import logging
 import math
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from megatron_rl.data.batch import Batch
+from megatron_rl.data.batch import Batch, Evaluation
 from megatron_rl.planning.workers import rollout_workers
-from megatron_rl.runtime.errors import excerpt
+from megatron_rl.runtime.errors import InputError, suggestion
 from megatron_rl.runtime.files import read_lines
 from megatron_rl.runtime.redaction import config_without_secrets
 from megatron_rl.tracking import health
-from megatron_rl.tracking.console import StepDisplay
+from megatron_rl.tracking.console import StepDisplay, sample_line
 from megatron_rl.tracking.dump import Dump
 from megatron_rl.tracking.run_folder import RunFolder
 
@@ -36,11 +35,12 @@ class Tracker:
             self._plot(row)
         self.wandb = self._start_wandb() if self.config.tracking.wandb_project else None
 
-    def log(self, step: int, metrics: dict[str, float], batch: Batch | None, evaluation: Batch | None) -> None:
+    def log(self, step: int, metrics: dict[str, float], batch: Batch | None, evaluation: Evaluation | None) -> None:
         if batch and self.config.rollout.dump:
             self.dump.write(step, batch.trajectories)
         if evaluation:
-            metrics = metrics | evaluation.evaluation_metrics()
+            metrics = metrics | evaluation.metrics
+            self.folder.keep_evaluation(step, evaluation.responses)
         self.folder.record("failures.jsonl", step, [f for part in (batch, evaluation) if part for f in part.failures])
         self.folder.record("metrics.jsonl", step, [metrics])
         self.history.append({"step": step} | metrics)
@@ -51,7 +51,9 @@ class Tracker:
         self.display.show(step, metrics)
         if batch:
             self._show_samples(step, batch)
-        self._warn(step, metrics)
+        self._warn(step, metrics, batch.diagnosis if batch else None)
+        if evaluation or not (self.config.checkpoint.keep_best or "").startswith("eval/"):
+            self._require_best_metric(step, metrics)
 
     def log_failures(self, failures: list[dict[str, Any]]) -> None:
         """Those that ended the run, before their step could be logged."""
@@ -76,13 +78,26 @@ class Tracker:
         if every and (step % every == 0 or step in (1, self.config.run.steps)):
             self.folder.record("samples.jsonl", step, batch.samples)
             for sample in batch.samples:
-                prompt, response = sample["prompt"][-50:], excerpt(sample["response"], 120)
-                log.info(f"  reward {sample['reward']:g}: ...{prompt!r} -> {response}")
+                log.info(sample_line(sample))
 
-    def _warn(self, step: int, metrics: dict[str, float]) -> None:
+    def _require_best_metric(self, step: int, metrics: dict[str, float]) -> None:
+        """Before training a misspelt name is an error. Later, ending the job would cost more than it saves."""
+        name = self.config.checkpoint.keep_best
+        if not name or name in metrics or (step == 0 and not name.startswith("eval/")) or name in self.fired:
+            return
+        message = f"checkpoint.keep_best: step {step} has no metric {name}{suggestion(name, metrics)}"
+        if step == 0:
+            raise InputError(message)
+        self.fired.add(name)
+        log.warning(message)
+
+    def _warn(self, step: int, metrics: dict[str, float], diagnosis: str | None) -> None:
         if skipped := metrics.get("train/skipped_updates"):
             log.warning(f"step {step}: the gradient was not finite, so all ranks skipped {skipped:g} of its updates")
-        for name, message in health.new_warnings(self.history, self.config, self.fired).items():
+        warnings = health.new_warnings(self.history, self.config, self.fired)
+        if diagnosis and "flat_reward" not in self.fired:
+            warnings["flat_reward"] = diagnosis
+        for name, message in warnings.items():
             self.fired.add(name)
             self.folder.record("warnings.jsonl", step, [{"name": name, "message": message}])
             log.warning(f"{name} at step {step}: {message}")
@@ -92,11 +107,12 @@ class Tracker:
     def _start_wandb(self) -> Any:
         import wandb
 
-        identity = f"{self.folder.path.resolve()} {self.folder.fingerprint}"
+        settings = self.config.tracking
         run = wandb.init(
-            project=self.config.tracking.wandb_project,
-            name=self.folder.path.resolve().name,
-            id=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            project=settings.wandb_project,
+            group=settings.wandb_group,
+            name=settings.wandb_name or self.folder.path.resolve().name,
+            id=self.folder.run_id,
             resume="allow",
             dir=self.folder.path,
             config=config_without_secrets(self.config.model_dump(mode="json")),

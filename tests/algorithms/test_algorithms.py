@@ -72,7 +72,7 @@ def test_clip_fractions_count_tokens_that_lost_their_gradient():
     ratios, advantages = torch.tensor([0.5, 0.5, 1.5, 1.5, 4.0, 9.0]), torch.tensor([-1.0, 1, 1, -1, -1, 1])
     inputs = columns(advantages, torch.tensor([1.0, 1, 1, 1, 1, 0]), torch.ones(6), torch.zeros(6))
     sums = Objective(bind_loss("dual_clip", {})).statistics(inputs, ratios[0], ratios.log(), ratios, ratios, None)
-    got = summarise(*sums)
+    got = summarise(*sums, {})
     assert [got[f"train/clip_fraction{side}"] for side in ("_low", "_high", "_dual", "")] == [0.2, 0.2, 0.2, 0.6]
     assert [got[f"train/ratio_{name}"] for name in ("min", "mean", "max")] == pytest.approx([0.5, 1.6, 4.0])
 

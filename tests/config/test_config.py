@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 
 from megatron_rl import InputError
 from megatron_rl.cli import main
+from megatron_rl.config import porting
+from megatron_rl.config.load import schema_keys
 from megatron_rl.config.reference import render_reference
 from megatron_rl.planning.layout import place_servers
 from megatron_rl.preflight import preflight
@@ -14,6 +17,7 @@ from tests.helpers.support import ROOT
 
 RANKS = {"qwen3-8b": 8, "qwen3-32b": 16, "qwen3-30b-a3b": 16, "dr-kernel-8b": 16, "dr-kernel-14b": 16}
 RANKS |= {"qwen3.5-4b": 8, "qwen3.5-35b-a3b": 16, "glm-4.7-flash": 16, "deepseek-v3": 256, "qwen3-235b-a22b": 64}
+RANKS |= {"dapo-32b": 128}
 
 
 def refusal(config, *overrides, ranks=1):
@@ -39,6 +43,25 @@ def refusal(config, *overrides, ranks=1):
         ("algorithm.loss_fn=tests/helpers/user_code.py:tempered_ppo", "bonus required"),
         ("algorithm.loss_fn=tests/helpers/user_code.py:letters", "takes logprobs"),
         ("algorithm.gamma=0.9", "trloo"),
+        ("algorithm.advantage=gpro", "did you mean grpo"),
+        ("algorithm.advantage=tests/helpers/user_code.py:letters", "cannot be called step_rewards"),
+        ("algorithm.loss_fn=tests/helpers/user_code.py:mean_as_a_metric", "mixes layout"),
+        ("algorithm.reference=configs/regression/model", "no effect kl_penalty_coef ref_logprobs"),
+        ("rollout.overlong_buffer_tokens=7", "max_new_tokens"),
+        ("rollout.tie_key=acc", "drop_tied_groups"),
+        ("reward.fn=tests/helpers/user_code.py:too_few", "reward.group_fn"),
+        ("checkpoint.keep_best=eval/reward", "data.eval"),
+        (
+            "rollout.replay=configs/regression/rollouts.jsonl reward.fn=null data.eval=x.jsonl",
+            "data.eval also in a replay",
+        ),
+        ("data.train_files=x", "verl's data.train"),
+        ("actor_rollout_ref.rollout.n=4 actor_rollout_ref.actor.ppo_epochs=2", "samples_per_prompt algorithm.passes"),
+        ("+trainer.val_before_train=false", "eval.before_training"),
+        ("rollout.n=4", "rollout.samples_per_prompt"),
+        ("reward_model.overlong_buffer.len=4", "rollout.overlong_buffer_tokens"),
+        ("rollout.n_samples_per_prompt=4", "slime's rollout.samples_per_prompt"),
+        ("num_generations=4", "TRL's rollout.samples_per_prompt"),
         ("algorithm.correction.reject_level=turn", "reject_low reject_high"),
         ("algorithm.correction.max_weight=2 algorithm.old_logprobs=rollout", "no effect"),
         ("algorithm.minibatches=5", "prompts_per_step"),
@@ -187,3 +210,16 @@ def test_secrets_are_hidden_and_token_counts_are_not():
 def test_imports_stay_light(program, absent):
     loaded = subprocess.check_output([sys.executable, "-c", f"{program}; import sys; print(*sys.modules)"], text=True)
     assert not set(absent.split()) & set(loaded.split())
+
+
+def test_the_porting_page_has_the_tables_and_they_name_only_keys_that_exist(live_config, capsys):
+    page, keys = (ROOT / "docs/porting.md").read_text(), [key for key, _ in schema_keys()]
+    assert [trainer for trainer in porting.tables() if porting.as_markdown(trainer) not in page] == []
+    advice = " ".join(text for table in porting.tables().values() for text in table.values())
+    named = re.findall(r"`([a-z]+\.[\w.]+)", advice)
+    assert len(named) > 100 and [
+        name for name in named if not any(f"{name}.".startswith(f"{key}.") for key in keys)
+    ] == ["package.module"]
+    with pytest.raises(SystemExit):
+        main(["check", str(live_config()), "--rollout-batch-size", "32"])
+    assert "rollout.prompts_per_step" in capsys.readouterr().err

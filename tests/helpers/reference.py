@@ -230,10 +230,13 @@ def train(
     weights=None,
     divisor=None,
     own_old=True,
+    passes=1,
+    other_reference=None,
+    loss_takes_reference=False,
 ):
     """AdamW at rate 0.1 and epsilon 1 on the given formulas. Returns the model and each step's loss and norm."""
     model = load(folder)
-    frozen, adam = copy.deepcopy(model), torch.optim.AdamW(model.parameters(), 0.1, (0.9, 0.95), 1.0, 0.0)
+    frozen, adam = load(other_reference or folder), torch.optim.AdamW(model.parameters(), 0.1, (0.9, 0.95), 1.0, 0.0)
     history = []
     for step in sorted({line["step"] for line in lines}):
         rows = []
@@ -251,13 +254,13 @@ def train(
                         weight = torch.ones_like(old) * weight * turn.get("keep", True)
                         rows.append((group * parts // 4, turn, old, value, weight, drift))
         mean_drift, figures = torch.cat([row[-1] for row in rows]).mean(), []
-        for part in range(parts):
+        for part in [*range(parts)] * passes:
             chosen, loss = [row[1:] for row in rows if row[0] == part], 0
             for turn, old, value, weight, drift in chosen:
                 new, entropy = score(model, turn["prompt"], turn["response"], 0.7)
-                each = weight * token_loss(new, old, value + kl * (mean_drift - drift)) - entropy_coef * entropy * (
-                    weight > 0
-                )
+                more = [old - drift] if loss_takes_reference else []
+                each = weight * token_loss(new, old, value + kl * (mean_drift - drift), *more)
+                each = each - entropy_coef * entropy * (weight > 0)
                 loss += each.sum() / (divisor(len(chosen), len(old)) if divisor else sum(len(row[1]) for row in chosen))
             adam.zero_grad()
             loss.backward()

@@ -44,6 +44,34 @@ class Faulty(StandIn):
         return reply
 
 
+def scripted(stand_ins, chat, reply):
+    """Has the servers answer `reply(prompt text, seed)` and end their turn, unless the token limit comes first."""
+
+    def answering(stand_in):
+        async def generate(body):
+            sampling = body["sampling_params"]
+            stand_in.prompts.append(tuple(body["input_ids"]))
+            whole = chat.encode(reply(chat.decode(body["input_ids"], True), sampling["sampling_seed"]) + "<|end|>")
+            rows = [[-5.5, token, None] for token in whole[: sampling["max_new_tokens"]]]
+            meta = {"output_token_logprobs": rows, "weight_version": stand_in.version}
+            return {"meta_info": meta | {"finish_reason": {"type": "length" if len(rows) < len(whole) else "stop"}}}
+
+        return generate
+
+    for stand_in in stand_ins:
+        stand_in.generate = answering(stand_in)
+
+
+def answered(reply, then=None):
+    """A scenario for `with_service`: `then(service)`, by default one step, against servers that follow a script."""
+
+    def scenario(service, stand_ins):
+        scripted(stand_ins, service.sampler.chat, reply)
+        return (then or collect)(service)
+
+    return scenario
+
+
 async def sync(service, version, only_stale=False):
     await service.receiver.begin(False, only_stale)
     await service.receiver.load_folder("", version)

@@ -139,3 +139,35 @@ class LowTokens:
 
     async def step(self, response):
         return Outcome(fmean(token < 86 for token in response.tokens))
+
+
+def parts(response, answer, response_tokens, truncated):
+    return {
+        "score": letters(response),
+        "acc": int(answer) % 2,
+        "tokens": response_tokens,
+        "cut": truncated,
+        "why": "so",
+    }
+
+
+def constant(response, value):
+    return value
+
+
+def longest_wins(prompts, completions, answer, **kwargs):
+    assert len(prompts) == len(completions) == len(answer)
+    return [float(len(text) == max(map(len, completions))) for text in completions]
+
+
+def too_few(responses):
+    return [1.0]
+
+
+def weighted_by_sampler(logprobs, sampler_logprobs, advantages):
+    gap = logprobs - sampler_logprobs
+    return -gap.exp() * advantages, {"gap": gap, "positive": advantages > 0}
+
+
+def mean_as_a_metric(logprobs):
+    return -logprobs, {"mean": logprobs.mean().expand_as(logprobs)}

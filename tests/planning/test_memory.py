@@ -25,6 +25,7 @@ TRACES = [
     "qwen3-8b 8 0 1024 3968 1 parallel.context=4 train.recompute=full",
     "qwen3-32b 16 0 1024 7680 1",
     "qwen3-32b 16 15 1024 128 24 train.recompute=full",
+    "dapo-32b 128 0 2048 20480 1 rollout.samples_per_prompt=2",
     EXPERTS,
     "qwen3-30b-a3b 16 15 1024 128 24 algorithm.replay_routes=false",
     "qwen3-235b-a22b 64 0 1024 3968 1",

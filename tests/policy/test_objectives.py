@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers import reference
 from tests.helpers.ranks import train_here
-from tests.helpers.support import ROOT, metrics, read_lines, tier_for
+from tests.helpers.support import ROOT, merged, metrics, read_lines, tier_for
 
 
 def grpo(rewards):
@@ -38,6 +38,13 @@ def trajectory_rejection(rhos):
     return [(abs(torch.cat(rhos).mean().exp() - 1) <= 0.1) & (rho.exp().min() >= 0.55) for rho in rhos]
 
 
+def ppo_with_kl(new, old, advantage, reference_logprobs):
+    drift = reference_logprobs - new
+    return ppo(new, old, advantage) + 0.3 * (drift.exp() - drift - 1).clamp(max=10)
+
+
+KL_LOSS = {"loss_fn": "examples/ideas/kl_loss.py:ppo_with_kl", "loss_fn_config": {"kl_coef": 0.3}}
+KL_FORMULAS = {"token_loss": ppo_with_kl, "loss_takes_reference": True}
 GSPO = {
     "loss_fn": "gspo",
     "old_logprobs": "rollout",
@@ -84,6 +91,24 @@ CASES = {  # ranks, config, the reference's formulas
         },
         {"token_loss": ppo, "advantages": trloo, "weights": trajectory_rejection, "divisor": lambda turns, _: turns},
     ),
+    "a KL term in the loss, and two passes": (
+        4,
+        {"algorithm": KL_LOSS | {"passes": 2}, "parallel": {"tensor": 2, "context": 2}},
+        KL_FORMULAS | {"passes": 2},
+    ),
+    "a KL term against a model of another family": (
+        4,
+        {"algorithm": KL_LOSS | {"reference": "qwen3-moe"}, "parallel": {"tensor": 2}},
+        KL_FORMULAS | {"other_reference": "qwen3-moe"},
+    ),
+    "the KL penalty against a deeper model, over three passes of one minibatch": (
+        4,
+        {
+            "algorithm": {"kl_penalty_coef": 0.5, "reference": "llama3", "passes": 3, "minibatches": 1},
+            "parallel": {"pipeline": 2, "virtual_pipeline": 2},
+        },
+        {"token_loss": ppo, "kl": 0.5, "other_reference": "llama3", "passes": 3, "parts": 1},
+    ),
     "a user's own loss": (
         2,
         {
@@ -101,6 +126,9 @@ CASES = {  # ranks, config, the reference's formulas
 @pytest.mark.parametrize("name", [pytest.param(name, marks=tier_for(case[0])) for name, case in CASES.items()])
 def test_matches_the_reference_trainer(name, model, ranks, replay_config, tmp_path):
     size, changes, formulas = CASES[name]
+    if family := formulas.get("other_reference"):
+        changes = merged(changes, {"algorithm": {"reference": model(family)}})
+        formulas = formulas | {"other_reference": model(family)}
     lines = reference.rollouts(model(), steps=2, turns=3)
     for line in lines[4::5]:
         line["turns"][0]["keep"] = False
@@ -152,3 +180,41 @@ def test_a_step_with_no_gradient_still_updates_and_logs(cause, model, ranks, rep
     assert (tmp_path / "run/profiles/step-1-rank-1.json").stat().st_size > 1000
     if cause == "rejection":
         assert [row["name"] for row in read_lines(tmp_path / "run/warnings.jsonl")] == ["rejected"]
+
+
+@pytest.mark.parametrize("parallel", [{"tensor": 2}, {"pipeline": 2, "context": 2}])
+def test_an_advantage_function_and_a_losss_metrics_in_any_layout(parallel, model, ranks, replay_config, tmp_path):
+    algorithm = {"advantage": "examples/ideas/median_baseline.py:advantages", "advantage_config": {"eps": 0.5}}
+    algorithm |= {"loss_fn": "tests/helpers/user_code.py:weighted_by_sampler", "minibatches": 1}
+    lines = reference.rollouts(model(), steps=1)
+    config = replay_config({"algorithm": algorithm, "parallel": parallel, "train": {"head_chunk_tokens": 5}}, steps=1)
+    assert ranks(4).run(train_here, config) == [None] * 4
+    turns, theirs = [line["turns"][0] for line in lines], reference.load(model())
+    rewards = torch.tensor([turn["reward"] for turn in turns]).view(4, 3)
+    advantages = (rewards - rewards.median(1, keepdim=True).values) / (rewards.std(correction=0) + 0.5)
+    advantages = advantages.flatten().repeat_interleave(torch.tensor([len(turn["response"]) for turn in turns]))
+    gaps = torch.cat(
+        [reference.score(theirs, t["prompt"], t["response"], 0.7)[0] - torch.tensor(t["logprobs"]) for t in turns]
+    )
+    expected = {"train/loss": -gaps.exp() * advantages, "loss/gap": gaps, "loss/positive": (advantages > 0).float()}
+    (row,) = metrics(tmp_path / "run")
+    assert [row[name] for name in expected] == pytest.approx(
+        [each.mean().item() for each in expected.values()], abs=1e-5
+    )
+
+
+def test_later_passes_leave_the_logprob_gap_as_it_was(ranks, replay_config, tmp_path):
+    config = replay_config({"optimizer": {"lr": 1.0}}, steps=1)
+    for passes in (1, 3):
+        ranks(1).run(train_here, config, f"algorithm.passes={passes}", f"run.dir={tmp_path / str(passes)}")
+    assert metrics(tmp_path / "3", "rollout/logprob_gap") == pytest.approx(
+        metrics(tmp_path / "1", "rollout/logprob_gap")
+    )
+
+
+@pytest.mark.cuda_path
+def test_another_reference_on_cuda(model, cuda_ranks, ranks, replay_config, tmp_path):
+    config = replay_config({"algorithm": KL_LOSS | {"reference": model("qwen3")}}, steps=2)
+    assert cuda_ranks(1).run(train_here, config, "run.device=cuda") == [None]
+    assert ranks(1).run(train_here, config, f"run.dir={tmp_path / 'cpu'}") == [None]
+    assert metrics(tmp_path / "run", "loss/kl") == pytest.approx(metrics(tmp_path / "cpu", "loss/kl"), rel=1e-3)

@@ -59,7 +59,7 @@ def test_reasoning_that_the_template_opened_is_no_answer(marks_are_special, mode
         tokenizer.save_pretrained(folder)
     math = RewardFunction(RewardConfig(fn="math"))
     texts = ("Next I try 41", "\\boxed{41}? No.</think>38", "\\boxed{38}? No.</think>41")
-    assert [math.invoke(call_for(folder, text)) for text in texts] == [0, 0, 1]
+    assert [math.invoke(call_for(folder, text))["score"] for text in texts] == [0, 0, 1]
 
 
 def scores(function, answers, **settings):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import socket
 from unittest import mock
 
@@ -192,3 +193,16 @@ def test_another_trainers_config_beside_the_metrics_does_no_harm(config, tmp_pat
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "train/loss": 1.0}\n')
     assert main(["compare", str(tmp_path), str(tmp_path)]) == 0
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+
+
+def test_the_report_draws_each_part_of_the_reward_and_shows_the_best_and_worst_samples(tmp_path):
+    names = {"reward/mean": 0.1, "reward/format": 0.0, "eval/aime/pass@4": 0.5, "eval/aime/prompts": 30}
+    write_lines(tmp_path / "metrics.jsonl", [{"step": step} | names for step in (1, 2)])
+    samples = [
+        {"step": 1, "reward": n, "prompt": "Q", "response": f"reply-{n}", "texts": {"why": "<b>"}} for n in range(9)
+    ]
+    write_lines(tmp_path / "samples.jsonl", samples[4:] + samples[:4])
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    page = (tmp_path / "report.html").read_text()
+    assert re.findall("<figcaption>(.*?)<", page) == ["reward/mean", "reward/format", "eval/aime/pass@4"]
+    assert re.findall(r"reply-(\d)", page) == list("876012") and "why: &lt;b&gt;" in page

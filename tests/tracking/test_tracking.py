@@ -35,7 +35,7 @@ def test_each_health_warning_fires_once_and_alone(name, metric, value):
 
 def test_a_warning_can_stop_the_run_and_wandb_logs_offline(model, ranks, replay_config, tmp_path):
     correction = {"reject_level": "trajectory", "reject_low": 0.999, "reject_high": 1.001}
-    tracking = {"stop_on": ["rejected"], "wandb_project": "tests"}
+    tracking = {"stop_on": ["rejected"], "wandb_project": "tests", "wandb_group": "all-seeds"}
     config, run = (
         replay_config(
             {"algorithm": {"correction": correction}, "tracking": tracking}, lines=reference.rollouts(model())
@@ -45,9 +45,12 @@ def test_a_warning_can_stop_the_run_and_wandb_logs_offline(model, ranks, replay_
     ranks(1).run(train_here, config)
     assert metrics(run, "step") == [1] and (run / "checkpoints/step-000001").exists()
     assert "0.999" in read_lines(run / "warnings.jsonl")[0]["message"]
-    assert b"train/loss" in next(run.glob("wandb/offline-*/*.wandb")).read_bytes()
+    first = next(run.glob("wandb/offline-*/*.wandb"))
+    assert b"train/loss" in first.read_bytes() and b"all-seeds" in first.read_bytes()
     shutil.rmtree(run / "wandb")
-    ranks(1).run(train_here, config, "tracking.wandb_project=null")
+    run = run.rename(tmp_path / "moved")
+    ranks(1).run(train_here, config, f"run.dir={run}")
+    assert next(run.glob("wandb/offline-*/*.wandb")).name == first.name
     assert metrics(run, "step") == [1, 2, 3] and len(read_lines(run / "warnings.jsonl")) == 1
 
 
@@ -61,3 +64,9 @@ def test_progress_shows_reward_loss_and_time_left(terminal, capsys, monkeypatch)
     output = capsys.readouterr().out
     assert all(part in output for part in ("reward 0.500", "loss -0.2500", "0:02:00 left"))
     assert ("\x1b[" in output) == terminal
+
+
+def test_a_filter_that_never_drops_a_group_is_noticed():
+    config = Config.model_validate({"model": {"path": "any"}})
+    assert list(health.new_warnings([{"rollout/dropped_groups": 0}] * 5, config, set())) == ["idle_filter"]
+    assert not health.new_warnings([{"rollout/dropped_groups": count} for count in (0, 2, 0, 0, 0)], config, set())

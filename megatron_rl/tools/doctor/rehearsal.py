@@ -96,7 +96,7 @@ def rehearse(world: World, checked: Preflight) -> None:
         rehearsal.stop_servers()
         raise
     rehearsal.close()
-    if rehearsal.servers or checked.config.rollout.replay:
+    if rehearsal.servers or not checked.config.needs_servers:
         log.info("ok: every step of the launch works")
     else:
         log.info("ok, but the sync was not rehearsed")
@@ -198,8 +198,8 @@ class Rehearsal:
 
     def start_servers(self) -> str:
         config = self.config
-        if config.rollout.replay:
-            return "none, since this job replays rollouts"
+        if not config.needs_servers:
+            return f"none, since this job {'is supervised' if config.data.supervised else 'replays rollouts'}"
         if config.rollout.servers and not self.world.broadcast(self.world.on_leader(self._attached_servers_rehearse)):
             return (
                 f"the attached servers answer. Their model is not the one in {self.folder.resolve()}, so they are left "
@@ -229,7 +229,7 @@ class Rehearsal:
         self.sampling = LiveSampling(self.servers, self.trainer)
         self.sampling.weights.sync(1)
         gap = self.sampling.fresh_gap()
-        self.sampling.gap.check_update(1, gap, staleness=0)
+        self.sampling.gap.check_update(1, {"rollout/logprob_gap": gap})
         return f"the logprob gap after it is {gap:.1e} (limit {self.config.logprob_gap_limit:g})"
 
     def release_memory(self) -> str:

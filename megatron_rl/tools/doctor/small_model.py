@@ -32,6 +32,9 @@ def rehearsal_config(config: Config) -> Config:
         "timeout_seconds": min(config.run.timeout_seconds, 300.0),
     }
     values["server"] |= {"max_restarts": 0, "start_timeout_seconds": min(config.server.start_timeout_seconds, 600.0)}
+    values["algorithm"]["reference"] = None  # the shrunken model is its own
+    if ":" in config.algorithm.advantage:  # it may read parts of a score, which made-up rollouts lack
+        values["algorithm"] |= {"advantage": "grpo", "advantage_config": {}}
     values["sync"]["timeout_seconds"] = min(config.sync.timeout_seconds, 120.0)
     return Config.model_validate(values)
 

@@ -1,0 +1,29 @@
+"""How often one of several samples of a prompt is right, and how often their majority is."""
+
+import math
+from collections import defaultdict
+from statistics import fmean, stdev
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def reported_ks(samples: int) -> list[int]:
+    """The powers of two, and all samples."""
+    return sorted({*(2**power for power in range(samples.bit_length())), samples})
+
+
+def majority_is_right(answers: list[str], right: list[bool]) -> float:
+    """An empty answer has no vote. Answers with equally many votes share the result, as if one were drawn by lot."""
+    votes = defaultdict(list)
+    for answer, is_right in zip(answers, right):
+        if answer:
+            votes[answer].append(is_right)
+    most = max(map(len, votes.values()), default=0)
+    return fmean([fmean(own) for own in votes.values() if len(own) == most] or [0])
+
+
+def standard_error(values: list[float]) -> float:
+    return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan

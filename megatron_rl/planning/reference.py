@@ -1,0 +1,30 @@
+"""Checks that `algorithm.reference` can score the policy's tokens in the policy's layout."""
+
+from pathlib import Path
+
+from megatron_rl.config.schema import Config
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.families import read_architecture
+from megatron_rl.models.hub import TOKENIZER_FILES, model_folder
+from megatron_rl.models.vocabulary import require_same_vocabulary
+from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.planning.checks import layout_conflicts
+from megatron_rl.planning.memory import parameter_count
+from megatron_rl.runtime.errors import InputError
+
+
+def inspect_reference(config: Config, policy: Architecture) -> str:
+    """Returns a line about it for `megatron-rl check`."""
+    path = str(config.algorithm.reference)
+    model = read_architecture(folder := model_folder(path, TOKENIZER_FILES))
+    if model.vocab_size < policy.vocab_size:
+        raise InputError(f"{path} has {model.vocab_size:,} tokens, and so cannot score all {policy.vocab_size:,}")
+    require_same_vocabulary(folder, model_folder(config.model.path, TOKENIZER_FILES))
+    for keys, message in layout_conflicts(config.parallel, model):
+        raise InputError(f"it runs in the policy's layout, where {keys.split()[0]} {message}")
+    if Path(path).is_dir():
+        WeightFiles(folder, model)  # reads headers only
+    size = parameter_count(model) / parameter_count(policy)
+    return (
+        f"{path} ({model.family}), {size:.2g} times the policy's size; the estimates of memory take it to be the same"
+    )

@@ -1,0 +1,133 @@
+"""Trajectories from conversations in files, and their held-out loss. As a program, the worker that renders them."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from megatron_rl.config.schema import Config
+from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
+from megatron_rl.data.sequence import Sequence, merge_turns
+from megatron_rl.data.trajectory import Trajectory
+from megatron_rl.data.values import token_ids
+from megatron_rl.models.families import read_architecture
+from megatron_rl.rollout.prompt_order import PromptOrder
+from megatron_rl.rollout.source import Source
+from megatron_rl.runtime.errors import InputError, RolloutFailed, RunError, excerpt
+from megatron_rl.runtime.leaders_worker import LeadersWorker
+from megatron_rl.runtime.workers import Worker, serve
+from megatron_rl.runtime.world import World
+from megatron_rl.tasks.chat import Chat
+from megatron_rl.tasks.demonstrations import demonstrated
+from megatron_rl.tasks.mixture import Pick
+from megatron_rl.tasks.sources import fits, make_screen
+from megatron_rl.tasks.task import Task
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.trainer import Trainer
+
+
+class Demonstrations(Source):
+    trainer: "Trainer"
+
+    def __init__(self, world: World, config: Config, folder: Path, task: Task | None, used: UsedPrompts) -> None:
+        """Only rank 0 has the task. The worker starts now, while the trainer is still to be built."""
+        self.worker = Worker(Renderer, "the worker that renders conversations") if task else None
+        self.started = self.worker.call(Renderer.start, config, folder, task, used) if self.worker and task else None
+        self.world, self.renderer = world, LeadersWorker(world, self.worker)
+        self.logs_sources = bool(task and task.eval and task.eval.names)
+
+    def connect(self, trainer: "Trainer") -> "Demonstrations":
+        self.trainer = trainer
+        self.world.on_leader(lambda: self.started.result() if self.started else None)
+        return self
+
+    def collect(self, step: int) -> Batch | None:
+        try:
+            return self.renderer.ask(Renderer.next_batch)
+        except RunError as error:  # the trainer is sound, so the last step can still be saved
+            raise RolloutFailed(str(error)) from None
+
+    def evaluate(self) -> Evaluation | None:
+        trainer, trajectories = self.trainer, self.renderer.ask(Renderer.held_out) or []
+        own = trainer.groups.scatter(trainer.packer.deal(_sequences(trajectories)) if self.world.is_leader else None)
+        losses = [
+            (sequence.trajectory, -float(logprobs.sum(dtype=np.float64)), len(logprobs))
+            for sequence, logprobs in zip(own, trainer.logprobs(own))
+        ]
+        trainer.packer.take_work()  # which is no part of an update's
+        everyones = self.world.all_gather(losses if trainer.groups.leads_replica else [])
+        if not self.world.is_leader:
+            return None
+        totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        for index, loss, tokens in sorted(itertools.chain(*everyones)):
+            totals["eval/loss"] += (loss, tokens)
+            if self.logs_sources:
+                totals[f"eval/{trajectories[index].notes['source']}/loss"] += (loss, tokens)
+        return Evaluation({name: float(loss / tokens) for name, (loss, tokens) in totals.items()})
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.kill()
+
+
+def _sequences(trajectories: list[Trajectory]) -> list[Sequence]:
+    sequences = []
+    for index, trajectory in enumerate(trajectories):
+        for sequence in merge_turns(trajectory):
+            sequence.group = sequence.trajectory = index
+            sequences.append(sequence)
+    return sequences
+
+
+class Renderer:
+    async def start(self, config: Config, folder: Path, task: Task, used: UsedPrompts) -> None:
+        self.config, self.task, self.model = config, task, read_architecture(folder)
+        self.chat = Chat(folder, config.data, today=task.template_date)
+        self.screen = make_screen(config, self.model, self.chat)
+        self.order = PromptOrder(used, lambda position: fits(self.screen, self._pick(position)))
+        self.upcoming = asyncio.create_task(self._render_batch())
+
+    async def next_batch(self) -> Batch:
+        """The batch after it is rendered while this one is trained."""
+        batch = await self.upcoming
+        self.upcoming = asyncio.create_task(self._render_batch())
+        return batch
+
+    async def held_out(self) -> list[Trajectory]:
+        assert self.task.eval
+        picks = self.task.eval.first(self.config.eval.max_prompts, lambda pick: fits(self.screen, pick))
+        return [self._render(pick, f"eval{index}") for index, pick in picks]
+
+    async def _render_batch(self) -> Batch:
+        assert self.task.train
+        positions = self.order.take(self.config.rollout.prompts_per_step)
+        trajectories = [self._render(self._pick(position), f"p{position}") for position in positions]
+        metrics = {"rollout/epoch": (positions[-1] + 1) / len(self.task.train)}
+        for source in sorted(self.task.train.names) if len(self.task.train.names) > 1 else ():
+            metrics[f"rollout/{source}/groups"] = sum(own.notes["source"] == source for own in trajectories)
+        return Batch(trajectories, metrics, used_prompts=self.order.use_up(positions))
+
+    def _pick(self, position: int) -> Pick:
+        assert self.task.train
+        return self.task.train.at(position, self.config.run.seed, self.config.data.shuffle)
+
+    def _render(self, pick: Pick, name: str) -> Trajectory:
+        problem, part = pick.problem, pick.part
+        assert isinstance(problem.prompt, list)
+        try:
+            tools = part.prompts.tools(problem.row)
+            trajectory = demonstrated(self.chat, problem.prompt, tools, self.config.environment.history)
+            for turn in trajectory.turns:
+                token_ids(np.concatenate([turn.added, turn.response]), "the row", self.model.vocab_size)
+        except InputError as error:
+            raise RunError(f"{part.source.path}: the row {excerpt(problem.row, 300)} cannot be used: {error}") from None
+        trajectory.group, trajectory.notes = name, {"source": part.source_of(problem.row)}
+        return trajectory
+
+
+if __name__ == "__main__":
+    serve(Renderer())

@@ -1,0 +1,27 @@
+"""Answers in a form in which equal ones mostly have equal text. It serves votes and diagnoses, and never grades."""
+
+import re
+
+from megatron_rl.tasks.final_answer import final_answer, marked_answer
+
+ENDING_CHARACTERS = 2000  # of a response, which bounds the time that reading it can take
+_MARKUP = re.compile(r"\\(?:text\w*|mathrm|left|right|[()\[\] ,;!])|[\s${}*`~]|(?<=\d),(?=\d{3})")
+
+
+def given_answer(response: str, texts: dict[str, str]) -> str:
+    """The reward's own `pred`, or else what the response ends on. It is empty if there is none."""
+    if "pred" in texts:
+        return _plain(texts["pred"])
+    final = final_answer(response[-ENDING_CHARACTERS:])
+    return _plain(final.value or final.statement) if final else ""
+
+
+def stored_answer(text: str) -> str:
+    """From a bare value, or from a solution that marks its answer."""
+    final = marked_answer(text[-ENDING_CHARACTERS:])
+    return _plain(final.value or final.statement if final else text[-ENDING_CHARACTERS:])
+
+
+def _plain(text: str) -> str:
+    text = re.sub(r"\}\s*\{", "|", text).replace("\\dfrac", "\\frac")  # so that 1 over 23 is not 12 over 3
+    return re.sub(r"(?<=\d)\.0+$", "", _MARKUP.sub("", text).rstrip(".").casefold())

@@ -1,0 +1,85 @@
+"""Imports the code that scores episodes, so that its faults show before a job starts."""
+
+import inspect
+from typing import Any
+
+from megatron_rl.config.load import parse_section
+from megatron_rl.config.schema import EnvironmentConfig, RewardConfig, SourceConfig, as_sources
+from megatron_rl.planning.inspection import Inspection
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.imports import import_object
+from megatron_rl.tasks.columns import AnswerUse
+from megatron_rl.tasks.environment import Problem, Response
+from megatron_rl.tasks.group_reward import GroupCall, GroupRewardFunction
+from megatron_rl.tasks.mixture import Part
+from megatron_rl.tasks.rewards import BUILT_IN, RewardCall, RewardFunction
+
+BUILT_IN_ENVIRONMENTS = {"kernelgym": "megatron_rl.tasks.kernelgym:KernelGym"}
+
+type Facts = list[tuple[str, str]]
+
+
+def environment_class(settings: EnvironmentConfig) -> Any:
+    name = str(settings.name)
+    cls = import_object(BUILT_IN_ENVIRONMENTS.get(name, name))
+    if not all(inspect.iscoroutinefunction(getattr(cls, method, None)) for method in ("start", "step")):
+        raise InputError(f"{name} needs `async def start(self)` and `async def step(self, response)`")
+    if name in BUILT_IN_ENVIRONMENTS:
+        parse_section(cls.settings_schema, "environment.args", settings.args)
+    try:
+        inspect.signature(cls).bind(Problem(""), **settings.args)
+    except TypeError as error:
+        raise InputError(f"{name}(problem, **environment.args) cannot be called: {error}") from None
+    return cls
+
+
+class Judges:
+    def __init__(self, inspection: Inspection) -> None:
+        self.inspection, self.config = inspection, (config := inspection.config)
+        self.rewards: dict[str, RewardFunction] = {}
+        self.group_reward: GroupRewardFunction | None = None
+        if config.data.supervised:
+            return
+        if config.reward.fn:
+            self._import("reward.fn", config.reward)
+        for key, sources in (("data.train", config.data.train), ("data.eval", config.data.eval)):
+            for source in as_sources(sources):
+                if source.reward and (settings := config.reward_of(source)):
+                    self._import(key, settings)
+        if config.reward.group_fn:
+            with inspection.checking("reward.group_fn"):
+                self.group_reward = GroupRewardFunction(config.reward)
+        if config.environment.name:
+            with inspection.checking("environment.name"):
+                environment_class(config.environment)
+
+    def function(self, settings: RewardConfig | None) -> RewardFunction | None:
+        return self.rewards.get(repr(settings))
+
+    def answer_needs(self, source: SourceConfig) -> tuple[AnswerUse, str]:
+        if reward := self.function(self.config.reward_of(source)):
+            return reward.answer_use, "error" if reward.name in BUILT_IN else "skip"
+        if self.config.environment.name in BUILT_IN_ENVIRONMENTS:
+            return AnswerUse.NEEDED, "error"
+        return AnswerUse.POSSIBLE, "skip"
+
+    def check_calls(self, parts: list[Part]) -> Facts:
+        """Whether each function gets all its arguments from the first row of each of its files."""
+        with self.inspection.checking("reward.fn"):
+            for part in parts:
+                if reward := self.function(part.reward):
+                    reward.check(_blank_call(part))
+        if self.group_reward:
+            with self.inspection.checking("reward.group_fn"):
+                for part in parts:
+                    self.group_reward.check(GroupCall([_blank_call(part)], [0.0], [[]]))
+        functions = [*self.rewards.values(), *filter(None, [self.group_reward])]
+        return [("reward", f"{function.name}, called as {function.convention} does") for function in functions]
+
+    def _import(self, key: str, settings: RewardConfig) -> None:
+        with self.inspection.checking(key):
+            self.rewards[repr(settings)] = RewardFunction(settings)
+
+
+def _blank_call(part: Part) -> RewardCall:
+    return RewardCall(part.prompts[0], Response(""), part.prompts.answer_key(part.prompts[0].row))

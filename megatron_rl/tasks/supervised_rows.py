@@ -1,0 +1,61 @@
+"""Brings a supervised row into one shape: a conversation, in which messages of weight 0 are only context."""
+
+from typing import Any
+
+from megatron_rl.runtime.errors import InputError, excerpt
+from megatron_rl.tasks.columns import CONVERSATION_KEYS, MISSING, as_answer, is_filled, lookup
+from megatron_rl.tasks.environment import Messages
+from megatron_rl.tasks.messages import checked_messages
+
+RESPONSE_KEYS = ("completion", "response", "output", "solution", "answer")
+
+
+def response_column(row: dict[str, Any], prompt_key: str, answer_key: str | None, padded: bool) -> str | None:
+    """None for a file of whole conversations."""
+    messages = _as_messages(lookup(row, prompt_key), prompt_key, "user", padded)
+    has_response = any(message["role"] == "assistant" for message in messages)
+    if has_response and prompt_key.lower() in CONVERSATION_KEYS and not answer_key:
+        return None
+    wanted = [answer_key] if answer_key else RESPONSE_KEYS
+    found = next((key for key in wanted if lookup(row, key) is not MISSING), None)
+    if not found and (answer_key or not has_response):
+        raise InputError(
+            f"found no assistant's message in {prompt_key}, and no column {' or '.join(wanted)}; "
+            f"set data.answer_key to the one of {excerpt(list(row), 200)} that holds the response"
+        )
+    return found
+
+
+def demonstration(row: dict[str, Any], prompt_key: str, response_key: str | None, padded: bool) -> Messages:
+    messages = _as_messages(lookup(row, prompt_key), prompt_key, "user", padded)
+    if response_key:
+        if not is_filled(response := lookup(row, response_key)):
+            raise InputError(f"{response_key} must be filled, since it is what the model learns; or remove the row")
+        response = response if isinstance(response, str) else as_answer(response)  # a text keeps its spaces
+        context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+        messages = context + _as_messages(response, response_key, "assistant", padded)
+    for earlier, message in zip([{}, *messages], messages):
+        if message["role"] == earlier.get("role") == "assistant":
+            raise InputError("two of the assistant's messages follow each other; join them")
+        if message.get("weight", 1) not in (0, 1):
+            raise InputError(f"a message's weight must be 0 or 1, not {excerpt(message['weight'])}")
+    if not trained_messages(messages):
+        raise InputError(
+            f"no assistant's message in {prompt_key} answers a user's, so nothing is learnt; remove the row"
+        )
+    return messages
+
+
+def trained_messages(messages: Messages) -> list[int]:
+    """Their places. A greeting before the user has spoken answers nothing, and no RL episode would sample it."""
+    first_question = next((place for place, message in enumerate(messages) if message["role"] == "user"), len(messages))
+    return [
+        place
+        for place, message in enumerate(messages)
+        if place > first_question and message["role"] == "assistant" and message.get("weight", 1)
+    ]
+
+
+def _as_messages(value: Any, name: str, role: str, padded: bool) -> Messages:
+    checked = checked_messages(value, name, padded)
+    return [{"role": role, "content": checked}] if isinstance(checked, str) else checked

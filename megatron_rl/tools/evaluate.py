@@ -1,0 +1,161 @@
+"""`megatron-rl eval`: scores a model or a checkpoint on `data.eval`, with servers and no trainer."""
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from megatron_rl.checkpoints.export import checkpoint_in, export_checkpoint
+from megatron_rl.config.document import read_document
+from megatron_rl.config.schema import Config
+from megatron_rl.data.batch import Evaluation, UsedPrompts
+from megatron_rl.models.buckets import in_buckets
+from megatron_rl.models.families import read_architecture, read_config
+from megatron_rl.models.hf_folder import EXPORT_BYTES, require_empty, write_folder
+from megatron_rl.models.hub import download_model
+from megatron_rl.models.mapping import Piece, outgoing_copies
+from megatron_rl.models.overrides import folder_with_overrides
+from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.planning.cluster import place_on_server_node
+from megatron_rl.planning.inspection import inspect_config
+from megatron_rl.rollout.service import RolloutService
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.workers import Worker
+from megatron_rl.servers.fleet import NeedsWeights
+from megatron_rl.servers.served_model import served_model
+from megatron_rl.servers.server import Launch
+from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
+from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.server_python import require_server_program
+from megatron_rl.servers.weight_receiver import WeightReceiver
+from megatron_rl.tasks.task import Task, inspect_task
+
+log = logging.getLogger("megatron_rl")
+
+
+def evaluate(config_file: Path, overrides: Sequence[str], model: str | None, output: Path | None) -> dict[str, float]:
+    """Writes responses.jsonl and metrics.json into `output`, by default a new folder under run.dir."""
+    section = read_document(config_file, overrides).values.get("model")
+    model = model or (str(section["path"]) if isinstance(section, dict) and section.get("path") else None)
+    checkpoint = checkpoint_in(Path(model)) if model else None
+    config, task = _inspect(config_file, overrides, str(checkpoint / "model") if checkpoint else model)
+    scored = Path(checkpoint or config.model.path)
+    output = (output or _new_folder(Path(config.run.dir, "scores"), scored)).absolute()
+    require_empty(output)
+    (output / "logs").mkdir(parents=True)
+    log.info(f"scoring {scored}; logs are in {output / 'logs'}")
+    with tempfile.TemporaryDirectory(prefix="weights-", dir=output) as scratch:
+        folder = _model_folder(config, checkpoint, Path(scratch))
+        evaluation = _sample(config, task, folder, Path(scratch), output / "logs")
+    with (output / "responses.jsonl").open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(response, default=str) + "\n" for response in evaluation.responses)
+    (output / "metrics.json").write_text(json.dumps({"model": str(scored)} | evaluation.metrics, indent=1) + "\n")
+    log.info(f"every response is in {output / 'responses.jsonl'}")
+    return evaluation.metrics
+
+
+def as_table(metrics: dict[str, float]) -> str:
+    """A row for each source, and one for all if there are several."""
+    sources = [match[1] for name in metrics if (match := re.fullmatch(r"eval/(.+)/prompts", name))]
+    prefixes = {source: f"eval/{source}" for source in sources} | ({"all": "eval"} if len(sources) != 1 else {})
+    rates = [name.removeprefix("eval/") for name in metrics if re.fullmatch(r"eval/(pass|maj)@\d+", name)]
+    rows = [["source", "prompts", "reward", "± s.e.", *rates, "tokens", "cut off"]]
+    columns = [("prompts", ".0f"), *((name, ".3f") for name in ("reward", "reward_stderr", *rates))]
+    columns += [("response_tokens_mean", ".1f"), ("truncated_fraction", ".0%")]
+    for source, prefix in prefixes.items():
+        values = [(metrics.get(f"{prefix}/{name}"), form) for name, form in columns]
+        rows.append([source, *("" if value is None else format(value, form) for value, form in values)])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+
+
+def _inspect(config_file: Path, overrides: Sequence[str], model: str | None) -> tuple[Config, Task]:
+    overrides = [*overrides, *([f"model.path={json.dumps(model, ensure_ascii=False)}"] if model else [])]
+    inspection = inspect_config(config_file, overrides, only_evaluation=True)
+    task = None if inspection.config.data.supervised else inspect_task(inspection)[0]
+    if not inspection.config.rollout.servers:
+        with inspection.checking("server.command"):
+            require_server_program(inspection.config.server.command)
+    inspection.raise_problems()
+    for caution in inspection.cautions:
+        log.warning(caution)
+    assert task
+    # Only a trainer has a use for routes.
+    return inspection.config.changed(algorithm={"replay_routes": False}), task
+
+
+def _new_folder(parent: Path, scored: Path) -> Path:
+    name = f"{scored.absolute().parent.name}-hf" if scored.name == "hf" else scored.absolute().name
+    names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
+    return next(parent / name for name in names if not (parent / name).exists())
+
+
+def _model_folder(config: Config, checkpoint: Path | None, scratch: Path) -> Path:
+    if checkpoint:
+        export_checkpoint(checkpoint, folder := scratch / "exported")
+    else:
+        folder = download_model(config.model.path)
+    return folder_with_overrides(folder, config.model.overrides, scratch)
+
+
+def _weights_to_sync(config: Config, folder: Path, scratch: Path) -> Path:
+    """In the plain form that a trainer would send, since a running server loads some published forms wrongly."""
+    files = WeightFiles(folder, read_architecture(folder))  # SGLang would start without the tensors that are missing
+    if not (read_config(folder).get("quantization_config") or files.model.multimodal or files.has_fused_experts):
+        return folder
+    buckets = in_buckets(_tensors(files, getattr(torch, config.model.dtype)), EXPORT_BYTES)
+    write_folder(scratch / "plain", folder, config.model.dtype, buckets)
+    return scratch / "plain"
+
+
+def _tensors(files: WeightFiles, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, shape in files.shapes.items():
+        tensor = torch.empty(shape, dtype=dtype if len(shape) > 1 else torch.float32)
+        files.read_into(tensor, Piece(name, 0, 0, len(tensor), 0))
+        yield name, tensor
+        if second_name := outgoing_copies(files.model).get(name):
+            yield second_name, tensor.clone()
+
+
+def _sample(config: Config, task: Task, folder: Path, scratch: Path, logs: Path) -> Evaluation:
+    admin_key = os.environ.get(ADMIN_KEY_VARIABLE, "" if config.rollout.servers else secrets.token_urlsafe(32))
+    targets: list[str | Launch] = [*config.rollout.servers] or [*_launches(config, folder, scratch, logs)]
+    weights = _weights_to_sync(config, folder, scratch)
+    with (logs / "rollout.log").open("ab") as output:
+        worker = Worker(RolloutService, f"the rollout process (see {output.name})", output)
+    try:
+        servers = worker.call(RolloutService.start_servers, config, folder, targets, admin_key)
+        sampling = worker.call(RolloutService.start_sampling, task, UsedPrompts())
+        worker.call(RolloutService.watch_event_loop, config.run.timeout_seconds + 60)
+        servers.result(), sampling.result()
+        receiver = worker.part(RolloutService.weight_receiver)
+        while True:  # a server that comes back asks for the weights again
+            receiver.call(WeightReceiver.begin, False, True).result()
+            receiver.call(WeightReceiver.load_folder, str(weights), 0).result()
+            receiver.call(WeightReceiver.finish, 0).result()
+            with contextlib.suppress(NeedsWeights):
+                evaluation = worker.call(RolloutService.evaluate).result()
+                worker.call(RolloutService.close).result()
+                return evaluation
+    finally:
+        worker.kill()
+
+
+def _launches(config: Config, folder: Path, scratch: Path, logs: Path) -> Iterator[ServerLaunch]:
+    gpus = 0 if config.run.device == "cpu" else torch.cuda.device_count()
+    placement, model = place_on_server_node(config, gpus), served_model(folder, scratch, gpus > 0)
+    if placement.nodes > 1:
+        raise InputError(
+            "server.tensor: a server of this size spans nodes; start it with `megatron-rl serve` on each, "
+            "and name it in rollout.servers"
+        )
+    for index, devices in enumerate(placement.devices):
+        yield ServerLaunch(config, model, gpus > 0, devices, logs / f"server-{index}.log")
