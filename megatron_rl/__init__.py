@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from megatron_rl.api import Policy, Sample
     from megatron_rl.runtime.errors import InputError
-    from megatron_rl.tasks.environment import Environment, Outcome, Problem, Response
+    from megatron_rl.tasks.environment import Endpoint, Environment, Outcome, Problem, Response, ToolCall
 
-__all__ = ["Environment", "InputError", "Outcome", "Policy", "Problem", "Response", "Sample"]
+__all__ = ["Endpoint", "Environment", "InputError", "Outcome", "Policy", "Problem", "Response", "Sample", "ToolCall"]
 __version__ = "0.1.0"
 
 # SGLang's servers run NCCL this way, and both sides of a weight sync must match. torch reads it on import.

@@ -88,8 +88,10 @@ class Job:
         if self.tracker:
             self.tracker.log(step, metrics, batch, evaluation)
         if step:
-            history = self.tracker.history if self.tracker else []
-            self.saver.step_is_logged(step, batch.used_prompts if batch else UsedPrompts(), history)
+            self.saver.step_is_logged(step, batch.used_prompts if batch else UsedPrompts())
+
+    def checkpoint_is_due(self, step: int) -> bool:
+        return self.saver.is_due(step, self.tracker.history if self.tracker else [])
 
     def stop_reason(self) -> str | None:
         return self.stop_requests.reason(self.tracker.stop_reason if self.tracker else None)

@@ -55,7 +55,7 @@ def run_steps(job: Job) -> str | None:
 
         job.progress.require(step)
         stop_reason = job.stop_reason()
-        if stop_reason or job.saver.is_due:
+        if job.checkpoint_is_due(step) or stop_reason:
             job.saver.save()
         if stop_reason and step < config.run.steps:
             return stop_reason

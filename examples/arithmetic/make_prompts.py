@@ -23,7 +23,7 @@ def main() -> None:
     rng.shuffle(pairs)
     for name, chosen in (("eval", pairs[:HELD_OUT]), ("train", pairs[HELD_OUT:])):
         write(name, [{"question": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in chosen])
-        differences = [{"question": f"What is {a} - {b}?", "answer": str(a - b), "id": f"{a}-{b}"} for a, b in chosen]
+        differences = [{"question": f"What is {a} - {b}?", "answer": str(a - b), "id": 100 * a + b} for a, b in chosen]
         write(f"differences-{name}", differences)
         write(f"conversations-{name}", [conversation(a, b) for a, b in chosen[:32]])
 

@@ -6,7 +6,6 @@ As a program it is a worker that serves them on loopback.
 import asyncio
 import functools
 import json
-import resource
 import socket
 from pathlib import Path
 from typing import Any
@@ -105,7 +104,6 @@ class OneTurn:
 
 class StandIns:
     async def start(self, count: int, canned: bool = False) -> list[str]:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self.servers = [Canned() if canned else StandIn() for _ in range(count)]
         return [await server.start() for server in self.servers]
 

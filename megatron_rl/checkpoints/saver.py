@@ -20,18 +20,16 @@ class Saver:
         self.best, self.is_best = BestStep(config.checkpoint, checkpoints.root), False
         self.unsaved: Manifest | None = None
 
-    @property
-    def is_due(self) -> bool:
-        if not self.unsaved:
-            return False
-        settings, step = self.config.checkpoint, self.unsaved.step
+    def is_due(self, step: int, history: list[dict[str, Any]]) -> bool:
+        """Every rank calls this once after each step. Only rank 0 has the history of the metrics."""
+        settings = self.config.checkpoint
+        if settings.keep_best:
+            self.is_best = self.checkpoints.world.broadcast(self.best.takes_the_lead(history))
         is_last = step == self.config.run.steps and bool(settings.every or settings.keep_best)
         return self.is_best or is_last or bool(settings.every and step % settings.every == 0)
 
-    def step_is_logged(self, step: int, used: UsedPrompts, history: list[dict[str, Any]]) -> None:
-        """Only rank 0 has the history of the metrics."""
-        if self.config.checkpoint.keep_best:
-            self.is_best = self.checkpoints.world.broadcast(self.best.takes_the_lead(history))
+    def step_is_logged(self, step: int, used: UsedPrompts) -> None:
+        self.is_best = False
         updates, dtype = self.checkpoints.optimizer.updates, self.checkpoints.model.dtype
         self.unsaved = Manifest(
             step,

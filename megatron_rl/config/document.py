@@ -45,8 +45,10 @@ def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not re.fullmatch(rf"\w+(\.\w+){{0,{MAX_DEPTH}}}", key):
-            advice = foreign_advice(key) or "write section.key=value"
-            document.problems.append(f"command line: {key + equals!r} is not an override; {advice}")
+            problem = f"{key + equals!r} is not an override; write section.key=value"
+            if advice := foreign_advice(key):
+                problem = f"{key}: unknown key; {advice}"
+            document.problems.append(f"command line: {problem}")
             continue
         try:
             # In a bare value, # is the user's text and no comment.

@@ -176,12 +176,22 @@ class RewardConfig(Section):
 class EnvironmentConfig(Section):
     name: Text | None = None
     """`kernelgym`, or the import path of an environment class. It takes the place of `reward.fn`."""
+    agent: Text | None = None
+    """The import path of `function(problem, endpoint)`, which calls the model as it would OpenAI's and returns the
+    reward. It takes the place of `reward.fn` too; see [Agents](agents.md)."""
     args: dict[str, Any] = {}
-    """Keyword arguments for the class."""
+    """Keyword arguments for the class or the agent."""
     max_turns: Count = 1
-    """Turns in an episode, at most."""
+    """Turns in an episode, or an agent's calls, at most."""
     timeout_seconds: Seconds = 3600.0
-    """Time that one episode may spend inside its environment. Past it the episode fails."""
+    """Time that one episode may spend inside its environment or agent, not counting generation. Past it, it fails."""
+    workers: Count | None = None
+    """Processes that run agents. By default as many as for a plain reward."""
+    host: Text = "127.0.0.1"
+    """The address of rank 0's node at which agents' endpoints listen. Change it only for agents in containers."""
+    tool_call_format: dict[str, Any] | None = None
+    """How the model writes a tool call, as the `tool_calls` field of a transformers `response_template`. By default it
+    is found from the chat template."""
     history: Literal["template", "keep"] = "template"
     """When a chat template rewrites earlier turns: follow it, or `keep` every sampled token in the context."""
 
@@ -203,6 +213,8 @@ class RolloutConfig(Section):
     """Biases the gradient when set."""
     stop_tokens: list[Text | Natural] = []
     """Single tokens, as text or ids, that end a response besides the model's own."""
+    stop_strings: list[Text] = []
+    """Texts such as `</search>` that end a response, which keeps them."""
     servers: list[Text] = []
     """URLs of SGLang servers to attach to. Empty means that the job starts its own."""
     colocate: bool | None = None

@@ -55,6 +55,7 @@ def _ranks(capacity: Capacity, config: Config, model: Architecture, cluster: Clu
         capacity.cautions.append(
             f"this layout will not fit: about {most:.0f} GiB on a rank, and a card has {cluster.card_gib:.0f}. "
             f"Use more ranks or more parallelism, train.recompute, {offload}or a lower train.max_tokens_per_microbatch"
+            "; `megatron-rl plan` finds a layout that fits"
         )
 
 

@@ -13,7 +13,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Kind
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.planning.layout import expert_tensor_size
-from megatron_rl.planning.task_checks import evaluation_cautions, sampling_conflicts, task_conflicts
+from megatron_rl.planning.task_checks import sampling_cautions, sampling_conflicts, task_conflicts
 
 
 def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
@@ -47,7 +47,7 @@ def cautions(config: Config) -> Iterator[str]:
     """Settings that are allowed but often regretted."""
     rollout, algorithm = config.rollout, config.algorithm
     if config.needs_servers:
-        yield from evaluation_cautions(config)
+        yield from sampling_cautions(config)
     if not config.trains_on_samples:
         return
     if config.run.epochs and (rollout.drop_tied_groups or rollout.oversample):

@@ -17,7 +17,7 @@ from megatron_rl.models.overrides import overridden, overridden_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.checks import cautions, conflicts, evaluation_conflicts
 from megatron_rl.planning.supervised import for_supervised_training, ignored_when_supervised
-from megatron_rl.planning.task_checks import evaluation_cautions
+from megatron_rl.planning.task_checks import sampling_cautions
 from megatron_rl.runtime.errors import InputError
 
 
@@ -81,7 +81,7 @@ def inspect_config(
         _inspect_model(inspection, hub_optional)
     if only_evaluation:
         inspection.config = inspection.config.changed(data={"train": None}, rollout={"replay": None, "colocate": None})
-        inspection.cautions += evaluation_cautions(inspection.config)
+        inspection.cautions += sampling_cautions(inspection.config)
         inspection.report_findings(evaluation_conflicts(inspection.config, inspection.architecture))
         return inspection
     if inspection.config.data.supervised:

@@ -35,6 +35,7 @@ def ignored_when_supervised(config: Config) -> Iterator[str]:
         if key in getattr(config, name).model_fields_set
         and getattr(getattr(config, name), key) != getattr(getattr(plain, name), key)
     ]
+    ignored += ["algorithm.loss_fn_config"] if plain.algorithm.loss_fn_config != config.algorithm.loss_fn_config else []
     ignored += [f"the reward of {source.path}" for source in config.sources if source.reward]
     if ignored:
         yield f"data.supervised samples and scores nothing, so these have no effect: {', '.join(ignored)}"
@@ -47,7 +48,7 @@ def for_supervised_training(config: Config) -> Config:
         changes[name][key] = type(getattr(config, name)).model_fields[key].default
     changes["rollout"]["samples_per_prompt"] = 1
     if "loss_fn" not in config.algorithm.model_fields_set:
-        changes["algorithm"]["loss_fn"] = "cross_entropy"
+        changes["algorithm"] |= {"loss_fn": "cross_entropy", "loss_fn_config": {}}
     return config.changed(**changes)
 
 
@@ -55,6 +56,8 @@ def supervised_conflicts(config: Config) -> Iterator[Finding]:
     algorithm = config.algorithm
     if config.rollout.replay:
         yield Finding("data.supervised rollout.replay", "reads data.train, and rollout.replay a file; remove one")
+    if (best := config.checkpoint.keep_best) and best.startswith(("eval/", "reward/")) and not best.endswith("/loss"):
+        yield Finding("checkpoint.keep_best", f"data.supervised logs no {best}; use eval/loss")
     keys = "old_logprobs replay_routes kl_penalty_coef"
     yield from unused("algorithm", algorithm, keys, "a sampler, which data.supervised lacks", "")
     if algorithm.correction.active:

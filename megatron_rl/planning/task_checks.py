@@ -49,8 +49,10 @@ def sampling_conflicts(config: Config, model: Architecture | None) -> Iterator[F
             yield Finding(keys, f"plus the prompt (data.max_prompt_tokens) exceeds the context of {context} tokens")
 
 
-def evaluation_cautions(config: Config) -> Iterator[str]:
+def sampling_cautions(config: Config) -> Iterator[str]:
     settings = config.eval
+    if config.environment.agent and "max_turns" not in config.environment.model_fields_set:
+        yield "environment.max_turns is 1 by default, so the agent's second call will be refused; set it"
     if settings.samples_per_prompt > 1 and (settings.temperature == 0 or settings.top_k == 1):
         yield (
             f"eval.samples_per_prompt is {settings.samples_per_prompt}, but at temperature 0 or top-k 1 all samples "
@@ -60,21 +62,30 @@ def evaluation_cautions(config: Config) -> Iterator[str]:
 
 def _reward_conflicts(config: Config) -> Iterator[Finding]:
     reward, environment = config.reward, config.environment
-    keys = "reward.fn environment.name rollout.replay reward.group_fn data.train data.eval"
-    if reward.fn and environment.name:
-        yield Finding(keys, "set either this or environment.name, not both")
-    elif not (reward.fn or environment.name or reward.group_fn):
+    keys = "reward.fn environment.name environment.agent rollout.replay reward.group_fn data.train data.eval"
+    if sum(map(bool, (reward.fn, environment.name, environment.agent))) > 1:
+        yield Finding(keys, "set either this, environment.name or environment.agent, and only one of them")
+    elif not (reward.fn or environment.name or environment.agent or reward.group_fn):
         if config.rollout.replay:
             yield Finding(f"data.eval {keys}", "needs reward.fn or environment.name, also in a replay; or remove it")
         elif not config.sources or not all(source.reward for source in config.sources):
-            yield Finding(keys, "set either this or environment.name, or give every source a reward")
+            yield Finding(keys, "set either this, environment.name or environment.agent, or give every source a reward")
     for key, sources in (("data.train", config.data.train), ("data.eval", config.data.eval)):
         for source in as_sources(sources):
             if source.reward_args and not source.reward:
                 yield Finding(key, f"{source.path} has reward_args, which need a reward beside them")
-    if environment.name is None:
-        names = "args max_turns history timeout_seconds"
-        yield from unused("environment", environment, names, "environment.name", "environment.name")
+    if not (environment.name or environment.agent):
+        names, needs = (
+            "args max_turns history timeout_seconds tool_call_format",
+            "environment.name or environment.agent",
+        )
+        yield from unused("environment", environment, names, needs, "environment.name environment.agent")
+    if not environment.agent:
+        yield from unused("environment", environment, "workers host", "environment.agent", "environment.agent")
+    elif not config.data.chat_template:
+        yield Finding("environment.agent data.chat_template", "sends messages, which need data.chat_template: true")
+    if environment.host in ("0.0.0.0", "::"):
+        yield Finding("environment.host", "is also where agents are sent, so it must be one address of the node")
     if reward.group_fn is None:
         yield from unused("reward", reward, "group_args", "reward.group_fn", "reward.group_fn")
     if reward.fn is None:

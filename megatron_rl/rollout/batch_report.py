@@ -29,6 +29,12 @@ def make_batch(kept: list[Group], played: list[Group], chat: Chat, config: Confi
         "rollout/all_right_fraction": all_right / len(scored),
         "rollout/all_wrong_fraction": (len(tied) - all_right) / len(scored),
     }
+    if later_turns := sum(max(len(episode.trajectory.turns) - 1, 0) for episode in episodes):
+        metrics["rollout/rerendered_fraction"] = sum(episode.rerendered_turns for episode in episodes) / later_turns
+    if calls := sum(episode.tool_calls for episode in episodes):
+        metrics["rollout/bad_tool_call_fraction"] = sum(episode.bad_tool_calls for episode in episodes) / calls
+    if calls or config.environment.max_turns > 1:
+        metrics["rollout/tool_calls_mean"] = calls / len(episodes)
     return Batch([each for group in kept for each in group.trajectories], metrics, _samples(kept, chat), failures)
 
 

@@ -1,6 +1,5 @@
-"""Plays one episode: the only path from a problem to a trajectory."""
+"""What an episode leaves behind, and the checks on what its environment or agent says of it."""
 
-import asyncio
 import hashlib
 import math
 import numbers
@@ -10,17 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.config.schema import Config, EvalConfig, RolloutConfig
-from megatron_rl.data.trajectory import Recorder, Trajectory
+from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.data.values import is_number
-from megatron_rl.rollout.guarded_environment import EpisodeFailed, GuardedEnvironment
-from megatron_rl.runtime.errors import InputError, excerpt
-from megatron_rl.runtime.redaction import secret_striker
-from megatron_rl.servers.fleet import Affinity, Fleet
-from megatron_rl.tasks.chat import Chat
-from megatron_rl.tasks.conversation import Conversation
-from megatron_rl.tasks.environment import Environment, Messages, Outcome, Response
-from megatron_rl.tasks.messages import Tools, checked_prompt
+from megatron_rl.rollout.guarded_environment import EpisodeFailed
+from megatron_rl.runtime.errors import excerpt
+from megatron_rl.tasks.environment import Messages, Outcome, Response
 
 MAX_TEXT_CHARACTERS = 8000  # of an error, an answer or a reward's text that is stored
 MAX_METRICS, MAX_METRIC_NAME = 1000, 200
@@ -38,6 +31,9 @@ class Episode:
     error: str | None = None
     skipped: bool = False
     context_full: bool = False
+    rerendered_turns: int = 0  # whose prompt does not go on from the ids of an earlier turn
+    tool_calls: int = 0
+    bad_tool_calls: int = 0
     score: float = 0.0  # the reward before any length penalty
     right: bool = False
     texts: dict[str, str] = field(default_factory=dict)
@@ -51,90 +47,6 @@ class Episode:
         self.texts |= {str(name): shortened(strike_secrets(text)) for name, text in outcome.texts.items()}
 
 
-@dataclass
-class Player:
-    config: Config
-    fleet: Fleet
-    chat: Chat
-    context_tokens: int
-
-    def __post_init__(self) -> None:
-        # More than the servers take at once, since an episode spends some of its time in its environment.
-        usual = 4 * len(self.fleet.servers) * self.config.server.max_concurrent_requests
-        self.in_flight = asyncio.Semaphore(self.config.rollout.max_episodes_in_flight or usual)
-        self.strike_secrets = secret_striker(self.config.users_arguments)
-
-    async def play(
-        self,
-        make: Callable[[], Environment],
-        tools: Tools | None,
-        group: str,
-        seed: int,
-        affinity: Affinity,
-        sampling: RolloutConfig | EvalConfig,
-        limit_seconds: float | None,
-    ) -> Episode:
-        episode, environment = Episode(Trajectory(group)), GuardedEnvironment(make, limit_seconds)
-        try:
-            async with self.in_flight:
-                await environment.run(self._play(episode, environment, tools, seed, affinity, sampling))
-        except (EpisodeFailed, InputError) as error:
-            episode.error = shortened(self.strike_secrets(str(error)))
-        return episode
-
-    async def _play(
-        self,
-        episode: Episode,
-        environment: GuardedEnvironment,
-        tools: Tools | None,
-        seed: int,
-        affinity: Affinity,
-        sampling: RolloutConfig | EvalConfig,
-    ) -> None:
-        settings, turns = self.config.environment, episode.trajectory.turns
-        recorder = Recorder(episode.trajectory)
-        prompt = checked_prompt(await environment.start(), "the first prompt")
-        conversation = Conversation(self.chat, prompt, settings.history == "template", tools)
-        episode.transcript += conversation.messages
-        max_new_tokens = sampling.max_new_tokens or self.config.rollout.max_new_tokens
-        for_training = isinstance(sampling, RolloutConfig)
-        while (room := self.context_tokens - len(conversation.tokens)) > 0:
-            parameters = {
-                "max_new_tokens": min(max_new_tokens, room),
-                "temperature": sampling.temperature,
-                "top_p": sampling.top_p,
-                "top_k": sampling.top_k or -1,
-                "stop_token_ids": self.chat.stop_ids,
-                "sampling_seed": derive_seed(seed, len(turns)),
-            }
-            generation = await self.fleet.generate(conversation.tokens, parameters, affinity, for_training)
-            response = conversation.response(generation.tokens.tolist(), generation.truncated, generation.texts)
-            episode.response, episode.first_server = response.text, episode.first_server or generation.server
-            episode.context_full = generation.truncated and room < max_new_tokens
-            episode.transcript.append({"role": "assistant", "content": response.text})
-            episode.last_response = response if self.config.reward.group_fn else None
-            outcome = checked_outcome(await environment.step(response))
-            if outcome.reward is None:
-                episode.skipped = True
-                return
-            keep = derive_seed(seed, len(turns), "keep") / 2**31 < float(outcome.keep_probability)
-            seen = np.array(conversation.tokens, dtype=np.int32)
-            turn = recorder.record(
-                seen, generation.tokens, generation.columns, float(outcome.reward), generation.input_columns
-            )
-            turn.keep, turn.version, turn.truncated = keep, generation.version, generation.truncated
-            episode.take_notes(outcome, self.strike_secrets)
-            if outcome.done or len(turns) == settings.max_turns:
-                return
-            conversation.advance(response, outcome.feedback)
-            episode.transcript.append({"role": "user", "content": outcome.feedback})
-        if not turns:
-            raise EpisodeFailed(
-                f"its prompt of {len(conversation.tokens)} tokens fills the {self.context_tokens}-token context"
-            )
-        episode.context_full = turns[-1].truncated = True
-
-
 def shortened(text: str) -> str:
     half = MAX_TEXT_CHARACTERS // 2
     return text if len(text) <= MAX_TEXT_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
@@ -144,8 +56,12 @@ def checked_outcome(outcome: Any) -> Outcome:
     def real(value: Any) -> bool:
         return isinstance(value, numbers.Real | np.bool_)
 
-    if not isinstance(outcome, Outcome) or not isinstance(outcome.feedback, str):
-        raise EpisodeFailed(f"step must return an Outcome with text as its feedback, not {excerpt(outcome)}")
+    if not isinstance(outcome, Outcome) or not isinstance(outcome.feedback, str | list):
+        raise EpisodeFailed(
+            f"step must return an Outcome with text or messages as its feedback, not {excerpt(outcome)}"
+        )
+    if outcome.inline and not isinstance(outcome.feedback, str):
+        raise EpisodeFailed(f"inline feedback must be text, not {excerpt(outcome.feedback)}")
     if outcome.reward is not None and not (real(outcome.reward) and abs(outcome.reward) < 1e38):
         raise EpisodeFailed(f"the reward must be a finite number, not {excerpt(outcome.reward)}")
     if not (real(outcome.keep_probability) and 0 <= outcome.keep_probability <= 1):

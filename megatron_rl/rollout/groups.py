@@ -7,8 +7,9 @@ from typing import Any
 
 from megatron_rl.config.schema import EvalConfig, RolloutConfig
 from megatron_rl.data.trajectory import Trajectory
-from megatron_rl.rollout.episode import Episode, Player, checked_outcome, derive_seed, shortened
+from megatron_rl.rollout.episode import Episode, checked_outcome, derive_seed, shortened
 from megatron_rl.rollout.guarded_environment import EpisodeFailed
+from megatron_rl.rollout.recorder import Player
 from megatron_rl.rollout.scores import is_right, penalise_length
 from megatron_rl.rollout.scoring import Scoring
 from megatron_rl.runtime.errors import InputError, RunError
@@ -71,10 +72,9 @@ class GroupPlayer:
         source = pick.part.source_of(problem.row)
         if pick.row in prompts.skipped:
             return Group(problem, source, [Episode(Trajectory(name), skipped=True) for _ in samples])
-        make, limit_seconds = self.scoring.environment_for(pick)
-        tools, affinity = prompts.tools(problem.row), Affinity()
+        play, affinity = self.scoring.play_for(pick), Affinity()
         seeds = [derive_seed(self.player.config.run.seed, name, sample) for sample in samples]
-        plays = [self.player.play(make, tools, name, seed, affinity, sampling, limit_seconds) for seed in seeds]
+        plays = [self.player.play(play, name, seed, affinity, sampling) for seed in seeds]
         group = Group(problem, source, await asyncio.gather(*plays))
         await self._score(group, pick, sampling)
         return group
@@ -97,7 +97,7 @@ class GroupPlayer:
     def _note_scores(self, group: Group, decide_right: bool) -> None:
         for episode in group.scored:
             episode.score = episode.trajectory.reward
-            if decide_right:
+            if decide_right or self.player.config.reward.right_key in episode.trajectory.metrics:
                 episode.right = is_right(episode, self.player.config.reward)
 
     async def _score_together(self, group: Group, answer_key: str | None, has_own_scores: bool) -> None:

@@ -44,10 +44,12 @@ class GuardedEnvironment:
         await asyncio.wait([asyncio.create_task(self._close_quietly())], timeout=self._close_seconds + GRACE_SECONDS)
         raise EpisodeFailed(f"{self._overdue}, and went on; no `except` in it may catch CancelledError")
 
-    async def start(self) -> Any:
-        async def make_and_start() -> Any:
+    async def start(self) -> tuple[Any, Any]:
+        """The first prompt, and the tools that the environment declares."""
+
+        async def make_and_start() -> tuple[Any, Any]:
             self.environment = self.make()
-            return await self.environment.start()
+            return await self.environment.start(), getattr(self.environment, "tool_schemas", None)
 
         return await self._call(make_and_start, self._seconds_left)
 

@@ -34,7 +34,8 @@ class Sampler:
     def __init__(self, groups: GroupPlayer, task: Task, used: UsedPrompts, screen: PromptScreen) -> None:
         self.groups, self.config, self.chat, self.task = groups, groups.player.config, groups.player.chat, task
         self.screen, self.order = screen, PromptOrder(used, lambda position: fits(screen, self._pick(position)))
-        self.named_parts, self.has_diagnosed = NamedParts(self.config), False
+        self.named_parts = {for_training: NamedParts(self.config, for_training) for for_training in (True, False)}
+        self.has_diagnosed = False
 
     def first_positions(self) -> list[int]:
         """For the next step to begin with."""
@@ -46,7 +47,7 @@ class Sampler:
         ended, positions = await self._play_until_full(positions)
         played = [ended[position] for position in sorted(ended)]
         batch = make_batch(self._choose(ended), played, self.chat, self.config)
-        self._require_named_parts(played)
+        self._require_named_parts(played, for_training=True)
         if not self.has_diagnosed:
             batch.diagnosis = diagnose(played, self.config)
             self.has_diagnosed = batch.diagnosis is not None
@@ -72,7 +73,7 @@ class Sampler:
         picks = prompts.first(settings.max_prompts, lambda pick: fits(self.screen, pick))
         played = await asyncio.gather(*(self.groups.play(pick, f"eval{index}", settings) for index, pick in picks))
         evaluation = make_evaluation(played, self.config, logs_sources=bool(prompts.names))
-        self._require_named_parts(played)
+        self._require_named_parts(played, for_training=False)
         return evaluation
 
     async def _play_until_full(self, first: list[int]) -> tuple[dict[int, Group], list[int]]:
@@ -130,6 +131,8 @@ class Sampler:
         rewards = [[turn.reward for turn in member.turns] for member in trajectories]  # equal totals may differ by turn
         return any(map(any, group_advantages("trloo", rewards, algorithm.gamma)))
 
-    def _require_named_parts(self, played: list[Group]) -> None:
-        for warning in self.named_parts.require([episode for group in played for episode in group.scored]):
+    def _require_named_parts(self, played: list[Group], for_training: bool) -> None:
+        for warning in self.named_parts[for_training].require(
+            [episode for group in played for episode in group.scored]
+        ):
             log.warning(warning)

@@ -26,7 +26,7 @@ def part(episode: Episode, key: str | None) -> float:
     """An episode without that part has its score stand for it, since sources may have different rewards."""
     if key == "reward":
         return episode.trajectory.reward
-    return episode.trajectory.metrics.get(key or "score", episode.score)
+    return episode.score if key in (None, "score") else episode.trajectory.metrics.get(str(key), episode.score)
 
 
 def is_right(episode: Episode, settings: RewardConfig) -> bool:
@@ -40,10 +40,12 @@ def all_tie(episodes: list[Episode], key: str) -> bool:
 class NamedParts:
     """Makes sure that the parts of the score which the config names exist, so that none is misspelt in silence."""
 
-    def __init__(self, config: Config) -> None:
-        named = {"rollout.tie_key": config.rollout.tie_key, "reward.right_key": config.reward.right_key}
+    def __init__(self, config: Config, for_training: bool) -> None:
+        named = {"rollout.tie_key": config.rollout.tie_key} if for_training else {}
+        named |= {"reward.right_key": config.reward.right_key}
         self.unseen = {key: name for key, name in named.items() if name and name not in ("reward", "score")}
-        self.has_one_reward = not any(source.reward for source in config.sources)
+        skips_a_reward = config.reward.group_fn and not for_training
+        self.has_one_reward = not skips_a_reward and not any(source.reward for source in config.sources)
 
     def require(self, episodes: list[Episode]) -> list[str]:
         """With several rewards a batch may rightly lack a part, so then it returns warnings, once."""

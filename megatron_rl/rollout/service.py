@@ -1,13 +1,11 @@
 """The rollout process, a child of rank 0. Parsing and rewards here never hold a trainer's GIL."""
 
 import asyncio
-import contextlib
 import faulthandler
 import functools
 import gc
 import logging
 import os
-import resource
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +15,8 @@ from megatron_rl.data.batch import Batch, Evaluation, GapSamples, UsedPrompts
 from megatron_rl.models.families import read_architecture
 from megatron_rl.planning.layout import context_tokens
 from megatron_rl.planning.workers import rollout_workers
-from megatron_rl.rollout.episode import Player
 from megatron_rl.rollout.groups import GroupPlayer
+from megatron_rl.rollout.recorder import Player
 from megatron_rl.rollout.reply_pool import ReplyPool
 from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.rollout.scoring import Scoring
@@ -43,8 +41,6 @@ class RolloutService:
         self, config: Config, folder: Path, targets: list[str | Launch], admin_key: str = ""
     ) -> dict[str, str]:
         """Returns the reason for each server that the job begins without."""
-        with contextlib.suppress(ValueError):  # every request in flight is a socket
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self.config, self.folder, self.model = config, folder, read_architecture(folder)
         self.fleet = Fleet(config, targets, admin_key, self.model)
         self.receiver = WeightReceiver(self.fleet)
@@ -101,7 +97,7 @@ class RolloutService:
         if self.config.rollout.servers:
             await self.receiver.leave_groups()
         if self.scoring:
-            self.scoring.close()
+            await self.scoring.close()
         if self.replies:
             self.replies.close()
         await self.fleet.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +29,8 @@ from megatron_rl.tasks.task import Task
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
+
+log = logging.getLogger("megatron_rl")
 
 
 class Demonstrations(Source):
@@ -100,13 +103,18 @@ class Renderer:
     async def held_out(self) -> list[Trajectory]:
         assert self.task.eval
         picks = self.task.eval.first(self.config.eval.max_prompts, lambda pick: fits(self.screen, pick))
-        return [self._render(pick, f"eval{index}") for index, pick in picks]
+        return list(filter(None, (self._render(pick, f"eval{index}") for index, pick in picks)))
 
     async def _render_batch(self) -> Batch:
         assert self.task.train
-        positions = self.order.take(self.config.rollout.prompts_per_step)
-        trajectories = [self._render(self._pick(position), f"p{position}") for position in positions]
+        wanted, positions, trajectories = self.config.rollout.prompts_per_step, list[int](), list[Trajectory]()
+        while len(trajectories) < wanted:
+            positions += self.order.take(1)
+            trajectories += filter(None, [self._render(self._pick(positions[-1]), f"p{positions[-1]}")])
+            if len(positions) > 2 * wanted + 10:
+                raise RunError("most rows cannot be used; the warnings above say why")
         metrics = {"rollout/epoch": (positions[-1] + 1) / len(self.task.train)}
+        metrics["rollout/skipped_episodes"] = len(positions) - wanted
         for source in sorted(self.task.train.names) if len(self.task.train.names) > 1 else ():
             metrics[f"rollout/{source}/groups"] = sum(own.notes["source"] == source for own in trajectories)
         return Batch(trajectories, metrics, used_prompts=self.order.use_up(positions))
@@ -115,7 +123,8 @@ class Renderer:
         assert self.task.train
         return self.task.train.at(position, self.config.run.seed, self.config.data.shuffle)
 
-    def _render(self, pick: Pick, name: str) -> Trajectory:
+    def _render(self, pick: Pick, name: str) -> Trajectory | None:
+        """A row that the checks at the start have missed is passed over: every resume would stop at it again."""
         problem, part = pick.problem, pick.part
         assert isinstance(problem.prompt, list)
         try:
@@ -124,7 +133,8 @@ class Renderer:
             for turn in trajectory.turns:
                 token_ids(np.concatenate([turn.added, turn.response]), "the row", self.model.vocab_size)
         except InputError as error:
-            raise RunError(f"{part.source.path}: the row {excerpt(problem.row, 300)} cannot be used: {error}") from None
+            log.warning(f"{part.source.path}: the row {excerpt(problem.row, 300)} is passed over: {error}")
+            return None
         trajectory.group, trajectory.notes = name, {"source": part.source_of(problem.row)}
         return trajectory
 

@@ -33,8 +33,8 @@ def config_without_secrets(config: dict[str, Any]) -> dict[str, Any]:
     data = cleaned.get("data") if isinstance(cleaned.get("data"), dict) else {}
     given = [data.get("train"), data.get("eval")]
     sources = [source for entries in given for source in (entries if isinstance(entries, list) else [entries])]
-    for section in (cleaned.get("reward"), cleaned.get("environment"), *sources):
-        for key in ("args", "group_args", "reward_args"):
+    for section in (cleaned.get("reward"), cleaned.get("environment"), cleaned.get("algorithm"), *sources):
+        for key in ("args", "group_args", "reward_args", "advantage_config"):
             if isinstance(section, dict) and key in section:
                 section[key] = _without_odd_texts(section[key])
     return cleaned
@@ -108,7 +108,7 @@ def _hidden_values(value: Any, cleaned: Any) -> list[str]:
     return [value] if cleaned == HIDDEN and isinstance(value, str) and len(value) >= 4 else []
 
 
-_PLACE_KEYS = ("rollout.servers", "sync.address", "server.command", "tracking.wandb_project")
+_PLACE_KEYS = ("rollout.servers", "sync.address", "environment.host", "server.command", "tracking.wandb_project")
 _URL = re.compile(r"\b([a-z][a-z0-9+]{1,15}://)[^\s'\"<>,\]]+", re.IGNORECASE)
 _HOME = re.compile(r"(?:/home|/Users|[A-Z]:\\Users)[/\\][^/\\\s'\"]+|/root\b")
 _PATH = re.compile(r"(?<![\w.)\]<:/])(?:~?/(?:[\w.@+-]+/)+)(?=[\w.@+-])")

@@ -40,6 +40,8 @@ class Chat:
         special = {*(text for text, is_special in added.items() if is_special), *self.tokenizer.all_special_tokens}
         self.special = sorted(special | {self.end_of_turn} - {""})
         self._special = re.compile("|".join(map(re.escape, self.special)) or "(?!)")
+        tags = {text for text in added if re.fullmatch(r"<.+>|\[.+\]", text)}  # such as Qwen's </tool_response>
+        self._special_or_tag = re.compile("|".join(map(re.escape, sorted(tags | {*self.special}))) or "(?!)")
         ends = {*_end_ids(folder), self.tokenizer.eos_token_id, *self.encode(self.end_of_turn)}
         self.stop_ids = sorted((ends | set(map(self._stop_id, stop_tokens))) - {None})
         stops = [self.decode([token], special=True) for token in sorted(ends - {None})]
@@ -107,8 +109,14 @@ class Chat:
         """A token takes at least one byte, so most prompts need no tokenising."""
         return not tools and sum(len(str(message).encode()) + self._template_bytes for message in messages) <= limit
 
-    def replace_special(self, text: str, replacement: Callable[[str], str]) -> str:
-        return self._special.sub(lambda match: replacement(match[0]), text)
+    def replace_special(self, text: str, replacement: Callable[[str], str], tags_too: bool = False) -> str:
+        """`tags_too` includes the tokens that mark up a conversation but that the tokenizer does not call special."""
+        return (self._special_or_tag if tags_too else self._special).sub(lambda match: replacement(match[0]), text)
+
+    def spell_out(self, token: str) -> list[int]:
+        """The ids of a special token's or a tag's text."""
+        ids = self.encode(token, literal=True)
+        return ids if len(ids) > 1 else self.encode(token[0]) + self.encode(token[1:], literal=True)
 
     def split_at_stop(self, text: str) -> tuple[str, str, str]:
         """As `str.partition`, at the first token that would end a response."""

@@ -59,7 +59,11 @@ def prompt_keys(data: DataConfig) -> tuple[str, ...]:
     """In the order in which they are tried."""
     if data.prompt_key:
         return (data.prompt_key,)
-    return tuple(dict.fromkeys([*CONVERSATION_KEYS, *PROMPT_KEYS])) if data.supervised else PROMPT_KEYS
+    return (
+        tuple(dict.fromkeys([*CONVERSATION_KEYS, "prompt", "instruction", *PROMPT_KEYS]))
+        if data.supervised
+        else PROMPT_KEYS
+    )
 
 
 def prompt_column(row: dict[str, Any], data: DataConfig) -> str:

@@ -15,22 +15,53 @@ class Conversation:
     """`tokens` is the prompt of the next turn."""
 
     def __init__(
-        self, chat: Chat, prompt: str | Messages, follow_template: bool = True, tools: Tools | None = None
+        self,
+        chat: Chat,
+        prompt: str | Messages,
+        follow_template: bool = True,
+        tools: Tools | None = None,
+        is_trusted: bool = True,
     ) -> None:
+        """Unless the prompt `is_trusted`, text in it that spells a special token stays text."""
         self.chat, self.follow_template, self.tools = chat, follow_template, tools
-        self.messages = chat.messages(prompt)
-        self.opening = _without_prefill(self.messages)
-        self.text = chat.render(self.messages, tools)
-        self.tokens = chat.encode_first(self.text)
         self.placeholders: dict[str, str] = {}  # for each special token that a message has spelt
+        self.messages = chat.messages(prompt)
+        if not is_trusted:
+            self.messages = [self.protected(message) for message in self.messages]
+            self.tools = self.protected({"role": "system", "tools": tools})["tools"]
+        self.opening = _without_prefill(self.messages)
+        self.text = chat.render(self.messages, self.tools)
+        self.tokens = chat.encode_first(self.text) if is_trusted else self.encode(self.text)
+        self.continues = False  # whether `tokens` go on from the ids of the turn before
+
+    @property
+    def prefill(self) -> str:
+        return self.messages[-1]["content"] if self.messages[-1]["role"] == "assistant" else ""
+
+    @property
+    def is_in_reasoning(self) -> bool:
+        """Whether the prompt has opened the reasoning, so that the response begins inside it."""
+        start = self._opened_by_the_template + self.prefill
+        return start.rfind("<think>") > start.rfind("</think>")
+
+    @property
+    def _opened_by_the_template(self) -> str:
+        before = self.text.removesuffix(self.prefill).rstrip()
+        return "<think>" if before.endswith("<think>") and "<think>" not in self.prefill else ""
 
     def response(self, tokens: list[int], truncated: bool, texts: tuple[str, str] | None = None) -> SampledResponse:
         """`texts` are those of `Chat.decode_response`, if a worker has made them already."""
         text, with_marks = texts or self.chat.decode_response(tokens)
-        prefill = self.messages[-1]["content"] if self.messages[-1]["role"] == "assistant" else ""
-        opened = "<think>" if self.text.rstrip().endswith("<think>") and "<think>" not in prefill else ""
-        message = opened + prefill + with_marks
-        return SampledResponse(text, tokens, truncated, self.text, self.tokens, message)
+        opened = "<think>" if self.text.rstrip().endswith("<think>") and "<think>" not in self.prefill else ""
+        return SampledResponse(text, tokens, truncated, self.text, self.tokens, opened + self.prefill + with_marks)
+
+    def insert(self, response: Response, feedback: str) -> None:
+        """Puts the feedback into the assistant's own message, which the next response continues."""
+        spoken = self.protected({"role": "assistant", "content": response.text})["content"]
+        inserted = self.protected({"role": "tool", "content": feedback})["content"]
+        message = {"role": "assistant", "content": self.prefill + spoken + inserted}
+        self.messages, self.text = [*_without_prefill(self.messages), message], self.text + spoken + inserted
+        self.tokens, self.continues = [*self.tokens, *response.tokens, *self.encode(inserted)], True
 
     def advance(self, response: Response, feedback: str | Messages, parsed: Message | None = None) -> None:
         """`parsed` is the response as a message with tool calls or reasoning, for the template to write its own way."""
@@ -38,12 +69,12 @@ class Conversation:
         asked = [self.protected(message) for message in asked]
         spoken = self.protected(parsed or {"role": "assistant", "content": response.text})
         earlier = _without_prefill(self.messages)
-        prefill = self.messages[-1]["content"] if len(earlier) < len(self.messages) else ""
-        self.messages = [*earlier, spoken | {"content": prefill + spoken["content"]}, *asked]
+        self.messages = [*earlier, spoken | {"content": self.prefill + spoken["content"]}, *asked]
         text = self.chat.render(self.messages, self.tools)
         rewritten = not (text.startswith(self.text) and _shows(text[len(self.text) :], spoken, response, parsed))
         self.text = text
         between = None if rewritten and self.follow_template else self._text_after(spoken, earlier, asked)
+        self.continues = between is not None
         if between is None:
             self.tokens = self.encode(text)
             return
@@ -55,13 +86,14 @@ class Conversation:
     def protected(self, message: Message) -> Message:
         """With a placeholder wherever its text spells a special token, which `encode` turns back into plain text."""
         own_marks = REASONING_MARKS if message["role"] == "assistant" else ()
+        is_from_a_tool = message["role"] == "tool"
 
         def placeholder(token: str) -> str:
             return token if token in own_marks else self.placeholders.setdefault(token, uuid.uuid4().hex)
 
         def protect(value: Any) -> Any:
             if isinstance(value, str):
-                return self.chat.replace_special(value.encode(errors="replace").decode(), placeholder)
+                return self.chat.replace_special(value.encode(errors="replace").decode(), placeholder, is_from_a_tool)
             if isinstance(value, dict):
                 return {protect(key): protect(item) for key, item in value.items()}
             return [protect(item) for item in value] if isinstance(value, list) else value
@@ -71,7 +103,10 @@ class Conversation:
     def encode(self, text: str) -> list[int]:
         literals = {placeholder: token for token, placeholder in self.placeholders.items()}
         parts = re.split(f"({'|'.join(literals)})", text) if literals else [text]
-        return [i for part in parts for i in self.chat.encode(literals.get(part, part), part in literals)]
+        encoded = (
+            self.chat.spell_out(literals[part]) if part in literals else self.chat.encode(part) for part in parts
+        )
+        return [token for tokens in encoded for token in tokens]
 
     def _text_after(self, spoken: Message, earlier: Messages, asked: Messages) -> str | None:
         """What the template writes after the newest response, or None if it leaves responses out.

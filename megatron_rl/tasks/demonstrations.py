@@ -53,15 +53,21 @@ def _as_sampled(conversation: Conversation, message: Message) -> str:
     text, stop, _ = chat.split_at_stop(whole[len(prompt) :])
     if not whole.startswith(prompt) or not _has_all_of(message, text):
         # The template writes a past message otherwise than it is sampled, as when it drops the reasoning.
-        marker = uuid.uuid4().hex
-        bare = {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": marker}
-        calls, stop, _ = chat.split_at_stop(with_last(bare).partition(marker)[2])
+        marked = {"role": "assistant", "content": (marker := uuid.uuid4().hex)}
+        header, _, after = with_last(marked).partition(marker)
+        if "tool_calls" in message:  # beside which some templates show no content
+            with_calls = with_last(marked | {"tool_calls": message["tool_calls"]})
+            after = with_calls.partition(marker)[2] if marker in with_calls else with_calls.removeprefix(header)
+        calls, stop, _ = chat.split_at_stop(after)
         text = _reasoning_and_content(prompt, message) + calls
     if not _has_all_of(message, text):
         raise InputError(
             "the chat template does not show this row's tool calls, or its text beside them; "
             "use a template that does, or write the calls into the content"
         )
+    if not stop and "tool_calls" in message:  # GLM ends a message with the role that speaks next
+        answered = chat.render([*conversation.messages, message, {"role": "tool", "content": ""}], conversation.tools)
+        stop = chat.split_at_stop(answered.rpartition(text[-32:])[2])[1]
     return text + (stop or closing)
 
 

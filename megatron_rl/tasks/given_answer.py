@@ -5,7 +5,9 @@ import re
 from megatron_rl.tasks.final_answer import final_answer, marked_answer
 
 ENDING_CHARACTERS = 2000  # of a response, which bounds the time that reading it can take
-_MARKUP = re.compile(r"\\(?:text\w*|mathrm|left|right|[()\[\] ,;!])|[\s${}*`~]|(?<=\d),(?=\d{3})")
+_TEXT = re.compile(r"\\(?:text\w*|mathrm)\{([^{}]*)\}")
+_MARKUP = re.compile(r"\\(?:left|right|[()\[\] ,;!])|[\s$`~]")
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
 def given_answer(response: str, texts: dict[str, str]) -> str:
@@ -23,5 +25,5 @@ def stored_answer(text: str) -> str:
 
 
 def _plain(text: str) -> str:
-    text = re.sub(r"\}\s*\{", "|", text).replace("\\dfrac", "\\frac")  # so that 1 over 23 is not 12 over 3
-    return re.sub(r"(?<=\d)\.0+$", "", _MARKUP.sub("", text).rstrip(".").casefold())
+    text = _MARKUP.sub("", _TEXT.sub(r"\1", text)).replace("\\dfrac", "\\frac").strip("*").rstrip(".").casefold()
+    return re.sub(r"(?<=\d)\.0+$", "", text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)

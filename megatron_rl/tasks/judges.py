@@ -8,11 +8,14 @@ from megatron_rl.config.schema import EnvironmentConfig, RewardConfig, SourceCon
 from megatron_rl.planning.inspection import Inspection
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.imports import import_object
+from megatron_rl.tasks.agent_worker import agent_function
+from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.columns import AnswerUse
 from megatron_rl.tasks.environment import Problem, Response
 from megatron_rl.tasks.group_reward import GroupCall, GroupRewardFunction
 from megatron_rl.tasks.mixture import Part
 from megatron_rl.tasks.rewards import BUILT_IN, RewardCall, RewardFunction
+from megatron_rl.tasks.tool_calls import ResponseParser, tool_definitions
 
 BUILT_IN_ENVIRONMENTS = {"kernelgym": "megatron_rl.tasks.kernelgym:KernelGym"}
 
@@ -38,6 +41,7 @@ class Judges:
         self.inspection, self.config = inspection, (config := inspection.config)
         self.rewards: dict[str, RewardFunction] = {}
         self.group_reward: GroupRewardFunction | None = None
+        self.environment: Any = None
         if config.data.supervised:
             return
         if config.reward.fn:
@@ -51,7 +55,10 @@ class Judges:
                 self.group_reward = GroupRewardFunction(config.reward)
         if config.environment.name:
             with inspection.checking("environment.name"):
-                environment_class(config.environment)
+                self.environment = environment_class(config.environment)
+        if config.environment.agent:
+            with inspection.checking("environment.agent"):
+                agent_function(config.environment)
 
     def function(self, settings: RewardConfig | None) -> RewardFunction | None:
         return self.rewards.get(repr(settings))
@@ -76,9 +83,30 @@ class Judges:
         functions = [*self.rewards.values(), *filter(None, [self.group_reward])]
         return [("reward", f"{function.name}, called as {function.convention} does") for function in functions]
 
+    def check_tools(self, chat: Chat) -> Facts:
+        """An agent's tools show only in its requests, so for an agent a template without tools is no error yet."""
+        parser, cls = ResponseParser(chat, self.config.environment.tool_call_format), self.environment
+        with self.inspection.checking("environment.name"):
+            if cls and _declares_tools(cls):
+                if isinstance(schemas := getattr(cls, "tool_schemas", None), list | tuple | dict):
+                    tool_definitions(schemas)
+                return [("tools", f"calls are read as {parser.require_tools()} writes them")]
+        if self.config.environment.agent:
+            try:
+                return [("tools", f"calls are read as {parser.require_tools()} writes them")]
+            except InputError as error:
+                return [("tools", f"a request with tools will be refused, since {error}")]
+        return []
+
     def _import(self, key: str, settings: RewardConfig) -> None:
         with self.inspection.checking(key):
             self.rewards[repr(settings)] = RewardFunction(settings)
+
+
+def _declares_tools(cls: Any) -> bool:
+    """On the class, or in one of its methods: making an environment just to see could start a sandbox."""
+    methods = [method for _, method in inspect.getmembers(cls, inspect.isfunction)]
+    return bool(getattr(cls, "tool_schemas", None)) or any("tool_schemas" in own.__code__.co_names for own in methods)
 
 
 def _blank_call(part: Part) -> RewardCall:

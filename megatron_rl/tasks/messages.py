@@ -67,6 +67,23 @@ def checked_messages(prompt: Any, name: str, padded: bool = False) -> str | Mess
     return messages
 
 
+def checked_feedback(feedback: list[Any]) -> Messages:
+    """A tool's output may be empty, and may hold anything."""
+    messages = [_checked_message(_repaired(message), "the feedback", padded=False) for message in feedback]
+    if not messages or "assistant" in (messages[0]["role"], messages[-1]["role"]):
+        raise InputError(
+            f"the feedback must begin and end with a user's or a tool's message, unlike {excerpt(feedback)}"
+        )
+    return messages
+
+
+def _repaired(message: Any) -> Any:
+    """Bytes that were no text may have become halves of surrogate pairs."""
+    if isinstance(message, dict) and isinstance(message.get("content"), str):
+        return message | {"content": message["content"].encode(errors="replace").decode()}
+    return message
+
+
 def checked_tools(tools: Any, name: str, padded: bool = False) -> Tools | None:
     tools = structured(tools)
     if tools is None or (isinstance(tools, str | list) and not tools):

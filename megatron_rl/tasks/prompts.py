@@ -154,7 +154,9 @@ def _settle_missing_answers(prompts: PromptSet, gap: str, skip: bool) -> None:
 
 def _unseen_parts(row: dict[str, Any], prompt_key: str) -> list[str]:
     unseen = [name for name in PARTS_OF_A_PROMPT if name != prompt_key and is_filled(lookup(row, name))]
-    return [f"the model sees {prompt_key} alone; put {name} into it if the model needs that" for name in unseen]
+    cautions = [f"the model sees {prompt_key} alone; put {name} into it if the model needs that" for name in unseen]
+    unread = [name for name in ("enable_thinking", "chat_template_kwargs") if name in row]
+    return cautions + [f"the chat template gets data.chat_template_args, and no row's {name}" for name in unread]
 
 
 def _refuse_media(row: dict[str, Any]) -> None:

@@ -111,8 +111,6 @@ class RewardFunction:
         return as_outcome(result, self.reward_key)
 
     def _convention(self, names: list[str]) -> str:
-        if "responses" in names and "response" not in names:
-            raise InputError(f"{self.name} takes a whole group's responses; name it in reward.group_fn")
         if "solution_strs" in names:
             return "verl batch"
         if "solution_str" in names:
@@ -125,6 +123,8 @@ class RewardFunction:
             return "megatron-rl"
         if {"ground_truth", "data_source"} & set(names) and self.takes_any:
             return "verl"
+        if "responses" in names:
+            raise InputError(f"{self.name} takes a whole group's responses; name it in reward.group_fn")
         raise InputError(
             f"{self.name} takes ({', '.join(names)}), which fits no convention; "
             "name its parameters (response, answer), or as verl, slime or TRL does"

@@ -11,9 +11,11 @@ from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.tasks.rows import SUFFIXES
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SHARD_NUMBER = re.compile(r"[-_.]?(\d+[-_]of[-_]\d+|(?<![a-z])(shard|part|chunk)[-_]?\d+|(?<!\d)0\d{2,}$|^\d+$).*")
+_SHARD_NUMBER = re.compile(r"[-_.]?(\d+[-_]of[-_]\d+|(?<![a-z])(shard|part|chunk)[-_]?\d+|(?<!\d)0\d{2,}$|^\d{1,3}$).*")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:id|idation)?(?![a-z])")
-_NO_ROWS = re.compile(r"[._].*|readme.*|license.*|.*\.(md|py)|(dataset_(info|infos|dict)|state)\.json", re.IGNORECASE)
+_NO_ROWS = re.compile(
+    r"[._].*|(readme|licen[cs]e)(\.txt)?|.*\.(md|py)|(dataset_(info|infos|dict)|state)\.json", re.IGNORECASE
+)
 
 
 class SourceFile(NamedTuple):
@@ -29,7 +31,7 @@ def source_files(source: SourceConfig, for_training: bool, cautions: list[str]) 
         return [SourceFile(path, _name(path))]
     is_on_the_hub = _HUB_NAME.fullmatch(source.path) and not path.parent.exists()
     if is_on_the_hub or (path.is_dir() and (source.split or source.subset)):
-        return _dataset_files(source, str(path), for_training)
+        return _dataset_files(source, str(path), for_training, cautions)
     _refuse_dataset_keys(source)
     if not path.exists() and not glob.has_magic(str(path)):
         raise InputError(f"there is no file or folder {path}; paths start from the folder where the command runs")
@@ -72,13 +74,14 @@ def _refuse_dataset_keys(source: SourceConfig) -> None:
         raise InputError(f"{source.path} is no Hugging Face dataset, so it has no split or subset; remove those keys")
 
 
-def _dataset_files(source: SourceConfig, name: str, for_training: bool) -> list[SourceFile]:
+def _dataset_files(source: SourceConfig, name: str, for_training: bool, cautions: list[str]) -> list[SourceFile]:
     """`datasets` downloads it, and keeps it as arrow files in its cache."""
     import datasets
 
     datasets.disable_progress_bars()
     try:
-        splits = datasets.load_dataset(name, source.subset)
+        was_saved = Path(name, "dataset_dict.json").exists() and not source.subset
+        splits = datasets.load_from_disk(name) if was_saved else datasets.load_dataset(name, source.subset)
     except Exception as error:  # each of its loaders has its own
         raise InputError(
             f"{name} is no file, and cannot be loaded as a Hugging Face dataset ({type(error).__name__}: "
@@ -88,5 +91,7 @@ def _dataset_files(source: SourceConfig, name: str, for_training: bool) -> list[
     wanted = [source.split] if source.split else list(splits) if len(splits) == 1 else usual
     if not (split := next((split for split in wanted if split in splits), None)):
         raise InputError(f"{name} has no split {wanted[0]}; set the source's `split` to one of {', '.join(splits)}")
+    if not source.split and split not in usual:
+        cautions.append(f"{name} has only the split {split}; set the source's `split` to it if that is meant")
     label = Path(name).name + (f"-{source.subset}" if source.subset not in (None, "default", "main") else "")
     return [SourceFile(Path(file["filename"]), label) for file in splits[split].cache_files]

@@ -136,11 +136,14 @@ def _distinct_names(files: list[SourceFile]) -> dict[SourceFile, str]:
     """gsm8k/test.jsonl and math/test.jsonl must not share their metrics."""
     folders = defaultdict(set)
     for file in files:
-        folders[file.name].add(file.path.absolute().parent.name)
-    return {
-        file: f"{file.path.absolute().parent.name}/{file.name}" if len(folders[file.name]) > 1 else file.name
-        for file in files
-    }
+        folders[file.name].add(file.path.absolute().parent.parts)
+
+    def distinct(file: SourceFile) -> str:
+        """With the folders' names that not all files of this name have in their path."""
+        shared = set.intersection(*map(set, folders[file.name]))
+        return "/".join([*(part for part in file.path.absolute().parent.parts if part not in shared), file.name])
+
+    return {file: distinct(file) for file in files}
 
 
 def describe(mixture: Mixture, with_shares: bool) -> str:

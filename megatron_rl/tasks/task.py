@@ -60,7 +60,7 @@ def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task
     task = Task(train, load("data.eval", config.data.eval), today, chat.digest() if chat else "")
     facts = [("data.train", describe(task.train, with_shares=True))] if task.train else []
     facts += [("data.eval", describe(task.eval, with_shares=False))] if task.eval else []
-    facts += judges.check_calls(task.parts)
+    facts += judges.check_calls(task.parts) + (judges.check_tools(chat) if chat else [])
     if chat and task.parts and config.data.supervised:
         facts += _first_conversation(config, chat, task.parts[0])
     elif chat and task.parts:

@@ -81,7 +81,7 @@ class Tracker:
                 log.info(sample_line(sample))
 
     def _require_best_metric(self, step: int, metrics: dict[str, float]) -> None:
-        """Before training a misspelt name is an error. Later, ending the job would cost more than it saves."""
+        """Before training a misspelt name is an error. Later the job saves first; and a step may lack a part."""
         name = self.config.checkpoint.keep_best
         if not name or name in metrics or (step == 0 and not name.startswith("eval/")) or name in self.fired:
             return
@@ -90,6 +90,8 @@ class Tracker:
             raise InputError(message)
         self.fired.add(name)
         log.warning(message)
+        if name.startswith("eval/"):
+            self.stop_reason = message
 
     def _warn(self, step: int, metrics: dict[str, float], diagnosis: str | None) -> None:
         if skipped := metrics.get("train/skipped_updates"):

@@ -90,13 +90,17 @@ def test_the_ids_are_those_of_an_episode_with_the_same_responses(history, model,
     [
         {"prompt": "Q", "completion": "7"},
         {"question": "Q", "answer": 7},
+        {"instruction": "Do", "input": "Q", "output": "7"},
+        {"messages": talk("P", "6", "Q"), "response": "7"},
+        {"messages": [*talk("P"), {"role": "assistant", "content": "6", "loss_mask": 0}, *talk("Q", "7")]},
         {"prompt": talk("Q"), "completion": talk("", "7")[1:]},
         {"prompt": "unused", "messages": talk("Q", "7")},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "7"}]},
     ],
 )
 def test_the_usual_shapes_of_rows(row, config):
-    assert dict(preflight(config([row]), [], 1).facts)["first row"].endswith("Q<|end|>\n<|start|>assistant\n⟦7<|end|>⟧")
+    shown = dict(preflight(config([row]), [], 1).facts)["first row"]
+    assert shown.endswith("Q<|end|>\n<|start|>assistant\n⟦7<|end|>⟧") and "⟦6" not in shown
 
 
 @pytest.mark.parametrize(
@@ -157,3 +161,20 @@ def test_a_resume_is_exact_and_the_export_can_start_rl(config, live_config, rank
     assert read_lines(tmp_path / "run/rollouts.jsonl") == read_lines(tmp_path / "whole/rollouts.jsonl")
     assert metrics(tmp_path / "run", "rollout/epoch") == pytest.approx([2 / 3, 4 / 3, 2])
     assert preflight(live_config({"model": {"path": tmp_path / "whole/hf"}}), [], 1).task.train
+
+
+def test_a_template_without_an_end_of_turn_stops_a_call_with_the_tools_role(model, tmp_path):
+    template = (  # as GLM's, with <|end|> for the user's role and <|bos|> for a tool's
+        "{% for m in messages %}{{ {'user': '<|end|>', 'tool': '<|bos|>'}.get(m.role, '<|start|>') }}{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}<call>{{ call.function.name }}</call>{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>{% endif %}"
+    )
+    (with_template(model(), template, tmp_path) / "generation_config.json").write_text('{"eos_token_id": [256, 258]}')
+    chat = Chat(tmp_path, DataConfig())
+    messages = [
+        *talk("Q"),
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "2"},
+    ]
+    shown = marked_text(chat, demonstrated(chat, [*messages, WITH_A_TOOL[-1]], None, "template"))
+    assert shown == "<|end|>Q<|start|>⟦<call>add</call><|bos|>⟧2<|start|>⟦Two<|end|>⟧"

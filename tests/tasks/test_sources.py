@@ -67,7 +67,12 @@ def test_weights_set_the_shares_and_count_in_the_digest(checked, file):
 
 
 def test_sources_are_named_by_key_column_or_file_and_shards_share_a_name(checked, file):
-    files = [file("gsm8k/test.jsonl"), file("math/test.jsonl"), file("aime-2024.jsonl"), file("aime-2025.jsonl")]
+    files = [
+        file("gsm8k/data/test.jsonl"),
+        file("math/data/test.jsonl"),
+        file("aime-2024.jsonl"),
+        file("aime-2025.jsonl"),
+    ]
     files += [file(f"code-0000{n}-of-00002.jsonl") for n in (0, 1)] + [file(f"web/part-{n}.jsonl") for n in (7, 8)]
     files += [file("x.jsonl", data_source="org/set"), {"path": file("y.jsonl", data_source="z"), "name": "mine"}]
     expected = {"gsm8k/test", "math/test", "aime-2024", "aime-2025", "code", "web", "org/set", "mine"}

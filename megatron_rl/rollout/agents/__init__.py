@@ -1,0 +1,1 @@
+"""Episodes of agents that call the model through an OpenAI-compatible endpoint."""

@@ -1,0 +1,153 @@
+"""One agent's calls: from a request to a sampled turn, which is recorded once its reply goes out."""
+
+import asyncio
+import hashlib
+import time
+from dataclasses import dataclass
+
+from megatron_rl.rollout.agents.history import Context, History
+from megatron_rl.rollout.agents.replies import Completion
+from megatron_rl.rollout.agents.requests import ChatRequest, Refusal, read_request
+from megatron_rl.rollout.recorder import EpisodeRecorder, Sampled
+from megatron_rl.runtime.errors import InputError
+from megatron_rl.servers.server import Idleness
+from megatron_rl.tasks.environment import Messages
+
+MODEL_NAME = "policy"
+MOST_ABANDONED = 8  # generations that go on without a client, in case it asks again
+LONGEST_TOKEN = 128  # in characters, by which a huge prompt is refused without tokenising it
+
+
+@dataclass
+class Answer:
+    completion: Completion
+    unrecorded: tuple[Sampled, Context] | None
+
+
+@dataclass
+class Call:
+    digest: bytes  # of the request's body
+    work: asyncio.Task[Answer]
+    clients: int = 0  # that wait for it now
+    is_delivered: bool = False
+
+    @property
+    def is_abandoned(self) -> bool:
+        return not self.clients and not self.is_delivered
+
+
+class Session:
+    def __init__(self, recorder: EpisodeRecorder) -> None:
+        self.recorder, self.settings, self.parser = recorder, recorder.config.environment, recorder.player.parser
+        self.history = History(recorder.chat, self.settings.history == "template")
+        self.calls: list[Call] = []
+        self.started = 0
+        self.own_time = Idleness()  # the agent's, when it waits for no generation
+        self.last_refusal: Refusal | None = None  # unless a reply has followed it
+        self.failure: Exception | None = None  # of sampling, which is no fault of the agent's
+        self.is_open = True
+
+    async def complete(self, data: bytes, is_retry: bool) -> tuple[ChatRequest, Completion]:
+        """It is cancelled if the client hangs up. Send what it returns at once, for that now counts as delivered."""
+        try:
+            request, digest = read_request(data, self.recorder.config.data.chat_template_args), hashlib.sha256(data)
+            call = self._earlier_attempt(digest.digest(), is_retry) or self._start(request, digest.digest())
+        except Refusal as refusal:
+            self.last_refusal = refusal
+            raise
+        call.clients += 1
+        try:
+            with self.own_time:
+                await asyncio.wait([call.work])  # which leaves it running if this is cancelled
+        finally:
+            call.clients -= 1
+        if call.work.cancelled() or not self.is_open:
+            raise Refusal("this episode has ended", code="episode_ended", status=401)
+        if error := call.work.exception():
+            raise self._failed(call, error)
+        self._deliver(call, request.messages)
+        return request, call.work.result().completion
+
+    def close(self) -> None:
+        self.is_open = False
+        for call in self.calls:
+            call.work.cancel()
+
+    def _earlier_attempt(self, digest: bytes, is_retry: bool) -> Call | None:
+        """The same request is a new sample, unless its client has hung up on the last or says that it retries."""
+        same = [call for call in self.calls if call.digest == digest]
+        return next((call for call in same if call.is_abandoned), same[-1] if same and is_retry else None)
+
+    def _start(self, request: ChatRequest, digest: bytes) -> Call:
+        abandoned = [call for call in self.calls if call.is_abandoned]
+        if len(self.calls) - len(abandoned) >= self.settings.max_turns:
+            message = f"this episode has made all its {self.settings.max_turns} calls (environment.max_turns)"
+            raise Refusal(message, code="max_turns_exceeded")
+        for call in abandoned[:-MOST_ABANDONED]:
+            call.work.cancel()
+            self.calls.remove(call)
+        stops, context = self._stops(request), self._context(request)
+        work = asyncio.create_task(self._answer(request, context, stops, self.started))
+        work.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self.calls.append(Call(digest, work))
+        self.started += 1
+        return self.calls[-1]
+
+    def _stops(self, request: ChatRequest) -> list[str]:
+        if request.tools:
+            try:
+                self.parser.require_tools()
+            except InputError as error:
+                raise Refusal(str(error), "tools", "unsupported_parameter") from None
+        if not (request.tools and request.may_call_tools and request.one_call_only):
+            return request.stops
+        if not self.parser.call_ending:
+            why = "this model's calls have no ending at which it could be stopped"
+            raise Refusal(f"parallel_tool_calls = false is not supported: {why}", "parallel_tool_calls")
+        return [*request.stops, self.parser.call_ending]
+
+    def _context(self, request: ChatRequest) -> Context:
+        limit, context = self.recorder.player.context_tokens, None
+        if sum(len(message["content"]) for message in request.messages) <= LONGEST_TOKEN * limit:
+            try:
+                context = self.history.context_for(request.messages, request.tools)
+            except (InputError, RecursionError) as error:
+                raise Refusal(str(error), "messages") from None
+        if context and context.conversation and self.recorder.room(context.conversation) > 0:
+            return context
+        tokens = len(context.conversation.tokens) if context and context.conversation else f"over {limit}"
+        # Frameworks recognise this error by OpenAI's words for it.
+        message = f"This model's maximum context length is {limit} tokens, and the messages take {tokens}."
+        raise Refusal(message, "messages", "context_length_exceeded")
+
+    async def _answer(self, request: ChatRequest, context: Context, stops: list[str], number: int) -> Answer:
+        recorder, conversation = self.recorder, context.conversation
+        assert conversation
+        sampled = await recorder.sample(conversation, number, stops, request.most_tokens)
+        response, text = sampled.response, recorder.text_to_parse(sampled)
+        if stop := response.stop_string:  # the client does not get its own stop string back, nor what follows one
+            text = text.partition(stop)[0] + ("" if stop in request.stops and stop != self.parser.call_ending else stop)
+        tools = request.tools if request.may_call_tools else None
+        parsed = self.parser.parse(text, conversation.is_in_reasoning, tools, (recorder.seed, number))
+        message = parsed.as_message()
+        reason = "length" if response.truncated else "tool_calls" if "tool_calls" in message else "stop"
+        name, counts = f"chatcmpl-{recorder.seed:08x}-{number}", (len(conversation.tokens), len(response.tokens))
+        completion = Completion(name, int(time.time()), MODEL_NAME, message, reason, *counts)
+        return Answer(completion, (sampled.with_calls(parsed.calls), context))
+
+    def _deliver(self, call: Call, messages: Messages) -> None:
+        answer, call.is_delivered, self.last_refusal = call.work.result(), True, None
+        if answer.unrecorded:
+            (sampled, context), answer.unrecorded = answer.unrecorded, None
+            self.recorder.record(sampled)
+            self.history.remember(context, sampled.response, answer.completion.message)
+            self.recorder.episode.transcript = [*messages, {"role": "assistant", "content": sampled.response.text}]
+
+    def _failed(self, call: Call, error: BaseException) -> Refusal:
+        if call in self.calls:
+            self.calls.remove(call)
+        if isinstance(error, InputError):
+            self.last_refusal = Refusal(str(error), "messages")
+            return self.last_refusal
+        self.failure = error if isinstance(error, Exception) else None
+        return Refusal("the model's servers have failed, and the job stops", status=500)
