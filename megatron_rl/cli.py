@@ -19,7 +19,19 @@ from megatron_rl.config.porting import flag_advice
 from megatron_rl.planning.hardware import CARDS
 from megatron_rl.runtime.errors import InputError, RunError, printable
 
-BENCHMARKS = ("head", "update", "sync", "packing", "episodes", "fleet", "overlap", "scale", "refill", "checkpoint")
+BENCHMARKS = (
+    "head",
+    "update",
+    "sync",
+    "packing",
+    "episodes",
+    "fleet",
+    "overlap",
+    "scale",
+    "refill",
+    "checkpoint",
+    "agents",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

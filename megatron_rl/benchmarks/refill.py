@@ -60,7 +60,7 @@ async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
     rollout = {"prompts_per_step": prompts, "max_new_tokens": 4, "drop_tied_groups": True, "max_sampling_rounds": 100}
     config = write_task(bench.scratch, {}, [await server.start()], **rollout)
     checked = preflight(config, [f"environment.name={__name__}:HalfTied", "server.max_concurrent_requests=1024"], 1)
-    await _start(service, checked)
+    await start_service(service, checked)
     assert checked.task
     kinds = {"as each group ends": Sampler, "in rounds": InRounds}
     players, screen = service.sampler.groups, service.sampler.screen
@@ -80,7 +80,7 @@ async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
     return seconds
 
 
-async def _start(service: RolloutService, checked: Preflight) -> None:
+async def start_service(service: RolloutService, checked: Preflight) -> None:
     assert checked.task
     await service.start_servers(checked.config, Path(checked.config.model.path), list(checked.config.rollout.servers))
     await service.start_sampling(checked.task, UsedPrompts())

@@ -1,10 +1,12 @@
 """Finds ports, and the address at which other nodes reach this one. Its own name often resolves to 127.0.1.1."""
 
+import contextlib
 import errno
 import functools
 import ipaddress
 import itertools
 import os
+import resource
 import secrets
 import socket
 from collections.abc import Iterator
@@ -37,6 +39,12 @@ def free_port(host: str = LOOPBACK, count: int = 1) -> int:
 
 def listen(address: str, port: int = 0) -> socket.socket:
     return socket.create_server((address, port), family=_family(address))
+
+
+def allow_many_sockets() -> None:
+    """Every request in flight is one, and the usual soft limit is 1,024."""
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def host_and_port(host: str, port: int) -> str:

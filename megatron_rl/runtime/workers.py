@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import logging
 import os
-import resource
 import sys
 import threading
 import traceback
@@ -18,6 +17,7 @@ from typing import IO, Any, Concatenate, NamedTuple
 
 from megatron_rl.runtime.child_process import ChildProcess, child_environment
 from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.runtime.network import allow_many_sockets
 
 log = logging.getLogger("megatron_rl")
 MAX_THREADS = 4096
@@ -122,8 +122,7 @@ def serve(service: object) -> None:
     """The child's side, as its main program. Calls run concurrently on the main thread's event loop."""
     connection, sending = Connection(int(sys.argv[1])), threading.Lock()
     os.set_inheritable(connection.fileno(), False)
-    with contextlib.suppress(ValueError):  # every request in flight is a socket
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()
     loop = asyncio.new_event_loop()
     # Threads start only when needed. With asyncio's few, `to_thread` calls would queue while their timeouts run.
     loop.set_default_executor(ThreadPoolExecutor(MAX_THREADS))

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import json
 import random
-import resource
 
 import aiohttp
 import openai
@@ -22,7 +21,7 @@ from megatron_rl.rollout import stop_strings
 from megatron_rl.rollout.agents.gateway import Gateway
 from megatron_rl.rollout.agents.session import Session
 from megatron_rl.rollout.recorder import EpisodeRecorder
-from megatron_rl.runtime.network import free_port
+from megatron_rl.runtime.network import allow_many_sockets, free_port
 from megatron_rl.servers.fleet import Affinity
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.demonstrations import demonstrated
@@ -292,7 +291,7 @@ def test_a_plain_function_may_block_on_another_interpreter_despite_a_proxy(with_
 def test_1024_episodes_are_open_at_once(with_service, changes):
     settings = changes(agent=f"{AGENTS}:meets", workers=1, args={"size": 1024})
     settings["rollout"] |= {"prompts_per_step": 128, "samples_per_prompt": 8}
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()
     assert len(with_service(answered(lambda *_: "A"), settings).trajectories) == 1024
 
 
