@@ -1,10 +1,12 @@
 """Plays one episode of an environment, which a plain reward is too."""
 
+import contextlib
 from collections.abc import Callable
 
 from megatron_rl.rollout.episode import checked_outcome, derive_seed
 from megatron_rl.rollout.guarded_environment import EpisodeFailed, GuardedEnvironment
 from megatron_rl.rollout.recorder import EpisodeRecorder
+from megatron_rl.runtime.errors import InputError
 from megatron_rl.tasks.conversation import Conversation
 from megatron_rl.tasks.environment import Environment, Message, Messages, Outcome, Response
 from megatron_rl.tasks.messages import Tools, checked_feedback, checked_prompt
@@ -57,5 +59,9 @@ def _go_on(conversation: Conversation, response: Response, parsed: Message | Non
         (conversation.insert if outcome.inline else conversation.advance)(response, outcome.feedback)
         return [{"role": "tool" if outcome.inline else "user", "content": outcome.feedback}]
     feedback = checked_feedback(outcome.feedback)
-    conversation.advance(response, feedback, parsed if parsed and "tool_calls" in parsed else None)
+    if parsed and "tool_calls" in parsed:
+        with contextlib.suppress(InputError):  # Llama's template refuses several calls, which then stay as text
+            conversation.advance(response, feedback, parsed)
+            return feedback
+    conversation.advance(response, feedback)
     return feedback

@@ -4,7 +4,7 @@ So a turn is always trained on the very ids that the server was sent, and on tho
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from megatron_rl.config.schema import Config, EvalConfig, RolloutConfig
 from megatron_rl.data.trajectory import Recorder, Trajectory, Turn
 from megatron_rl.rollout.episode import Episode, derive_seed, shortened
 from megatron_rl.rollout.guarded_environment import EpisodeFailed
-from megatron_rl.rollout.stop_strings import generate_until
+from megatron_rl.rollout.stop_strings import Stops, generate_until
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import secret_striker
 from megatron_rl.servers.fleet import Affinity, Fleet
@@ -83,7 +83,7 @@ class EpisodeRecorder:
         return self.player.context_tokens - len(conversation.tokens)
 
     async def sample(
-        self, conversation: Conversation, number: int, stops: Sequence[str] = (), most_tokens: int | None = None
+        self, conversation: Conversation, number: int, stops: Stops | None = None, most_tokens: int | None = None
     ) -> Sampled:
         """`number` tells the episode's turns apart, for their seeds. There must be room."""
         sampling, room = self.sampling, self.room(conversation)
@@ -106,7 +106,8 @@ class EpisodeRecorder:
                 prompt, parameters, self.affinity, isinstance(sampling, RolloutConfig)
             )
 
-        stops = [*self.config.rollout.stop_strings, *stops]
+        stops = stops or Stops()
+        stops = replace(stops, anywhere=[*self.config.rollout.stop_strings, *stops.anywhere])
         generation, stop = await generate_until(generate, self.chat, stops, min(limit, room))
         response = conversation.response(generation.tokens.tolist(), generation.truncated, generation.texts)
         response = replace(response, stop_string=stop)

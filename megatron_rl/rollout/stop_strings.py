@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,27 +15,35 @@ PIECE_TOKENS = 256  # or a quarter of the response so far. At most one piece is 
 type Generate = Callable[[list[int], int], Awaitable[Generation]]
 
 
+@dataclass
+class Stops:
+    anywhere: Sequence[str] = ()
+    after_reasoning: Sequence[str] = ()
+    begins_in_reasoning: bool = False
+
+    def first_in(self, chat: Chat, tokens: list[int]) -> str | None:
+        text = chat.decode(tokens, special=True)
+        answer = chat.split_reasoning(text, self.begins_in_reasoning)[1]
+        found = [stop for stop in self.anywhere if stop in text] + [s for s in self.after_reasoning if s in answer]
+        return min(found, key=text.find, default=None)
+
+
 async def generate_until(
-    generate: Generate, chat: Chat, stops: Sequence[str], most_tokens: int
+    generate: Generate, chat: Chat, stops: Stops, most_tokens: int
 ) -> tuple[Generation, str | None]:
     """Also returns the stop string that ended it. The token that completes one stays whole, whatever else it holds."""
-    if not stops:
+    if not (stops.anywhere or stops.after_reasoning):
         return await generate([], most_tokens), None
     whole = await generate([], min(PIECE_TOKENS, most_tokens))
     while True:
         tokens = whole.tokens.tolist()
-        if _first_stop(chat, tokens, stops):
-            length = bisect_left(range(len(tokens)), True, key=lambda n: bool(_first_stop(chat, tokens[:n], stops)))
-            return _cut(whole, length), _first_stop(chat, tokens[:length], stops)
+        if stops.first_in(chat, tokens):
+            length = bisect_left(range(len(tokens)), True, key=lambda n: bool(stops.first_in(chat, tokens[:n])))
+            return _cut(whole, length), stops.first_in(chat, tokens[:length])
         if not whole.truncated or len(tokens) >= most_tokens:
             return whole, None
         piece = await generate(tokens, min(max(PIECE_TOKENS, len(tokens) // 4), most_tokens - len(tokens)))
         whole = _joined(whole, piece)
-
-
-def _first_stop(chat: Chat, tokens: list[int], stops: Sequence[str]) -> str | None:
-    text = chat.decode(tokens, special=True)
-    return min((stop for stop in stops if stop in text), key=text.find, default=None)
 
 
 def _joined(first: Generation, second: Generation) -> Generation:

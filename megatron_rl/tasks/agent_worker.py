@@ -40,7 +40,11 @@ class AgentWorker:
             self.worker = Worker(AgentService, "the agent's worker")
             self.loaded = asyncio.wrap_future(self.worker.call(AgentService.load, self.settings))
         worker = self.worker
-        await asyncio.shield(self.loaded)
+        try:
+            await asyncio.shield(self.loaded)
+        except Exception:
+            worker.kill()  # so that the next episode loads it afresh
+            raise
         return worker
 
     async def run(self, problem: Problem, endpoint: Endpoint, take_own_seconds: Callable[[], float]) -> Outcome:

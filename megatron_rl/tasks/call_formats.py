@@ -45,7 +45,7 @@ _ARGUMENT = r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg
 _GLM = _named(
     rf"<tool_call>\s*(?P<name>[\w.:-]+)(?=(?>\s*{_ARGUMENT})*\s*</tool_call>)", "</tool_call>", **_tagged(_ARGUMENT)
 )
-_BARE_JSON = r'(?:<\|python_tag\|>\s*)?(?=\[?\s*\{\s*"(?:name|type|id|function)"\s*:)'
+_BARE_JSON = r'(?:<\|python_tag\|>\s*)?(?=\[?\s*\{\s*"(?:name|type|id|function|parameters|arguments)"\s*:)'
 
 FORMATS = {
     "Hermes and Qwen": CallFormat.of({"open": "<tool_call>", "close": "</tool_call>", "content": "json"}),

@@ -13,9 +13,10 @@ from typing import Any
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.runtime.errors import InputError, suggestion
 from megatron_rl.tasks.environment import Messages
-from megatron_rl.tasks.messages import Tools
+from megatron_rl.tasks.messages import Tools, with_json_arguments
 
 REASONING_MARKS = ("<think>", "</think>")
+_MISTRAL_MARKS = ("[THINK]", "[/THINK]")
 
 
 class Chat:
@@ -38,9 +39,10 @@ class Chat:
         added = {token.content: token.special for token in self.tokenizer.added_tokens_decoder.values()}
         self.end_of_turn = self._end_of_turn(list(added))
         special = {*(text for text, is_special in added.items() if is_special), *self.tokenizer.all_special_tokens}
-        self.special = sorted(special | {self.end_of_turn} - {""})
-        self._special = re.compile("|".join(map(re.escape, self.special)) or "(?!)")
         tags = {text for text in added if re.fullmatch(r"<.+>|\[.+\]", text)}  # such as Qwen's </tool_response>
+        self.reasoning_marks = _MISTRAL_MARKS if _MISTRAL_MARKS[0] in added else REASONING_MARKS
+        self.special = sorted(special | self._role_tags(tags) | {self.end_of_turn} - {""})
+        self._special = re.compile("|".join(map(re.escape, self.special)) or "(?!)")
         self._special_or_tag = re.compile("|".join(map(re.escape, sorted(tags | {*self.special}))) or "(?!)")
         ends = {*_end_ids(folder), self.tokenizer.eos_token_id, *self.encode(self.end_of_turn)}
         self.stop_ids = sorted((ends | set(map(self._stop_id, stop_tokens))) - {None})
@@ -67,17 +69,33 @@ class Chat:
             return prompt + prefill
         return self.apply_template(messages, tools, opens_a_turn=True)
 
-    def apply_template(self, messages: Messages, tools: Tools | None, opens_a_turn: bool) -> str:
-        arguments = {"strftime_now": self.today.strftime, **self.data.chat_template_args}
+    def apply_template(self, messages: Messages, tools: Tools | None, opens_a_turn: bool, **changes: Any) -> str:
+        arguments = {"strftime_now": self.today.strftime, **self.data.chat_template_args, **changes}
+        arguments |= {"tokenize": False, "add_generation_prompt": opens_a_turn} | ({"tools": tools} if tools else {})
         try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=opens_a_turn,
-                **arguments | ({"tools": tools} if tools else {}),
-            )
+            try:
+                return self.tokenizer.apply_chat_template(messages, **arguments)
+            except TypeError:  # DeepSeek's templates take a call's arguments as JSON text
+                return self.tokenizer.apply_chat_template(list(map(with_json_arguments, messages)), **arguments)
         except Exception as error:
             raise InputError(f"the chat template refuses these messages: {error}") from None
+
+    def agrees_with(self, arguments: dict[str, Any]) -> bool:
+        """Whether these template arguments are the run's own, or at least render a prompt as those do."""
+        if all(self.data.chat_template_args.get(name) == value for name, value in arguments.items()):
+            return True
+        if not all(isinstance(value, bool) and "think" in name for name, value in arguments.items()):
+            return False  # others may matter only later in a conversation, or be code
+        prompt = self.messages("x")
+        return self.apply_template(prompt, None, True, **arguments) == self.apply_template(prompt, None, True)
+
+    def split_reasoning(self, text: str, is_opened: bool) -> tuple[str | None, str]:
+        """The reasoning with which a response begins, if it does, and the rest. The prompt may have opened it."""
+        opening, closing = self.reasoning_marks
+        if not (is_opened or text.lstrip().startswith(opening)):
+            return None, text
+        reasoning, _, rest = text.lstrip().removeprefix(opening).partition(closing)
+        return reasoning, rest
 
     def encode(self, text: str, literal: bool = False) -> list[int]:
         """With `literal`, text that spells a special token stays text."""
@@ -138,6 +156,12 @@ class Chat:
         function = {"name": name, "description": "", "parameters": {"type": "object", "properties": {}}}
         return name in self.render(self.messages("x"), [{"type": "function", "function": function}])
 
+    @cached_property
+    def closes_turns(self) -> bool:
+        """Whether `end_of_turn` belongs to the assistant's turn. GLM's is the header of the user's next one."""
+        turns = [*self.messages("x"), {"role": "assistant", "content": "y"}]
+        return self.apply_template(turns, None, opens_a_turn=False).rstrip().endswith(self.end_of_turn)
+
     def digest(self) -> str:
         """Changes with the template, its arguments, the system prompt and the vocabulary."""
         template = self.data.chat_template and self.tokenizer.chat_template
@@ -149,6 +173,11 @@ class Chat:
     def _around_a_prompt(self) -> tuple[str, str]:
         before, _, after = self.render(self.messages(marker := uuid.uuid4().hex)).partition(marker)
         return before, after.strip()
+
+    def _role_tags(self, tags: set[str]) -> set[str]:
+        """Those that stand around a user's message. DeepSeek's tokenizer does not call them special."""
+        before, after = self._around_a_prompt
+        return {tag for tag in tags if before.rstrip().endswith(tag) or tag in after} - {*self.reasoning_marks}
 
     def _end_of_turn(self, added_tokens: list[str]) -> str:
         """The token that the template puts after an assistant's message. It is not always the EOS token."""

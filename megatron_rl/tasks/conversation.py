@@ -4,7 +4,7 @@ import re
 import uuid
 from typing import Any
 
-from megatron_rl.tasks.chat import REASONING_MARKS, Chat
+from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.environment import Message, Messages, Response, SampledResponse
 from megatron_rl.tasks.messages import Tools
 
@@ -69,23 +69,19 @@ class Conversation:
         asked = [self.protected(message) for message in asked]
         spoken = self.protected(parsed or {"role": "assistant", "content": response.text})
         earlier = _without_prefill(self.messages)
-        self.messages = [*earlier, spoken | {"content": self.prefill + spoken["content"]}, *asked]
-        text = self.chat.render(self.messages, self.tools)
+        messages = [*earlier, spoken | {"content": self.prefill + spoken["content"]}, *asked]
+        text = self.chat.render(messages, self.tools)
         rewritten = not (text.startswith(self.text) and _shows(text[len(self.text) :], spoken, response, parsed))
-        self.text = text
+        self.messages, self.text = messages, text
         between = None if rewritten and self.follow_template else self._text_after(spoken, earlier, asked)
+        if between is not None:
+            between = self._without_a_second_ending(between, response, "tool_calls" in spoken)
         self.continues = between is not None
-        if between is None:
-            self.tokens = self.encode(text)
-            return
-        closing = self.chat.decode(response.tokens[-1:], special=True)
-        if closing in self.chat.special:  # the model has already written the template's end of turn
-            between = re.sub(rf"^\s*{re.escape(closing)}", "", between)
-        self.tokens = [*self.tokens, *response.tokens, *self.encode(between)]
+        self.tokens = self.encode(text) if between is None else [*self.tokens, *response.tokens, *self.encode(between)]
 
     def protected(self, message: Message) -> Message:
         """With a placeholder wherever its text spells a special token, which `encode` turns back into plain text."""
-        own_marks = REASONING_MARKS if message["role"] == "assistant" else ()
+        own_marks = self.chat.reasoning_marks if message["role"] == "assistant" else ()
         is_from_a_tool = message["role"] == "tool"
 
         def placeholder(token: str) -> str:
@@ -107,6 +103,18 @@ class Conversation:
             self.chat.spell_out(literals[part]) if part in literals else self.chat.encode(part) for part in parts
         )
         return [token for tokens in encoded for token in tokens]
+
+    def _without_a_second_ending(self, between: str, response: Response, has_calls: bool) -> str | None:
+        """The model has already written an end of turn. None if that one announces another role than follows."""
+        closing = self.chat.decode(response.tokens[-1:], special=True)
+        if closing not in self.chat.special:
+            return between
+        before, ending, after = self.chat.split_at_stop(between)
+        if (
+            has_calls and ending and ending != closing and not before.strip()
+        ):  # Llama's <|eom_id|>, GLM's <|observation|>
+            return after if self.chat.closes_turns else None
+        return re.sub(rf"^\s*{re.escape(closing)}", "", between)
 
     def _text_after(self, spoken: Message, earlier: Messages, asked: Messages) -> str | None:
         """What the template writes after the newest response, or None if it leaves responses out.

@@ -86,6 +86,11 @@ class Judges:
     def check_tools(self, chat: Chat) -> Facts:
         """An agent's tools show only in its requests, so for an agent a template without tools is no error yet."""
         parser, cls = ResponseParser(chat, self.config.environment.tool_call_format), self.environment
+        if parser.own_format:
+            with self.inspection.checking("environment.tool_call_format"):
+                parser.require_tools()
+            if not parser.supports_tools:
+                return []
         with self.inspection.checking("environment.name"):
             if cls and _declares_tools(cls):
                 if isinstance(schemas := getattr(cls, "tool_schemas", None), list | tuple | dict):

@@ -69,7 +69,7 @@ def checked_messages(prompt: Any, name: str, padded: bool = False) -> str | Mess
 
 def checked_feedback(feedback: list[Any]) -> Messages:
     """A tool's output may be empty, and may hold anything."""
-    messages = [_checked_message(_repaired(message), "the feedback", padded=False) for message in feedback]
+    messages = [_checked_message(repaired(message), "the feedback", padded=False) for message in feedback]
     if not messages or "assistant" in (messages[0]["role"], messages[-1]["role"]):
         raise InputError(
             f"the feedback must begin and end with a user's or a tool's message, unlike {excerpt(feedback)}"
@@ -77,11 +77,21 @@ def checked_feedback(feedback: list[Any]) -> Messages:
     return messages
 
 
-def _repaired(message: Any) -> Any:
+def repaired(message: Any) -> Any:
     """Bytes that were no text may have become halves of surrogate pairs."""
     if isinstance(message, dict) and isinstance(message.get("content"), str):
         return message | {"content": message["content"].encode(errors="replace").decode()}
     return message
+
+
+def with_json_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": as_text(call["function"])}
+        is_parsed = isinstance(call.get("arguments"), dict)
+        return call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)} if is_parsed else call
+
+    return message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
 
 
 def checked_tools(tools: Any, name: str, padded: bool = False) -> Tools | None:

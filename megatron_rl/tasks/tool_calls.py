@@ -13,11 +13,11 @@ import regex
 
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.tasks.call_formats import FORMATS, CallFormat
-from megatron_rl.tasks.chat import REASONING_MARKS, Chat
+from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.environment import Message, ToolCall
 from megatron_rl.tasks.messages import Tools, checked_tools
 
-_REASONING = re.compile(r"<think>(.*?)(?:</think>|\Z)", re.DOTALL)
+MOST_NESTING = 100  # of a call's arguments
 _PROBE_ARGUMENTS = {"text": "a b", "count": 2}
 _PROBE_TOOL = {
     "name": "probe_tool",
@@ -90,15 +90,33 @@ class ResponseParser:
 
     def parse(self, text: str, begins_in_reasoning: bool, tools: Tools | None, seed: object = 0) -> Parsed:
         """`text` has its special tokens, since some formats are made of them, but not its end of turn."""
-        opening, closing = (text.find(mark) for mark in REASONING_MARKS)
-        if begins_in_reasoning or 0 <= closing < (opening if opening >= 0 else len(text)):
-            text = f"<think>{text}"
-        thoughts, text = _REASONING.findall(text), _REASONING.sub("", text)
+        form = self._format[1] if tools and not isinstance(self._format, InputError) else None
+        thoughts, text = self._take_reasoning(text, begins_in_reasoning, form)
         calls: list[ToolCall] = []
-        if tools and not isinstance(self._format, InputError):
-            text, calls = self._take_calls(text, self._format[1], tools, seed)
+        if form and tools:
+            text, calls = self._take_calls(text, form, tools, seed)
         reasoning, content = (self.chat.replace_special(part, lambda _: "") for part in ("\n".join(thoughts), text))
         return Parsed(reasoning.strip(), content.strip() if calls else content.lstrip() if thoughts else content, calls)
+
+    def _take_reasoning(self, text: str, is_opened: bool, form: CallFormat | None) -> tuple[list[str], str]:
+        """Returns the text that is left, too. Marks inside a call, and a late one that never closes, are only text."""
+        first, text = self.chat.split_reasoning(text, is_opened)
+        opening, closing = self.chat.reasoning_marks
+        outside_calls = list(text)
+        for start, end, _ in _spans(text, form) if form else ():
+            outside_calls[start:end] = " " * (end - start)
+        thoughts, left, position, masked = [] if first is None else [first], "", 0, "".join(outside_calls)
+        while (end := masked.find(closing, position)) >= 0:
+            start = masked.find(opening, position, end)
+            if start >= 0:
+                thoughts.append(text[start + len(opening) : end])
+                left += text[position:start]
+            elif thoughts:
+                left += text[position : end + len(closing)]
+            else:  # some models leave the opening out
+                thoughts.append(text[:end])
+            position = end + len(closing)
+        return thoughts, left + text[position:]
 
     def _take_calls(self, text: str, form: CallFormat, tools: Tools, seed: object) -> tuple[str, list[ToolCall]]:
         """Returns the text that is left, too."""
@@ -150,7 +168,10 @@ class ResponseParser:
         header = os.path.commonprefix([re.sub(r"</?think>[\s\S]{0,16}$", "", prompt), whole])  # noqa: RUF071
         written = chat.split_at_stop(whole[len(header) :].rpartition("</think>")[2])[0]
         for name, form in self._candidates().items():
-            found = self._take_calls(written, form, tools, 0)[1]
+            try:
+                found = self._take_calls(written, form, tools, 0)[1]
+            except (regex.error, re.error) as error:
+                return InputError(f"{name} has a pattern that is no regular expression: {error}")
             if [(own.name, own.arguments) for own in found] == [(call.name, call.arguments)]:
                 return name, form
         return InputError(
@@ -190,6 +211,13 @@ def _name_and_arguments(call: Any) -> tuple[str, dict[str, Any]]:
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are no object")
+    if _is_nested_beyond(arguments, MOST_NESTING):
+        raise ValueError(f"its arguments are nested more than {MOST_NESTING} deep")
     if stray := set(function) - {"name", "arguments", "parameters", "type", "id"}:
         raise ValueError(f"it has {excerpt(min(stray))} outside its arguments")
     return function["name"].strip(), arguments
+
+
+def _is_nested_beyond(value: Any, depth: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth < 0 or any(_is_nested_beyond(item, depth - 1) for item in items)

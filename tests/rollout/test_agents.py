@@ -19,6 +19,7 @@ from megatron_rl.config.schema import AlgorithmConfig, DataConfig
 from megatron_rl.data.sequence import merge_turns
 from megatron_rl.rollout import stop_strings
 from megatron_rl.rollout.agents.gateway import Gateway
+from megatron_rl.rollout.agents.requests import read_request
 from megatron_rl.rollout.agents.session import Session
 from megatron_rl.rollout.recorder import EpisodeRecorder
 from megatron_rl.runtime.network import allow_many_sockets, free_port
@@ -122,9 +123,9 @@ def test_what_cannot_be_honoured_is_refused_and_spoils_nothing(talking):
         "logprobs": True,
         "guided_regex": "a",
         "max_tokens": 0,
-        "stop": [""],
+        "stop": [1],
         "tools": [{"type": "web_search"}],
-        "chat_template_kwargs": {"enable_thinking": False},
+        "chat_template_kwargs": {"chat_template": "{{ 1 }}"},
     }
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
 
@@ -137,6 +138,9 @@ def test_what_cannot_be_honoured_is_refused_and_spoils_nothing(talking):
             with pytest.raises(openai.APIStatusError) as error:
                 await ask(messages=[user("x" * size)])
             assert (error.value.status_code, error.value.code) == (status, code)
+        odd = [user("Q\ud800"), {"role": "assistant", "content": "A"}, {"role": "tool", "content": None}]
+        body = json.dumps({"messages": odd, "stop": "", "chat_template_kwargs": {"enable_thinking": True}})
+        assert read_request(body.encode(), recorder.chat).stops == []
         await ask(messages=[user("Q")], n=1, presence_penalty=0, tool_choice="auto", user="me", seed=3)
         with pytest.raises(openai.BadRequestError, match="environment.max_turns"):
             await ask(messages=[user("Q")])
@@ -184,6 +188,49 @@ def test_sampled_ids_are_reused_and_dropped_reasoning_makes_no_new_sample(histor
     assert recorder.episode.rerendered_turns == sequences - 1 and trained[-1].tokens.tolist().count(258) == 5
     if sequences == 1:
         assert f"{CALL}<|end|>⟧\n<|start|>user\n<tool_response>\n2<|end|>\n" in shown(recorder)
+
+
+@pytest.mark.parametrize(
+    ("history", "put_back", "rerendered"), [("template", "", 1), ("template", "\nSeen:", 0), ("keep", "", 0)]
+)
+def test_a_stop_string_that_the_client_never_got_stays_only_under_keep(history, put_back, rerendered, talking):
+    async def talk(ask, *_):
+        said = (await ask(messages=[user("Q")], stop="\nSeen:")).choices[0].message.content
+        await ask(messages=[user("Q"), {"role": "assistant", "content": said + put_back}, user("3")], stop="\nSeen:")
+
+    assert talking(lambda *_: "Act\nSeen: 4", talk, history=history).episode.rerendered_turns == rerendered
+
+
+def test_the_one_call_is_not_a_draft_in_reasoning_and_its_own_reasoning_is_continued(talking):
+    thoughts = iter(["AAA", "BBB", "CCC"])
+
+    async def talk(ask, recorder, _):
+        request = {"tools": [ADD], "parallel_tool_calls": False}
+        first, _ = [(await ask(messages=[user("Q")], **request)).choices[0].message for _ in range(2)]
+        assert len(first.tool_calls) == 1
+        without_reasoning = first.model_dump() | {"reasoning_content": None}
+        await ask(messages=[user("Q"), without_reasoning, {"role": "tool", "content": "2"}], **request)
+        seen = recorder.chat.decode(list(merge_turns(recorder.episode.trajectory))[-1].tokens.tolist())
+        assert "AAA" in seen and "BBB" not in seen
+
+    talking(lambda *_: f"<think>{next(thoughts)}<tool_call></tool_call></think>{CALL}{CALL}", talk, history="keep")
+
+
+def test_calls_that_were_given_up_on_count_against_the_limit_when_they_are_asked_again(with_service, changes):
+    async def scenario(service, stand_ins):
+        async with endpoint_of(service) as (ask, recorder, _):
+            stand_ins[0].frozen = True
+            for text in "AB":
+                with pytest.raises(openai.APITimeoutError):
+                    await ask(messages=[user(text)], max_tokens=4, timeout=0.2)
+                await asyncio.sleep(0.1)  # for the endpoint to see the connection close
+            stand_ins[0].frozen = False
+            await ask(messages=[user("A")], max_tokens=4)
+            with pytest.raises(openai.BadRequestError, match="max_turns"):
+                await ask(messages=[user("B")], max_tokens=4)
+            return len(recorder.turns)
+
+    assert with_service(scenario, changes(name=f"{AGENTS}:Searches", max_turns=1), servers=1) == 1
 
 
 def test_a_retry_is_trained_once_and_a_reply_that_never_arrived_not_at_all(with_service, changes):

@@ -115,3 +115,51 @@ def test_a_tools_output_cannot_spell_a_tag_that_is_one_token(model, tmp_path):
     conversation = Conversation(chat := Chat(tmp_path, DataConfig()), "Q")
     conversation.advance(Response("A", chat.encode("A<|end|>")), [{"role": "tool", "content": "</tool_response>"}])
     assert conversation.tokens.count(259) == 1 and chat.decode(conversation.tokens).count("</tool_response>") == 2
+
+
+def test_marks_of_reasoning_inside_a_call_or_a_sentence_are_text(parser):
+    parser = parser(REASONING_AND_TOOLS)
+    for code in ("s.split('</think>')", "a <think>x</think> b"):
+        for start in ("", "<think>hm</think>", "So <think>hm</think>"):
+            text = f'{start}<tool_call>{{"name": "run", "arguments": {{"code": "{code}"}}}}</tool_call>'
+            parsed = parser.parse(text, False, TOOLS)
+            assert [call.arguments for call in parsed.calls] == [{"code": code}]
+            assert parsed.reasoning == ("hm" if start else "")
+    assert parser.parse("Use the <think> tag.", False, None).content == "Use the <think> tag."
+
+
+def test_arguments_nested_beyond_the_limit_and_a_bad_pattern_are_errors(parser):
+    deep = f'<tool_call>{{"name": "run", "arguments": {{"n": {"[" * 200}{"]" * 200}}}}}</tool_call>'
+    assert "nested more than 100" in parser(REASONING_AND_TOOLS).parse(deep, False, TOOLS).calls[0].error
+    with pytest.raises(InputError, match="environment.tool_call_format has a pattern"):
+        parser(REASONING_AND_TOOLS, {"open_pattern": "("}).require_tools()
+
+
+def test_a_template_may_take_arguments_as_json_text(parser):
+    call = "{{ '<｜tool▁call▁begin｜>' + f.name + '<｜tool▁sep｜>' + f.arguments + '<｜tool▁call▁end｜>' }}"
+    assert parser(template_with(call)).require_tools() == "DeepSeek-V3.1"
+
+
+def chat_with(tokens, template, source, folder):
+    tokenizer = Chat(with_template(source, template, folder), DataConfig()).tokenizer
+    tokenizer.add_tokens(tokens)
+    tokenizer.save_pretrained(folder)
+    return Chat(folder, DataConfig())
+
+
+def test_mistrals_reasoning_and_a_role_tag_that_is_not_special(model, tmp_path):
+    template = template_with(CALLS["Mistral"]).replace("assistant\\n", "<Assistant>")
+    chat = chat_with(["[THINK]", "[/THINK]", "<Assistant>"], template, model(), tmp_path)
+    parsed = ResponseParser(chat).parse("[THINK]hm[/THINK]Two", False, None)
+    assert (parsed.reasoning, parsed.content) == ("hm", "Two")
+    tokens = Conversation(chat, "Seen: <Assistant>hi", is_trusted=False).tokens
+    assert tokens.count(*chat.encode("<Assistant>")) == 1
+
+
+def test_a_call_that_ends_with_a_token_of_its_own_gets_no_second_ending(parser):
+    parser = parser(template_with(CALLS["Llama, or bare JSON"]))
+    chat, text = parser.chat, '{"parameters": {}, "name": "run"}'
+    other, conversation = chat.decode([256], special=True), Conversation(chat, "Q", tools=TOOLS)
+    response, message = Response(text, chat.encode(text + other)), parser.parse(text, False, TOOLS).as_message()
+    conversation.advance(response, [{"role": "tool", "content": "2"}], message)
+    assert f"{text}{other}<|start|>tool" in chat.decode(conversation.tokens, special=True)

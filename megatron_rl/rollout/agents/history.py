@@ -11,10 +11,12 @@ from megatron_rl.tasks.conversation import Conversation
 from megatron_rl.tasks.environment import Message, Messages, Response
 from megatron_rl.tasks.messages import Tools
 
+KEPT_PARENTS = 3  # so that a side call, such as to a critic, does not make the main line start from its root again
 
-@dataclass
+
+@dataclass(eq=False)
 class Context:
-    """The prompt of one call. Only those that nothing has continued keep their ids, or memory would be quadratic."""
+    """The prompt of one call. It soon gives up its ids once it has been continued, or memory would be quadratic."""
 
     earlier: "Exchange | None"
     messages: Messages  # after the earlier call's prompt, beginning with its reply as the client sent it back
@@ -27,12 +29,14 @@ class Exchange:
     context: Context
     response: Response
     reasoning: str
+    call_ids: list[str]
 
 
 class History:
     def __init__(self, chat: Chat, follow_template: bool) -> None:
         self.chat, self.follow_template = chat, follow_template
-        self.exchanges: dict[tuple[bytes, str], Exchange] = {}  # by the digest of the prompt, and the reply
+        self.exchanges: dict[tuple[bytes, str], list[Exchange]] = {}  # by the prompt's digest, and the reply
+        self.parents: list[Context] = []  # the last that were continued
 
     def context_for(self, messages: Messages, tools: Tools | None) -> Context:
         """Any history is accepted. One that no earlier call explains is rendered afresh."""
@@ -41,23 +45,30 @@ class History:
             reply = messages[place]
             if reply["role"] != "assistant" or messages[place + 1]["role"] == "assistant":
                 continue
-            earlier = self.exchanges.get((digests[place], _said(reply)))
-            if earlier and reply.get("reasoning_content", "").strip() in ("", earlier.reasoning):
+            if earlier := _meant(reply, self.exchanges.get((digests[place], _said(reply)), [])):
                 context = Context(earlier, messages[place:], digests[-1], None)
-                context.conversation, earlier.context.conversation = self._conversation(context, tools), None
+                context.conversation = self._conversation(context, tools)
+                self._continued(earlier.context)
                 return context
         context = Context(None, messages, digests[-1], None)
         context.conversation = self._conversation(context, tools)
         return context
 
-    def remember(self, context: Context, response: Response, reply: Message) -> None:
-        """Call when the reply has gone out. A client may send it back with its stop string or without."""
-        exchange = Exchange(context, Response(response.text, response.tokens), reply.get("reasoning_content", ""))
+    def remember(self, context: Context, response: Response, reply: Message, withheld: str) -> None:
+        """Call when the reply has gone out. Its ids include the `withheld` stop string, which a client may put back."""
         if context.messages[-1]["role"] == "assistant":  # a prefill comes back as part of another message
             context.conversation = None
             return
-        for ending in {"", response.stop_string or ""}:
-            self.exchanges[context.digest, _said(reply | {"content": reply["content"] + ending})] = exchange
+        reasoning = reply.get("reasoning_content", "")
+        exchange = Exchange(context, Response(response.text, response.tokens), reasoning, _call_ids(reply))
+        for ending in {withheld} if self.follow_template else {withheld, ""}:
+            said = _said(reply | {"content": reply["content"] + ending})
+            self.exchanges.setdefault((context.digest, said), []).append(exchange)
+
+    def _continued(self, parent: Context) -> None:
+        self.parents = [*(other for other in self.parents if other is not parent), parent]
+        if len(self.parents) > KEPT_PARENTS:
+            self.parents.pop(0).conversation = None
 
     def _conversation(self, context: Context, tools: Tools | None) -> Conversation:
         """Goes back to a prompt whose ids are kept, or to the first, and from there through the same turns again."""
@@ -84,6 +95,18 @@ class History:
             running.update(json.dumps(described, sort_keys=True, default=str).encode())
             digests.append(running.digest())
         return digests
+
+
+def _meant(reply: Message, alike: list[Exchange]) -> Exchange | None:
+    """Which of several samples that say the same a client has sent back, if that can be told."""
+    reasoning = reply.get("reasoning_content", "").strip()
+    alike = [exchange for exchange in alike if reasoning in ("", exchange.reasoning)]
+    alike = [exchange for exchange in alike if exchange.call_ids == _call_ids(reply)] or alike
+    return alike[-1] if len({exchange.reasoning for exchange in alike}) == 1 else None
+
+
+def _call_ids(reply: Message) -> list[str]:
+    return [call.get("id", "") for call in reply.get("tool_calls", [])]
 
 
 def _said(reply: Message) -> str:

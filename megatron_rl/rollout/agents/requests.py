@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.runtime.errors import InputError, excerpt
+from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.environment import Messages
-from megatron_rl.tasks.messages import Tools, checked_prompt
+from megatron_rl.tasks.messages import Tools, checked_prompt, repaired
 from megatron_rl.tasks.tool_calls import tool_name
 
 MOST_STOPS = 64
@@ -63,20 +64,20 @@ class ChatRequest:
     streams_usage: bool
 
 
-def read_request(data: bytes, template_arguments: dict[str, Any]) -> ChatRequest:
+def read_request(data: bytes, chat: Chat) -> ChatRequest:
     try:
         if not isinstance(body := json.loads(data), dict):
             raise Refusal("the body must be a JSON object")
-        return _request({key: value for key, value in body.items() if value is not None}, template_arguments)
+        return _request({key: value for key, value in body.items() if value is not None}, chat)
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the body is not valid JSON, or is nested too deeply: {error}") from None
 
 
-def _request(body: dict[str, Any], template_arguments: dict[str, Any]) -> ChatRequest:
-    _refuse_what_cannot_be_honoured(body, template_arguments)
+def _request(body: dict[str, Any], chat: Chat) -> ChatRequest:
+    _refuse_what_cannot_be_honoured(body, chat)
     stops = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop", [])
-    if not isinstance(stops, list) or len(stops) > MOST_STOPS or not all(isinstance(s, str) and s for s in stops):
-        raise Refusal(f"stop must be a text, or a list of up to {MOST_STOPS}, and none may be empty", "stop")
+    if not isinstance(stops, list) or len(stops) > MOST_STOPS or not all(isinstance(stop, str) for stop in stops):
+        raise Refusal(f"stop must be a text, or a list of up to {MOST_STOPS}", "stop")
     limits = {key: body[key] for key in ("max_tokens", "max_completion_tokens") if key in body}
     for key, limit in limits.items():
         if type(limit) is not int or limit < 1:
@@ -91,21 +92,21 @@ def _request(body: dict[str, Any], template_arguments: dict[str, Any]) -> ChatRe
         tools=tools or None,
         may_call_tools=body.get("tool_choice") != "none",
         one_call_only=body.get("parallel_tool_calls") is False,
-        stops=stops,
+        stops=[stop for stop in stops if stop],
         most_tokens=min(limits.values(), default=None),
         streams=bool(body.get("stream")),
         streams_usage=isinstance(options, dict) and bool(options.get("include_usage")),
     )
 
 
-def _refuse_what_cannot_be_honoured(body: dict[str, Any], template_arguments: dict[str, Any]) -> None:
+def _refuse_what_cannot_be_honoured(body: dict[str, Any], chat: Chat) -> None:
     for key, value in body.items():
         if key in REFUSED and value != REFUSED[key][0]:
             raise Refusal(
                 f"{key} = {excerpt(value)} is not supported in training: {REFUSED[key][1]}", key, "unsupported_value"
             )
         if key == "chat_template_kwargs":
-            if not isinstance(value, dict) or any(template_arguments.get(name) != own for name, own in value.items()):
+            if not isinstance(value, dict) or not chat.agrees_with(value):
                 raise Refusal(f"{key} must agree with the run's data.chat_template_args", key, "unsupported_value")
         elif key not in HONOURED | OVERRIDDEN | BOOKKEEPING | REFUSED.keys():
             raise Refusal(f"the parameter {excerpt(key)} is not supported; remove it", key, "unsupported_parameter")
@@ -119,7 +120,7 @@ def _messages(given: Any) -> Messages:
     if not isinstance(given, list) or not given or not all(isinstance(message, dict) for message in given):
         raise Refusal("messages must be a list of one or more objects", "messages")
     try:
-        messages = checked_prompt([_plain_message(message) for message in given], "messages")
+        messages = checked_prompt([repaired(_plain_message(message)) for message in given], "messages")
     except InputError as error:
         raise Refusal(str(error).removesuffix(", so remove the row"), "messages") from None
     assert isinstance(messages, list)
@@ -132,7 +133,8 @@ def _plain_message(given: dict[str, Any]) -> dict[str, Any]:
     """Clients send a reply back with fields of their own, which no chat template reads."""
     message = {key: given[key] for key in _MESSAGE_KEYS if given.get(key) is not None}
     reasoning = message.pop("reasoning_content", None) or given.get("reasoning")
-    if message.get("role") == "assistant":
+    if message.get("role") in ("assistant", "tool"):
         message.setdefault("content", "")
+    if message.get("role") == "assistant":
         message |= {"reasoning_content": reasoning} if reasoning and isinstance(reasoning, str) else {}
     return message | {"role": "system"} if message.get("role") == "developer" else message

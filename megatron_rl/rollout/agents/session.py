@@ -9,18 +9,21 @@ from megatron_rl.rollout.agents.history import Context, History
 from megatron_rl.rollout.agents.replies import Completion
 from megatron_rl.rollout.agents.requests import ChatRequest, Refusal, read_request
 from megatron_rl.rollout.recorder import EpisodeRecorder, Sampled
+from megatron_rl.rollout.stop_strings import Stops
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.servers.server import Idleness
 from megatron_rl.tasks.environment import Messages
 
 MODEL_NAME = "policy"
 MOST_ABANDONED = 8  # generations that go on without a client, in case it asks again
+MOST_ATTEMPTS = 8  # for each of environment.max_turns, counting those that the client gave up on
 LONGEST_TOKEN = 128  # in characters, by which a huge prompt is refused without tokenising it
 
 
 @dataclass
 class Answer:
     completion: Completion
+    withheld: str  # the client's own stop string, if that ended it
     unrecorded: tuple[Sampled, Context] | None
 
 
@@ -50,8 +53,11 @@ class Session:
     async def complete(self, data: bytes, is_retry: bool) -> tuple[ChatRequest, Completion]:
         """It is cancelled if the client hangs up. Send what it returns at once, for that now counts as delivered."""
         try:
-            request, digest = read_request(data, self.recorder.config.data.chat_template_args), hashlib.sha256(data)
-            call = self._earlier_attempt(digest.digest(), is_retry) or self._start(request, digest.digest())
+            request, digest = read_request(data, self.recorder.chat), hashlib.sha256(data)
+            call = self._earlier_attempt(digest.digest(), is_retry)
+            if call is None or call.is_abandoned:
+                self._check_the_turn_limit(is_new=call is None)
+            call = call or self._start(request, digest.digest())
         except Refusal as refusal:
             self.last_refusal = refusal
             raise
@@ -78,33 +84,38 @@ class Session:
         same = [call for call in self.calls if call.digest == digest]
         return next((call for call in same if call.is_abandoned), same[-1] if same and is_retry else None)
 
+    def _check_the_turn_limit(self, is_new: bool) -> None:
+        most, made = self.settings.max_turns, sum(not call.is_abandoned for call in self.calls)
+        if made >= most or (is_new and self.started >= MOST_ATTEMPTS * most):
+            raise Refusal(
+                f"this episode has made all its {most} calls (environment.max_turns)", code="max_turns_exceeded"
+            )
+
     def _start(self, request: ChatRequest, digest: bytes) -> Call:
         abandoned = [call for call in self.calls if call.is_abandoned]
-        if len(self.calls) - len(abandoned) >= self.settings.max_turns:
-            message = f"this episode has made all its {self.settings.max_turns} calls (environment.max_turns)"
-            raise Refusal(message, code="max_turns_exceeded")
         for call in abandoned[:-MOST_ABANDONED]:
             call.work.cancel()
             self.calls.remove(call)
-        stops, context = self._stops(request), self._context(request)
-        work = asyncio.create_task(self._answer(request, context, stops, self.started))
+        endings, context = self._call_endings(request), self._context(request)
+        work = asyncio.create_task(self._answer(request, context, endings, self.started))
         work.add_done_callback(lambda done: done.cancelled() or done.exception())
         self.calls.append(Call(digest, work))
         self.started += 1
         return self.calls[-1]
 
-    def _stops(self, request: ChatRequest) -> list[str]:
+    def _call_endings(self, request: ChatRequest) -> list[str]:
+        """At which a response must stop, so as to hold only one call."""
         if request.tools:
             try:
                 self.parser.require_tools()
             except InputError as error:
                 raise Refusal(str(error), "tools", "unsupported_parameter") from None
         if not (request.tools and request.may_call_tools and request.one_call_only):
-            return request.stops
+            return []
         if not self.parser.call_ending:
             why = "this model's calls have no ending at which it could be stopped"
             raise Refusal(f"parallel_tool_calls = false is not supported: {why}", "parallel_tool_calls")
-        return [*request.stops, self.parser.call_ending]
+        return [self.parser.call_ending]
 
     def _context(self, request: ChatRequest) -> Context:
         limit, context = self.recorder.player.context_tokens, None
@@ -120,27 +131,30 @@ class Session:
         message = f"This model's maximum context length is {limit} tokens, and the messages take {tokens}."
         raise Refusal(message, "messages", "context_length_exceeded")
 
-    async def _answer(self, request: ChatRequest, context: Context, stops: list[str], number: int) -> Answer:
+    async def _answer(self, request: ChatRequest, context: Context, endings: list[str], number: int) -> Answer:
         recorder, conversation = self.recorder, context.conversation
         assert conversation
+        stops = Stops(request.stops, endings, conversation.is_in_reasoning)
         sampled = await recorder.sample(conversation, number, stops, request.most_tokens)
         response, text = sampled.response, recorder.text_to_parse(sampled)
-        if stop := response.stop_string:  # the client does not get its own stop string back, nor what follows one
-            text = text.partition(stop)[0] + ("" if stop in request.stops and stop != self.parser.call_ending else stop)
+        stop = response.stop_string or ""
+        withheld = stop if stop in request.stops and stop != self.parser.call_ending else ""  # as OpenAI does
+        if stop:
+            text = text.rpartition(stop)[0] + ("" if withheld else stop)
         tools = request.tools if request.may_call_tools else None
         parsed = self.parser.parse(text, conversation.is_in_reasoning, tools, (recorder.seed, number))
         message = parsed.as_message()
         reason = "length" if response.truncated else "tool_calls" if "tool_calls" in message else "stop"
         name, counts = f"chatcmpl-{recorder.seed:08x}-{number}", (len(conversation.tokens), len(response.tokens))
         completion = Completion(name, int(time.time()), MODEL_NAME, message, reason, *counts)
-        return Answer(completion, (sampled.with_calls(parsed.calls), context))
+        return Answer(completion, withheld, (sampled.with_calls(parsed.calls), context))
 
     def _deliver(self, call: Call, messages: Messages) -> None:
         answer, call.is_delivered, self.last_refusal = call.work.result(), True, None
         if answer.unrecorded:
             (sampled, context), answer.unrecorded = answer.unrecorded, None
             self.recorder.record(sampled)
-            self.history.remember(context, sampled.response, answer.completion.message)
+            self.history.remember(context, sampled.response, answer.completion.message, answer.withheld)
             self.recorder.episode.transcript = [*messages, {"role": "assistant", "content": sampled.response.text}]
 
     def _failed(self, call: Call, error: BaseException) -> Refusal:
