@@ -16,7 +16,7 @@ from megatron_rl.algorithms.loss_config import Loss, bind_loss
 from megatron_rl.algorithms.loss_probe import require_tokens_apart
 from megatron_rl.algorithms.minibatches import normalise
 from megatron_rl.algorithms.objective import Columns, Objective
-from megatron_rl.checkpoints.export import export_model
+from megatron_rl.checkpoints.export import export_adapter, export_model
 from megatron_rl.config.cuda_settings import order_kernel_launches
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import AdamConfig, Aggregation, ModelConfig, ParallelConfig, RunConfig, TrainConfig
@@ -27,6 +27,7 @@ from megatron_rl.models.hf_folder import require_empty
 from megatron_rl.models.hub import download_model
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.checks import layout_conflicts, rank_conflicts
+from megatron_rl.planning.method_checks import lora_conflicts
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.policy.statistics import Statistics
 from megatron_rl.policy.update import Update
@@ -62,7 +63,7 @@ def _is_number(value: Any) -> bool:
 class Policy:
     """A Hugging Face model on Megatron-Core. Under torchrun, every rank makes the same calls with the same batch.
 
-    `parallel`, `optimizer` and `train` take the keys of the config sections of those names.
+    `parallel`, `optimizer`, `train` and `lora` take the keys of the config sections of those names.
     """
 
     def __init__(
@@ -76,8 +77,11 @@ class Policy:
         parallel: dict[str, Any] | None = None,
         optimizer: dict[str, Any] | None = None,
         train: dict[str, Any] | None = None,
+        lora: dict[str, Any] | None = None,
     ) -> None:
-        model = parse_section(ModelConfig, "", {"path": os.fspath(path), "dtype": dtype, "layers": layers})
+        model = parse_section(
+            ModelConfig, "", {"path": os.fspath(path), "dtype": dtype, "layers": layers, "lora": lora}
+        )
         layout = parse_section(ParallelConfig, "parallel", parallel or {})
         if layout.overlap_grad_reduce is None and not layout.overlap_param_gather:  # it would forbid accumulating calls
             layout = layout.model_copy(update={"overlap_grad_reduce": False})
@@ -86,13 +90,18 @@ class Policy:
         if not 0 < temperature < math.inf:
             raise InputError(f"temperature must be above 0, not {temperature}")
         folder = download_model(model.path)
+        architecture = read_architecture(folder)
         order_kernel_launches(layout)
         world = _join_once(parse_section(RunConfig, "", {"device": device}).device)
-        if findings := [*rank_conflicts(layout, world.size), *layout_conflicts(layout, read_architecture(folder))]:
+        if findings := [
+            *rank_conflicts(layout, world.size),
+            *layout_conflicts(layout, architecture),
+            *lora_conflicts(model, layout, architecture),
+        ]:
             raise InputError("\n".join(f"{keys.split()[0]}: {message}" for keys, message in findings))
         if Policy._open:
             raise InputError("Megatron allows one Policy at a time in a process; close() the other first")
-        WeightFiles(folder, read_architecture(folder)).verify(world)
+        WeightFiles(folder, architecture).verify(world)
         self._probed: list[Loss] = []  # the last few that were shown to treat each token alone
         # The default would change what `entropy` and `scored_tokens` cover, so here it takes asking.
         self._skips_idle_turns = settings.skip_zero_gradient and "skip_zero_gradient" in (train or {})
@@ -155,6 +164,14 @@ class Policy:
         require_empty(target := Path(path).expanduser().resolve())
         self._trainer.world.barrier()
         export_model(self._trainer.model, target)
+
+    def save_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Writes the adapters into a new PEFT folder. `save` merges them into the weights."""
+        if not self._trainer.model.adapters:
+            raise InputError("this Policy has no adapters; make it with lora={}")
+        require_empty(target := Path(path).expanduser().resolve())
+        self._trainer.world.barrier()
+        export_adapter(self._trainer.model, target)
 
     def close(self) -> None:
         """Releases the process groups, so that another Policy can be made."""

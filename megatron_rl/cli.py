@@ -153,7 +153,7 @@ def export(arguments: Namespace) -> None:
     if (arguments.target is None) == (arguments.output is None):
         raise InputError("name one new folder for the model: megatron-rl export CHECKPOINT FOLDER")
     target = arguments.target or arguments.output
-    print(f"wrote {target} from {export_checkpoint(arguments.source, target)}")
+    print(f"wrote {target} from {export_checkpoint(arguments.source, target, base=arguments.base)}")
 
 
 def doctor(arguments: Namespace) -> int:
@@ -345,6 +345,7 @@ def _parser() -> argparse.ArgumentParser:
     add("source", type=Path, metavar="CHECKPOINT", help="or a run folder, for its newest")
     add("target", type=Path, nargs="?", metavar="FOLDER")
     add("-o", "--output", type=Path, help="the same as FOLDER")
+    add("--base", metavar="MODEL", help="for a LoRA run: the model that it started from, if that has moved")
     add = command(doctor, "check a training step on this machine, or with a config rehearse that job's launch")
     add_config(add, nargs="?")
     add("--device", choices=devices["choices"])

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_rl.algorithms.loss_config import takes_reference
-from megatron_rl.checkpoints.export import export_model
-from megatron_rl.checkpoints.resume import Origin, find_checkpoint, weight_digests
+from megatron_rl.checkpoints.export import export_adapter, export_model
+from megatron_rl.checkpoints.resume import Origin, find_checkpoint, trained_part, weight_digests
 from megatron_rl.checkpoints.saver import Saver
 from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
 from megatron_rl.models.families import read_architecture
@@ -60,15 +60,18 @@ class Job:
         used = UsedPrompts(manifest.prompts_taken, tuple(manifest.prompts_ahead)) if manifest else UsedPrompts()
         connect_sampling = self._start_sampling(checked, folder, used)
         sections = (config.model, config.parallel, config.train, config.optimizer)
-        read_weights = not checkpoint or (takes_reference(config.algorithm) and not config.algorithm.reference)
-        self.trainer = start_trainer(world, folder, *sections, config.rollout.temperature, read_weights)
+        is_own_reference = takes_reference(config.algorithm) and not config.algorithm.reference
+        read_weights = not checkpoint or is_own_reference or bool(config.model.lora)
+        self.trainer = start_trainer(
+            world, folder, *sections, config.rollout.temperature, read_weights, config.run.seed
+        )
         # Only now: importing Megatron on a cold file system can outlast a short timeout.
         watchdog.watch_progress(self.path / "logs" / f"rank-{world.rank}.log", config.run.timeout_seconds)
         log.info(f"back end: {world.device.type}, {self.trainer.model.backend.description}")
         self.train = TrainingStep(self.trainer, config)
         from megatron_rl.checkpoints.checkpoint import Checkpoints  # imports Megatron, which the trainer has readied
 
-        self.checkpoints = Checkpoints(self.trainer, self.path / "checkpoints", config.checkpoint)
+        self.checkpoints = Checkpoints(self.trainer, self.path / "checkpoints", config.checkpoint, self.train.critic)
         if checkpoint and manifest:
             self.checkpoints.load(checkpoint, manifest)
             log.info(f"resumed from {checkpoint}")
@@ -79,7 +82,9 @@ class Job:
                 config.needs_servers and bool(config.data.eval)
             )
             log.info(f"this run has all its steps already, so nothing is trained or evaluated{advice}")
-        self.progress = Progress(self.trainer.optimizer, self.resumed_step, config.run.steps)
+        self.progress = Progress(
+            self.trainer.optimizer, max(self.resumed_step, config.critic.warmup_steps), config.run.steps
+        )
 
     def log(
         self, step: int, metrics: dict[str, float], batch: Batch | None = None, evaluation: Evaluation | None = None
@@ -106,6 +111,8 @@ class Job:
 
     def export(self) -> None:
         self.sampling.gpu_turns.give_to_trainer()
+        if self.trainer.model.adapters:
+            export_adapter(self.trainer.model, self.path / "adapter")
         bucket_mib = self.config.sync.bucket_mib
         export_model(self.trainer.model, self.path / "hf", bucket_mib * 2**20 if bucket_mib else EXPORT_BYTES)
 
@@ -143,6 +150,7 @@ class Job:
 
 def _origin(checked: Preflight, files: WeightFiles, world: World) -> Origin:
     digests = weight_digests(checked.config, world, files)
+    digests["trained"] = trained_part(checked.config, files.model)
     if checked.task and checked.task.train:
         digests |= {"prompts": checked.task.train.digest, "template": checked.task.template_digest}
     return Origin(world.broadcast(files.fingerprint() if world.is_leader else None), digests, checked.replay)

@@ -14,6 +14,8 @@ from megatron_rl.algorithms.loss_probe import require_tokens_apart
 from megatron_rl.checkpoints.checkpoint_folder import complete_checkpoints, step_of
 from megatron_rl.config.schema import Config
 from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.models.hub import TOKENIZER_FILES, model_folder
+from megatron_rl.models.lora import lora_for
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.capacity import estimate_capacity
 from megatron_rl.planning.checks import rank_conflicts, warmup_conflicts
@@ -27,7 +29,8 @@ from megatron_rl.planning.cluster import (
 )
 from megatron_rl.planning.inspection import Inspection, inspect_config
 from megatron_rl.planning.layout import describe_layout, fewest_ranks
-from megatron_rl.planning.reference import inspect_reference
+from megatron_rl.planning.memory import parameter_count
+from megatron_rl.planning.reference import inspect_reference, require_same_tokens
 from megatron_rl.runtime.errors import InputError, counted, excerpt
 from megatron_rl.servers.server_python import require_server_program
 
@@ -66,6 +69,9 @@ def preflight(
     if model:
         shape = f"{len(model.layers)} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size:,}"
         result.facts.append(("model", f"{config.model.path} ({model.family}, {shape}) in {config.model.dtype}"))
+    if model and config.model.lora and not inspection.problems:
+        size = sum(lora_for(config.model.lora, model).parameters)
+        result.facts.append(("adapters", f"{size:,} parameters, {size / parameter_count(model):.2%} of the model's"))
     result.facts.append(("layout", describe_layout(config.parallel, model, ranks)))
     if cluster:
         _inspect_cluster(result, cluster)
@@ -108,6 +114,10 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
     if starts_servers(config) and inspection.sound("rollout.replay rollout.servers server.command"):
         with inspection.checking("server.command"):
             require_server_program(config.server.command)
+    if (teacher := config.algorithm.distillation.model) and model and inspection.has_model_files:
+        with inspection.checking("algorithm.distillation.teacher"):
+            folders = [model_folder(path, TOKENIZER_FILES) for path in (teacher, config.model.path)]
+            require_same_tokens(folders[0], folders[1], model)
     if config.algorithm.reference and model:
         with inspection.checking("algorithm.reference"):
             result.facts.append(("reference", inspect_reference(config, model)))
@@ -127,6 +137,8 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
                 file.require(range(done + 1, config.run.steps + 1), config.algorithm.minibatches)
             if inspection.sound("algorithm.loss_fn algorithm.loss_fn_config"):
                 file.require_columns(bind_loss(config.algorithm.loss_fn, config.algorithm.loss_fn_config).inputs)
+            if config.algorithm.distillation.coef and "teacher_logprobs" not in file.columns:
+                raise InputError(f"algorithm.distillation needs teacher_logprobs, which {file.path} lacks in its turns")
             lines, updates = sum(map(len, file.offsets.values())), config.algorithm.minibatches
             result.facts.append(
                 ("batch", f"{lines:,} replayed trajectories in {len(file.offsets)} steps; updates a step: {updates}")

@@ -37,7 +37,12 @@ class TrainingStep:
     def __init__(self, trainer: "Trainer", config: Config) -> None:
         """Make it before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
         self.trainer, self.world, self.config = trainer, trainer.world, config
-        self.update = Update.of(trainer, config.algorithm, config.train.skip_zero_gradient)
+        self.critic = None
+        if config.algorithm.advantage == "gae":
+            from megatron_rl.policy.critic import Critic  # imports Megatron, which the trainer has readied
+
+            self.critic = Critic(trainer, config)
+        self.update = Update.of(trainer, config.algorithm, config.train.skip_zero_gradient, self.critic)
         self.told_of_sharing = False
 
     def __call__(self, step: int, batch: Batch | None) -> dict[str, float]:
@@ -46,7 +51,7 @@ class TrainingStep:
         trace_file = Path(config.run.dir, "profiles", f"step-{step}-rank-{self.world.rank}.json")
         with performance.trace(trace_file) if step in config.train.profile_steps else nullcontext():
             sequences = training_sequences(batch.trajectories, config.algorithm) if batch else None
-            metrics = self.update.train(sequences, learning_rate(config.optimizer, step, config.run.steps))
+            metrics = self.update.train(sequences, learning_rate(config.optimizer, step, config.run.steps), step)
         seconds = time.perf_counter() - started
 
         metrics = self.world.broadcast(batch.metrics(step) if batch else None) | metrics

@@ -19,8 +19,7 @@ def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfi
         first = len(sequences)
         for group in range(len(groups) * minibatch // minibatches, len(groups) * (minibatch + 1) // minibatches):
             for trajectory, by_turn in zip(groups[group], _advantages(algorithm, groups[group], step_rewards)):
-                weights = [float(turn.keep) for turn in trajectory.turns]
-                for sequence in merge_turns(trajectory, advantages=by_turn, weights=weights):
+                for sequence in merge_turns(trajectory, advantages=by_turn, **_turn_columns(algorithm, trajectory)):
                     sequence.minibatch, sequence.group, sequence.trajectory = minibatch, group, trajectory_number
                     sequences.append(sequence)
                 trajectory_number += 1
@@ -28,7 +27,17 @@ def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfi
     return sequences
 
 
+def _turn_columns(algorithm: AlgorithmConfig, trajectory: Trajectory) -> dict[str, list[float]]:
+    columns = {"weights": [float(turn.keep) for turn in trajectory.turns]}
+    if algorithm.advantage == "gae":
+        columns["rewards"] = [turn.reward for turn in trajectory.turns]
+        columns["turn_numbers"] = list(range(len(trajectory.turns)))
+    return columns
+
+
 def _advantages(algorithm: AlgorithmConfig, group: list[Trajectory], step_rewards: np.ndarray) -> list[list[float]]:
+    if algorithm.advantage == "gae":  # the critic's stage sets them
+        return [[0.0] * len(trajectory.turns) for trajectory in group]
     if algorithm.advantage not in ESTIMATORS:
         return own_advantages(algorithm, group, step_rewards)
     rewards = [[turn.reward for turn in trajectory.turns] for trajectory in group]

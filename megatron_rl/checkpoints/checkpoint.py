@@ -1,5 +1,7 @@
 """Saves and loads a trainer with Megatron's distributed checkpointing, in a form that fits any layout."""
 
+import dataclasses
+import logging
 import shutil
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,28 +14,35 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
+from megatron_rl.checkpoints.export import export_adapter
 from megatron_rl.checkpoints.shares import STATE_PREFIX, own_share
 from megatron_rl.config.schema import CheckpointConfig
 from megatron_rl.models.hf_folder import copy_companions
-from megatron_rl.policy.trainer import Trainer
+from megatron_rl.policy.critic import Critic
+from megatron_rl.policy.trainer import Learner, Trainer
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl_patches.megatron_save import DeferredSave
 
+log = logging.getLogger("megatron_rl")
+CRITIC_PREFIX = "critic."
+
 
 class Checkpoints:
-    def __init__(self, trainer: Trainer, root: Path, settings: CheckpointConfig) -> None:
+    def __init__(self, trainer: Trainer, root: Path, settings: CheckpointConfig, critic: Critic | None = None) -> None:
         self.model, self.optimizer, self.world = trainer.model, trainer.optimizer, trainer.world
-        self.trainer, self.root, self.settings = trainer, root, settings
+        self.trainer, self.root, self.settings, self.critic = trainer, root, settings, critic
         self.writer_group = self.world.new_control_group()
         self.pending: Future[Any] | None = None
 
     def load(self, folder: Path, manifest: Manifest) -> None:
-        self.model.settle_weights()
-        self.optimizer.set_update_count(manifest.optimizer_updates)
-        # Into the trainer's own memory. Megatron's check of the shards would send every rank's list to rank 0.
-        dist_checkpointing.load({"share": own_share(self.trainer)}, str(folder), validate_access_integrity=False)
-        self.optimizer.adopt_loaded_state()
-        self.model.gather_weights()
+        _load(self.trainer, folder, manifest.optimizer_updates, "")
+        if self.critic and manifest.critic_updates is not None:
+            with self.critic.on_the_device():
+                _load(self.critic.learner, folder, manifest.critic_updates, CRITIC_PREFIX)
+        elif self.critic:
+            log.warning(f"{folder} holds no critic, so a new one starts from model.path")
+        elif manifest.critic_updates is not None:
+            log.warning(f"{folder} holds a critic, which this launch leaves behind")
 
     def save(self, manifest: Manifest, digests: dict[str, str] | None = None, is_best: bool = False) -> None:
         self.wait()
@@ -43,15 +52,22 @@ class Checkpoints:
             copy_companions(self.model.folder, folder / "model", self.model.dtype)
             checkpoint_folder.write_origin(folder, manifest, digests or {})
         self.world.barrier()
-        self.model.settle_weights()
-        self.optimizer.set_update_count(self.optimizer.updates)
+        share = _snapshot(self.trainer, "")
+        if self.critic:
+            with self.critic.on_the_device():
+                share += _snapshot(self.critic.learner, CRITIC_PREFIX)
+            manifest.critic_updates = self.critic.learner.optimizer.updates
+        if self.model.adapters:
+            export_adapter(self.model, folder / checkpoint_folder.ADAPTER)
+        if self.critic or self.model.adapters:
+            manifest.format_version = checkpoint_folder.FORMAT_VERSION
         strategy = DeferredSave()
         # Torch makes sure that the boxes fill every tensor exactly once, so Megatron need not.
-        dist_checkpointing.save({"share": self._snapshot()}, str(folder), strategy, validate_access_integrity=False)
+        dist_checkpointing.save({"share": share}, str(folder), strategy, validate_access_integrity=False)
 
         def write_files() -> None:
             strategy.write(self.writer_group)
-            if self.world.is_leader:
+            if self.world.is_leader and not self.model.adapters:
                 self.model.folder_form.save(folder / "model", self.model.dtype)
             own = {file.name: checkpoint_folder.checksum(file) for file in folder.glob(f"__{self.world.rank}_*")}
             checksums = [own] * self.world.size
@@ -79,10 +95,23 @@ class Checkpoints:
         self.wait()
         dist.destroy_process_group(self.writer_group)
 
-    def _snapshot(self) -> list[ShardedTensor]:
-        """A copy in host memory of what this rank writes. The state is float32, whatever the optimizer holds it in."""
-        share = [shard for shard in own_share(self.trainer) if is_main_replica(shard.replica_id)]
-        for shard in share:
-            shard.dtype = torch.float32 if shard.key.startswith(STATE_PREFIX) else shard.dtype
-            shard.data = shard.data.detach().to("cpu", shard.dtype, copy=True)
-        return share
+
+def _load(learner: Learner, folder: Path, updates: int, prefix: str) -> None:
+    learner.model.settle_weights()
+    learner.optimizer.set_update_count(updates)
+    share = [dataclasses.replace(shard, key=prefix + shard.key) for shard in own_share(learner)]
+    # Into the trainer's own memory. Megatron's check of the shards would send every rank's list to rank 0.
+    dist_checkpointing.load({"share": share}, str(folder), validate_access_integrity=False)
+    learner.optimizer.adopt_loaded_state()
+    learner.model.gather_weights()
+
+
+def _snapshot(learner: Learner, prefix: str) -> list[ShardedTensor]:
+    """A copy in host memory of what this rank writes. The state is float32, whatever the optimizer holds it in."""
+    learner.model.settle_weights()
+    learner.optimizer.set_update_count(learner.optimizer.updates)
+    share = [shard for shard in own_share(learner) if is_main_replica(shard.replica_id)]
+    for shard in share:
+        shard.dtype = torch.float32 if shard.key.startswith(STATE_PREFIX) else shard.dtype
+        shard.key, shard.data = prefix + shard.key, shard.data.detach().to("cpu", shard.dtype, copy=True)
+    return share

@@ -15,7 +15,9 @@ from pydantic import TypeAdapter, ValidationError
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+PLAIN_FORMAT_VERSION = 2  # without adapters or a critic, so that the releases before them can still read it
+ADAPTER = "adapter"  # the PEFT folder in a checkpoint that holds only adapters
 MANIFEST, ORIGIN = "checkpoint.json", "origin.json"
 BEST = "best"  # a link to the checkpoint that checkpoint.keep_best has chosen
 COUNTS = ("step", "optimizer_updates", "prompts_taken", "prompts_ahead")
@@ -31,8 +33,9 @@ class Manifest:
     model: str  # the fingerprint of the weights that the run started from
     dtype: str
     files: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # name -> size and CRC-32
-    format_version: int = FORMAT_VERSION
+    format_version: int = PLAIN_FORMAT_VERSION
     prompts_ahead: list[int] = dataclasses.field(default_factory=list)  # later positions that are already used up
+    critic_updates: int | None = None  # None if it holds no critic
 
 
 def folder_for(root: Path, step: int) -> Path:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import checkpoint
 
 from megatron_rl.checkpoints import checkpoint_folder
+from megatron_rl.config.schema import LoraConfig
 from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
@@ -25,7 +26,12 @@ from megatron_rl.models.hf_folder import (
     write_files,
     write_folder,
 )
+from megatron_rl.models.hub import download_model
+from megatron_rl.models.lora import lora_for
+from megatron_rl.models.peft_folder import CONFIG, read_factors, write_adapter
+from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.files import read_mapping
 from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
@@ -49,6 +55,16 @@ def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTE
     world.barrier()
 
 
+def export_adapter(model: "Model", target: Path) -> None:
+    """Every rank calls this, and rank 0 writes a PEFT folder."""
+    assert model.adapters
+    model.settle_weights()
+    factors, base = model.adapters.gather(model.world), model.settings.path
+    if model.world.is_leader:
+        write_adapter(target, model.adapters.lora, factors, str(Path(base).resolve()) if Path(base).is_dir() else base)
+    model.world.barrier()
+
+
 def _all_ranks_see(folder: Path, world: World) -> bool:
     """`Policy.save` may be given a folder on rank 0's own disk."""
     marker = folder / world.broadcast(f"seen-by-all-{secrets.token_hex(4)}")
@@ -68,17 +84,46 @@ def checkpoint_in(source: Path) -> Path | None:
     return found[-1] if found else source if (source / checkpoint_folder.MANIFEST).exists() else None
 
 
-def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES) -> Path:
-    """Returns the checkpoint that was used."""
+def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES, base: str | None = None) -> Path:
+    """Returns the checkpoint that was used. `base` is where the model under its adapters is now, if that has moved."""
     if not (folder := checkpoint_in(source)):
         raise InputError(f"{source} holds no complete checkpoint; give a run folder or one of its checkpoints/step-*")
     require_empty(target)
     manifest = checkpoint_folder.read_manifest(folder)
     checkpoint_folder.verify(folder, manifest)
-    form = FolderForm.load(folder / "model", read_architecture(folder / "model"))
-    files = form.exported(in_buckets(_read_tensors(folder, form.model), bucket_bytes), manifest.dtype, bucket_bytes)
+    model = read_architecture(folder / "model")
+    if (adapter := folder / checkpoint_folder.ADAPTER).exists():
+        frozen = _base_model(adapter, model, manifest.model, base)
+        form, tensors = frozen.form, _merged_tensors(frozen, adapter, getattr(torch, manifest.dtype))
+    elif base:
+        raise InputError(f"{folder} holds every weight, and so has no use for --base")
+    else:
+        form, tensors = FolderForm.load(folder / "model", model), _read_tensors(folder, model)
+    files = form.exported(in_buckets(tensors, bucket_bytes), manifest.dtype, bucket_bytes)
     write_folder(target.resolve(), folder / "model", manifest.dtype, files)
     return folder
+
+
+def _base_model(adapter: Path, model: Architecture, fingerprint: str, base: str | None) -> WeightFiles:
+    path = base or read_mapping(adapter / CONFIG)["base_model_name_or_path"]
+    mend = "name the model that the run started from with `megatron-rl export --base`"
+    try:
+        files = WeightFiles(download_model(path), model)
+    except InputError as error:
+        raise InputError(f"{adapter.parent} holds only adapters, and {error}; {mend}") from None
+    if files.fingerprint() != fingerprint:
+        raise InputError(f"{adapter.parent} holds the adapters of another model than {path}; {mend}")
+    return files
+
+
+def _merged_tensors(files: WeightFiles, adapter: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    lora = lora_for(LoraConfig(init=str(adapter)), files.model)
+    factors = read_factors(adapter, list(lora.shapes))
+    for name, tensor in files.plain_tensors(dtype):
+        if name in factors:
+            a, b = factors[name]
+            tensor = torch.addmm(tensor.float(), b.float(), a.float(), alpha=lora.scale).to(tensor.dtype)
+        yield name, tensor
 
 
 def _read_tensors(folder: Path, model: Architecture) -> Iterator[tuple[str, Tensor]]:

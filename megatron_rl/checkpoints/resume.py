@@ -10,6 +10,8 @@ from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.config.schema import Config
 from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.lora import lora_for
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import read_mapping
@@ -20,6 +22,7 @@ OTHER_MODEL = (
     "is from another model than model.path. Point model.path at the weights that the run started from, or choose "
     "another run.dir; to go on from the checkpoint in a new run, export it and name that folder as model.path"
 )
+EVERY_WEIGHT = "every weight"
 CHANGES = {  # a digest's name -> its name in run.accept_changes, and what it covers
     "prompts": ("data", "data.train: the rows that are trained on, their order or their weights have changed"),
     "rollouts": ("data", "rollout.replay: the steps that were already trained have changed"),
@@ -54,6 +57,14 @@ def weight_digests(config: Config, world: World, files: WeightFiles) -> dict[str
     return {"weights": digest or files.verify(world), "weight_files": stamp}
 
 
+def trained_part(config: Config, model: Architecture) -> str:
+    """What a checkpoint holds, in words that must stay the same."""
+    if not config.model.lora:
+        return EVERY_WEIGHT
+    lora = lora_for(config.model.lora, model)
+    return f"adapters of rank {lora.rank} and alpha {lora.alpha:g} on {', '.join(lora.targets)}"
+
+
 def find_checkpoint(config: Config, world: World, origin: Origin) -> tuple[Path, Manifest] | None:
     """The newest complete one, verified before anything in the run folder changes."""
     root, found = Path(config.run.dir, "checkpoints"), None
@@ -83,6 +94,11 @@ def _compare(config: Config, folder: Path, then: dict[str, Any], now: dict[str, 
     changed = {name.partition("/")[0] for name in now if then.get(name, now[name]) != now[name]}
     if "weights" not in then:
         log.info(f"{folder} is from a release that did not record its data and template, so they are taken on trust")
+    if (trained := then.get("trained", EVERY_WEIGHT)) != now["trained"]:
+        raise InputError(
+            f"model.lora: {folder} has trained {trained[:200]}, and this launch would train {now['trained'][:200]}; "
+            "restore the setting, or export the checkpoint and start a new run from it"
+        )
     if "weights" in changed:
         raise InputError(f"run.dir: {folder} {OTHER_MODEL}")
     changes = [CHANGES[name] for name in CHANGES if name in changed]

@@ -15,31 +15,49 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor
 
 from megatron_rl.checkpoints.boxes import boxes
+from megatron_rl.policy.adapters import Adapters
 from megatron_rl.policy.builder import named_weights
-from megatron_rl.policy.trainer import Trainer
+from megatron_rl.policy.model import Model
+from megatron_rl.policy.trainer import Learner
 
 STATE_PREFIX = "optimizer.state"
 
 
-def own_share(trainer: Trainer) -> list[ShardedTensor]:
+def own_share(trainer: Learner) -> list[ShardedTensor]:
     """Views of the trainer's own memory. Hyperparameters are left out, since they come from the config."""
+    share = []
+    adapters = trainer.model.adapters
+    for values, shards in _factors(adapters) if adapters else _weights(trainer.model):
+        if not values.requires_grad:  # a buffer, which is small and has no state
+            share += shards
+        elif held := trainer.optimizer.held_range(values):
+            elements, state = held
+            flat = {"": values.detach().view(-1)[elements.start : elements.stop]}
+            flat |= {f"{STATE_PREFIX}.{kind}.": tensor.detach() for kind, tensor in state.items()}
+            share += [part for shard in shards for part in _within(shard, values, elements, flat)]
+    return share
+
+
+def _weights(model: Model) -> Iterator[tuple[Tensor, list[ShardedTensor]]]:
     metadata = {
         "non_homogeneous_layers": True,  # a key for each layer, so that export can read one at a time
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
     }
-    share = []
-    for chunk in trainer.model.chunks:
+    for chunk in model.chunks:
         described = chunk.module.sharded_state_dict(metadata=metadata)
-        for name, values in named_weights(chunk).items():
-            shards = _plain_shards(described[name])
-            if not values.requires_grad:  # a buffer, which is small and has no state
-                share += shards
-            elif held := trainer.optimizer.held_range(values):
-                elements, state = held
-                flat = {"": values.detach().view(-1)[elements.start : elements.stop]}
-                flat |= {f"{STATE_PREFIX}.{kind}.": tensor.detach() for kind, tensor in state.items()}
-                share += [part for shard in shards for part in _within(shard, values, elements, flat)]
-    return share
+        yield from ((values, _plain_shards(described[name])) for name, values in named_weights(chunk).items())
+
+
+def _factors(adapters: Adapters) -> Iterator[tuple[Tensor, list[ShardedTensor]]]:
+    """Tensor ranks have copies, except that under expert parallelism each has other experts."""
+    expert_ranks = parallel_state.get_expert_model_parallel_group()
+    for layer in adapters.layers:
+        is_split = layer.weight_of.expert is not None and expert_ranks.size() > 1
+        offsets = [(0, expert_ranks.rank(), expert_ranks.size())] if is_split else []
+        replica_id = (0, 0 if is_split else parallel_state.get_tensor_model_parallel_rank(), 0)
+        for name, factor in (("lora_a", layer.a), ("lora_b", layer.b)):
+            key = f"{layer.weight_of.checkpoint_key}.{name}"
+            yield factor, [ShardedTensor.from_rank_offsets(key, factor, *offsets, replica_id=replica_id)]
 
 
 def _plain_shards(described: Any) -> list[ShardedTensor]:

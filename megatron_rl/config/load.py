@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from megatron_rl.config.porting import foreign_advice
-from megatron_rl.config.schema import Config, Section, SourceConfig
+from megatron_rl.config.schema import Config, LoraConfig, Section, SourceConfig
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 
 RETIRED_KEYS = {
@@ -53,7 +53,7 @@ def section_findings(section: type[Section], values: Any) -> list[Finding]:
 def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key with its pydantic field."""
     for name, info in section.model_fields.items():
-        if inner := _subsection(section, name):
+        if (inner := _subsection(section, name)) and info.default is not None:
             yield from schema_keys(inner, f"{prefix}{name}.")
         else:
             yield prefix + name, info
@@ -61,6 +61,7 @@ def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
 
 def _subsection(section: type[Section], name: Any) -> type[Section] | None:
     kind = getattr(section.model_fields.get(name), "annotation", None)
+    kind = LoraConfig if kind == LoraConfig | None else kind
     return kind if isinstance(kind, type) and issubclass(kind, Section) else None
 
 

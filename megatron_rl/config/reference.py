@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, Literal, get_args, get_origin
 
 from megatron_rl.config.load import schema_keys
-from megatron_rl.config.schema import SourceConfig
+from megatron_rl.config.schema import LoraConfig, SourceConfig
 
 INTRODUCTION = """\
 # Config reference
@@ -28,6 +28,8 @@ def render_reference() -> str:
     lines = [INTRODUCTION.rstrip()]
     for section, entries in groupby(schema_keys(), lambda entry: entry[0].split(".")[0]):
         lines += _table(section, entries)
+        if section == "model":
+            lines += _table("LoRA", schema_keys(LoraConfig, "model.lora."))
         if section == "data":
             lines += _table("A source", schema_keys(SourceConfig))
     return "\n".join(lines) + "\n"

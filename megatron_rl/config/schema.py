@@ -22,7 +22,7 @@ HealthCheck = Literal[
     "flat_reward",
     "idle_filter",
 ]
-ESTIMATORS = ("grpo", "dr_grpo", "rloo", "trloo")
+ESTIMATORS = ("grpo", "dr_grpo", "rloo", "trloo", "gae")
 
 
 class Section(BaseModel):
@@ -48,6 +48,19 @@ class RunConfig(Section):
     """Lets a run resume although its training data, or its chat template or tokenizer, has changed."""
 
 
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] = 32
+    """The inner size of each pair of factors."""
+    alpha: Positive = 32.0
+    """A matrix W becomes W + `alpha` / `rank` × BA."""
+    targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The ends of Hugging Face module names, such as `q_proj`. By default every matrix of attention and the MLPs."""
+    init: Text | None = None
+    """A PEFT folder to start from. It also gives the three keys above, where they are not set."""
+    sync: Literal["auto", "adapter", "merged"] = "auto"
+    """What servers get. `auto` sends only the adapter wherever they can serve one."""
+
+
 class ModelConfig(Section):
     path: Text
     """A Hugging Face hub name, or a folder with config.json and safetensors weights."""
@@ -60,6 +73,8 @@ class ModelConfig(Section):
     """Megatron's layer spec. `auto` takes Transformer Engine on CUDA when it is installed."""
     fp8: bool = False
     """FP8 matrix products in the layers. Needs Transformer Engine and bfloat16."""
+    lora: LoraConfig | None = None
+    """Train [low-rank adapters](#lora) and freeze the rest. `{}` takes their defaults."""
 
 
 class ParallelConfig(Section):
@@ -333,16 +348,51 @@ class CorrectionConfig(Section):
         return self.rejects or self.max_weight is not None
 
 
+class DistillationConfig(Section):
+    coef: NonNegative = 0.0
+    """Each token's advantage loses this times its old logprob less the teacher's."""
+    teacher: Text | Annotated[list[Text], Field(min_length=1)] | None = None
+    """The URLs of SGLang servers, or a model for the job to serve. A replay reads `teacher_logprobs` instead."""
+    tensor: Count = 1
+    """The GPUs of a teacher that the job serves. They are the last ones of rank 0's node."""
+    tokenizer: Text | None = None
+    """A folder or hub name with the tokenizer of a teacher at a URL, if its own model's path cannot be read here."""
+
+    @property
+    def urls(self) -> list[str]:
+        given = self.teacher if isinstance(self.teacher, list) else [self.teacher] if self.teacher else []
+        return given if isinstance(self.teacher, list) or "://" in str(self.teacher) else []
+
+    @property
+    def model(self) -> str | None:
+        return self.teacher if isinstance(self.teacher, str) and not self.urls else None
+
+
+class CriticConfig(Section):
+    lr: NonNegative = 1e-5
+    """Its peak learning rate. The schedule and all other settings are those of `optimizer`."""
+    warmup_steps: Natural = 0
+    """In these first steps only the critic is trained."""
+    value_clip: Positive = 0.5
+    """How far a value may move from its old one before the loss is clipped."""
+    offload: bool | None = None
+    """The critic and the policy take turns on the GPUs. By default, if servers may share them or both would not fit."""
+
+
 Aggregation = Literal["token_mean", "seq_mean_token_sum", "seq_mean_token_mean"]
 
 
 class AlgorithmConfig(Section):
     advantage: Text = "grpo"
-    """`grpo`, `dr_grpo`, `rloo`, `trloo`, or the import path of your own function."""
+    """`grpo`, `dr_grpo`, `rloo`, `trloo`, `gae` with a critic, or the import path of your own function."""
     advantage_config: dict[str, Any] = {}
     """Keyword arguments for your own function."""
     gamma: Share = 1.0
-    """Discount between turns, for `trloo`."""
+    """The discount: between turns for `trloo`, and between tokens for `gae`."""
+    lam: Share = 1.0
+    """The λ of `gae`."""
+    whiten: bool = True
+    """Give the advantages of `gae` mean 0 and deviation 1 over the step."""
     loss_fn: Text = "ppo"
     """`ppo` (or `regular`), `dual_clip`, `cispo`, `gspo`, `sapo`, `importance_sampling`, `cross_entropy`, or an
     import path."""
@@ -365,6 +415,11 @@ class AlgorithmConfig(Section):
     replay_routes: bool = False
     """In a mixture of experts, train each token on the experts that the sampler chose for it."""
     correction: CorrectionConfig = CorrectionConfig()
+    distillation: DistillationConfig = DistillationConfig()
+
+    @property
+    def learns_from_ties(self) -> bool:
+        return self.advantage == "gae" or self.distillation.coef > 0 or self.loss_fn == "cross_entropy"
 
 
 class TrainConfig(Section):
@@ -451,6 +506,7 @@ class Config(Section):
     server: ServerConfig = ServerConfig()
     sync: SyncConfig = SyncConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

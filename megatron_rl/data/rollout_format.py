@@ -13,7 +13,7 @@ from megatron_rl.runtime.errors import InputError, excerpt
 
 # Each key of a turn that holds one number for each response token, and the name of the column that it becomes.
 # Only "logprobs" is required. A loss can take any of the others by its column's name.
-COLUMN_KEYS = {"logprobs": "sampler_logprobs"}
+COLUMN_KEYS = {"logprobs": "sampler_logprobs", "teacher_logprobs": "teacher_logprobs"}
 # So many turns spell their prompt out, which is easy on other programs. Later ones give only what is new in it.
 TURNS_WITH_WHOLE_PROMPTS = 4
 NOTES = {"source": str, "answer": str, "right": bool, "texts": dict}

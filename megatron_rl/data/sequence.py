@@ -104,6 +104,11 @@ class Sequence:
         )
 
 
+def without_routes(sequences: list[Sequence]) -> list[Sequence]:
+    """For a model that routes for itself, since the sampler's routes are those of other weights. Columns are shared."""
+    return [replace(own, input_columns={}) if own.input_columns else own for own in sequences]
+
+
 def merge_turns(trajectory: Trajectory, **turn_columns: list[float]) -> list[Sequence]:
     """A turn joins the sequence before it if its prompt begins with all of that sequence, or else starts a new one.
 

@@ -65,7 +65,7 @@ def fused_head(
 ) -> HeadResult:
     """Scores `targets` [rows] from `hidden` [rows, H] and this rank's vocabulary shard `weight` [V, H].
 
-    With `loss_fn`, also adds the weight's gradient into `weight_grad` and returns the hidden states'.
+    With `loss_fn`, also returns the hidden states' gradient, and adds the weight's into any `weight_grad`.
     `entropy_grad` says whether the loss differentiates the entropy. `bounds` are the chunks' edges.
     """
     kernels = settings.row_kernels or _row_kernels(hidden.device)
@@ -95,7 +95,7 @@ def fused_head(
         offset, result.logprobs[rows], result.entropy[rows] = _combine(local, settings.group)
         if loss_fn is None:
             continue
-        assert weight_grad is not None and result.hidden_grad is not None
+        assert result.hidden_grad is not None
         with torch.enable_grad():
             leaves = [values[rows].clone().requires_grad_() for values in (result.logprobs, result.entropy)]
             loss = loss_fn(rows, *leaves)
@@ -104,6 +104,7 @@ def fused_head(
         if width:
             row_state = torch.stack([local[0], offset, result.entropy[rows], *grads])
             kernels.gradient(logits, logits_grad, columns[rows], row_state, entropy_grad)
+        if width and weight_grad is not None:
             _product(logits_grad.T, x, scale, weight_grad[:width], accumulate=True)
         _product(logits_grad, weight, scale, result.hidden_grad[rows])
     return result

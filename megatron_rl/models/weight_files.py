@@ -15,7 +15,7 @@ from torch import Tensor
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.fingerprint import shape_description
 from megatron_rl.models.folder_form import FolderForm, plain_name
-from megatron_rl.models.mapping import EMBEDDING, HEAD, Piece, tensor_shapes
+from megatron_rl.models.mapping import EMBEDDING, HEAD, Piece, outgoing_copies, tensor_shapes, weights
 from megatron_rl.models.stored_tensors import StoredTensor, stored_tensors
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
@@ -60,6 +60,17 @@ class WeightFiles:
         for rows in self._blocks(piece.tensor, len(target)):
             values = self._read(piece.tensor, range(first_row + rows.start, first_row + rows.stop))
             target[rows.start : rows.stop].copy_(values[:, columns] if columns else values)
+
+    def plain_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """As a trainer in that dtype would send them."""
+        copies = outgoing_copies(self.model)
+        for weight in weights(self.model):
+            for name, shape in weight.tensors.items():
+                tensor = torch.empty(shape, dtype=torch.float32 if weight.rule.float32 else dtype)
+                self.read_into(tensor, Piece(name, 0, 0, len(tensor), 0))
+                yield name, tensor
+                if name in copies:
+                    yield copies[name], tensor.clone()
 
     def verify(self, world: World) -> str:
         """Reads every weight, each rank a share, and returns a digest of them all. Any fault raises on every rank."""

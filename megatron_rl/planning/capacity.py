@@ -11,15 +11,24 @@ from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import STATE_RATIO_FLAG, attention_replicas, flag_value
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.lora import lora_for
 from megatron_rl.planning import layout
 from megatron_rl.planning.cluster import Cluster, Servers
-from megatron_rl.planning.memory import GIB, optimizer_bytes, parameter_count, shard_of, stage_memory, value_bytes
+from megatron_rl.planning.memory import (
+    GIB,
+    USABLE_SHARE,
+    optimizer_bytes,
+    parameter_count,
+    shard_of,
+    stage_memory,
+    trained_shard,
+    value_bytes,
+)
 from megatron_rl.runtime.errors import counted
 
 OWN_CARD_FRACTION = 0.85  # about what SGLang takes for weights and cache when a card is its own
 STATE_RATIO = 0.9  # SGLang's default for the memory of delta nets' states over that of keys and values
 FEW_SEQUENCES = 8  # a cache that holds fewer at full length makes a server generate them nearly one by one
-USABLE_SHARE = 0.9  # of a card or a node: an estimate may be 5% low, and real experts are not evenly loaded
 PROCESS_GIB = 4  # an allowance for the Python, torch and CUDA libraries of a rank or a server
 SAVED_OPTIMIZER_BYTES = 12  # for each parameter: a float32 master weight and two moments
 # Two moments, and a master weight and gradient that are pinned, in blocks that torch rounds up to a power of two.
@@ -126,15 +135,19 @@ def _servers_of_one_size(
 
 def host_memory_gib(config: Config, model: Architecture, cluster: Cluster, colocated: bool) -> dict[str, float]:
     """For the node whose ranks hold the largest stage."""
-    shards = (shard_of(config.parallel, model, cluster.ranks, stage) for stage in range(config.parallel.pipeline))
+    shards = [shard_of(config.parallel, model, cluster.ranks, stage) for stage in range(config.parallel.pipeline)]
     shard, size = max(shards, key=lambda shard: shard.parameters), value_bytes(config)
-    rank = {"processes": PROCESS_GIB * GIB, "checkpoints": shard.optimized * (size + SAVED_OPTIMIZER_BYTES)}
-    if colocated:
-        rank["processes"] *= 2
-        rank["offload"] = shard.parameters * size + shard.optimized * optimizer_bytes(config)
+    trained, has_critic = (
+        trained_shard(config, model, cluster.ranks, shards.index(shard)),
+        config.algorithm.advantage == "gae",
+    )
+    optimized = trained.optimized + has_critic * shard.optimized
+    rank = {"processes": PROCESS_GIB * GIB * (1 + colocated), "checkpoints": optimized * (size + SAVED_OPTIMIZER_BYTES)}
+    if colocated or (has_critic and config.critic.offload is not False):
+        rank["offload"] = (1 + has_critic) * shard.parameters * size + optimized * optimizer_bytes(config)
     if config.optimizer.offload and cluster.gpus_per_node:
-        rank["optimizer"] = shard.optimized * OFFLOADED_OPTIMIZER_BYTES
-    if takes_reference(config.algorithm):
+        rank["optimizer"] = optimized * OFFLOADED_OPTIMIZER_BYTES
+    if takes_reference(config.algorithm) and (config.algorithm.reference or not config.model.lora):
         rank["KL reference"] = shard.parameters * size
     return {name: amount * cluster.ranks_per_node / GIB for name, amount in rank.items()}
 
@@ -153,7 +166,9 @@ def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Clus
 
 def _disk(capacity: Capacity, config: Config, model: Architecture, checkpoints_on_disk: int) -> None:
     export = parameter_count(model) * value_bytes(config) / GIB
-    checkpoint = export + parameter_count(model) * SAVED_OPTIMIZER_BYTES / GIB
+    trained = sum(lora_for(config.model.lora, model).parameters) if config.model.lora else parameter_count(model)
+    trained += parameter_count(model) if config.algorithm.advantage == "gae" else 0
+    checkpoint = trained * (value_bytes(config) + SAVED_OPTIMIZER_BYTES) / GIB
     saves = config.run.steps // config.checkpoint.every + 1 if config.checkpoint.every else 0
     at_once = min(saves, config.checkpoint.keep + 1) + bool(
         config.checkpoint.keep_best

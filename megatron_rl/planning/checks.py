@@ -13,6 +13,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Kind
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.planning.layout import expert_tensor_size
+from megatron_rl.planning.method_checks import method_conflicts
 from megatron_rl.planning.task_checks import sampling_cautions, sampling_conflicts, task_conflicts
 
 
@@ -20,6 +21,7 @@ def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Fin
     yield from layout_conflicts(config.parallel, architecture)
     yield from _algorithm_conflicts(config, architecture)
     yield from _trainer_conflicts(config, architecture)
+    yield from method_conflicts(config, architecture)
     yield from task_conflicts(config, architecture)
     if config.needs_servers:
         yield from _server_conflicts(config, architecture)
@@ -57,6 +59,8 @@ def cautions(config: Config) -> Iterator[str]:
             "rollout.max_staleness allows stale samples that nothing corrects for; "
             "set algorithm.correction.max_weight or algorithm.old_logprobs: rollout"
         )
+    if algorithm.distillation.teacher and rollout.temperature != 1:
+        yield "the teacher's logprobs are at temperature 1, and are compared with the policy's at rollout.temperature"
     if rollout.top_p < 1 or rollout.top_k:
         yield "rollout.top_p and rollout.top_k bias the gradient: logprobs describe the untruncated distribution"
 
@@ -137,8 +141,8 @@ def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator
     if algorithm.reference and not loss_problems_found and not takes_reference(algorithm):
         needs = "algorithm.kl_penalty_coef or a loss that takes ref_logprobs"
         yield from unused("algorithm", algorithm, "reference", needs, "algorithm.kl_penalty_coef algorithm.loss_fn")
-    if algorithm.advantage != "trloo":
-        yield from unused("algorithm", algorithm, "gamma", "algorithm.advantage: trloo", "algorithm.advantage")
+    if algorithm.advantage not in ("trloo", "gae"):
+        yield from unused("algorithm", algorithm, "gamma", "algorithm.advantage: trloo or gae", "algorithm.advantage")
     if algorithm.loss_fn == "cross_entropy":
         yield from unused("algorithm", algorithm, "kl_penalty_coef", "a loss that uses advantages", "")
     if algorithm.replay_routes and model and not model.experts:
@@ -198,6 +202,10 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
     for index, url in enumerate(rollout.servers):
         if not _is_server_url(url):
             yield Finding("rollout.servers", f"entry {index + 1} must look like http://host:port, with no password")
+    if not all(map(_is_server_url, config.algorithm.distillation.urls)):
+        yield Finding(
+            "algorithm.distillation.teacher", "must be one model, or URLs like http://host:port with no password"
+        )
     if len({url.rstrip("/") for url in rollout.servers}) < len(rollout.servers):
         yield Finding("rollout.servers", "names a server twice; list each once")
     if isinstance(server.tensor, list) and server.count not in (None, len(server.tensor)):

@@ -9,7 +9,13 @@ from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import flag_value
 from megatron_rl.planning.checks import colocation_conflicts
 from megatron_rl.planning.hardware import CARDS
-from megatron_rl.planning.layout import Placement, fewest_ranks, place_servers, require_whole_servers
+from megatron_rl.planning.layout import (
+    Placement,
+    fewest_ranks,
+    gpus_beside_the_teacher,
+    place_servers,
+    require_whole_servers,
+)
 from megatron_rl.runtime.errors import InputError, counted
 
 NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu"
@@ -80,12 +86,13 @@ def starts_servers(config: Config) -> bool:
 
 def planned_servers(config: Config, cluster: Cluster) -> Servers:
     """Raises an InputError if they do not fit on the GPUs."""
+    gpus = gpus_beside_the_teacher(config, cluster.gpus_per_node, cluster.ranks_per_node)
     if not starts_servers(config):
         return Servers(False, [])
     if cluster.server_nodes:
         placement, nodes = place_on_server_node(config, cluster.gpus_per_node), cluster.server_nodes
     else:
-        placement, nodes = place_servers(config, cluster.gpus_per_node, cluster.ranks_per_node), cluster.trainer_nodes
+        placement, nodes = place_servers(config, gpus, cluster.ranks_per_node), cluster.trainer_nodes
     require_whole_servers(placement, nodes)
     sizes = [len(devices) * placement.nodes for devices in placement.devices]
     return Servers(placement.colocated, sizes * (nodes // placement.nodes))
@@ -112,6 +119,9 @@ def placement_conflicts(config: Config, cluster: Cluster) -> Iterator[Finding]:
     try:
         servers = planned_servers(config, cluster)
     except InputError as error:
+        if (message := str(error)).startswith(key := "algorithm.distillation.teacher"):
+            yield Finding(key, message.removeprefix(key).strip())
+            return
         key = "server.tensor" if "server.tensor" in str(error) else "rollout.colocate"
         yield Finding(f"{key} server rollout.colocate rollout.servers", str(error))
         return

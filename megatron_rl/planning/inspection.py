@@ -1,5 +1,6 @@
 """From a YAML file to a checked Config, with every problem reported at once."""
 
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,10 +10,11 @@ from typing import Any
 
 from megatron_rl.config.document import Document, read_document
 from megatron_rl.config.load import Finding, section_findings
-from megatron_rl.config.schema import Config
+from megatron_rl.config.schema import Config, DistillationConfig
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.families import family_of, parse_architecture, read_architecture, read_config
 from megatron_rl.models.hub import HubUnavailable, model_folder
+from megatron_rl.models.lora import with_initial_settings
 from megatron_rl.models.overrides import overridden, overridden_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.checks import cautions, conflicts, evaluation_conflicts
@@ -84,6 +86,12 @@ def inspect_config(
         inspection.cautions += sampling_cautions(inspection.config)
         inspection.report_findings(evaluation_conflicts(inspection.config, inspection.architecture))
         return inspection
+    if lora := inspection.config.model.lora:
+        with contextlib.suppress(InputError):  # which `conflicts` reports
+            inspection.config = inspection.config.changed(model={"lora": with_initial_settings(lora)})
+    if inspection.config.rollout.replay:  # whose file has the teacher's logprobs
+        distillation = DistillationConfig(coef=inspection.config.algorithm.distillation.coef)
+        inspection.config = inspection.config.changed(algorithm={"distillation": distillation})
     if inspection.config.data.supervised:
         inspection.cautions += ignored_when_supervised(inspection.config)
         inspection.config = for_supervised_training(inspection.config)

@@ -142,3 +142,18 @@ def require_whole_servers(placement: Placement, nodes: int) -> None:
             f"a server of this server.tensor spans {placement.nodes} nodes, and servers have {counted(nodes, 'node')}; "
             f"give them a multiple of {placement.nodes}, or lower server.tensor"
         )
+
+
+def teacher_devices(config: Config, gpus: int, trainer_gpus: int) -> range:
+    """For a teacher that the job serves. On CPU only its length matters."""
+    size = config.algorithm.distillation.tensor
+    if gpus and trainer_gpus + size > gpus:
+        raise InputError(
+            f"algorithm.distillation.teacher needs {counted(size, 'GPU')} beside the {trainer_gpus} ranks of a node, "
+            f"which has {gpus}; use fewer ranks, or serve the teacher elsewhere and give its URL"
+        )
+    return range(gpus - size, gpus) if gpus else range(size)
+
+
+def gpus_beside_the_teacher(config: Config, gpus: int, trainer_gpus: int) -> int:
+    return teacher_devices(config, gpus, trainer_gpus).start if config.algorithm.distillation.model else gpus

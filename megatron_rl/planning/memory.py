@@ -11,11 +11,13 @@ from megatron_rl.data.packing import Limits
 from megatron_rl.kernels.head import HEAD_CHUNK_ROWS
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Layer
+from megatron_rl.models.lora import lora_for
 from megatron_rl.models.weight_rules import Split
 from megatron_rl.planning import layout
 from megatron_rl.planning.activations import Widths, residual_width
 
 GIB = 2**30
+USABLE_SHARE = 0.9  # of a card or a node: an estimate may be 5% low, and real experts are not evenly loaded
 RUNTIME_GIB = 4  # an allowance for the CUDA context, NCCL's buffers and fragmentation
 
 
@@ -92,6 +94,28 @@ def shard_of(parallel: ParallelConfig, model: Architecture, ranks: int, stage: i
     return Shard(layers, dense, experts, dense / (stage_ranks // tensor) + experts / (stage_ranks // expert_split))
 
 
+def trained_shard(config: Config, model: Architecture, ranks: int, stage: int) -> Shard:
+    """The parameters that have gradients and optimizer state. Tensor ranks hold adapters whole."""
+    parallel = config.parallel
+    shard = shard_of(parallel, model, ranks, stage)
+    if not config.model.lora:
+        return shard
+    share, stage_ranks = shard.layers.total() / len(model.layers), ranks // parallel.pipeline
+    dense, experts = (share * size for size in lora_for(config.model.lora, model).parameters)
+    experts /= parallel.expert
+    expert_replicas = stage_ranks // (parallel.expert * layout.expert_tensor_size(parallel))
+    return Shard(shard.layers, dense, experts, dense / (stage_ranks // parallel.tensor) + experts / expert_replicas)
+
+
+def critic_takes_turns(config: Config, model: Architecture, ranks: int, card_gib: float) -> bool:
+    if config.critic.offload is not None:
+        return config.critic.offload
+    if config.needs_servers and not config.rollout.servers and config.rollout.colocate is not False:
+        return True  # servers may need the room
+    together = stage_memory(config.changed(critic={"offload": False}), model, ranks)
+    return max(stage.total_gib for stage in together) > USABLE_SHARE * card_gib
+
+
 @functools.cache
 def _parameters_of(layer: Layer, hidden: int) -> tuple[int, int, int]:
     """Those that every tensor rank holds whole, those that they split, and the experts'."""
@@ -133,15 +157,16 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
     for stage in range(config.parallel.pipeline):
         shard = shard_of(config.parallel, model, ranks, stage)
         activations, workspace = max(_peaks(config, model, load or fullest_load(config, model), shard, stage), key=sum)
-        result.append(
-            RankMemory(
-                weights=shard.parameters * size,
-                gradients=shard.parameters * 4,
-                optimizer=shard.optimized * optimizer_bytes(config),
-                activations=activations * size,
-                workspace=workspace * size,
-            )
+        trained = trained_shard(config, model, ranks, stage)
+        held = shard.parameters + (trained.parameters if config.model.lora else 0)
+        resting = [(held * size, trained.parameters * 4, trained.optimized * optimizer_bytes(config))]
+        if config.algorithm.advantage == "gae":
+            resting.append((shard.parameters * size, shard.parameters * 4, shard.optimized * optimizer_bytes(config)))
+        # Unless it is told not to, a critic takes turns with the policy wherever both would not fit.
+        weights, gradients, optimizer = (
+            map(sum, zip(*resting)) if config.critic.offload is False else max(resting, key=sum)
         )
+        result.append(RankMemory(weights, gradients, optimizer, activations * size, workspace * size))
     return result
 
 

@@ -1,4 +1,4 @@
-"""Checks that `algorithm.reference` can score the policy's tokens in the policy's layout."""
+"""Checks that another model, a reference or a teacher, can score the policy's tokens."""
 
 from pathlib import Path
 
@@ -11,15 +11,14 @@ from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.checks import layout_conflicts
 from megatron_rl.planning.memory import parameter_count
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.files import read_mapping
 
 
 def inspect_reference(config: Config, policy: Architecture) -> str:
     """Returns a line about it for `megatron-rl check`."""
     path = str(config.algorithm.reference)
     model = read_architecture(folder := model_folder(path, TOKENIZER_FILES))
-    if model.vocab_size < policy.vocab_size:
-        raise InputError(f"{path} has {model.vocab_size:,} tokens, and so cannot score all {policy.vocab_size:,}")
-    require_same_vocabulary(folder, model_folder(config.model.path, TOKENIZER_FILES))
+    require_same_tokens(folder, model_folder(config.model.path, TOKENIZER_FILES), policy)
     for keys, message in layout_conflicts(config.parallel, model):
         raise InputError(f"it runs in the policy's layout, where {keys.split()[0]} {message}")
     if Path(path).is_dir():
@@ -28,3 +27,16 @@ def inspect_reference(config: Config, policy: Architecture) -> str:
     return (
         f"{path} ({model.family}), {size:.2g} times the policy's size; the estimates of memory take it to be the same"
     )
+
+
+def require_same_tokens(folder: Path, policy_folder: Path, policy: Architecture) -> None:
+    """The other model may be of a family that only SGLang knows."""
+    settings = read_mapping(folder / "config.json")
+    size = settings.get("vocab_size") or (settings.get("text_config") or {}).get("vocab_size")
+    if not isinstance(size, int):
+        raise InputError(f"{folder} has no config.json with a vocab_size; give a model's folder")
+    if size < policy.vocab_size:
+        raise InputError(
+            f"its vocabulary has {size:,} tokens, and so it cannot score all the policy's {policy.vocab_size:,}"
+        )
+    require_same_vocabulary(folder, policy_folder)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from megatron_rl.config.schema import Config
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware, layout
-from megatron_rl.planning.capacity import FEW_SEQUENCES, USABLE_SHARE, ServerMemory, host_memory_gib
+from megatron_rl.planning.capacity import FEW_SEQUENCES, ServerMemory, host_memory_gib
 from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.planning.cluster import Cluster, starts_servers
-from megatron_rl.planning.memory import optimizer_bytes, shard_of, stage_memory, value_bytes
+from megatron_rl.planning.memory import USABLE_SHARE, optimizer_bytes, shard_of, stage_memory, value_bytes
 from megatron_rl.planning.rollout_time import rollout_seconds
 from megatron_rl.planning.update_time import UpdateModel, UpdateTime
 from megatron_rl.planning.workload import Minibatch, Workload
@@ -76,6 +76,8 @@ class Search:
 
     def _splits(self) -> Iterator[Split]:
         nodes, gpus, _, _, server_nodes = self.machines
+        if self.config.algorithm.distillation.model and self.config.rollout.replay is None:
+            gpus -= self.config.algorithm.distillation.tensor  # plan takes such a teacher only on a single node
         if not starts_servers(self.config):
             yield Split(nodes * gpus, 0, 0, False)
             return

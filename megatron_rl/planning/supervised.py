@@ -13,11 +13,12 @@ KEYS_IN_USE = {
     "environment": ("history",),
     "reward": (),
     "server": (),
+    "critic": (),
     "sync": ("bucket_mib",),
 }
 OTHER_IDLE_KEYS = {
     "data": ("max_prompt_tokens", "missing_answers"),
-    "algorithm": ("advantage", "advantage_config", "gamma"),
+    "algorithm": ("advantage", "advantage_config", "gamma", "lam", "whiten"),
 }
 
 

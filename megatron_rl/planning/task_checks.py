@@ -68,6 +68,11 @@ def _reward_conflicts(config: Config) -> Iterator[Finding]:
     elif not (reward.fn or environment.name or environment.agent or reward.group_fn):
         if config.rollout.replay:
             yield Finding(f"data.eval {keys}", "needs reward.fn or environment.name, also in a replay; or remove it")
+        elif config.algorithm.distillation.teacher and config.data.train:
+            if not all(source.reward for source in as_sources(config.data.eval)):
+                yield Finding("data.eval", "needs a reward, though training does not; give each of its sources one")
+            if config.rollout.drop_tied_groups and not any(source.reward for source in as_sources(config.data.train)):
+                yield Finding("rollout.drop_tied_groups", "would drop every group, since there is no reward; remove it")
         elif not config.sources or not all(source.reward for source in config.sources):
             yield Finding(keys, "set either this, environment.name or environment.agent, or give every source a reward")
     for key, sources in (("data.train", config.data.train), ("data.eval", config.data.eval)):
@@ -108,7 +113,7 @@ def _group_conflicts(config: Config) -> Iterator[Finding]:
     if not rollout.drop_tied_groups:
         names = "max_sampling_rounds tie_key"
         yield from unused("rollout", rollout, names, "drop_tied_groups", "rollout.drop_tied_groups")
-    needs_peers = algorithm.advantage in ("grpo", "dr_grpo", "rloo") and algorithm.loss_fn != "cross_entropy"
+    needs_peers = algorithm.advantage in ("grpo", "dr_grpo", "rloo") and not algorithm.learns_from_ties
     if rollout.samples_per_prompt == 1 and (needs_peers or rollout.drop_tied_groups):
         keys = "rollout.samples_per_prompt algorithm.advantage"
         yield Finding(keys, "a group of one always ties, so nothing would be learnt; use 2 or more")

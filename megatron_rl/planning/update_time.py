@@ -14,7 +14,7 @@ from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.planning import hardware, layout
 from megatron_rl.planning.activations import Widths, residual_width
-from megatron_rl.planning.memory import Shard, shard_of, value_bytes
+from megatron_rl.planning.memory import Shard, shard_of, trained_shard, value_bytes
 from megatron_rl.planning.workload import Minibatch
 
 SMALL_KERNELS_OF_ATTENTION, SMALL_KERNELS_OF_EXPERTS = 8, 20  # in one pass through a layer
@@ -41,10 +41,11 @@ class UpdateTime(NamedTuple):
         algorithm, minibatches = config.algorithm, config.algorithm.minibatches
         scored = minibatches * takes_reference(algorithm)
         if algorithm.old_logprobs == "trainer":  # see policy/stages.py
-            scored += minibatches - (
-                not (algorithm.kl_penalty_coef or algorithm.correction.rejects or algorithm.passes > 1)
-            )
-        return scored * self.scoring + algorithm.passes * minibatches * (self.passes + self.optimizer)
+            adjusts = algorithm.kl_penalty_coef or algorithm.distillation.coef or algorithm.correction.rejects
+            scored += minibatches - (not adjusts and algorithm.passes == 1)
+        models = 1 + (algorithm.advantage == "gae")  # a critic costs about what the policy does, and a pass for values
+        scored += (models - 1) * minibatches
+        return scored * self.scoring + models * algorithm.passes * minibatches * (self.passes + self.optimizer)
 
 
 @dataclass
@@ -60,15 +61,17 @@ class UpdateModel:
         self.parallel, self.size = self.config.parallel, value_bytes(self.config)
         self.share = 1 / (self.minibatch.microbatches * self.parallel.context)  # a rank's, in one microbatch
         self.tokens = self.minibatch.tokens * self.share
+        self.backward_products = 1 if self.config.model.lora else 2  # a frozen weight has no gradient to compute
         self.stream_bytes = self.tokens * self.model.hidden_size * self.size
 
     def time(self) -> UpdateTime:
         """The slowest stage sets the pace."""
         shards = [shard_of(self.parallel, self.model, self.ranks, stage) for stage in range(self.parallel.pipeline)]
         stages = [self.stage_passes(stage, shard) for stage, shard in enumerate(shards)]
+        trained = [trained_shard(self.config, self.model, self.ranks, stage) for stage in range(len(shards))]
         turns = self.minibatch.microbatches + (self.parallel.pipeline - 1) / self.parallel.virtual_pipeline
         scoring, passes = max(stage.forward for stage in stages), max(map(sum, stages))
-        return UpdateTime(turns * scoring, turns * passes, max(map(self._optimizer, shards)))
+        return UpdateTime(turns * scoring, turns * passes, max(map(self._optimizer, trained)))
 
     def stage_passes(self, stage: int, shard: Shard) -> Passes:
         """For one microbatch."""
@@ -91,6 +94,9 @@ class UpdateModel:
         norms_and_swiglu = (9 * widths.residual + 3 * widths.ffn, 8 * widths.residual + 5 * widths.ffn)
         forward, backward = (self._moving(self.tokens * values) for values in norms_and_swiglu)
 
+        adapters = self._adapters(widths)
+        forward, backward = forward + adapters.forward, backward + adapters.backward
+
         attention, dispatch = self._attention(layer, widths), self._dispatch(layer, widths)
         parallel_blocks = 1 + (not isinstance(layer.mlp, Experts) or layer.mlp.shared_width > 0)
         gather = parallel_blocks * hardware.gather_seconds(
@@ -98,7 +104,7 @@ class UpdateModel:
         )
         forward += products + attention.forward + 2 * gather + 2 * dispatch
         gathers_again = layout.uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
-        backward += 2 * products + attention.backward + (2 + gathers_again) * gather + 2 * dispatch
+        backward += self.backward_products * products + attention.backward + (2 + gathers_again) * gather + 2 * dispatch
         again = {
             "none": 0,
             "attention": attention.forward * bool(layer.attention.flops_per_pair),
@@ -106,6 +112,14 @@ class UpdateModel:
         }[recompute]
         host = HOST_SECONDS_OF_A_LAYER * (1 + isinstance(layer.mlp, Experts))
         return Passes(max(forward, host), max(backward + again, host * (1 + (recompute == "full"))))
+
+    def _adapters(self, widths: Widths) -> Passes:
+        """Their products are small, but they read every matrix's input and add to its output."""
+        if not self.config.model.lora:
+            return Passes(0, 0)
+        inputs = 2 * widths.residual + widths.attention.query + widths.ffn
+        outputs = inputs + 2 * widths.attention.key + widths.ffn
+        return Passes(*(self._moving(self.tokens * n) for n in (inputs + 4 * outputs, 5 * inputs + 2 * outputs)))
 
     def _attention(self, layer: Layer, widths: Widths) -> Passes:
         query, key, context = widths.attention.query, widths.attention.key, self.parallel.context
@@ -153,7 +167,7 @@ class UpdateModel:
         logit_bytes = 4 if self.config.train.logits_dtype == "float32" else self.size
         read = self._moving(logits * logit_bytes / self.size)
         gather = hardware.gather_seconds(self.stream_bytes, range(self.parallel.tensor), self.gpus_per_node)
-        return Passes(product + read + gather, 2 * product + read + self._moving(logits) + gather)
+        return Passes(product + read + gather, self.backward_products * product + read + self._moving(logits) + gather)
 
     def _optimizer(self, shard: Shard) -> float:
         parallel, stage_ranks = self.parallel, self.ranks // self.parallel.pipeline

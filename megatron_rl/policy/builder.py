@@ -19,6 +19,8 @@ from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttent
 from megatron_rl.models.layer_kinds import Kind
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.planning import layout
+from megatron_rl.policy.adapter_layers import Adapter
+from megatron_rl.policy.adapters import Adapters
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.decoder_layer import DecoderLayer
 from megatron_rl.policy.layers import RMSNorm
@@ -109,6 +111,14 @@ def _kind_options(kind: Kind) -> dict[str, Any]:
             }
 
 
+class ValueLayer(torch.nn.Module):
+    """Takes the place of the output layer in a critic. Every tensor rank has all of it."""
+
+    def __init__(self, hidden_size: int, device: torch.device) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(hidden_size, device=device))
+
+
 def _block_spec(config: TransformerConfig, model: Architecture, stage: int | None) -> TransformerBlockSubmodules:
     """The layers of one of this rank's chunks, and the final norm."""
     layer = ModuleSpec(DecoderLayer, params={"model": model})
@@ -116,7 +126,12 @@ def _block_spec(config: TransformerConfig, model: Architecture, stage: int | Non
 
 
 def build_chunks(
-    config: TransformerConfig, model: Architecture, parallel: ParallelConfig, device: torch.device
+    config: TransformerConfig,
+    model: Architecture,
+    parallel: ParallelConfig,
+    device: torch.device,
+    adapters: Adapters | None = None,
+    predicts_values: bool = False,
 ) -> list[DistributedDataParallel]:
     ddp_config = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
@@ -133,13 +148,19 @@ def build_chunks(
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-            share_embeddings_and_output_weights=model.tied_embeddings,
+            share_embeddings_and_output_weights=model.tied_embeddings and not predicts_values,
             position_embedding_type="none",  # our attention rotates
             vp_stage=stage,
         ).to(device)
+        first_layer = get_transformer_layer_offset(config, stage)
         for name, parameter in gpt.named_parameters():  # buffers keep the dtype that they were made in
-            rule = mapping.locate(name, model, get_transformer_layer_offset(config, stage)).rule
+            rule = mapping.locate(name, model, first_layer).rule
             parameter.data = parameter.data.to(torch.float32 if rule.float32 else config.params_dtype)
+        if predicts_values and gpt.post_process:
+            gpt.output_layer = ValueLayer(model.hidden_size, device)
+        if adapters:
+            adapters.add_to(gpt, first_layer, _first_expert(model))
+        for parameter in gpt.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
             if config.gradient_accumulation_fusion:
                 # A tied embedding then adds into its gradient as the head does, and a norm's gradient stays float32.
@@ -158,11 +179,14 @@ def named_weights(chunk: DistributedDataParallel) -> dict[str, torch.Tensor]:
     return dict(gpt.named_parameters()) | {name: buffer for name, buffer in gpt.named_buffers() if name in saved}
 
 
+def _first_expert(model: Architecture) -> int:
+    experts_here = model.experts.count // parallel_state.get_expert_model_parallel_world_size() if model.experts else 0
+    return experts_here * parallel_state.get_expert_model_parallel_rank()
+
+
 def held_shards(chunks: list[DistributedDataParallel], model: Architecture) -> list[Shard]:
-    first_expert = 0
-    if model.experts:
-        experts_here = model.experts.count // parallel_state.get_expert_model_parallel_world_size()
-        first_expert = experts_here * parallel_state.get_expert_model_parallel_rank()
+    """Of the weights that the model's folder has, which leaves out adapters and a value layer."""
+    first_expert = _first_expert(model)
     dense_rank = parallel_state.get_tensor_model_parallel_rank()
     expert_rank = parallel_state.get_expert_tensor_parallel_rank()
     dense_replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
@@ -170,7 +194,11 @@ def held_shards(chunks: list[DistributedDataParallel], model: Architecture) -> l
     shards = []
     for chunk in chunks:
         first_layer = chunk.module.decoder.layers[0].layer_number - 1  # Megatron counts layers from 1
+        added = [module for module in chunk.modules() if isinstance(module, Adapter | ValueLayer)]
+        added_weights = {parameter for module in added for parameter in module.parameters()}
         for name, values in named_weights(chunk).items():
+            if values in added_weights:
+                continue
             weight = mapping.locate(name, model, first_layer, first_expert)
             if weight.expert is None:
                 shards.append(Shard(values, weight.pieces(tuple(values.shape), dense_rank), dense_replicas))

@@ -50,9 +50,16 @@ class StackedNetworks(torch.nn.Module):
             # If false, Megatron sums the gradient only over the ranks that hold the same experts.
             weight.allreduce = pg_collection.ep.size() == 1  # type: ignore[attr-defined]
 
+        self.adapters = torch.nn.ModuleDict()  # under LoRA, by the name of their weight
+
     def forward(self, rows: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
-        gate_and_up = grouped_linear(rows, self.linear_fc1, ends)
-        return grouped_linear(weighted_swiglu(gate_and_up, weights), self.linear_fc2, ends)
+        gate_and_up = self._product("linear_fc1", rows, ends)
+        return self._product("linear_fc2", weighted_swiglu(gate_and_up, weights), ends)
+
+    def _product(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+        out = grouped_linear(rows, getattr(self, name), ends)
+        is_adapted = name in self.adapters and self.adapters[name].is_on
+        return out + self.adapters[name](rows, ends) if is_adapted else out
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         assert not sharded_offsets, "a checkpoint has a key for each layer"

@@ -97,7 +97,7 @@ class LogprobHead:
             inputs.targets,
             self.settings,
             chunk_loss,
-            inputs.weight.main_grad,
+            inputs.weight.main_grad if inputs.weight.requires_grad else None,
             entropy_grad=objective.differentiates_entropy,
             bounds=whole_turn_chunks,
         )
@@ -144,7 +144,7 @@ class _AttachGradient(torch.autograd.Function):
         placeholder = None
         # An overlapped reduction waits for DDP's hook, which needs a gradient and then ignores it. This one is empty.
         # On CPU, a weight that this chunk also embeds with gets a real one.
-        if ctx.signal_ready and not getattr(ctx.weight, "zero_out_wgrad", False):
+        if ctx.signal_ready and ctx.weight.requires_grad and not getattr(ctx.weight, "zero_out_wgrad", False):
             ctx.weight.grad_added_to_main_grad = True
             placeholder = torch._efficientzerotensor(ctx.weight.shape, dtype=ctx.weight.dtype, device=ctx.weight.device)
         return ctx.__dict__.pop("hidden_grad"), placeholder, None, None

@@ -16,8 +16,10 @@ from megatron_rl.kernels.histories import Histories
 from megatron_rl.kernels.rotary import rotary_frequencies, rotary_table
 from megatron_rl.kernels.upload import on_device
 from megatron_rl.models.families import read_architecture
+from megatron_rl.models.lora import lora_for
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.policy import builder
+from megatron_rl.policy.adapters import Adapters
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.groups import ProcessGroups
 from megatron_rl.policy.head import HeadInputs
@@ -41,8 +43,10 @@ class Model:
         settings: ModelConfig,
         train: TrainConfig,
         read_weights: bool = True,
+        seed: int = 0,
+        predicts_values: bool = False,
     ) -> None:
-        """Without `read_weights` they hold nothing until a checkpoint is loaded."""
+        """Without `read_weights` they hold nothing until a checkpoint is loaded. `seed` is for new adapters."""
         self.groups, self.world, self.backend, self.folder, self.dtype = (
             groups,
             groups.world,
@@ -54,13 +58,18 @@ class Model:
         self.architecture = architecture = read_architecture(folder)
         files = WeightFiles(folder, architecture)
         self.config = builder.transformer_config(architecture, settings, groups.parallel, train, backend)
-        self.chunks = builder.build_chunks(self.config, architecture, groups.parallel, self.world.device)
+        self.adapters = Adapters(lora_for(settings.lora, architecture)) if settings.lora else None
+        placement = (groups.parallel, self.world.device)
+        self.chunks = builder.build_chunks(self.config, architecture, *placement, self.adapters, predicts_values)
         shards = builder.held_shards(self.chunks, architecture)
         self.weights = ShardedWeights(
             self.world, architecture, shards, self.config.params_dtype, groups.pipeline.rank()
         )
         if read_weights:
             self.weights.load(files)
+        if self.adapters and settings.lora:
+            self.adapters.initialise(settings.lora.init, seed)
+            self.weights.outgoing = self.adapters.merged
         self.folder_form = files.form
         self.frequencies = rotary_frequencies(architecture).to(self.world.device)
         self.route_replay = RouteReplay(architecture, groups)
@@ -71,6 +80,12 @@ class Model:
     def flat_buffers(self) -> list[Any]:
         """Megatron's own, each of which holds many parameters in `param_data` and their gradients in `grad_data`."""
         return [buffer for chunk in self.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+
+    @property
+    def weight_tensors(self) -> list[Tensor]:
+        """Those that hold all the parameters. Frozen ones are in no buffer."""
+        frozen = [own for chunk in self.chunks for own in chunk.parameters() if not own.requires_grad]
+        return [buffer.param_data for buffer in self.flat_buffers] + frozen
 
     def settle_weights(self) -> None:
         """Finishes an overlapped gather. Anything but a training pass calls this before it reads the weights."""

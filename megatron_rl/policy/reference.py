@@ -3,7 +3,7 @@
 So it may only be used while there is no gradient.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,20 @@ from megatron_rl.policy.packer import Packer
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
+
+
+def reference_for(trainer: "Trainer", other_model: str | None) -> Callable[[list[Sequence]], list[np.ndarray]]:
+    """What gives the reference's logprobs."""
+    if other_model:
+        return OtherModel(trainer, other_model).logprobs
+    if not (adapters := trainer.model.adapters):
+        return StartingWeights(trainer).logprobs
+
+    def without_adapters(sequences: list[Sequence]) -> list[np.ndarray]:
+        with adapters.switched_off():
+            return trainer.logprobs(sequences)
+
+    return without_adapters
 
 
 class StartingWeights:
@@ -56,16 +70,22 @@ class OtherModel:
         policy = self.policy = trainer.model
         trainer.world.on_leader(lambda: download_model(path))
         with self._in_the_gradients_room():
-            model = Model(policy.groups, policy.backend, download_model(path), policy.settings, policy.train)
+            model = Model(
+                policy.groups,
+                policy.backend,
+                download_model(path),
+                policy.settings.model_copy(update={"lora": None}),
+                policy.train,
+            )
             model.settle_weights()
             self.weights = [(buffer.param_data, HostCopy(buffer.param_data)) for buffer in model.flat_buffers]
             for buffer in model.flat_buffers:
                 buffer.grad_data.untyped_storage().resize_(0)
             self._leave_the_device()
-        head = LogprobHead(
+        self.head = LogprobHead(
             policy.groups, model.architecture.vocab_size, trainer.head.settings.temperature, policy.train
         )
-        self.scorer = Scorer(model, head, Packer(model, policy.train))
+        self.scorer = Scorer(model, Packer(model, policy.train))
 
     def logprobs(self, sequences: list[Sequence]) -> list[np.ndarray]:
         with self._in_the_gradients_room():
@@ -73,7 +93,7 @@ class OtherModel:
                 weights.untyped_storage().resize_(weights.nbytes)
                 values.write_to(weights)
             try:
-                return self.scorer.logprobs(sequences)
+                return self.scorer.score(sequences, self.head.logprobs)
             finally:
                 self._leave_the_device()
 

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 from megatron_rl.policy.host_memory import Parking
 
 if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
+    from megatron_rl.policy.trainer import Learner
 
 
 class Residency:
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: "Learner") -> None:
         self.model, self.optimizer = trainer.model, trainer.optimizer
         self.parked_state, self.parked_weights = Parking(), Parking()
 
     def offload(self, keep_weights: bool = False) -> None:
         """Call between optimizer steps. With `keep_weights` the weights stay on the device, or come back to it."""
         self.model.settle_weights()
-        weights = [buffer.param_data for buffer in self.model.flat_buffers]
+        weights = self.model.weight_tensors
         self.parked_state.park((buffer.grad_data for buffer in self.model.flat_buffers), keep_values=False)
         # float32 weights are their own masters, so they are among the optimizer's tensors too.
         weight_storages = {values.untyped_storage()._cdata for values in weights}

@@ -1,7 +1,7 @@
 """The stages of an update. Each adds or changes a column of the sequences before any gradient is taken."""
 
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +10,8 @@ from megatron_rl.algorithms.corrections import accepted_tokens, kl_adjustment
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.algorithms.skipping import Needs
 from megatron_rl.config.schema import AlgorithmConfig, CorrectionConfig
-from megatron_rl.data.sequence import Sequence
-from megatron_rl.policy.reference import OtherModel, StartingWeights
+from megatron_rl.data.sequence import Sequence, without_routes
+from megatron_rl.policy.reference import reference_for
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
@@ -22,9 +22,13 @@ class Stage:
 
     needs = Needs.TRAINED_TURNS
     reads_old_logprobs = False  # unless some stage does, the first minibatch may have no such column
+    holds_the_policy = False  # if so, the policy takes no update in this step
 
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer = trainer
+
+    def begin_step(self, step: int) -> None:
+        """For a stage that depends on the step's number."""
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
         """Returns metrics, which must be the same on every rank."""
@@ -37,13 +41,15 @@ class Stage:
         return total / count
 
 
-def stages_for(algorithm: AlgorithmConfig, trainer: "Trainer") -> list[Stage]:
+def stages_for(algorithm: AlgorithmConfig, trainer: "Trainer", first: Iterable[Stage] = ()) -> list[Stage]:
     """Call before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
-    stages: list[Stage] = []
+    stages = list(first)
     if takes_reference(algorithm):
         stages.append(ReferenceLogprobs(trainer, algorithm.reference))
     if algorithm.kl_penalty_coef:
         stages.append(KLPenalty(trainer, algorithm.kl_penalty_coef))
+    if algorithm.distillation.coef:
+        stages.append(Distillation(trainer, algorithm.distillation.coef))
     if algorithm.correction.rejects:
         stages.append(Rejection(trainer, algorithm.correction))
 
@@ -82,12 +88,10 @@ class OldLogprobsFromTrainer(Stage):
 class ReferenceLogprobs(Stage):
     def __init__(self, trainer: "Trainer", other_model: str | None) -> None:
         super().__init__(trainer)
-        self.reference = OtherModel(trainer, other_model) if other_model else StartingWeights(trainer)
+        self.reference_logprobs = reference_for(trainer, other_model)
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
-        # The sampler's routes are those of other weights, so the reference routes for itself.
-        without_routes = [replace(own, input_columns={}) if own.input_columns else own for own in sequences]
-        for sequence, logprobs in zip(sequences, self.reference.logprobs(without_routes)):
+        for sequence, logprobs in zip(sequences, self.reference_logprobs(without_routes(sequences))):
             sequence["ref_logprobs"] = logprobs
         return {}
 
@@ -108,6 +112,23 @@ class KLPenalty(Stage):
         for sequence, drift in zip(sequences, drifts):
             sequence["advantages"] = sequence["advantages"] + kl_adjustment(self.coefficient, drift, mean_drift)
         return {"train/kl": mean_drift}
+
+
+class Distillation(Stage):
+    """Lowers the advantage of the tokens that the policy finds likelier than the teacher does."""
+
+    needs = Needs.EVERYTHING  # it gives tied groups a gradient
+    reads_old_logprobs = True
+
+    def __init__(self, trainer: "Trainer", coefficient: float) -> None:
+        super().__init__(trainer)
+        self.coefficient = coefficient
+
+    def run(self, sequences: list[Sequence]) -> dict[str, float]:
+        gaps = [sequence["old_logprobs"] - sequence["teacher_logprobs"] for sequence in sequences]
+        for sequence, gap in zip(sequences, gaps):
+            sequence["advantages"] = sequence["advantages"] - self.coefficient * gap
+        return {"train/teacher_kl": self.token_mean(gaps)}
 
 
 class Rejection(Stage):

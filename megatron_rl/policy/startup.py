@@ -25,6 +25,7 @@ def start_trainer(
     adam: AdamConfig,
     temperature: float,
     read_weights: bool = True,
+    seed: int = 0,
 ) -> "Trainer":
     """Also starts the process groups, which `trainer.groups.close()` ends."""
     backend, parallel = (
@@ -45,6 +46,6 @@ def start_trainer(
         check_kernels(world.device, dtype, read_architecture(folder), parallel, train.share_prefixes)
 
     groups = ProcessGroups(world, parallel)
-    model = Model(groups, backend, folder, settings, train, read_weights)
+    model = Model(groups, backend, folder, settings, train, read_weights, seed)
     head = LogprobHead(groups, model.architecture.vocab_size, temperature, train)
     return Trainer(model, head, Packer(model, train), Optimizer(model.chunks, adam))

@@ -1,5 +1,7 @@
 """A model with its head and optimizer: logprobs, gradients and optimizer steps."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -11,7 +13,7 @@ from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.kernels.upload import on_device
 from megatron_rl.policy.head import HeadInputs, LogprobHead
-from megatron_rl.policy.model import Model
+from megatron_rl.policy.model import HeadFunction, Model
 from megatron_rl.policy.optimizer import Optimizer
 from megatron_rl.policy.packer import Packer
 from megatron_rl.policy.statistics import Statistics
@@ -21,22 +23,22 @@ from megatron_rl.runtime.errors import InputError
 class Scorer:
     """Every method is collective, and takes this replica's share of the sequences."""
 
-    def __init__(self, model: Model, head: LogprobHead, packer: Packer) -> None:
-        self.model, self.head, self.packer = model, head, packer
+    def __init__(self, model: Model, packer: Packer) -> None:
+        self.model, self.packer = model, packer
         self.groups, self.world = model.groups, model.world
 
     @torch.no_grad()
-    def logprobs(self, sequences: list[Sequence]) -> list[np.ndarray]:
-        """The logprobs of each sequence's trained tokens, on every rank of the replica."""
+    def score(self, sequences: list[Sequence], head: Callable[[HeadInputs], Tensor]) -> list[np.ndarray]:
+        """What `head` gives for each sequence's trained tokens, on every rank of the replica."""
         microbatches, device = self.packer.microbatches(sequences, passes=1), self.world.device
         values = torch.zeros(sum(sequence.target_count for sequence in sequences), device=device)
         parts = dict(zip(microbatches, values.split([microbatch.turn_bounds[-1] for microbatch in microbatches])))
 
-        def score(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
-            parts[microbatch][on_device(microbatch.held, device)] = self.head.logprobs(inputs)
+        def fill_in(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
+            parts[microbatch][on_device(microbatch.held, device)] = head(inputs)
             return values.new_zeros(())
 
-        self.model.run(microbatches, score, forward_only=True)
+        self.model.run(microbatches, fill_in, forward_only=True)
         for group in (self.groups.context, self.groups.pipeline):  # one rank of each has filled in a value
             if group.size() > 1:
                 dist.all_reduce(values, group=group)
@@ -45,23 +47,18 @@ class Scorer:
         return [by_sequence[sequence].numpy() for sequence in sequences]
 
 
-class Trainer(Scorer):
-    def __init__(self, model: Model, head: LogprobHead, packer: Packer, optimizer: Optimizer) -> None:
-        super().__init__(model, head, packer)
+class Learner(Scorer):
+    def __init__(self, model: Model, packer: Packer, optimizer: Optimizer) -> None:
+        super().__init__(model, packer)
         self.optimizer, self.has_gradient = optimizer, False
 
-    def accumulate(self, sequences: list[Sequence], objective: Objective, statistics: Statistics) -> None:
-        """Adds the gradient of the sequences' loss. Ranks combine their gradients in `optim_step`."""
+    def add_gradient(self, sequences: list[Sequence], loss: HeadFunction) -> None:
+        """Ranks combine their gradients in `optim_step`."""
         if self.has_gradient and self.groups.parallel.overlap_grad_reduce:
             raise InputError("parallel.overlap_grad_reduce allows one forward_backward before each optim_step")
-
-        def loss(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
-            return self.head.loss(microbatch, inputs, objective, statistics)
-
-        with torch.enable_grad():  # a backward pass costs two forward passes
-            self.model.run(self.packer.microbatches(sequences, passes=3), loss, forward_only=False)
-        if (route_counts := self.model.route_replay.counts_of_the_pass()) is not None:
-            statistics.add_route_counts(route_counts)
+        with torch.enable_grad():  # a backward pass costs two forward passes, or one through frozen weights
+            microbatches = self.packer.microbatches(sequences, passes=2 if self.model.adapters else 3)
+            self.model.run(microbatches, loss, forward_only=False)
         self.has_gradient = True
 
     def optim_step(self, lr: float) -> float:
@@ -84,3 +81,21 @@ class Trainer(Scorer):
         for chunk in self.model.chunks:
             chunk.zero_grad_buffer()
         self.has_gradient = False
+
+
+class Trainer(Learner):
+    """The policy."""
+
+    def __init__(self, model: Model, head: LogprobHead, packer: Packer, optimizer: Optimizer) -> None:
+        super().__init__(model, packer, optimizer)
+        self.head = head
+
+    def logprobs(self, sequences: list[Sequence]) -> list[np.ndarray]:
+        return self.score(sequences, self.head.logprobs)
+
+    def accumulate(self, sequences: list[Sequence], objective: Objective, statistics: Statistics) -> None:
+        self.add_gradient(
+            sequences, lambda microbatch, inputs: self.head.loss(microbatch, inputs, objective, statistics)
+        )
+        if (route_counts := self.model.route_replay.counts_of_the_pass()) is not None:
+            statistics.add_route_counts(route_counts)

@@ -27,12 +27,20 @@ class Update:
     passes: int = 1
 
     @classmethod
-    def of(cls, trainer: "Trainer", algorithm: AlgorithmConfig, skips_idle_turns: bool) -> "Update":
+    def of(
+        cls, trainer: "Trainer", algorithm: AlgorithmConfig, skips_idle_turns: bool, critic: Stage | None = None
+    ) -> "Update":
         loss = bind_loss(algorithm.loss_fn, algorithm.loss_fn_config)
         objective = Objective(loss, algorithm.entropy_coef, algorithm.correction.max_weight)
-        return cls(trainer, objective, stages_for(algorithm, trainer), skips_idle_turns, algorithm.passes)
+        return cls(
+            trainer,
+            objective,
+            stages_for(algorithm, trainer, filter(None, [critic])),
+            skips_idle_turns,
+            algorithm.passes,
+        )
 
-    def train(self, sequences: list[Sequence] | None, lr: float) -> dict[str, float]:
+    def train(self, sequences: list[Sequence] | None, lr: float, step: int = 1) -> dict[str, float]:
         """Takes one optimizer step for each minibatch of each pass. Only rank 0 passes sequences."""
         shares = None
         if sequences is not None:
@@ -41,8 +49,12 @@ class Update:
         own, minibatches = self.trainer.groups.scatter(shares)
 
         statistics, norms = Statistics(self.trainer.world), []
+        for stage in self.stages:
+            stage.begin_step(step)
         with self.trainer.packer.remembering():
             stage_metrics = self.run_stages(own)
+            if any(stage.holds_the_policy for stage in self.stages):
+                return stage_metrics | dict.fromkeys(("train/loss", "train/grad_norm", "train/lr"), 0.0)
             for minibatch in [*range(minibatches)] * self.passes:
                 self.accumulate([sequence for sequence in own if sequence.minibatch == minibatch], statistics)
                 norms.append(self.trainer.optim_step(lr))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class Bucket:
 class ShardedWeights:
     def __init__(self, world: World, model: Architecture, held: list[Shard], dtype: torch.dtype, stage: int) -> None:
         self.world, self.model, self.held, self.dtype = world, model, held, dtype
+        self.outgoing: Callable[[Piece, Tensor], Tensor] = lambda _, values: values  # which adds any adapter
         self.kept_pools: dict[int, list[Tensor]] = {}  # CUDA's allocator keeps freed memory by itself
         self.shard_with = {piece: shard.values for shard in held for piece in shard.pieces}
         for name, second_name in mapping.outgoing_copies(model).items():
@@ -137,7 +138,7 @@ class ShardedWeights:
         return flat
 
     def _values(self, piece: Piece) -> Tensor:
-        return self.shard_with[piece].detach().narrow(piece.dim, piece.offset, piece.length)
+        return self.outgoing(piece, self.shard_with[piece].detach().narrow(piece.dim, piece.offset, piece.length))
 
     def _empty(self, elements: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(elements, dtype=dtype, device=self.world.device)

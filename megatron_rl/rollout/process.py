@@ -31,7 +31,9 @@ class RolloutProcess:
             log.info(f"{where} SGLang: {counted(len(plan.targets), 'server')}; logs are in {logs}")
             with (logs / "rollout.log").open("ab") as output:
                 self.worker = Worker(RolloutService, f"the rollout process (see {output.name})", output)
-            self.fleet = self.worker.call(RolloutService.start_servers, config, folder, plan.targets, plan.admin_key)
+            self.fleet = self.worker.call(
+                RolloutService.start_servers, config, folder, plan.targets, plan.admin_key, plan.teachers
+            )
             self.sampler = self.worker.call(RolloutService.start_sampling, task, used) if task else None
             self.worker.call(RolloutService.watch_event_loop, config.run.timeout_seconds + 60)
         self.service = LeadersWorker(world, self.worker)

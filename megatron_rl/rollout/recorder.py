@@ -14,6 +14,7 @@ from megatron_rl.data.trajectory import Recorder, Trajectory, Turn
 from megatron_rl.rollout.episode import Episode, derive_seed, shortened
 from megatron_rl.rollout.guarded_environment import EpisodeFailed
 from megatron_rl.rollout.stop_strings import Stops, generate_until
+from megatron_rl.rollout.teacher import Teacher
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import secret_striker
 from megatron_rl.servers.fleet import Affinity, Fleet
@@ -34,6 +35,7 @@ class Player:
     fleet: Fleet
     chat: Chat
     context_tokens: int
+    teacher: Teacher | None = None
 
     def __post_init__(self) -> None:
         # More than the servers take at once, since an episode spends some of its time in its environment.
@@ -51,7 +53,10 @@ class Player:
                 await play(recorder)
         except (EpisodeFailed, InputError) as error:
             recorder.episode.error = shortened(self.strike_secrets(str(error)))
-        return recorder.episode
+        episode = recorder.episode
+        if self.teacher and isinstance(sampling, RolloutConfig) and episode.error is None and not episode.skipped:
+            await self.teacher.score(episode.trajectory)
+        return episode
 
 
 @dataclass

@@ -35,7 +35,8 @@ class Sampler:
         self.groups, self.config, self.chat, self.task = groups, groups.player.config, groups.player.chat, task
         self.screen, self.order = screen, PromptOrder(used, lambda position: fits(screen, self._pick(position)))
         self.named_parts = {for_training: NamedParts(self.config, for_training) for for_training in (True, False)}
-        self.has_diagnosed = False
+        self.has_diagnosed, parts = False, task.train.parts if task.train else []
+        self.has_rewards = bool(groups.scoring.group_pool) or all(map(groups.scoring.scores_each_episode, parts))
 
     def first_positions(self) -> list[int]:
         """For the next step to begin with."""
@@ -48,7 +49,7 @@ class Sampler:
         played = [ended[position] for position in sorted(ended)]
         batch = make_batch(self._choose(ended), played, self.chat, self.config)
         self._require_named_parts(played, for_training=True)
-        if not self.has_diagnosed:
+        if not self.has_diagnosed and self.has_rewards:
             batch.diagnosis = diagnose(played, self.config)
             self.has_diagnosed = batch.diagnosis is not None
         assert self.task.train

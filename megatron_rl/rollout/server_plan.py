@@ -9,13 +9,20 @@ from typing import NamedTuple
 import torch
 
 from megatron_rl.config.schema import Config
+from megatron_rl.models.hub import download_model
 from megatron_rl.planning.checks import colocation_conflicts
-from megatron_rl.planning.layout import Placement, place_servers, require_whole_servers
+from megatron_rl.planning.layout import (
+    Placement,
+    gpus_beside_the_teacher,
+    place_servers,
+    require_whole_servers,
+    teacher_devices,
+)
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
 from megatron_rl.servers.keeper import Keeper
 from megatron_rl.servers.kept_server import KeptLaunch
-from megatron_rl.servers.served_model import served_model
+from megatron_rl.servers.served_model import ServedModel, served_model
 from megatron_rl.servers.server import Launch
 from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.server_process import ServerLaunch
@@ -27,10 +34,24 @@ class ServerPlan(NamedTuple):
     colocated: bool
     admin_key: str
     keeper: Keeper | None = None  # on each node's first rank, where there are several nodes
+    teachers: tuple[Launch, ...] = ()  # on rank 0, if the job serves its teacher
 
 
 def plan_servers(world: World, config: Config, folder: Path) -> ServerPlan:
     """Every rank calls this."""
+    plan = _plan_policy_servers(world, config, folder)
+    if not (teacher := config.algorithm.distillation.model):
+        return plan
+    on_gpu, run_folder = world.device.type == "cuda", Path(config.run.dir)
+    devices = teacher_devices(config, torch.cuda.device_count() if on_gpu else 0, len(world.nodes()[0]))
+    if not (teacher_folder := world.on_leader(lambda: download_model(teacher))):
+        return plan
+    own = config.changed(model={"lora": None}, algorithm={"replay_routes": False}, server={"args": []})
+    launch = ServerLaunch(own, ServedModel(teacher_folder), on_gpu, devices, run_folder / "logs/teacher.log")
+    return plan._replace(teachers=(launch,), admin_key=plan.admin_key or secrets.token_urlsafe(32))
+
+
+def _plan_policy_servers(world: World, config: Config, folder: Path) -> ServerPlan:
     admin_key = os.environ.get(ADMIN_KEY_VARIABLE, "")
     if config.rollout.servers:
         return ServerPlan(list(config.rollout.servers), False, admin_key)
@@ -59,7 +80,7 @@ def _agreed_placement(world: World, config: Config, nodes: list[range]) -> Place
             f"the nodes have from {min(sizes)} to {max(sizes)} ranks, and a job that starts its own servers needs the "
             "same on each; give every node the same --nproc-per-node, or attach to servers with rollout.servers"
         )
-    placement = place_servers(config, gpus, len(nodes[0]))
+    placement = place_servers(config, gpus_beside_the_teacher(config, gpus, len(nodes[0])), len(nodes[0]))
     require_whole_servers(placement, len(nodes))
     if placement.colocated and (findings := list(colocation_conflicts(config))):
         raise InputError("\n".join(f"{keys}: {message}" for keys, message in findings))

@@ -6,6 +6,7 @@ import functools
 import gc
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from megatron_rl.rollout.reply_pool import ReplyPool
 from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.rollout.scoring import Scoring
 from megatron_rl.rollout.step_queue import StepQueue
+from megatron_rl.rollout.teacher import Teacher
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.server import Launch
@@ -36,16 +38,26 @@ log = logging.getLogger("megatron_rl")
 class RolloutService:
     scoring: Scoring | None = None
     replies: ReplyPool | None = None
+    teacher: Teacher | None = None
 
     async def start_servers(
-        self, config: Config, folder: Path, targets: list[str | Launch], admin_key: str = ""
+        self,
+        config: Config,
+        folder: Path,
+        targets: list[str | Launch],
+        admin_key: str = "",
+        teachers: Sequence[str | Launch] = (),
     ) -> dict[str, str]:
         """Returns the reason for each server that the job begins without."""
         self.config, self.folder, self.model = config, folder, read_architecture(folder)
         self.fleet = Fleet(config, targets, admin_key, self.model)
         self.receiver = WeightReceiver(self.fleet)
-        self.starting = asyncio.create_task(self.fleet.started())
-        missing = await self.starting
+        starts = []
+        if teachers := list(teachers or config.algorithm.distillation.urls):
+            self.teacher = Teacher(config, teachers, admin_key, self.model)
+            starts.append(self.teacher.start(folder))
+        self.starting = asyncio.gather(self.fleet.started(), *starts)
+        missing: dict[str, str] = (await self.starting)[0] or {}
         for name, reason in missing.items():
             log.warning(f"beginning without {name}, which is taken in if it comes up: {reason}")
         return missing
@@ -64,13 +76,17 @@ class RolloutService:
         await self.starting
         wanted = context_tokens(config, self.model)
         context = min(wanted, self.fleet.context_tokens)
+        if self.teacher:  # which reads a prompt and its response as one prompt
+            context = min(context, self.teacher.fleet.context_tokens - 1)
+            for server in self.teacher.fleet.servers:
+                server.needed_context = context + 1
         if context < min(wanted, self.model.max_positions - 16):  # SGLang always holds a few positions back
             log.warning(f"a server takes only {context} tokens of context, so responses are cut off there")
         for server in self.fleet.servers:
             server.needed_context = context
         gc.freeze()  # or every full collection would walk all of transformers
         gc.set_threshold(50_000)  # and every few replies would start one, over all the episodes in flight
-        groups = GroupPlayer(Player(config, self.fleet, chat, context), self.scoring)
+        groups = GroupPlayer(Player(config, self.fleet, chat, context, self.teacher), self.scoring)
         self.sampler = Sampler(groups, task, used, make_screen(config, self.model, chat))
         self.steps = StepQueue(self.sampler, self.fleet)
 
@@ -96,6 +112,9 @@ class RolloutService:
     async def close(self) -> None:
         if self.config.rollout.servers:
             await self.receiver.leave_groups()
+            await self.receiver.unload_adapters()
+        if self.teacher:
+            await self.teacher.fleet.close()
         if self.scoring:
             await self.scoring.close()
         if self.replies:

@@ -108,7 +108,14 @@ def _hidden_values(value: Any, cleaned: Any) -> list[str]:
     return [value] if cleaned == HIDDEN and isinstance(value, str) and len(value) >= 4 else []
 
 
-_PLACE_KEYS = ("rollout.servers", "sync.address", "environment.host", "server.command", "tracking.wandb_project")
+_PLACE_KEYS = (
+    "rollout.servers",
+    "sync.address",
+    "algorithm.distillation.teacher",
+    "environment.host",
+    "server.command",
+    "tracking.wandb_project",
+)
 _URL = re.compile(r"\b([a-z][a-z0-9+]{1,15}://)[^\s'\"<>,\]]+", re.IGNORECASE)
 _HOME = re.compile(r"(?:/home|/Users|[A-Z]:\\Users)[/\\][^/\\\s'\"]+|/root\b")
 _PATH = re.compile(r"(?<![\w.)\]<:/])(?:~?/(?:[\w.@+-]+/)+)(?=[\w.@+-])")

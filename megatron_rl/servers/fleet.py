@@ -7,7 +7,7 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -21,7 +21,7 @@ from megatron_rl.data.values import token_ids
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import Client, ServerBusy, ServerDown, new_session
-from megatron_rl.servers.replies import Aborted, BadReply, Generation, Reply, read_reply
+from megatron_rl.servers.replies import Aborted, BadReply, Generation, Reply, read_reply, read_scores
 from megatron_rl.servers.server import POLL_SECONDS, Launch, Server
 from megatron_rl.servers.supervisor import OutOfRestarts, Supervisor
 
@@ -43,12 +43,16 @@ class Affinity:
 
 
 class Fleet:
-    def __init__(self, config: Config, targets: list[str | Launch], admin_key: str, model: Architecture) -> None:
-        self.config, self.model = config, model
+    def __init__(
+        self, config: Config, targets: list[str | Launch], admin_key: str, model: Architecture, is_teacher: bool = False
+    ) -> None:
+        """A teacher's servers keep the weights that they have."""
+        self.config, self.model, self.is_teacher = config, model, is_teacher
         self.session = new_session()
         self.servers: list[Server] = []
+        role = "teacher" if is_teacher else "server"
         for index, target in enumerate(targets):
-            name, url, launch = (target, target, None) if isinstance(target, str) else (f"server {index}", "", target)
+            name, url, launch = (target, target, None) if isinstance(target, str) else (f"{role} {index}", "", target)
             client = Client(name, url, self.session, admin_key)
             self.servers.append(Server(client, launch, config.server.max_concurrent_requests, self._on_state_change))
         self.label = secrets.token_hex(4)  # tells this launch's weight versions from any other's
@@ -138,6 +142,23 @@ class Fleet:
     ) -> Generation:
         """An evaluation passes `for_training=False`, which spares it the routes."""
         token_ids(prompt, "the prompt", self.model.vocab_size)  # one bad id would kill the server
+        return await self._until_answered(
+            affinity, lambda server: self._generate_on(server, prompt, sampling, for_training, affinity)
+        )
+
+    async def score(self, tokens: list[int], first: int, affinity: Affinity) -> np.ndarray:
+        """The logprobs of the tokens from `first` on, at temperature 1."""
+        # The server gives no logprob for the position that it starts from.
+        body = {"input_ids": tokens, "return_logprob": True, "logprob_start_len": first - 1}
+
+        async def ask(server: Server) -> np.ndarray:
+            with self._judging_the_reply(server):
+                data = await self._request(server, body | {"sampling_params": {"max_new_tokens": 0}})
+                return read_scores(data, tokens[first:], self.model.vocab_size)
+
+        return await self.result_of(asyncio.create_task(self._until_answered(affinity, ask)))
+
+    async def _until_answered[T](self, affinity: Affinity, ask: Callable[[Server], Awaitable[T]]) -> T:
         async with self.admission:
             for attempt in range(MAX_ATTEMPTS):
                 server = await self._choose(affinity)
@@ -148,7 +169,7 @@ class Fleet:
                             await asyncio.sleep(POLL_SECONDS / 10)
                         if server.state != "ready":
                             raise ServerDown(f"{server.name} went down")
-                        return await self._generate_on(server, prompt, sampling, for_training, affinity)
+                        return await ask(server)
                 except (ServerDown, ServerBusy) as error:
                     last_problem = error
                     if isinstance(error, ServerBusy):
@@ -167,7 +188,7 @@ class Fleet:
     async def _generate_on(
         self, server: Server, prompt: list[int], sampling: dict[str, Any], for_training: bool, affinity: Affinity
     ) -> Generation:
-        expected, incarnation = server.version, server.incarnation
+        expected, adapters = server.version, server.adapters[-1:]
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
@@ -175,11 +196,17 @@ class Fleet:
             body["return_routed_experts"] = True
         if server.attention_replicas > 1:
             body["routed_dp_rank"] = affinity.number % server.attention_replicas
-        data = await self._request(server, body)
+        if adapters:  # without it the server would sample the frozen model
+            body["lora_path"] = adapters[0]
+        with self._judging_the_reply(server):
+            data, routed = await self._request(server, body), len(prompt) if wants_routes else None
+            return await self.read(Reply(data, server.name, self.label, expected, routed, bool(adapters)))
+
+    @contextlib.contextmanager
+    def _judging_the_reply(self, server: Server) -> Iterator[None]:
+        incarnation = server.incarnation
         try:
-            return await self.read(
-                Reply(data, server.name, self.label, expected, len(prompt) if wants_routes else None)
-            )
+            yield
         except Aborted as error:
             raise ServerDown(str(error)) from None
         except BadReply as error:
@@ -205,6 +232,8 @@ class Fleet:
         return read_reply(reply, self.model)
 
     def _on_state_change(self) -> None:
+        for server in self.servers if self.is_teacher else ():
+            server.state = "ready" if server.state == "stale" else server.state
         slots = self.config.server.max_concurrent_requests * sum(server.incarnation > 0 for server in self.servers)
         for _ in range(self.admitted, slots):
             self.admission.release()

@@ -27,6 +27,7 @@ class Reply(NamedTuple):
     label: str  # which begins the name of every weight version of this launch
     oldest_version: int  # that the server may have answered from
     routed_prompt: int | None  # the prompt's length, if routes were asked for
+    is_of_an_adapter: bool = False  # whose name in the request fixes the version, while the server's own never changes
 
 
 @dataclass
@@ -63,7 +64,11 @@ def _generation(meta: dict[str, Any], reply: Reply, vocab_size: int) -> Generati
         raise InputError("its logprobs are not finite")
     tokens = token_ids([row[1] for row in rows], "its reply", vocab_size)
     names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
-    version = min(_version_named(str(name), reply.label) for name in names)
+    version = (
+        reply.oldest_version
+        if reply.is_of_an_adapter
+        else min(_version_named(str(name), reply.label) for name in names)
+    )
     if version < reply.oldest_version:
         raise InputError(f"it answered from other weights than version '{reply.label}-{reply.oldest_version}'")
     return Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", version, reply.server)
@@ -73,3 +78,22 @@ def _version_named(name: str, own_label: str) -> int:
     """Gives -1 for weights that are not this launch's."""
     label, _, version = name.rpartition("-")
     return int(version) if label == own_label else -1
+
+
+def read_scores(data: bytes, tokens: list[int], vocab_size: int) -> np.ndarray:
+    """The logprobs of the last tokens of a prompt, which must be these."""
+    try:
+        meta = from_json(data)["meta_info"]
+        if meta["finish_reason"]["type"] == "abort":
+            raise Aborted("the server aborted it")
+        rows = meta["input_token_logprobs"][-len(tokens) :]
+        logprobs, scored = np.array([row[0] for row in rows], dtype=np.float32), [row[1] for row in rows]
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError):
+        raise BadReply(f"its reply is not SGLang's: {excerpt(data)}") from None
+    # SGLang scores the vocabulary's last id rightly, but names it 0, as it does the placeholders of images.
+    if (
+        scored not in (tokens, [0 if token == vocab_size - 1 else token for token in tokens])
+        or not np.isfinite(logprobs).all()
+    ):
+        raise BadReply("its logprobs are those of other tokens, or are not finite")
+    return logprobs

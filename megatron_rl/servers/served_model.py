@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_rl.models.families import family_of, read_config
+from megatron_rl.config.schema import Config, LoraConfig
+from megatron_rl.models.families import family_of, read_architecture, read_config
+from megatron_rl.models.lora import SERVED_MODULES, lora_for
 from megatron_rl.models.overrides import folder_with_config, overridden
 
+_NO_WEIGHTS = "--load-format=dummy"
 _DELTA_NET_ON_CPU = (
     "--mamba-radix-cache-strategy=no_buffer",  # the other ways of caching states need kernels that only GPUs have
     "--disable-overlap-schedule",  # which that way requires
@@ -17,6 +20,21 @@ class ServedModel(NamedTuple):
     folder: Path
     flags: tuple[str, ...] = ()
 
+    def serves_adapters(self, settings: LoraConfig | None, on_gpu: bool, tensor: int) -> bool:
+        if not settings or settings.sync == "merged" or _NO_WEIGHTS in self.flags:
+            return False
+        lora = lora_for(settings, read_architecture(self.folder))
+        # The CPU engine pads a shard of the MLP to a multiple of 32, and then dies on an adapter of the true size.
+        widths = {shape[1] for name, shape in lora.shapes.items() if "down_proj" in name}
+        widths |= {shape[0] for name, shape in lora.shapes.items() if "up_proj" in name}
+        return lora.why_not_served is None and (on_gpu or not any(width % (32 * tensor) for width in widths))
+
+
+def adapter_flags(rank: int, config: Config, on_gpu: bool) -> list[str]:
+    """Generations in flight keep older adapters, and the frozen model takes a place too."""
+    flags = ["--enable-lora", f"--max-lora-rank={rank}", f"--max-loras-per-batch={config.rollout.max_staleness + 2}"]
+    return [*([] if on_gpu else ["--lora-backend=torch_native"]), "--lora-target-modules", *SERVED_MODULES, *flags]
+
 
 def served_model(folder: Path, run_folder: Path, on_gpu: bool) -> ServedModel:
     """Where SGLang needs another config.json, it gets a folder in `run_folder` with links to the other files."""
@@ -26,7 +44,7 @@ def served_model(folder: Path, run_folder: Path, on_gpu: bool) -> ServedModel:
     # A sync would copy the trainer's weights into FP8 tensors without their scales. So the server holds the trainer's
     # dtype, and sees no weight files, whose headers alone can turn FP8 on. No request reaches it before its first sync.
     if in_fp8 := bool(config.pop("quantization_config", None)):
-        flags.append("--load-format=dummy")
+        flags.append(_NO_WEIGHTS)
     if family.architecture().delta_net and not on_gpu:
         flags += _DELTA_NET_ON_CPU
     if config != given:

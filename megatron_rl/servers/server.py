@@ -58,9 +58,12 @@ class Server:
         self.start_failure: RunError | None = None  # why it has never come up
         self.needed_context = 0  # the job's, once that is settled
         self.groups: list[str] = []  # the broadcast groups that it has joined
-        # It reports these four whenever it comes up.
+        # It reports these whenever it comes up.
+        self.model_path: str | None = None
         self.tensor_size, self.attention_replicas, self.context_tokens = 1, 1, 0
         self.nccl: str | None = None
+        self.adapter_rank = 0  # the highest that it can serve
+        self.adapters: list[str] = []  # the names of those that it has loaded. Requests name the last
 
         self.load = 0  # generations that are routed to it, whether sent or still waiting for a slot
         self.slots = asyncio.Semaphore(slots)

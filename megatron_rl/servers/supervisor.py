@@ -148,6 +148,8 @@ class Supervisor:
             raise RunError(f"{self.name} runs with --dp-size, which is not supported, {NO_REPLICAS}")
         self.server.attention_replicas = info.get("attn_dp_size", 1)
         self.server.tensor_size, self.server.context_tokens = info["tp_size"], info["max_req_input_len"]
+        self.server.adapter_rank = (info.get("max_lora_rank") or 0) if info.get("enable_lora") else 0
+        self.server.model_path = info.get("tokenizer_path") or info.get("model_path")
         self.server.nccl = reported_nccl(info)
 
     async def _hangs(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class WeightReceiver:
         self.fleet, self.config = fleet, fleet.config
         self.members: dict[Server, int] = {}  # each with the incarnation that takes part
         self.calls: list[asyncio.Task[Any]] = []
+        self.unloading: set[asyncio.Task[None]] = set()
         self.in_session = self.interrupted = False
         self.in_order = asyncio.Lock()
 
@@ -109,6 +111,28 @@ class WeightReceiver:
         # Without a format, a server that began with dummy weights would make up new ones.
         source = {"model_path": folder, "load_format": "auto"}
         await self._all("update_weights_from_disk", source | await self.marks(version))
+
+    async def least_adapter_rank(self) -> int:
+        """The highest that every server which has come up can serve."""
+        return min(server.adapter_rank for server in self.fleet.servers if server.incarnation)
+
+    async def load_adapter(self, folder: str, version: int) -> None:
+        """Under a new name each time, so that generations in flight and their caches keep the adapter they have."""
+        name = f"{self.fleet.version_name(version)}-{secrets.token_hex(2)}"
+        await self._all("load_lora_adapter", {"lora_name": name, "lora_path": folder})
+        for server in self.members:
+            server.adapters, server.version = [*server.adapters, name], version
+            if len(server.adapters) > 2:  # a request for the one before may still be on its way
+                # The server waits for the generations that use it, so nothing here may wait for the server.
+                self.unloading.add(task := asyncio.create_task(self._unload(server, server.adapters.pop(0))))
+                task.add_done_callback(self.unloading.discard)
+
+    async def unload_adapters(self) -> None:
+        await asyncio.gather(*(self._unload(s, name, 10) for s in self.fleet.servers for name in s.adapters))
+
+    async def _unload(self, server: Server, name: str, seconds: float | None = None) -> None:
+        with contextlib.suppress(RuntimeError):  # it may have restarted, or the job may have ended
+            await server.client.request("unload_lora_adapter", {"lora_name": name}, seconds)
 
     async def finish(self, version: int) -> None:
         if self.in_session:

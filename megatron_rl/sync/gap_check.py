@@ -26,7 +26,7 @@ class GapCheck:
 
     def check_update(self, step: int, metrics: dict[str, float]) -> None:
         """Judges the gap over all the tokens that the update has scored, unless older weights could explain it."""
-        if not metrics.get("rollout/staleness") and not (gap := metrics["rollout/logprob_gap"]) <= self.limit:
+        if not metrics.get("rollout/staleness") and not (gap := metrics.get("rollout/logprob_gap", 0)) <= self.limit:
             raise RunError(self._diagnosis("the samplers", gap, step))
 
     def gaps(self, samples: GapSamples | None) -> dict[str, float]:

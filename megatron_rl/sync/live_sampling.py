@@ -1,5 +1,6 @@
 """Puts together a job's live sampling: the servers, the rollouts from them, and what keeps them in step."""
 
+import logging
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,21 +12,25 @@ from megatron_rl.rollout.live import LiveRollouts
 from megatron_rl.rollout.process import RolloutProcess
 from megatron_rl.rollout.server_plan import plan_servers
 from megatron_rl.rollout.source import Source
+from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.world import World
+from megatron_rl.servers.served_model import adapter_flags
 from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.sync.broadcast import Broadcast
 from megatron_rl.sync.gap_check import GapCheck
 from megatron_rl.sync.gpu_turns import GpuTurns, allocate_shareably
 from megatron_rl.sync.offline_sampling import NoServers
 from megatron_rl.sync.shared_memory import SharedMemory
-from megatron_rl.sync.transports import Folder, Transport
+from megatron_rl.sync.transports import AdapterFolder, Folder, Transport
 from megatron_rl.sync.weight_sync import WeightSync
 from megatron_rl.tasks.task import Task
 
 if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
     from megatron_rl.policy.trainer import Trainer
+
+log = logging.getLogger("megatron_rl")
 
 
 def start_servers(world: World, config: Config, folder: Path, task: Task | None, used: UsedPrompts) -> RolloutProcess:
@@ -43,9 +48,32 @@ def start_servers(world: World, config: Config, folder: Path, task: Task | None,
 def choose_transport(
     model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver], colocated: bool, admin_key: str = ""
 ) -> Transport:
+    if _sends_only_adapters(model, config, receiver, colocated):
+        return AdapterFolder(model, config, receiver)
     if config.sync.method == "folder":
         return Folder(model, config, receiver)
     return SharedMemory(model, config, receiver, admin_key) if colocated else Broadcast(model, config, receiver)
+
+
+def _sends_only_adapters(
+    model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver], colocated: bool
+) -> bool:
+    if not (settings := config.model.lora) or not model.adapters or settings.sync == "merged":
+        return False
+    lora, served_rank = model.adapters.lora, model.world.broadcast(receiver.ask(WeightReceiver.least_adapter_rank))
+    why_not = "colocated servers give up their weights at every step" if colocated else lora.why_not_served
+    if not why_not and served_rank < lora.rank:
+        why_not = f"a server runs without {' '.join(adapter_flags(lora.rank, config, on_gpu=True))}"
+    if why_not and settings.sync == "adapter":
+        raise InputError(f"model.lora.sync: SGLang cannot serve this adapter, since {why_not}; use auto or merged")
+    if why_not and config.model.dtype == "bfloat16":
+        log.warning(
+            f"servers get merged weights, since {why_not}. bfloat16 rounds a small adapter away in them, so watch "
+            "rollout/logprob_gap, and correct for it with algorithm.correction.max_weight"
+        )
+    else:
+        log.info(f"servers get merged weights, since {why_not}" if why_not else "servers get only the adapter")
+    return not why_not
 
 
 class LiveSampling:

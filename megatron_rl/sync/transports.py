@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_rl.checkpoints.export import export_model
+from megatron_rl.checkpoints.export import export_adapter, export_model
 from megatron_rl.config.schema import Config
 from megatron_rl.policy.weight_plan import Plan
 from megatron_rl.runtime.leaders_worker import LeadersWorker
@@ -56,3 +56,16 @@ class Folder(Transport):
     def send(self, members: list[Member], version: int) -> None:
         export_model(self.model, self.folder, plain=True)
         self.receiver.ask(WeightReceiver.load_folder, str(self.folder), version)
+
+
+class AdapterFolder(Transport):
+    """The servers keep the frozen weights, and load each new adapter from the file system that they share."""
+
+    needs_update_session = False
+
+    def send(self, members: list[Member], version: int) -> None:
+        export_adapter(self.model, self.folder)
+        self.receiver.ask(WeightReceiver.load_adapter, str(self.folder), version)
+
+    def advice(self, members: list[Member]) -> str:
+        return ". The servers must see run.dir at the same path; if they cannot, set model.lora.sync=merged"

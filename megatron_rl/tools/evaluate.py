@@ -15,13 +15,12 @@ import torch
 
 from megatron_rl.checkpoints.export import checkpoint_in, export_checkpoint
 from megatron_rl.config.document import read_document
-from megatron_rl.config.schema import Config
+from megatron_rl.config.schema import Config, DistillationConfig
 from megatron_rl.data.batch import Evaluation, UsedPrompts
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture, read_config
 from megatron_rl.models.hf_folder import EXPORT_BYTES, require_empty, write_folder
 from megatron_rl.models.hub import download_model
-from megatron_rl.models.mapping import Piece, outgoing_copies
 from megatron_rl.models.overrides import folder_with_overrides
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.cluster import place_on_server_node
@@ -88,8 +87,9 @@ def _inspect(config_file: Path, overrides: Sequence[str], model: str | None) -> 
     for caution in inspection.cautions:
         log.warning(caution)
     assert task
-    # Only a trainer has a use for routes.
-    return inspection.config.changed(algorithm={"replay_routes": False}), task
+    # Only a trainer has a use for routes, a teacher and adapters.
+    algorithm = {"replay_routes": False, "distillation": DistillationConfig()}
+    return inspection.config.changed(algorithm=algorithm, model={"lora": None}), task
 
 
 def _new_folder(parent: Path, scored: Path) -> Path:
@@ -111,18 +111,9 @@ def _weights_to_sync(config: Config, folder: Path, scratch: Path) -> Path:
     files = WeightFiles(folder, read_architecture(folder))  # SGLang would start without the tensors that are missing
     if not (read_config(folder).get("quantization_config") or files.model.multimodal or files.has_fused_experts):
         return folder
-    buckets = in_buckets(_tensors(files, getattr(torch, config.model.dtype)), EXPORT_BYTES)
+    buckets = in_buckets(files.plain_tensors(getattr(torch, config.model.dtype)), EXPORT_BYTES)
     write_folder(scratch / "plain", folder, config.model.dtype, buckets)
     return scratch / "plain"
-
-
-def _tensors(files: WeightFiles, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, shape in files.shapes.items():
-        tensor = torch.empty(shape, dtype=dtype if len(shape) > 1 else torch.float32)
-        files.read_into(tensor, Piece(name, 0, 0, len(tensor), 0))
-        yield name, tensor
-        if second_name := outgoing_copies(files.model).get(name):
-            yield second_name, tensor.clone()
 
 
 def _sample(config: Config, task: Task, folder: Path, scratch: Path, logs: Path) -> Evaluation:

@@ -10,11 +10,11 @@ from typing import Any
 from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.config.server_flags import attention_replicas, expert_ranks
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.planning.capacity import USABLE_SHARE
 from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts
 from megatron_rl.planning.cluster import starts_servers
 from megatron_rl.planning.inspection import inspect_config
 from megatron_rl.planning.layout import context_tokens
+from megatron_rl.planning.memory import USABLE_SHARE
 from megatron_rl.planning.search import Machines, Plan, Search, Settings, changed
 from megatron_rl.planning.workload import Workload, longest_response
 from megatron_rl.runtime.errors import InputError, counted
@@ -85,6 +85,12 @@ def _require_plannable(config: Config, model: Architecture, machines: Machines, 
         raise InputError("plan models bfloat16, but model.dtype is float32; add model.dtype=bfloat16")
     if isinstance(fixed.get("server.tensor"), list):
         raise InputError("server.tensor: plan takes servers of one size; give a number")
+    teacher = config.algorithm.distillation
+    if teacher.model and (machines.nodes > 1 or teacher.tensor >= machines.gpus_per_node):
+        raise InputError(
+            "algorithm.distillation.teacher: plan takes a teacher that the job serves only on a single node with GPUs "
+            "to spare; serve it yourself, and give its URL"
+        )
     count, has_server_nodes = machines.server_nodes, machines.nodes > 1 and starts_servers(config)
     if count and not has_server_nodes:
         raise InputError("--server-nodes needs several --nodes, and a job that starts its own servers; remove it")

@@ -16,6 +16,8 @@ COLUMNS = {
     "train/loss": "loss {:.4f}",
     "train/grad_norm": "grad {:.3g}",
     "train/entropy": "entropy {:.3f}",
+    "train/teacher_kl": "teacher KL {:.3f}",
+    "critic/loss": "value loss {:.3g}",
     "rollout/logprob_gap": "gap {:.1e}",
     "eval/reward": "eval {:.3f}",
     "eval/loss": "eval loss {:.4f}",

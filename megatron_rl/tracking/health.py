@@ -58,7 +58,7 @@ def gradient_spike(history: History, config: Config) -> str | None:
 
 def tied_groups(history: History, config: Config) -> str | None:
     share = _mostly(history, "rollout/tied_group_fraction", share=0.75)
-    if share and config.algorithm.loss_fn != "cross_entropy":
+    if share and not config.algorithm.learns_from_ties:
         right, wrong = (
             fmean(_series(history[-WINDOW:], f"rollout/all_{kind}_fraction") or [0]) for kind in ("right", "wrong")
         )

@@ -128,6 +128,8 @@ class RunFolder:
         names = (name if index == 1 else f"{name}-{index}" for index in itertools.count(1))
         target = next(self.path / name for name in names if not (self.path / name).exists())
         (self.path / "hf").rename(target)
+        if (self.path / "adapter").exists():
+            (self.path / "adapter").rename(target.with_name(target.name.replace("hf", "adapter", 1)))
         log.info(f"the weights that an earlier launch exported are now in {target}")
 
     def _step_logs(self) -> list[Path]:

@@ -155,6 +155,23 @@ def rendezvous(arguments: Any) -> Iterator[None]:
     del store
 
 
+def adapters_unpinned() -> None:
+    """Serving an adapter pins host memory, which takes CUDA."""
+    import torch
+    from sglang.srt.lora import layers
+    from sglang.srt.lora.backend import torch_backend
+
+    def unpinned(factory: Any) -> Any:
+        return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
+
+    view = types.ModuleType("torch")
+    vars(view).update(
+        tensor=unpinned(torch.tensor), zeros=unpinned(torch.zeros), __getattr__=lambda name: getattr(torch, name)
+    )
+    layers.torch = torch_backend.torch = view
+    torch.Tensor.pin_memory = lambda self, *args: self  # type: ignore[method-assign, assignment]
+
+
 def main() -> None:
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
@@ -178,6 +195,7 @@ def install() -> None:
     skip_cuda_synchronize()
     sleep_while_paused()
     capture_routes_unpinned()
+    adapters_unpinned()
     data_parallel_attention()
     gc.freeze()
     gc.enable()

@@ -25,8 +25,9 @@ from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, assert_same_weights, metrics, read_lines, running_sglang
 
 STORED = ROOT / "tests/stored"
-# They were written by 2, 4, 2, 2 and 4 ranks.
+# They were written by 2, 4, 2, 2, 4 and 2 ranks.
 RANKS = {"1-dense-bfloat16": 2, "1-moe-float32": 2, "1-moe-bfloat16": 2, "1-live": 1, "2-moe-float32": 2}
+RANKS |= {"3-lora-critic-float32": 2}
 
 
 def train_in(folder, *overrides):
@@ -53,7 +54,8 @@ def test_the_first_stored_run_resumes(ranks, tmp_path):
 @pytest.mark.parametrize("name", RANKS)
 def test_a_stored_run_exports_resumes_compares_and_replays(name, ranks, tmp_path):
     folder = shutil.copytree(STORED / f"format-{name}", tmp_path / name)
-    assert main(["export", str(folder / "run"), str(folder / "exported")]) == 0
+    base = ["--base", str(folder / "model")] * ("lora" in name)
+    assert main(["export", str(folder / "run"), str(folder / "exported"), *base]) == 0
     assert_same_weights(folder / "exported", folder / "run/hf")
     assert main(["compare", str(folder / "run"), str(folder / "all-steps.jsonl"), "--steps", "2"]) == 0
     for run in ("run", "replayed"):

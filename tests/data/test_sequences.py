@@ -98,5 +98,5 @@ def test_the_stored_long_episodes_read_the_same_in_both_spellings():
 def test_a_bad_later_turn_is_named(second_turn, message, tmp_path):
     line = old_line([([1, 2], [3], [-1.0])])
     line["turns"].append({"response": [4], "logprobs": [-1.0], "reward": 0} | second_turn)
-    with mock.patch.dict(COLUMN_KEYS, teacher="teacher_logprobs"), pytest.raises(InputError, match=message):
+    with mock.patch.dict(COLUMN_KEYS, teacher="token_bonus"), pytest.raises(InputError, match=message):
         RolloutFile(write_lines(tmp_path / "rollouts.jsonl", [line]), MODEL)

@@ -161,7 +161,9 @@ def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
 
 
 RECIPES = {  # and their clusters
-    **dict.fromkeys(["qwen3-8b", "qwen3.5-4b"], "--nodes 1"),
+    **dict.fromkeys(["qwen3-8b", "qwen3-8b-ppo", "qwen3.5-4b"], "--nodes 1"),
+    "qwen3-8b-lora": "--nodes 1 rollout.colocate=false",  # so that only the adapter is synced
+    "qwen3-8b-distillation": "--nodes 1",
     **dict.fromkeys(["qwen3-32b", "qwen3-30b-a3b", "glm-4.7-flash"], "--nodes 4"),
     # Their rollouts wait for an evaluator, which the plan cannot see, so their servers are chosen by hand.
     "dr-kernel-8b": "--nodes 4 --server-nodes 2 server.tensor=1",

@@ -26,7 +26,6 @@ from megatron_rl.models.overrides import overridden_architecture
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.planning.memory import GIB
 from megatron_rl.policy.startup import start_trainer
-from megatron_rl.policy.update import Update
 from megatron_rl.preflight import Preflight, preflight
 from megatron_rl.rollout.process import RolloutProcess
 from megatron_rl.runtime import watchdog
@@ -46,6 +45,7 @@ from megatron_rl.tools.doctor.small_model import (
     remove_weights,
     small_model,
 )
+from megatron_rl.training_step import TrainingStep
 
 log = logging.getLogger("megatron_rl")
 LARGEST_SHARE_AFTER_RELEASE = 0.15  # of a card: two CUDA contexts and their NCCL buffers stay
@@ -217,8 +217,8 @@ class Rehearsal:
         groups = config.algorithm.minibatches * self.trainer.groups.replicas
         batch = random_trajectories(VOCABULARY, groups, samples=2, prompt=32, response=16)
         sequences = training_sequences(batch, config.algorithm) if self.world.is_leader else None
-        update = Update.of(self.trainer, config.algorithm, config.train.skip_zero_gradient)
-        metrics = update.train(sequences, config.optimizer.lr)
+        update = TrainingStep(self.trainer, config).update
+        metrics = update.train(sequences, config.optimizer.lr, config.critic.warmup_steps + 1)
         if not math.isfinite(metrics["train/grad_norm"]):
             raise RunError("the gradient is not finite; run `megatron-rl doctor` with no config to test the kernels")
         return f"one step with {self.trainer.model.backend.description}"

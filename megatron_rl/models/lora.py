@@ -1,0 +1,111 @@
+"""Which of a model's matrices have low-rank adapters, by their Hugging Face names."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_rl.config.schema import LoraConfig
+from megatron_rl.models import mapping, peft_folder
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.weight_rules import Shape
+from megatron_rl.runtime.errors import InputError, suggestion
+
+NO_LINEAR_LAYERS = ("mlp.router.weight", "mlp.shared_experts.gate_weight")
+SERVED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+SERVED_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    rank: int
+    alpha: float
+    shapes: dict[str, Shape]  # of the matrices that are adapted
+    model: Architecture
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @functools.cached_property
+    def targets(self) -> list[str]:
+        """As few names as select just these matrices."""
+        endings = sorted({_module(name).rpartition(".")[2] for name in self.shapes})
+        is_whole = len(_matching(self.model, tuple(endings))) == len(self.shapes)
+        return endings if is_whole else [_module(name).removeprefix("model.") for name in self.shapes]
+
+    @functools.cached_property
+    def parameters(self) -> tuple[int, int]:
+        """Those of the dense matrices' adapters, and those of the experts'."""
+        sizes = [(".experts." in name, self.rank * sum(shape)) for name, shape in self.shapes.items()]
+        return sum(size for of_expert, size in sizes if not of_expert), sum(
+            size for of_expert, size in sizes if of_expert
+        )
+
+    @property
+    def why_not_served(self) -> str | None:
+        """Why SGLang must get merged weights. It fuses some matrices, and needs their adapters together."""
+        targets = set(self.targets)
+        if self.model.family not in SERVED_FAMILIES:
+            return f"serving adapters is verified only for {', '.join(SERVED_FAMILIES)}"
+        if not targets <= set(SERVED_MODULES):
+            return "not every layer has the same adapters"
+        if targets & {"q_proj", "k_proj", "v_proj"} and not targets >= {"q_proj", "v_proj"}:
+            return "it needs q_proj and v_proj together"
+        return "it needs gate_proj and up_proj together" if len(targets & {"gate_proj", "up_proj"}) == 1 else None
+
+
+def with_initial_settings(settings: LoraConfig) -> LoraConfig:
+    """Takes the rank and alpha that are not set from `init`, and refuses any that differ from its own."""
+    if not settings.init:
+        return settings
+    own = dict(zip(("rank", "alpha"), peft_folder.read_rank_and_alpha(Path(settings.init))))
+    for key in settings.model_fields_set & own.keys():
+        if getattr(settings, key) != own[key]:
+            raise InputError(
+                f"{key} is {getattr(settings, key):g}, but {own[key]:g} in {settings.init}; remove the key"
+            )
+    return settings.model_copy(update=own)
+
+
+def lora_for(settings: LoraConfig, model: Architecture) -> Lora:
+    settings = with_initial_settings(settings) if settings.init else settings
+    return _lora(model, settings.rank, settings.alpha, tuple(settings.targets or ()), settings.init)
+
+
+@functools.lru_cache(maxsize=4)  # a plan asks very often
+def _lora(model: Architecture, rank: int, alpha: float, targets: tuple[str, ...], init: str | None) -> Lora:
+    endings = sorted({_module(name).rpartition(".")[2] for name in _adaptable(model)})
+    for target in targets:
+        if not _matching(model, (target,)):
+            raise InputError(
+                f"targets: {target} matches no matrix that can be adapted{suggestion(target, endings)}; "
+                f"this model has {', '.join(endings)}"
+            )
+    shapes = _matching(model, targets) if targets else _adaptable(model)
+    if init:
+        stored = peft_folder.adapted_matrices(Path(init), rank, _adaptable(model))
+        if targets and (odd := sorted(stored.keys() ^ shapes.keys())):
+            raise InputError(f"targets and {init} disagree on {_module(odd[0])}; remove targets to take the folder's")
+        shapes = stored
+    by_kind: dict[str, set[tuple[bool, ...]]] = {}
+    for weight in mapping.weights(model):
+        by_kind.setdefault(weight.checkpoint_key, set()).add(tuple(name in shapes for name in weight.tensors))
+    if uneven := [key for key, patterns in by_kind.items() if len(patterns) > 1]:
+        raise InputError(f"only some experts of {uneven[0]} are adapted; adapt all of a layer's experts, or none")
+    return Lora(rank, alpha, shapes, model)
+
+
+@functools.lru_cache(maxsize=4)
+def _adaptable(model: Architecture) -> dict[str, Shape]:
+    in_layers = (weight for weight in mapping.weights(model) if weight.layer is not None)
+    linear = (weight for weight in in_layers if weight.rule.name not in NO_LINEAR_LAYERS)
+    return {name: shape for weight in linear for name, shape in weight.tensors.items() if len(shape) == 2}
+
+
+def _matching(model: Architecture, targets: tuple[str, ...]) -> dict[str, Shape]:
+    endings = tuple(f".{target}" for target in targets)
+    return {name: shape for name, shape in _adaptable(model).items() if f".{_module(name)}".endswith(endings)}
+
+
+def _module(tensor: str) -> str:
+    return tensor.removesuffix(".weight")
