@@ -23,6 +23,6 @@ algorithm:
 optimizer: {lr: 1e-6, warmup_steps: 20, weight_decay: 0.1, betas: [0.9, 0.999]}
 eval: {every: 5, samples_per_prompt: 32, temperature: 1.0, top_p: 0.7}
 checkpoint: {every: 20, keep_best: eval/pass@1, background: true}
-parallel: {tensor: 2, pipeline: 4, context: 4, sequence: true}
+parallel: {tensor: 4, pipeline: 2, context: 2, sequence: true}
 server: {tensor: 8}
 train: {max_tokens_per_microbatch: 4096}

@@ -13,9 +13,15 @@ from megatron_rl.config.reference import render_reference
 from megatron_rl.planning.layout import place_servers
 from megatron_rl.preflight import preflight
 from megatron_rl.runtime.redaction import strike_secrets, without_secrets
-from tests.helpers.support import ROOT
+from tests.helpers.support import REAL_MODEL, ROOT
 
-RANKS = {"qwen3-8b": 8, "qwen3-32b": 16, "qwen3-30b-a3b": 16, "dr-kernel-8b": 16, "dr-kernel-14b": 16}
+RANKS = {"qwen3-8b-ppo": 8, "qwen3-8b-distillation": 6, "qwen3-8b-lora": 4} | {
+    "qwen3-8b": 8,
+    "qwen3-32b": 16,
+    "qwen3-30b-a3b": 16,
+    "dr-kernel-8b": 16,
+    "dr-kernel-14b": 16,
+}
 RANKS |= {"qwen3.5-4b": 8, "qwen3.5-35b-a3b": 16, "glm-4.7-flash": 16, "deepseek-v3": 256, "qwen3-235b-a22b": 64}
 RANKS |= {"dapo-32b": 128}
 
@@ -157,7 +163,9 @@ def test_extending_and_overriding(live_config, tmp_path):
 @pytest.mark.parametrize("file", sorted(Path(ROOT, "configs").rglob("*.yaml")), ids=lambda file: file.stem)
 def test_every_shipped_config_passes(file, capsys):
     card = "H200" if "H200s train" in file.read_text() else "H100"
-    assert main(["check", str(file), "--ranks", str(RANKS.get(file.stem, 2)), "--card", card]) == 0
+    # That config's own teacher is the result of the quickstart.
+    teacher = [f"algorithm.distillation.teacher={REAL_MODEL}"] * (file.stem == "distillation")
+    assert main(["check", str(file), *teacher, "--ranks", str(RANKS.get(file.stem, 2)), "--card", card]) == 0
     assert "will not fit" not in capsys.readouterr().out
 
 

@@ -86,6 +86,7 @@ def test_the_table_names_exactly_what_transformers_saves(family, model):
 def test_published_shapes_have_the_published_sizes():
     shapes = [mapping.tensor_shapes(parse_architecture(config)) for config in PUBLISHED_CONFIGS.values()]
     assert [round(sum(torch.Size(s).numel() for s in each.values()) / 1e9, 1) for each in shapes] == [
+        32.8,
         0.6,
         8.2,
         14.8,

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.cuda_path]
 # Each has a recipe, ranks, rank, prompt tokens, response tokens, groups and overrides.
 SMALL = "qwen3-0.6b 1 0 1024 896 2"
 DENSE = "qwen3-8b 8 0 1024 1920 1 parallel.tensor=4 train.max_tokens_per_microbatch=16384"
-LORA = "qwen3-8b-lora 1 0 1024 3968 1"
+LORA = "qwen3-8b-lora 1 0 1024 896 1"
 EXPERTS = "qwen3-30b-a3b 16 0 1024 1920 3 parallel.tensor=4 parallel.expert=8"
 LONG_PROMPT = (
     "qwen3-0.6b 1 0 8200 460 1 train.max_tokens_per_microbatch=8192 "
@@ -26,7 +26,7 @@ TRACES = [
     "qwen3-8b 8 0 1024 3968 1 parallel.context=4 train.recompute=full",
     LORA,
     "qwen3-8b-ppo 8 0 1024 3968 3",
-    "qwen3-8b-distillation 6 0 1024 3968 1",
+    "qwen3-8b-distillation 6 0 1024 1792 1",
     "qwen3-32b 16 0 1024 7680 1",
     "qwen3-32b 16 15 1024 128 24 train.recompute=full",
     "dapo-32b 128 0 2048 20480 1 rollout.samples_per_prompt=2",

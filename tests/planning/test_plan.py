@@ -168,7 +168,7 @@ RECIPES = {  # and their clusters
     # Their rollouts wait for an evaluator, which the plan cannot see, so their servers are chosen by hand.
     "dr-kernel-8b": "--nodes 4 --server-nodes 2 server.tensor=1",
     "dr-kernel-14b": "--nodes 4 --server-nodes 2 server.tensor=2",
-    "dapo-32b": "--nodes 16 --server-nodes 0",
+    "dapo-32b": "--nodes 16 --server-nodes 0 parallel.pipeline=2",
     "qwen3-0.6b": "--gpus-per-node 1",
     "qwen3.5-35b-a3b": "--nodes 4 parallel.pipeline=2",
     "deepseek-v3": "--nodes 64 --server-nodes 32 --card H200 parallel.pipeline=8",
