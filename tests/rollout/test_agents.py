@@ -305,6 +305,7 @@ def test_whatever_an_agent_does_to_its_history_every_trained_token_was_sampled_t
     assert sorted(trained) == sorted(sampled) and len(trained) == len(received) > 3
 
 
+@pytest.mark.slow
 def test_a_failing_agent_costs_only_its_own_episode(with_service, changes, tmp_path):
     causes = {
         "raise": "KeyError: '<hidden>'",
