@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from megatron_rl.algorithms.minibatches import training_sequences
-from megatron_rl.config.schema import AlgorithmConfig, DataConfig
+from megatron_rl.config.schema import AlgorithmConfig, DataConfig, EnvironmentConfig
 from megatron_rl.data.sequence import merge_turns
 from megatron_rl.rollout import stop_strings
 from megatron_rl.rollout.agents.gateway import Gateway
@@ -24,6 +24,7 @@ from megatron_rl.rollout.agents.session import Session
 from megatron_rl.rollout.recorder import EpisodeRecorder
 from megatron_rl.runtime.network import allow_many_sockets, free_port
 from megatron_rl.servers.fleet import Affinity
+from megatron_rl.tasks.agent_worker import AgentWorker
 from megatron_rl.tasks.chat import Chat
 from megatron_rl.tasks.demonstrations import demonstrated
 from megatron_rl.tasks.marked_text import marked_text
@@ -325,6 +326,19 @@ def test_a_failing_agent_costs_only_its_own_episode(with_service, changes, tmp_p
         (1, 1, False),
         (1, 1, True),
     ]
+
+
+def test_a_worker_whose_agent_failed_to_load_tries_again(tmp_path):
+    async def load_twice():
+        worker = AgentWorker(EnvironmentConfig(agent=f"{file}:solve"))
+        with pytest.raises(Exception, match="half written"):
+            await worker.ready()
+        file.write_text("def solve(problem, endpoint):\n    return 1\n")
+        assert (await worker.ready()).alive
+        worker.kill()
+
+    (file := tmp_path / "agent.py").write_text("raise OSError('half written')")
+    asyncio.run(load_twice())
 
 
 def test_a_plain_function_may_block_on_another_interpreter_despite_a_proxy(with_service, changes, monkeypatch):

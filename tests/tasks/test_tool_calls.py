@@ -163,3 +163,25 @@ def test_a_call_that_ends_with_a_token_of_its_own_gets_no_second_ending(parser):
     response, message = Response(text, chat.encode(text + other)), parser.parse(text, False, TOOLS).as_message()
     conversation.advance(response, [{"role": "tool", "content": "2"}], message)
     assert f"{text}{other}<|start|>tool" in chat.decode(conversation.tokens, special=True)
+
+
+def test_an_ending_that_announces_another_role_than_follows_is_rendered_afresh(model, tmp_path):
+    """As in GLM, where the next turn's header ends a response."""
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}"
+        "{{ {'user': '<|end|>', 'assistant': '<|start|>', 'tool': '<|observation|>'}[m.role] }}{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+        "{% endfor %}{% if add_generation_prompt %}<|start|>{% endif %}"
+    )
+    folder = with_template(model(), template, tmp_path)
+    tokenizer = Chat(folder, DataConfig()).tokenizer
+    tokenizer.add_tokens(["<|observation|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [258, 259]}')
+    chat, text = Chat(folder, DataConfig()), '<tool_call>{"name": "run"}</tool_call>'
+    for role, header in (("tool", "<|observation|>"), ("user", "<|end|>")):
+        conversation, parsed = Conversation(chat, "Q", tools=TOOLS), ResponseParser(chat).parse(text, False, TOOLS)
+        response = Response(text, chat.encode(f"{text}<|observation|>"))
+        conversation.advance(response, [{"role": role, "content": "2"}], parsed.as_message())
+        assert chat.decode(conversation.tokens, special=True).endswith(f"</tool_call>{header}2<|start|>")
+        assert conversation.continues == (role == "tool")
