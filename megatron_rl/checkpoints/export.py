@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder from a running model, or from a checkpoint on one CPU process without Megatron."""
 
+import logging
 import secrets
 import warnings
 from collections.abc import Iterator
@@ -37,10 +38,14 @@ from megatron_rl.runtime.world import World
 if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
 
+log = logging.getLogger("megatron_rl")
+
 
 def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTES, plain: bool = False) -> None:
     """Every rank calls this, and several write. A `plain` folder, for a weight sync, holds only what is trained."""
     world, planner, form = model.world, model.weights.planner, model.folder_form
+    if model.adapters and world.is_leader and not plain:
+        _warn_of_rounding(getattr(torch, model.dtype))
     draft = world.broadcast(begin_folder(target.absolute(), model.folder, model.dtype) if world.is_leader else None)
     plan = planner.for_export(bucket_bytes) if _all_ranks_see(draft, world) else planner.to_rank_0(bucket_bytes)
     # A rank that writes nothing goes through the rounds too, since that is what sends its pieces.
@@ -104,6 +109,18 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
     return folder
 
 
+def export_merged(base: Path, adapter: Path, dtype: str, target: Path) -> None:
+    """From a Hugging Face folder and a PEFT folder."""
+    frozen = WeightFiles(base, read_architecture(base))
+    buckets = in_buckets(_merged_tensors(frozen, adapter, getattr(torch, dtype)), EXPORT_BYTES)
+    write_folder(target, base, dtype, frozen.form.exported(buckets, dtype, EXPORT_BYTES))
+
+
+def _warn_of_rounding(dtype: torch.dtype) -> None:
+    if dtype == torch.bfloat16:
+        log.warning("merging into bfloat16 weights rounds much of a small adapter away; the PEFT folder loses nothing")
+
+
 def _base_model(adapter: Path, model: Architecture, fingerprint: str, base: str | None) -> WeightFiles:
     path = base or read_mapping(adapter / CONFIG)["base_model_name_or_path"]
     mend = "name the model that the run started from with `megatron-rl export --base`"
@@ -117,6 +134,7 @@ def _base_model(adapter: Path, model: Architecture, fingerprint: str, base: str 
 
 
 def _merged_tensors(files: WeightFiles, adapter: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    _warn_of_rounding(dtype)
     lora = lora_for(LoraConfig(init=str(adapter)), files.model)
     factors = read_factors(adapter, list(lora.shapes))
     for name, tensor in files.plain_tensors(dtype):

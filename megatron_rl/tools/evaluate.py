@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_rl.checkpoints.export import checkpoint_in, export_checkpoint
+from megatron_rl.checkpoints.export import checkpoint_in, export_checkpoint, export_merged
 from megatron_rl.config.document import read_document
 from megatron_rl.config.schema import Config, DistillationConfig
 from megatron_rl.data.batch import Evaluation, UsedPrompts
@@ -43,16 +43,20 @@ log = logging.getLogger("megatron_rl")
 def evaluate(config_file: Path, overrides: Sequence[str], model: str | None, output: Path | None) -> dict[str, float]:
     """Writes responses.jsonl and metrics.json into `output`, by default a new folder under run.dir."""
     section = read_document(config_file, overrides).values.get("model")
+    is_own_model = model is None
     model = model or (str(section["path"]) if isinstance(section, dict) and section.get("path") else None)
     checkpoint = checkpoint_in(Path(model)) if model else None
     config, task = _inspect(config_file, overrides, str(checkpoint / "model") if checkpoint else model)
-    scored = Path(checkpoint or config.model.path)
+    # Any other model, such as the run's export, has its adapter in it already.
+    adapter = config.model.lora.init if config.model.lora and is_own_model and not checkpoint else None
+    config = config.changed(model={"lora": None})
+    scored = Path(checkpoint or adapter or config.model.path)
     output = (output or _new_folder(Path(config.run.dir, "scores"), scored)).absolute()
     require_empty(output)
     (output / "logs").mkdir(parents=True)
     log.info(f"scoring {scored}; logs are in {output / 'logs'}")
     with tempfile.TemporaryDirectory(prefix="weights-", dir=output) as scratch:
-        folder = _model_folder(config, checkpoint, Path(scratch))
+        folder = _model_folder(config, checkpoint, adapter, Path(scratch))
         evaluation = _sample(config, task, folder, Path(scratch), output / "logs")
     with (output / "responses.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(response, default=str) + "\n" for response in evaluation.responses)
@@ -87,9 +91,9 @@ def _inspect(config_file: Path, overrides: Sequence[str], model: str | None) -> 
     for caution in inspection.cautions:
         log.warning(caution)
     assert task
-    # Only a trainer has a use for routes, a teacher and adapters.
+    # Only a trainer has a use for routes and a teacher.
     algorithm = {"replay_routes": False, "distillation": DistillationConfig()}
-    return inspection.config.changed(algorithm=algorithm, model={"lora": None}), task
+    return inspection.config.changed(algorithm=algorithm), task
 
 
 def _new_folder(parent: Path, scored: Path) -> Path:
@@ -98,9 +102,13 @@ def _new_folder(parent: Path, scored: Path) -> Path:
     return next(parent / name for name in names if not (parent / name).exists())
 
 
-def _model_folder(config: Config, checkpoint: Path | None, scratch: Path) -> Path:
+def _model_folder(config: Config, checkpoint: Path | None, adapter: str | None, scratch: Path) -> Path:
     if checkpoint:
         export_checkpoint(checkpoint, folder := scratch / "exported")
+    elif adapter:
+        export_merged(
+            download_model(config.model.path), Path(adapter), config.model.dtype, folder := scratch / "exported"
+        )
     else:
         folder = download_model(config.model.path)
     return folder_with_overrides(folder, config.model.overrides, scratch)

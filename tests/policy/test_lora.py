@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 from megatron_rl import InputError, Policy
+from megatron_rl.checkpoints.export import export_merged
 from megatron_rl.config.schema import LoraConfig
 from megatron_rl.models.families import parse_architecture, read_architecture
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.mapping import tensor_shapes
-from megatron_rl.models.peft_folder import write_adapter
+from megatron_rl.models.peft_folder import read_factors, write_adapter
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from tests.helpers import reference
 from tests.helpers.gradients import REVEALING, SCALE, samples
@@ -64,14 +65,15 @@ def pairs(folder):
     }
 
 
-def write_random_adapter(base, folder):
-    lora = lora_for(LoraConfig(rank=RANK, alpha=ALPHA), read_architecture(base))
+def write_random_adapter(base, folder, targets=None):
+    lora = lora_for(LoraConfig(rank=RANK, alpha=ALPHA, targets=targets), read_architecture(base))
     torch.manual_seed(0)
     factors = {
         name: tuple((0.1 * torch.randn(shape)).bfloat16().float() for shape in ((RANK, columns), (rows, RANK)))
         for name, (rows, columns) in lora.shapes.items()
     }
     write_adapter(folder, lora, factors, str(base))
+    return factors
 
 
 def merged_by_hand(base, adapter, folder):
@@ -144,7 +146,7 @@ def train_a_little(base, scratch):
 
 
 @pytest.mark.parametrize(
-    ("family", "targets"), [("qwen3", ["q_proj", "v_proj", "down_proj"]), ("qwen3-moe", ["o_proj"])]
+    ("family", "targets"), [("qwen3", ["q_proj", "v_proj", "down_proj"]), ("qwen3-moe", ["o_proj", "down_proj"])]
 )
 def test_adapters_go_from_peft_and_back_to_it(family, targets, model, ranks, tmp_path):
     def logprobs(adapter):
@@ -156,6 +158,40 @@ def test_adapters_go_from_peft_and_back_to_it(family, targets, model, ranks, tmp
     at_first, trained = ranks(2).run(train_a_little, model(family), tmp_path)[0]
     assert at_first == pytest.approx(logprobs("theirs"), abs=1e-4) and at_first != pytest.approx(trained, abs=1e-3)
     assert trained == pytest.approx(logprobs("ours"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        *((family, None) for family in ("qwen3-moe", "qwen3.5", "qwen3.5-moe-text", "deepseek-v3", "glm4-moe")),
+        *(("qwen3.5-moe", targets) for targets in (None, ["o_proj", "down_proj"], ["o_proj", "up_proj"])),
+    ],
+)
+def test_peft_applies_every_adapter_of_every_family_and_it_reads_back(family, targets, model, tmp_path):
+    base, adapter = model(family), tmp_path / "adapter"
+    factors = write_random_adapter(base, adapter, targets)
+    torch.testing.assert_close(read_factors(adapter, list(factors)), factors)
+    export_merged(base, adapter, "float32", tmp_path / "merged")
+    with_adapter, merged = (
+        peft.PeftModel.from_pretrained(reference.load(base), adapter),
+        reference.load(tmp_path / "merged"),
+    )
+    ours, theirs = (reference.score(own, [1, 2], list(range(3, 40)), 1.0)[0] for own in (merged, with_adapter))
+    torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "words"),
+    [
+        ("qwen3", {"target_modules": ["q_proj"], "init_lora_weights": "pissa"}, "init_lora_weights to 'pissa'"),
+        ("qwen3", {"target_modules": ["q_proj"], "rank_pattern": {"q_proj": 2}}, "sets rank_pattern"),
+        ("qwen3-moe", {"target_modules": ["gate_proj", "up_proj"], "init_lora_weights": False}, "share their factors"),
+    ],
+)
+def test_an_adapter_that_would_mean_something_else_here_is_refused(family, settings, words, model, tmp_path):
+    peft.get_peft_model(reference.load(model(family)), peft.LoraConfig(r=3, **settings)).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=words):
+        lora_for(LoraConfig(init=str(tmp_path)), read_architecture(model(family)))
 
 
 def test_a_target_that_matches_nothing_and_an_adapter_of_another_model_are_errors(model, tmp_path):
