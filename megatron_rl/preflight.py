@@ -30,7 +30,7 @@ from megatron_rl.planning.cluster import (
 from megatron_rl.planning.inspection import Inspection, inspect_config
 from megatron_rl.planning.layout import describe_layout, fewest_ranks
 from megatron_rl.planning.memory import parameter_count
-from megatron_rl.planning.reference import inspect_reference, require_same_tokens
+from megatron_rl.planning.reference import inspect_reference, inspect_teacher
 from megatron_rl.runtime.errors import InputError, counted, excerpt
 from megatron_rl.servers.server_python import require_server_program
 
@@ -116,8 +116,7 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
             require_server_program(config.server.command)
     if (teacher := config.algorithm.distillation.model) and model and inspection.has_model_files:
         with inspection.checking("algorithm.distillation.teacher"):
-            folders = [model_folder(path, TOKENIZER_FILES) for path in (teacher, config.model.path)]
-            require_same_tokens(folders[0], folders[1], model)
+            inspection.cautions += inspect_teacher(model_folder(teacher, TOKENIZER_FILES), config, model)
     if config.algorithm.reference and model:
         with inspection.checking("algorithm.reference"):
             result.facts.append(("reference", inspect_reference(config, model)))

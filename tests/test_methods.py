@@ -1,19 +1,39 @@
 """Whole jobs with LoRA, distillation and a critic: in other layouts, across a resume, and against real SGLang."""
 
+import asyncio
 import json
+import os
+import shutil
+import signal
 
 import numpy as np
 import pytest
 import torch
+from aiohttp import web
 
 from megatron_rl import InputError
 from megatron_rl.algorithms.values import generalised_advantages
+from megatron_rl.benchmarks.synthetic import random_episode
 from megatron_rl.cli import main
+from megatron_rl.models.families import read_architecture, read_config
 from megatron_rl.preflight import preflight
+from megatron_rl.rollout.teacher import Teacher
+from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.replies import BadReply, read_scores
+from megatron_rl.servers.served_model import served_teacher
 from tests.helpers import reference
 from tests.helpers.ranks import train_and_listen, train_here
-from tests.helpers.support import merged, metrics, read_lines, running_sglang, weights
+from tests.helpers.stand_ins import Faulty
+from tests.helpers.support import (
+    Launch,
+    logged_steps,
+    merged,
+    metrics,
+    read_lines,
+    running_sglang,
+    weights,
+    writer_of,
+)
 
 LORA = {"model": {"lora": {"rank": 4, "alpha": 8}}}
 CRITIC = {"algorithm": {"advantage": "gae", "lam": 0.9}, "critic": {"lr": 0.05, "warmup_steps": 1}}
@@ -94,6 +114,9 @@ def test_generalised_advantages_are_discounted_sums_of_errors():
         (DISTILLATION, "teacher.*is required for distillation"),
         (merged(CRITIC, {"algorithm": {"loss_fn": "cross_entropy"}}), "takes no advantages"),
         (merged(CRITIC, {"critic": {"warmup_steps": 3}}), "the policy is never trained"),
+        (merged(CRITIC, {"critic": {"warmup_steps": 3}, "run": {"steps": 9, "epochs": 1}}), "the run's 3 steps"),
+        (merged(CRITIC, {"critic": {"offload": False}, "rollout": {"colocate": True}}), "must leave the GPUs"),
+        ({"model": {"lora": {"sync": "adapter"}}, "rollout": {"colocate": True}}, "give up their weights"),
         ({"critic": {"lr": 0.1}}, "algorithm.advantage: gae"),
     ],
 )
@@ -102,15 +125,64 @@ def test_what_makes_no_sense_is_refused(changes, words, live_config):
         preflight(live_config(changes), [], 1)
 
 
-def test_a_teacher_with_another_vocabulary_is_refused(live_config, model, tmp_path):
-    from transformers import PreTrainedTokenizerFast
-
-    teacher = reference.write_model(tmp_path / "teacher", "llama")
-    PreTrainedTokenizerFast.from_pretrained(model()).save_pretrained(teacher)
-    file = teacher / "tokenizer.json"
+@pytest.fixture
+def other_vocabulary(model, tmp_path):
+    file = shutil.copytree(model(), tmp_path / "teacher") / "tokenizer.json"
     file.write_text(file.read_text().replace("<|start|>", "<|begin|>"))
+    return file.parent
+
+
+def test_a_teacher_with_another_vocabulary_is_refused(live_config, other_vocabulary):
+    config = live_config(DISTILLATION, {"algorithm": {"distillation": {"teacher": other_vocabulary}}})
     with pytest.raises(InputError, match="algorithm.distillation.teacher"):
-        preflight(live_config(DISTILLATION, {"algorithm": {"distillation": {"teacher": teacher}}}), [], 1)
+        preflight(config, [], 1)
+    (other_vocabulary / "tokenizer.json").unlink()
+    assert any("only the sizes" in caution for caution in preflight(config, [], 1).inspection.cautions)
+
+
+def test_a_teacher_at_a_url_gets_no_admin_call_and_is_checked_again_when_it_comes_back(
+    live_config, model, other_vocabulary
+):
+    async def scenario():
+        stand_in = Faulty()
+        stand_in.info, url = {"model_path": str(model())}, await stand_in.start()
+        config = live_config(DISTILLATION, {"algorithm": {"distillation": {"teacher": url}}})
+        teacher = Teacher(preflight(config, [], 1).config, [url], "the policy's key", read_architecture(model()))
+        try:
+            await teacher.start()
+            assert set(stand_in.paths) == {"/ready", "/server_info"} and not teacher.fleet.servers[0].client.admin_key
+            stand_in.info, stand_in.replies = {"model_path": str(other_vocabulary)}, [lambda: web.Response(status=500)]
+            with pytest.raises(RunError, match="the teacher cannot score.*vocabulary differs"):
+                await asyncio.wait_for(teacher.score(random_episode(200, 1, 8)), 30)
+        finally:
+            await teacher.fleet.close()
+            await stand_in.runner.cleanup()
+
+    asyncio.run(scenario())
+
+
+def test_a_served_teacher_gets_its_familys_settings_and_keeps_quantised_weights(model, tmp_path):
+    folder = shutil.copytree(model("qwen3.5-text"), tmp_path / "teacher")
+    (folder / "config.json").write_text(
+        json.dumps(read_config(folder) | {"quantization_config": {"quant_method": "fp8"}})
+    )
+    served = served_teacher(folder, tmp_path, on_gpu=False)
+    assert read_config(served.folder).keys() >= {"full_attention_interval", "quantization_config"}
+    assert weights(served.folder)
+    assert "--disable-overlap-schedule" in served.flags and "--load-format=dummy" not in served.flags
+    (folder / "config.json").write_text('{"model_type": "known_only_to_sglang"}')
+    assert served_teacher(folder, tmp_path, on_gpu=False) == (folder, ())
+
+
+def test_no_adapter_is_unloaded_while_a_stale_generation_may_use_it(with_service):
+    async def scenario(service, stand_ins):
+        await service.receiver.begin(False)
+        for version in range(6):
+            await service.receiver.load_adapter("", version)
+        await asyncio.gather(*service.receiver.unloading)
+        return len(service.fleet.servers[0].adapters), stand_ins[0].paths.count("/unload_lora_adapter")
+
+    assert with_service(scenario, {"rollout": {"max_staleness": 3}}, servers=1) == (4, 2)
 
 
 def assert_taught_by(folder, run):
@@ -155,3 +227,26 @@ def test_scores_are_checked_against_their_tokens_as_sglang_names_them():
     assert read_scores(reply(3, 7, 0), [7, 258], 259).tolist() == [-1.5, -1.5]
     with pytest.raises(BadReply, match="other tokens"):
         read_scores(reply(3, 7, 0), [7, 257], 259)
+
+
+@pytest.mark.slow
+def test_stale_adapters_survive_the_loss_of_their_server_and_of_the_teacher(live_config, model, tmp_path):
+    run = tmp_path / "run"
+    changes = {
+        "run": {"steps": 400},
+        "model": {"lora": {"rank": 4, "sync": "adapter"}},
+        "algorithm": {"distillation": {"coef": 1.0, "teacher": model("qwen3")}},
+        "rollout": {"max_staleness": 1, "max_new_tokens": 24, "max_logprob_gap": 1e-3},
+    }
+    with Launch(live_config(changes, family="qwen3-wide")) as job:
+        job.until(lambda: logged_steps(run) >= 4)
+        for name, log in (("server 0", "server-0.log"), ("teacher 0", "teacher.log")):
+            os.killpg(os.getpgid(writer_of(run / "logs" / log, job.descendants()).pid), signal.SIGKILL)
+            job.until(lambda name=name: f"{name} is back" in job.output)
+            target = logged_steps(run) + 4
+            job.until(lambda target=target: logged_steps(run) >= target)
+        (run / "STOP").touch()
+        assert job.finish() == 0
+        job.assert_nothing_left()
+    assert set(metrics(run, "rollout/trajectories")) == {12} and max(metrics(run, "rollout/staleness")) == 1
+    assert_taught_by(model("qwen3"), run)

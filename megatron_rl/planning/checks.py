@@ -15,6 +15,7 @@ from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.planning.layout import expert_tensor_size
 from megatron_rl.planning.method_checks import method_conflicts
 from megatron_rl.planning.task_checks import sampling_cautions, sampling_conflicts, task_conflicts
+from megatron_rl.runtime.errors import counted
 
 
 def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
@@ -73,6 +74,10 @@ def colocation_conflicts(config: Config) -> Iterator[Finding]:
         yield Finding("rollout.keep_cache", f"{why} and the cache is released; set it to false")
     if config.rollout.servers:
         yield Finding("rollout.servers", f"{why} on servers that the job starts; remove one of the two")
+    if config.model.lora and config.model.lora.sync == "adapter":
+        yield Finding("model.lora.sync", f"{why} and the servers give up their weights; use auto")
+    if config.critic.offload is False:
+        yield Finding("critic.offload", f"{why} and the critic must leave the GPUs too; remove it")
 
 
 def rank_conflicts(parallel: ParallelConfig, ranks: int) -> Iterator[Finding]:
@@ -174,7 +179,7 @@ def _trainer_conflicts(config: Config, architecture: Architecture | None) -> Ite
     if optimizer.schedule == "constant":
         needs = "a linear or cosine optimizer.schedule"
         yield from unused("optimizer", optimizer, "decay_steps min_lr", needs, "optimizer.schedule")
-    elif config.run.epochs is None:  # otherwise the steps are known only when the data has been read
+    if config.run.epochs is None:  # otherwise the steps are known only when the data has been read
         yield from warmup_conflicts(config)
     if not config.checkpoint.keep_best:
         yield from unused("checkpoint", config.checkpoint, "best_is", "checkpoint.keep_best", "checkpoint.keep_best")
@@ -191,6 +196,11 @@ def warmup_conflicts(config: Config) -> Iterator[Finding]:
     if optimizer.schedule != "constant" and optimizer.warmup_steps >= (optimizer.decay_steps or config.run.steps):
         keys = "optimizer.warmup_steps optimizer.decay_steps run.steps"
         yield Finding(keys, f"must be below optimizer.decay_steps, which is run.steps ({config.run.steps}) by default")
+    if config.algorithm.advantage == "gae" and config.critic.warmup_steps >= config.run.steps:
+        steps = counted(config.run.steps, "step")
+        yield Finding(
+            "critic.warmup_steps run.steps", f"must be below the run's {steps}, or the policy is never trained"
+        )
 
 
 def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:

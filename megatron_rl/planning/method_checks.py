@@ -51,8 +51,6 @@ def _critic_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[
         return
     if "advantages" not in loss_inputs:
         yield Finding("algorithm.advantage algorithm.loss_fn", "gae trains a critic, but this loss takes no advantages")
-    if config.critic.warmup_steps >= config.run.steps and not config.run.epochs:
-        yield Finding("critic.warmup_steps run.steps", "must be below run.steps, or the policy is never trained")
 
 
 def _distillation_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ def inspect_reference(config: Config, policy: Architecture) -> str:
     """Returns a line about it for `megatron-rl check`."""
     path = str(config.algorithm.reference)
     model = read_architecture(folder := model_folder(path, TOKENIZER_FILES))
-    require_same_tokens(folder, model_folder(config.model.path, TOKENIZER_FILES), policy)
+    _require_same_tokens(folder, model_folder(config.model.path, TOKENIZER_FILES), policy)
     for keys, message in layout_conflicts(config.parallel, model):
         raise InputError(f"it runs in the policy's layout, where {keys.split()[0]} {message}")
     if Path(path).is_dir():
@@ -29,7 +29,19 @@ def inspect_reference(config: Config, policy: Architecture) -> str:
     )
 
 
-def require_same_tokens(folder: Path, policy_folder: Path, policy: Architecture) -> None:
+def inspect_teacher(folder: Path, config: Config, policy: Architecture) -> list[str]:
+    """Returns cautions."""
+    policy_folder = model_folder(config.model.path, TOKENIZER_FILES)
+    _require_same_tokens(folder, policy_folder, policy)
+    return [
+        f"algorithm.distillation.teacher: {own} has no tokenizer.json, so only the sizes of the teacher's vocabulary "
+        "and the policy's were compared; make sure that they use one tokenizer"
+        for own in (folder, policy_folder)
+        if not (own / "tokenizer.json").exists()
+    ]
+
+
+def _require_same_tokens(folder: Path, policy_folder: Path, policy: Architecture) -> None:
     """The other model may be of a family that only SGLang knows."""
     settings = read_mapping(folder / "config.json")
     size = settings.get("vocab_size") or (settings.get("text_config") or {}).get("vocab_size")

@@ -67,7 +67,7 @@ class Adapters:
 
     def merged(self, piece: Piece, values: Tensor) -> Tensor:
         """A piece of a weight with its adapter added, rounded once."""
-        if piece.tensor not in self.layer_of:
+        if piece.tensor not in self.layer_of or not self.layer_of[piece.tensor].is_on:
             return values
         a, b = self.layer_of[piece.tensor].factors_of(piece.tensor)
         part = slice(piece.start, piece.start + piece.length)

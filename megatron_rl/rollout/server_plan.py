@@ -22,7 +22,7 @@ from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
 from megatron_rl.servers.keeper import Keeper
 from megatron_rl.servers.kept_server import KeptLaunch
-from megatron_rl.servers.served_model import ServedModel, served_model
+from megatron_rl.servers.served_model import served_model, served_teacher
 from megatron_rl.servers.server import Launch
 from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.server_process import ServerLaunch
@@ -37,17 +37,18 @@ class ServerPlan(NamedTuple):
     teachers: tuple[Launch, ...] = ()  # on rank 0, if the job serves its teacher
 
 
-def plan_servers(world: World, config: Config, folder: Path) -> ServerPlan:
-    """Every rank calls this."""
+def plan_servers(world: World, config: Config, folder: Path, starts_teacher: bool = True) -> ServerPlan:
+    """Every rank calls this. A teacher's GPUs stay free even if it is not started."""
     plan = _plan_policy_servers(world, config, folder)
-    if not (teacher := config.algorithm.distillation.model):
+    if not (teacher := config.algorithm.distillation.model) or not starts_teacher:
         return plan
     on_gpu, run_folder = world.device.type == "cuda", Path(config.run.dir)
     devices = teacher_devices(config, torch.cuda.device_count() if on_gpu else 0, len(world.nodes()[0]))
     if not (teacher_folder := world.on_leader(lambda: download_model(teacher))):
         return plan
     own = config.changed(model={"lora": None}, algorithm={"replay_routes": False}, server={"args": []})
-    launch = ServerLaunch(own, ServedModel(teacher_folder), on_gpu, devices, run_folder / "logs/teacher.log")
+    model = served_teacher(teacher_folder, run_folder, on_gpu)
+    launch = ServerLaunch(own, model, on_gpu, devices, run_folder / "logs/teacher.log")
     return plan._replace(teachers=(launch,), admin_key=plan.admin_key or secrets.token_urlsafe(32))
 
 

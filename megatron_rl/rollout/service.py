@@ -55,7 +55,7 @@ class RolloutService:
         starts = []
         if teachers := list(teachers or config.algorithm.distillation.urls):
             self.teacher = Teacher(config, teachers, admin_key, self.model)
-            starts.append(self.teacher.start(folder))
+            starts.append(self.teacher.start())
         self.starting = asyncio.gather(self.fleet.started(), *starts)
         missing: dict[str, str] = (await self.starting)[0] or {}
         for name, reason in missing.items():

@@ -23,7 +23,7 @@ from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import Client, ServerBusy, ServerDown, new_session
 from megatron_rl.servers.replies import Aborted, BadReply, Generation, Reply, read_reply, read_scores
 from megatron_rl.servers.server import POLL_SECONDS, Launch, Server
-from megatron_rl.servers.supervisor import OutOfRestarts, Supervisor
+from megatron_rl.servers.supervisor import Check, OutOfRestarts, Supervisor
 
 log = logging.getLogger("megatron_rl")
 MAX_ATTEMPTS = 8
@@ -44,13 +44,18 @@ class Affinity:
 
 class Fleet:
     def __init__(
-        self, config: Config, targets: list[str | Launch], admin_key: str, model: Architecture, is_teacher: bool = False
+        self,
+        config: Config,
+        targets: list[str | Launch],
+        admin_key: str,
+        model: Architecture,
+        check_teacher: Check | None = None,
     ) -> None:
-        """A teacher's servers keep the weights that they have."""
-        self.config, self.model, self.is_teacher = config, model, is_teacher
+        """With `check_teacher`, servers keep the weights that they have, and must pass it whenever they come up."""
+        self.config, self.model, self.is_teacher = config, model, check_teacher is not None
         self.session = new_session()
         self.servers: list[Server] = []
-        role = "teacher" if is_teacher else "server"
+        role = "teacher" if self.is_teacher else "server"
         for index, target in enumerate(targets):
             name, url, launch = (target, target, None) if isinstance(target, str) else (f"{role} {index}", "", target)
             client = Client(name, url, self.session, admin_key)
@@ -66,7 +71,10 @@ class Fleet:
         self.aborts: set[asyncio.Task[Any]] = set()
         self.may_start = asyncio.Event()  # it is cleared while the trainer has the GPUs of colocated servers
         self.may_start.set()
-        self.supervisors = [asyncio.create_task(Supervisor(s, config, self.may_start).run()) for s in self.servers]
+        self.supervisors = [
+            asyncio.create_task(Supervisor(server, config, self.may_start, check_teacher).run())
+            for server in self.servers
+        ]
 
     def version_name(self, version: int) -> str:
         return f"{self.label}-{version}"
@@ -156,7 +164,11 @@ class Fleet:
                 data = await self._request(server, body | {"sampling_params": {"max_new_tokens": 0}})
                 return read_scores(data, tokens[first:], self.model.vocab_size)
 
-        return await self.result_of(asyncio.create_task(self._until_answered(affinity, ask)))
+        work = asyncio.create_task(self._until_answered(affinity, ask))
+        try:
+            return await self.result_of(work)
+        finally:
+            work.cancel()
 
     async def _until_answered[T](self, affinity: Affinity, ask: Callable[[Server], Awaitable[T]]) -> T:
         async with self.admission:

@@ -81,7 +81,7 @@ class ServerLaunch:
         if self.on_gpu and self.colocated:
             flags["--mem-fraction-static"] = COLOCATED_MEMORY_FRACTION
             switches.append("--enable-memory-saver")
-        lora = None if self.colocated else config.model.lora
+        lora = None if self.colocated or attention_replicas(config.server.args) > 1 else config.model.lora
         if lora and self.model.serves_adapters(lora, self.on_gpu, len(self.devices) * self.nodes):
             switches += adapter_flags(lora.rank, config, self.on_gpu)
         if config.algorithm.replay_routes:

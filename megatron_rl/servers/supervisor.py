@@ -19,6 +19,8 @@ from megatron_rl.servers.server_process import reported_nccl
 log = logging.getLogger("megatron_rl")
 TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.hang_seconds
 
+type Check = Callable[[Server], Awaitable[None]]
+
 
 class OutOfRestarts(RunError):
     """The job can go on without this server, if another is left."""
@@ -51,9 +53,11 @@ async def keep_running(
 class Supervisor:
     """Watches one of a job's servers, whose requests and pauses it knows."""
 
-    def __init__(self, server: Server, config: Config, may_start: asyncio.Event) -> None:
+    def __init__(
+        self, server: Server, config: Config, may_start: asyncio.Event, check_teacher: Check | None = None
+    ) -> None:
         self.server, self.client, self.name, self.settings = server, server.client, server.name, config.server
-        self.may_start = may_start
+        self.may_start, self.check_teacher = may_start, check_teacher
         self.process: Process | None = None  # the latest
         self.longest_response = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
 
@@ -83,8 +87,11 @@ class Supervisor:
             self.process, self.client.url = process, process.url
         if not await self._wait_until_up(process) or not await self._has_enough_context():
             return
+        if self.check_teacher:
+            await self.check_teacher(self.server)
         if self.server.incarnation or self.server.needed_context:
-            log.info(f"{self.name} is back, and gets the current weights before any request")
+            weights = "" if self.check_teacher else ", and gets the current weights before any request"
+            log.info(f"{self.name} is back{weights}")
         self.server.incarnation += 1
         self.server.paused, self.client.last_generated = False, time.monotonic()
         self.server.become("stale")
@@ -129,7 +136,7 @@ class Supervisor:
         return has >= needs
 
     async def _greet(self) -> None:
-        if not self.server.launch:  # an earlier job, or a broken sync, may have left it paused
+        if not self.server.launch and not self.check_teacher:  # an earlier job or a broken sync may have paused it
             await self.client.request("continue_generation", {}, 10)
             with contextlib.suppress(ServerRefused):
                 await self.client.request("end_weight_update", {}, 10)
@@ -148,7 +155,8 @@ class Supervisor:
             raise RunError(f"{self.name} runs with --dp-size, which is not supported, {NO_REPLICAS}")
         self.server.attention_replicas = info.get("attn_dp_size", 1)
         self.server.tensor_size, self.server.context_tokens = info["tp_size"], info["max_req_input_len"]
-        self.server.adapter_rank = (info.get("max_lora_rank") or 0) if info.get("enable_lora") else 0
+        takes_adapters = info.get("enable_lora") and self.server.attention_replicas == 1
+        self.server.adapter_rank = (info.get("max_lora_rank") or 0) if takes_adapters else 0
         self.server.model_path = info.get("tokenizer_path") or info.get("model_path")
         self.server.nccl = reported_nccl(info)
 

@@ -27,6 +27,7 @@ class Member(NamedTuple):
     url: str = ""
     ranks: tuple[int, ...] = ()  # when colocated, the trainer's rank on the device of each of its ranks
     nccl: str | None = None  # its version, where that is known
+    started_from: str | None = None  # the model's folder, if the job has started the server
 
 
 class Announcement(NamedTuple):
@@ -61,10 +62,7 @@ class WeightReceiver:
         if session:
             self.in_session = True
             await self._all("begin_weight_update", {})
-        return [
-            Member(s.name, incarnation, s.tensor_size, s.client.url, s.launch.ranks if s.launch else (), s.nccl)
-            for s, incarnation in self.members.items()
-        ]
+        return [_as_member(server, incarnation) for server, incarnation in self.members.items()]
 
     async def join_groups(self, address: str, port: int, names: list[str], backend: str) -> None:
         """One for each sender, which is its rank 0. The members leave any earlier ones."""
@@ -119,10 +117,12 @@ class WeightReceiver:
     async def load_adapter(self, folder: str, version: int) -> None:
         """Under a new name each time, so that generations in flight and their caches keep the adapter they have."""
         name = f"{self.fleet.version_name(version)}-{secrets.token_hex(2)}"
+        # An unload holds up the next load until its adapter's generations end, and a sync has paused those.
+        kept = max(2, self.config.rollout.max_staleness + 1)
         await self._all("load_lora_adapter", {"lora_name": name, "lora_path": folder})
         for server in self.members:
             server.adapters, server.version = [*server.adapters, name], version
-            if len(server.adapters) > 2:  # a request for the one before may still be on its way
+            if len(server.adapters) > kept:
                 # The server waits for the generations that use it, so nothing here may wait for the server.
                 self.unloading.add(task := asyncio.create_task(self._unload(server, server.adapters.pop(0))))
                 task.add_done_callback(self.unloading.discard)
@@ -221,3 +221,8 @@ class WeightReceiver:
     async def _tidy(self, server: Server, path: str, body: dict[str, Any]) -> None:
         with contextlib.suppress(RunError):
             await server.call(path, body, self.config.sync.timeout_seconds)
+
+
+def _as_member(server: Server, incarnation: int) -> Member:
+    ranks, started_from = (server.launch.ranks, server.model_path) if server.launch else ((), None)
+    return Member(server.name, incarnation, server.tensor_size, server.client.url, ranks, server.nccl, started_from)

@@ -33,9 +33,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("megatron_rl")
 
 
-def start_servers(world: World, config: Config, folder: Path, task: Task | None, used: UsedPrompts) -> RolloutProcess:
+def start_servers(
+    world: World, config: Config, folder: Path, task: Task | None, used: UsedPrompts, starts_teacher: bool = True
+) -> RolloutProcess:
     """Call before the trainer is built, which then loads while the servers do. Only rank 0 has the task."""
-    plan = plan_servers(world, config, folder)
+    plan = plan_servers(world, config, folder, starts_teacher)
     if plan.colocated and world.device.type == "cuda":
         allocate_shareably()
     process = RolloutProcess(world, config, folder, plan, task, used)
@@ -63,7 +65,12 @@ def _sends_only_adapters(
     lora, served_rank = model.adapters.lora, model.world.broadcast(receiver.ask(WeightReceiver.least_adapter_rank))
     why_not = "colocated servers give up their weights at every step" if colocated else lora.why_not_served
     if not why_not and served_rank < lora.rank:
-        why_not = f"a server runs without {' '.join(adapter_flags(lora.rank, config, on_gpu=True))}"
+        flags = " ".join(adapter_flags(lora.rank, config, on_gpu=True))
+        why_not = (
+            f"a server runs with data-parallel attention, or without {flags}"
+            if config.rollout.servers
+            else "SGLang takes no adapter with data-parallel attention, an FP8 checkpoint or an MLP that it pads on CPU"
+        )
     if why_not and settings.sync == "adapter":
         raise InputError(f"model.lora.sync: SGLang cannot serve this adapter, since {why_not}; use auto or merged")
     if why_not and config.model.dtype == "bfloat16":

@@ -10,7 +10,7 @@ from megatron_rl.cli import main
 from megatron_rl.config import porting
 from megatron_rl.config.load import schema_keys
 from megatron_rl.config.reference import render_reference
-from megatron_rl.planning.layout import place_servers
+from megatron_rl.planning.layout import gpus_beside_the_teacher, place_servers, teacher_devices
 from megatron_rl.preflight import preflight
 from megatron_rl.runtime.redaction import strike_secrets, without_secrets
 from tests.helpers.support import REAL_MODEL, ROOT
@@ -195,6 +195,16 @@ def test_servers_take_free_gpus_or_share_the_trainers(live_config):
     assert place(8, 4, "server.tensor=4", "server.nodes=2") == (False, [range(4, 6), range(6, 8)], 2)
     with pytest.raises(InputError, match="ask for 5 GPUs"):
         place(8, 4, "server.count=5")
+
+
+def test_a_served_teacher_takes_the_last_gpus_and_the_servers_keep_off_them(live_config, model):
+    teacher = {"algorithm": {"distillation": {"coef": 1.0, "teacher": model("qwen3"), "tensor": 2}}}
+    config = preflight(live_config(teacher), [], 1, read_data=False).config
+    assert teacher_devices(config, 8, 4) == range(6, 8)
+    assert place_servers(config, gpus_beside_the_teacher(config, 8, 4), 4) == (False, [range(4, 5), range(5, 6)], 1)
+    assert place_servers(config, gpus_beside_the_teacher(config, 4, 2), 2) == (True, [range(1), range(1, 2)], 1)
+    with pytest.raises(InputError, match="needs 2 GPUs beside the 7 ranks"):
+        teacher_devices(config, 8, 7)
 
 
 def test_secrets_are_hidden_and_token_counts_are_not():

@@ -141,6 +141,11 @@ class LowTokens:
         return Outcome(fmean(token < 86 for token in response.tokens))
 
 
+def low_tokens(args, sample):
+    """The same as a reward function."""
+    return fmean(token < 86 for token in sample.tokens[-sample.response_length :])
+
+
 def parts(response, answer, response_tokens, truncated):
     return {
         "score": letters(response),

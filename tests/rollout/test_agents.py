@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import random
+from unittest import mock
 
 import aiohttp
 import openai
@@ -26,6 +27,7 @@ from megatron_rl.runtime.network import allow_many_sockets, free_port
 from megatron_rl.servers.fleet import Affinity
 from megatron_rl.tasks.agent_worker import AgentWorker
 from megatron_rl.tasks.chat import Chat
+from megatron_rl.tasks.conversation import Conversation
 from megatron_rl.tasks.demonstrations import demonstrated
 from megatron_rl.tasks.marked_text import marked_text
 from tests.helpers import reference
@@ -200,6 +202,19 @@ def test_a_stop_string_that_the_client_never_got_stays_only_under_keep(history, 
         await ask(messages=[user("Q"), {"role": "assistant", "content": said + put_back}, user("3")], stop="\nSeen:")
 
     assert talking(lambda *_: "Act\nSeen: 4", talk, history=history).episode.rerendered_turns == rerendered
+
+
+def test_side_calls_do_not_make_the_main_line_start_from_its_root_again(talking):
+    async def talk(ask, *_):
+        messages = [user("Q")]
+        with mock.patch.object(Conversation, "advance", autospec=True, side_effect=Conversation.advance) as advance:
+            for _ in range(6):
+                messages.append((await ask(messages=messages)).choices[0].message.model_dump())
+                await ask(messages=[*messages, user("Was that right?")])
+                messages.append(user("Go on"))
+        assert advance.call_count == 11  # once for each call but the first
+
+    assert talking(lambda *_: "So", talk, max_turns=12).episode.trajectory.turns[-1].reused > 0
 
 
 def test_the_one_call_is_not_a_draft_in_reasoning_and_its_own_reasoning_is_continued(talking):

@@ -156,6 +156,13 @@ def test_mistrals_reasoning_and_a_role_tag_that_is_not_special(model, tmp_path):
     assert tokens.count(*chat.encode("<Assistant>")) == 1
 
 
+def test_llamas_calls_in_a_list_are_all_read_and_a_second_one_outside_a_list_is_not_dropped(parser):
+    parser, call = parser(template_with(CALLS["Llama, or bare JSON"])), '{"name": "run", "parameters": {"n": 1}}'
+    assert [own.arguments for own in parser.parse(f"[{call}, {call}]", False, TOOLS).calls] == [{"n": 1}] * 2
+    (unread,) = parser.parse(f"{call}; {call}", False, TOOLS).calls
+    assert "cannot be read" in unread.error
+
+
 def test_a_call_that_ends_with_a_token_of_its_own_gets_no_second_ending(parser):
     parser = parser(template_with(CALLS["Llama, or bare JSON"]))
     chat, text = parser.chat, '{"parameters": {}, "name": "run"}'

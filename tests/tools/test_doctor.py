@@ -27,7 +27,7 @@ from megatron_rl.runtime.network import free_port
 from megatron_rl.tools.doctor import rehearsal, small_model
 from tests.helpers.ranks import world
 from tests.helpers.stand_ins import sync_with_a_wrong_name
-from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, torchrun, write_script
+from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, quick_servers, torchrun, write_script
 from tests.null_cuda import library
 from tests.null_cuda.extensions import TRANSFORMER_ENGINE
 
@@ -169,6 +169,16 @@ def test_a_sync_that_misses_one_tensor_fails(live_config, ranks):
     finally:
         ranks(1).stop()  # the failed rehearsal has left its process groups behind
     assert "sync FAILED on n0" in output and "hold different models" in output, output
+
+
+@pytest.mark.slow
+def test_a_server_with_other_frozen_weights_gets_ours_before_an_adapter(live_config, model, ranks):
+    teacher = {"algorithm": {"distillation": {"coef": 1.0, "teacher": model("qwen3")}}}
+    config = live_config(
+        {"model": {"lora": {"rank": 4, "sync": "adapter"}}}, teacher, quick_servers(), family="qwen3-wide"
+    )
+    (output,) = ranks(1).run(rehearse, config, "rollout.max_logprob_gap=1e-3")
+    assert "the logprob gap after it" in output and "ok, but the teacher was not started" in output, output
 
 
 def no_compiler():

@@ -96,10 +96,12 @@ def rehearse(world: World, checked: Preflight) -> None:
         rehearsal.stop_servers()
         raise
     rehearsal.close()
-    if rehearsal.servers or not checked.config.needs_servers:
-        log.info("ok: every step of the launch works")
-    else:
+    if checked.config.needs_servers and not rehearsal.servers:
         log.info("ok, but the sync was not rehearsed")
+    elif checked.config.needs_servers and checked.config.algorithm.distillation.model:
+        log.info("ok, but the teacher was not started")
+    else:
+        log.info("ok: every step of the launch works")
 
 
 @contextmanager
@@ -205,7 +207,7 @@ class Rehearsal:
                 f"the attached servers answer. Their model is not the one in {self.folder.resolve()}, so they are left "
                 "as they are. To sync too, start them with `megatron-rl serve CONFIG --rehearsal` and this run.dir"
             )
-        self.servers = start_servers(self.world, config, self.server_model, None, UsedPrompts())
+        self.servers = start_servers(self.world, config, self.server_model, None, UsedPrompts(), starts_teacher=False)
         if missing := self.servers.wait_until_started():  # a job would begin without them
             raise RunError("\n".join(missing.values()))
         return "SGLang is up with a shrunken model"
@@ -216,6 +218,8 @@ class Rehearsal:
         self.trainer = start_trainer(self.world, self.trainer_model, *sections, config.rollout.temperature)
         groups = config.algorithm.minibatches * self.trainer.groups.replicas
         batch = random_trajectories(VOCABULARY, groups, samples=2, prompt=32, response=16)
+        for turn in (turn for trajectory in batch for turn in trajectory.turns):
+            turn.columns["teacher_logprobs"] = turn.columns["sampler_logprobs"]  # for a step that wants them
         sequences = training_sequences(batch, config.algorithm) if self.world.is_leader else None
         update = TrainingStep(self.trainer, config).update
         metrics = update.train(sequences, config.optimizer.lr, config.critic.warmup_steps + 1)

@@ -33,9 +33,8 @@ def rehearsal_config(config: Config) -> Config:
     }
     values["server"] |= {"max_restarts": 0, "start_timeout_seconds": min(config.server.start_timeout_seconds, 600.0)}
     values["algorithm"]["reference"] = None  # the shrunken model is its own
-    values["algorithm"]["distillation"] = {}
-    if config.model.lora:  # the servers start from other weights than the trainer, which no adapter can make up for
-        values["model"]["lora"] |= {"init": None, "sync": "merged"}
+    if config.model.lora:  # the user's adapter does not fit the shrunken model
+        values["model"]["lora"]["init"] = None
     if ":" in config.algorithm.advantage:  # it may read parts of a score, which made-up rollouts lack
         values["algorithm"] |= {"advantage": "grpo", "advantage_config": {}}
     values["sync"]["timeout_seconds"] = min(config.sync.timeout_seconds, 120.0)
