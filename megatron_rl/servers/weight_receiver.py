@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import secrets
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import ServerDown, ServerRefused
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.server import POLL_SECONDS, Server, State
+from megatron_rl.servers.memory_release import release_memory
+from megatron_rl.servers.server import Server, State
 
-log = logging.getLogger("megatron_rl")
 STALLED = "a server stalled for half of sync.timeout_seconds; can it reach sync.address?"
 
 
@@ -158,28 +157,7 @@ class WeightReceiver:
         return [(server.name, incarnation) for server, incarnation in self.members.items()]
 
     async def release_memory(self) -> None:
-        """A server that loaded during the trainer's turn would take the trainer's memory. So none may."""
-        self.fleet.may_start.clear()
-        if loading := self._loading():
-            log.info(f"the trainer waits for {', '.join(loading)} to start or end, since they share the GPUs")
-        while self._loading():
-            await asyncio.sleep(POLL_SECONDS)
-        self._choose_members(("stale", "ready"))
-        for server in self.members:
-            server.become("stale")  # so whatever is asked next brings on a sync
-        await asyncio.gather(*map(self._release, self.members))
-
-    async def _release(self, server: Server) -> None:
-        seconds, tags = self.config.sync.timeout_seconds, ["kv_cache", "cuda_graph", "weights"]
-        try:
-            await server.call("pause_generation", {"mode": "retract"}, seconds)
-            await server.call("release_memory_occupation", {"tags": tags}, seconds)
-        except ServerDown:
-            while server.has_process:  # its memory is free only once its supervisor has ended it
-                await asyncio.sleep(POLL_SECONDS)
-
-    def _loading(self) -> list[str]:
-        return [server.name for server in self.fleet.servers if server.has_process and server.state == "down"]
+        await release_memory(self.fleet)
 
     def _choose_members(self, states: tuple[State, ...]) -> None:
         self.members = {server: server.incarnation for server in self.fleet.servers if server.state in states}

@@ -18,11 +18,12 @@ from megatron_rl.runtime.world import World
 from megatron_rl.servers.served_model import adapter_flags
 from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.sync.broadcast import Broadcast
+from megatron_rl.sync.folders import AdapterFolder, Folder
 from megatron_rl.sync.gap_check import GapCheck
 from megatron_rl.sync.gpu_turns import GpuTurns, allocate_shareably
 from megatron_rl.sync.offline_sampling import NoServers
 from megatron_rl.sync.shared_memory import SharedMemory
-from megatron_rl.sync.transports import AdapterFolder, Folder, Transport
+from megatron_rl.sync.transports import Transport
 from megatron_rl.sync.weight_sync import WeightSync
 from megatron_rl.tasks.task import Task
 
