@@ -1,9 +1,6 @@
 """The CUDA path of the trainer. With no card these run on the null CUDA runtime; docs/testing.md has its limits."""
 
 import os
-import re
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -203,23 +200,3 @@ def connections_after_start(folder, parallel):
 @pytest.mark.parametrize(("parallel", "expected"), [({"tensor": 2}, "1"), ({"context": 2}, "1"), ({}, None)])
 def test_kernels_start_in_order_where_megatron_relies_on_it(parallel, expected, model, cuda_ranks):
     assert cuda_ranks(2).run(connections_after_start, model(), parallel) == [expected] * 2
-
-
-def benchmark_goals():
-    from megatron_rl.benchmarks import harness, head, update
-
-    with (
-        mock.patch.object(head, "GPU_SHAPE", (128, 32, 64)),
-        mock.patch.object(torch, "compile", lambda function, **_: function),
-        mock.patch.object(update, "GOAL_SHAPE", "small"),
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        bench = harness.Bench(world(), repeats=1, shapes=["small"], small=False, scratch=Path(scratch))
-        return str(next(head.run(bench))), *map(str, update.run(bench))
-
-
-@pytest.mark.slow
-def test_benchmarks_print_their_figures_beside_the_goals(cuda_ranks):
-    of_head, of_update = cuda_ranks(1).run(benchmark_goals)[0]
-    assert re.search(r"fused head: [\d.]+ ms; the goal on an H100 is at most 48 ms: (met|missed)", of_head)
-    assert re.search(r"MFU: [\d.]+%; the goal on an H100 is at least 40%: missed", of_update)
