@@ -1,14 +1,15 @@
 """After each CUDA operator has checked its arguments and allocated its results, computes those results on the CPU."""
 
 import contextlib
+import functools
 import math
 import threading
 from unittest import mock
 
 import torch
-import triton
 from torch.utils import _pytree as tree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from triton.compiler import CompiledKernel
 
 from tests.null_cuda.host_memory import host, on_gpu
 from tests.null_cuda.operator_twins import OPERATOR_TWINS
@@ -37,30 +38,33 @@ class HostValues(TorchDispatchMode):
     @contextlib.contextmanager
     def everywhere(self):
         """Covers this thread, the threads that it starts, and Triton's launches."""
-        launch, run_thread = triton.JITFunction.run, threading.Thread.run
+        launcher_of, run_thread = CompiledKernel.run.fget, threading.Thread.run
 
-        def launch_and_compute(kernel, *arguments, **keywords):
-            compiled = launch(kernel, *arguments, **keywords)
-            if not keywords["warmup"]:
-                with _disable_current_modes():
-                    name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
-                    by_name = dict(zip(kernel.arg_names, arguments)) | keywords
-                    self.triton_launched(name, compiled, by_name)
-                    self.compute_triton(name, by_name)
-            return compiled
+        def launch_and_compute(compiled, *arguments):
+            launcher_of(compiled)(*arguments)
+            kernel = compiled.src.fn
+            name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+            by_name = dict(zip(kernel.arg_names, arguments[-len(kernel.arg_names) :]))
+            with _disable_current_modes():
+                self.triton_launched(name, compiled, by_name, grid=arguments[:3])
+                self.compute_triton(name, by_name)
+
+        def computing_launcher(compiled):
+            launcher_of(compiled)  # which loads the kernel
+            return functools.partial(launch_and_compute, compiled)
 
         def run_thread_in_mode(thread):
             with HostValues(self.limit):
                 run_thread(thread)
 
         with (
-            mock.patch.object(triton.JITFunction, "run", launch_and_compute),
+            mock.patch.object(CompiledKernel, "run", property(computing_launcher)),
             mock.patch.object(threading.Thread, "run", run_thread_in_mode),
             self,
         ):
             yield self
 
-    def triton_launched(self, name, compiled, arguments):
+    def triton_launched(self, name, compiled, arguments, grid):
         """For subclasses."""
 
     def compute_triton(self, name, arguments):

@@ -39,7 +39,7 @@ class Roofline(HostValues):
         """Those that came from neither an operator nor Triton, and so were charged nothing."""
         return self.cards.launches - self.launches.total()
 
-    def triton_launched(self, name, compiled, arguments):
+    def triton_launched(self, name, compiled, arguments, grid):
         name = name.rpartition(".")[2]
         self.launches[name] += 1
         self.seconds[name] += self._kernel_seconds(0, triton_bytes(compiled, arguments), launches=1)
