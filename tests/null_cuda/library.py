@@ -23,7 +23,10 @@ class Cards(ctypes.Structure):
 
     _fields_ = [
         (name, ctypes.c_int64)
-        for name in ("count", "capacity", "largest_copy", "used", "pinned", "peak_pinned", "launches", "waits")
+        for name in (
+            *("count", "capacity", "largest_copy"),
+            *("used", "pinned", "peak_pinned", "launches", "waits", "pcie_bytes"),
+        )
     ]
 
 

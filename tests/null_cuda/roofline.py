@@ -1,5 +1,6 @@
 """A model of a card's time: each kernel costs its FLOPs, its bytes or its launch, whichever takes longest.
 
+A copy to or from the host costs its bytes at the speed of PCIe.
 Attention and collectives are added up apart from the rest. Nothing is taken to overlap with anything else.
 """
 
@@ -12,13 +13,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from megatron_rl.planning import hardware
 from tests.null_cuda.host_memory import host, on_gpu, stored_bytes
-from tests.null_cuda.host_values import HostValues
+from tests.null_cuda.host_values import INDEXING, HostValues, _reads_values_first
 from tests.null_cuda.triton_bytes import triton_bytes
+from tests.null_cuda.triton_flops import triton_flops
 
 GPUS_PER_NODE = 8
 PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "_grouped_mm")
 GATHERS = ("index_select", "index", "embedding", "gather")
 SCATTERS = ("index_add_", "index_put_", "index_copy_", "scatter_", "scatter_add_")
+COPIES = ("copy_", "_to_copy")
 OVERWRITE_FIRST_ARGUMENT = ("copy_", "zero_", "fill_")
 
 
@@ -32,7 +35,7 @@ class Roofline(HostValues):
         self.seconds, self.launches = Counter(), Counter()  # by operator or Triton kernel
         self.attention_seconds = 0.0
         self.collective_seconds, self.collective_bytes = Counter(), Counter()
-        self.cards.launches = self.cards.waits = 0
+        self.cards.launches = self.cards.waits = self.cards.pcie_bytes = 0
 
     @property
     def unseen_launches(self):
@@ -42,17 +45,24 @@ class Roofline(HostValues):
     def triton_launched(self, name, compiled, arguments, grid):
         name = name.rpartition(".")[2]
         self.launches[name] += 1
-        self.seconds[name] += self._kernel_seconds(0, triton_bytes(compiled, arguments), launches=1)
+        cost = (triton_flops(compiled, arguments, grid), triton_bytes(compiled, arguments))
+        self.seconds[name] += self._kernel_seconds(*cost, launches=1)
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         unseen = self.unseen_launches
         result = super().__torch_dispatch__(operator, types, arguments, keywords)
-        name, launches = operator.overloadpacket.__name__, self.unseen_launches - unseen
-        self.launches[name] += launches
         given = {key: value for key, value in (keywords or {}).items() if key != "out"}
         inputs, outputs = ([x for x in tree.tree_leaves(side) if on_gpu(x)] for side in ((arguments, given), result))
+        if inputs and _reads_values_first(operator, arguments):  # the null cards saw nothing of it
+            self.cards.launches += 1
+            self.cards.waits += _waits(operator, arguments, given)
+        name, launches = operator.overloadpacket.__name__, self.unseen_launches - unseen
+        self.launches[name] += launches
         _stand_in_for_other_ranks_and_weights(name, arguments, inputs, outputs)
-        if operator.namespace == "c10d":
+        copied = self._charge_host_copies()
+        if copied and name in COPIES:  # a kernel may convert it on the card, before or after
+            self.seconds[name] += self._kernel_seconds(0, 2 * copied, launches) if launches else 0
+        elif operator.namespace == "c10d":
             self._charge_collective(name.strip("_"), arguments, inputs)
         elif operator.namespace == "torch_attn":
             self.attention_seconds += _varlen_flops(name, arguments) / self.card.attention_flops
@@ -67,6 +77,14 @@ class Roofline(HostValues):
     def _kernel_seconds(self, flops, moved, launches):
         card = self.card
         return max(flops / card.product_flops, moved / card.bytes_a_second, launches * hardware.LAUNCH_SECONDS)
+
+    def _charge_host_copies(self):
+        """The cards count them, since some, like that of `torch.tensor`, pass no dispatch mode. Returns their bytes."""
+        copied = self.cards.pcie_bytes
+        self.cards.pcie_bytes = 0
+        if copied:
+            self.seconds["host copies"] += max(copied / hardware.PCIE_BYTES_A_SECOND, hardware.LAUNCH_SECONDS)
+        return copied
 
     def _charge_collective(self, name, arguments, tensors):
         if not tensors:
@@ -92,6 +110,18 @@ def _stand_in_for_other_ranks_and_weights(name, arguments, inputs, outputs):
             received, own = map(host, inputs[:2])
             own = own[_group_in(arguments).rank()] if "alltoall" in name else own
             received.view(-1, own.numel()).copy_(own.flatten())
+
+
+def _waits(operator, arguments, keywords):
+    """How often a card would keep the host waiting, in an operator whose result depends on values that it reads."""
+    if operator.overloadpacket not in INDEXING:
+        return int(keywords.get("output_size") is None)
+    indices = [index for index in arguments[1] if index is not None]
+    if operator.overloadpacket is not torch.ops.aten.index:
+        value, accumulates = arguments[2], any(arguments[3:4])
+        if len(indices) == 1 and value.is_cpu and value.numel() == 1 and not accumulates:
+            return 0  # torch turns `x[mask] = number` into masked_fill_
+    return sum(index.dtype == torch.bool for index in indices)
 
 
 def _group_in(arguments):

@@ -13,7 +13,7 @@
 
 // Mirrored by `Cards` in library.py.
 struct Cards {
-  int64_t count, capacity, largest_copy, used, pinned, peak_pinned, launches, waits;
+  int64_t count, capacity, largest_copy, used, pinned, peak_pinned, launches, waits, pcie_bytes;
 };
 API Cards cards;
 

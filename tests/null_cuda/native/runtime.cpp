@@ -104,11 +104,14 @@ API int cudaMemGetInfo(size_t* free, size_t* total) {
   return 0;
 }
 
-API int cudaMemcpy(void* to, void* from, int64_t bytes) {
+API int cudaMemcpy(void* to, void* from, int64_t bytes, cudaMemcpyKind kind) {
+  if (kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToHost) cards.pcie_bytes += bytes;
   if (bytes <= cards.largest_copy) memmove(to, from, bytes);
   return 0;
 }
-API int cudaMemcpyAsync(void* to, void* from, int64_t bytes) { return cudaMemcpy(to, from, bytes); }
+API int cudaMemcpyAsync(void* to, void* from, int64_t bytes, cudaMemcpyKind kind) {
+  return cudaMemcpy(to, from, bytes, kind);
+}
 
 API int cudaMemsetAsync(void* to, int value, int64_t bytes) {
   if (bytes <= cards.largest_copy) memset(to, value, bytes);
