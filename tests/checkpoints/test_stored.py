@@ -22,7 +22,7 @@ from megatron_rl.models.mapping import tensor_shapes
 from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.preflight import preflight
 from tests.helpers.ranks import train_here
-from tests.helpers.support import ROOT, assert_same_weights, metrics, read_lines, running_sglang
+from tests.helpers.support import ROOT, metrics, read_lines, running_sglang, weights
 
 STORED = ROOT / "tests/stored"
 # They were written by 2, 4, 2, 2, 4 and 2 ranks.
@@ -44,6 +44,17 @@ def agrees(folder, run):
     return main(["compare", str(folder / run), str(folder / "all-steps.jsonl"), *tolerance]) == 0
 
 
+def assert_exported_as_stored(exported, run):
+    """Copied tensors are bit-equal. Merged ones are computed, and processors differ in whether they fuse the sum."""
+    now, then = weights(exported), weights(run / "hf")
+    merged = {key.removeprefix("base_model.model.").replace(".lora_A", "") for key in weights(run / "adapter")}
+    assert now.keys() == then.keys() and now
+    for name, stored in then.items():
+        # Of the largest value, since a sum that nearly cancels keeps the rounding of its terms.
+        one_rounding = torch.finfo(torch.float32).eps * stored.abs().max().item()
+        torch.testing.assert_close(now[name], stored, rtol=0, atol=one_rounding if name in merged else 0)
+
+
 def test_the_first_stored_run_resumes(ranks, tmp_path):
     shutil.copytree(STORED / "format-1", tmp_path / "run")
     ranks(1).run(train_here, "configs/regression/ppo.yaml", f"run.dir={tmp_path / 'run'}", "run.device=cpu")
@@ -56,7 +67,7 @@ def test_a_stored_run_exports_resumes_compares_and_replays(name, ranks, tmp_path
     folder = shutil.copytree(STORED / f"format-{name}", tmp_path / name)
     base = ["--base", str(folder / "model")] * ("lora" in name)
     assert main(["export", str(folder / "run"), str(folder / "exported"), *base]) == 0
-    assert_same_weights(folder / "exported", folder / "run/hf")
+    assert_exported_as_stored(folder / "exported", folder / "run")
     assert main(["compare", str(folder / "run"), str(folder / "all-steps.jsonl"), "--steps", "2"]) == 0
     for run in ("run", "replayed"):
         overrides = ("parallel.pipeline=1", "rollout.replay=rollouts.jsonl", f"run.dir={run}")
