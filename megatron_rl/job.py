@@ -67,7 +67,7 @@ class Job:
         )
         # Only now: importing Megatron on a cold file system can outlast a short timeout.
         watchdog.watch_progress(self.path / "logs" / f"rank-{world.rank}.log", config.run.timeout_seconds)
-        log.info(f"back end: {world.device.type}, {self.trainer.model.backend.description}")
+        log.info(f"back end: {world.device.type}, {self.trainer.model.description}")
         self.train = TrainingStep(self.trainer, config)
         from megatron_rl.checkpoints.checkpoint import Checkpoints  # imports Megatron, which the trainer has readied
 

@@ -2,6 +2,5 @@
 extends: dr-kernel-8b.yaml
 run: {dir: runs/dr-kernel-14b}
 model: {path: Qwen/Qwen3-14B}  # give your cold-start checkpoint here
-parallel: {context: 2}
-train: {max_tokens_per_microbatch: 16384}
+train: {recompute_layers: null, keep_attention: false}
 server: {tensor: 2}

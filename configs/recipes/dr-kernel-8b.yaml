@@ -2,7 +2,7 @@
 # Four nodes of 8 GPUs: two train (16 ranks) and two generate. The evaluator needs GPUs of its own.
 run: {dir: runs/dr-kernel-8b, steps: 300}
 model: {path: Qwen/Qwen3-8B, dtype: bfloat16}  # give your cold-start checkpoint here
-parallel: {tensor: 4, sequence: true}
+parallel: {tensor: 2, sequence: true}
 data:
   train: examples/kernels/prompts.jsonl  # four problems that show the format: give your own
   max_prompt_tokens: 10240
@@ -20,6 +20,6 @@ algorithm:
   loss_fn_config: {clip_low_threshold: 0.8, clip_high_threshold: 1.28, clip_ratio_c: 3.0}
   aggregation: seq_mean_token_sum
   correction: {reject_level: trajectory, reject_low: 0.999, reject_high: 1.001, veto_below: 1e-4}
-train: {max_tokens_per_microbatch: 32768, logits_dtype: float32}
+train: {max_tokens_per_microbatch: 4096, logits_dtype: float32, recompute: full, recompute_layers: 26}
 optimizer: {lr: 1e-6}
 checkpoint: {every: 10, background: true}

@@ -3,5 +3,4 @@
 extends: qwen3-30b-a3b.yaml
 run: {dir: runs/qwen3.5-35b-a3b}
 model: {path: Qwen/Qwen3.5-35B-A3B}
-# Four stages would update a little faster, but the servers set the pace, and two keep `doctor`'s rehearsal small.
 train: {max_tokens_per_microbatch: 4096}

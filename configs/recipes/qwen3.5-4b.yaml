@@ -4,4 +4,3 @@ extends: qwen3-8b.yaml
 run: {dir: runs/qwen3.5-4b}
 model: {path: Qwen/Qwen3.5-4B}
 parallel: {tensor: 1, sequence: false}
-train: {recompute: attention}

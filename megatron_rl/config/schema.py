@@ -22,6 +22,20 @@ HealthCheck = Literal[
     "flat_reward",
     "idle_filter",
 ]
+Recompute = Literal["none", "attention", "full"]
+KernelName = Literal[
+    "flash_attention_4",
+    "cudnn_attention",
+    "flash_attention_2",
+    "merge",
+    "norm",
+    "rotation",
+    "swiglu",
+    "placement",
+    "grouped_products",
+    "delta_net",
+    "head",
+]
 ESTIMATORS = ("grpo", "dr_grpo", "rloo", "trloo", "gae")
 
 
@@ -70,7 +84,7 @@ class ModelConfig(Section):
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """Of weights and activations. Master weights and gradient reduction are always float32."""
     layers: Literal["auto", "transformer_engine", "local"] = "auto"
-    """Megatron's layer spec. `auto` takes Transformer Engine on CUDA when it is installed."""
+    """Megatron's layer spec. `auto` takes Transformer Engine's for `fp8`, and otherwise the local one."""
     fp8: bool = False
     """FP8 matrix products in the layers. Needs Transformer Engine and bfloat16."""
     lora: LoraConfig | None = None
@@ -430,14 +444,24 @@ class TrainConfig(Section):
     """Compute a prefix that several sequences share once."""
     skip_zero_gradient: bool = True
     """Leave out turns that cannot contribute a gradient."""
-    recompute: Literal["none", "attention", "full"] = "none"
-    """Activations to recompute in the backward pass."""
+    recompute: Recompute = "none"
+    """Activations to recompute in the backward pass: attention's queries and keys, or all of a layer's."""
+    recompute_layers: Count | None = None
+    """`recompute` applies to only the first so many layers of each pipeline chunk. By default it applies to all."""
+    keep_attention: bool = True
+    """Under `recompute`, keep attention's output. `false` saves that memory, and runs its forward pass twice."""
+    avoid_kernels: list[KernelName] = []
+    """CUDA kernels to do without. The next choice, or plain torch, takes the place of each."""
     logits_dtype: Literal["model", "float32"] = "model"
     """`float32` makes bfloat16 logprobs more exact, for three times the head's workspace."""
     head_chunk_tokens: Count | None = None
     """Rows that the fused head takes at a time. By default chosen for the device."""
     profile_steps: list[Count] = []
     """Steps whose update is written to `profiles/` as a torch profiler trace."""
+
+    def recompute_of(self, place: int) -> Recompute:
+        """For the layer at this place in its pipeline chunk, counted from 0."""
+        return self.recompute if self.recompute_layers is None or place < self.recompute_layers else "none"
 
 
 class AdamConfig(Section):

@@ -30,6 +30,21 @@ class Lookback:
             keys += [own_keys] * count
         return Lookback(self.source, self.query_rows, query_lengths, np.concatenate(keys), list(map(len, keys)))
 
+    def cut_keys(self, cuts: list[int]) -> list["Lookback"]:
+        """The same attention in up to two lookbacks: onto each block's keys before its cut, and onto the others."""
+        queries = np.split(self.query_rows, np.cumsum(self.query_lengths)[:-1])
+        keys = np.split(self.key_rows, np.cumsum(self.key_lengths)[:-1])
+        before = [own[:cut] for own, cut in zip(keys, cuts)]
+        after = [own[cut:] for own, cut in zip(keys, cuts)]
+        sides = ([(rows, own) for rows, own in zip(queries, side) if len(own)] for side in (before, after))
+        return [Lookback.of(self.source, blocks) for blocks in sides if blocks]
+
+    @classmethod
+    def of(cls, source: int, blocks: list[tuple[np.ndarray, np.ndarray]]) -> "Lookback":
+        """From the query rows and the key rows of each block."""
+        queries, keys = zip(*blocks)
+        return cls(source, np.concatenate(queries), list(map(len, queries)), np.concatenate(keys), list(map(len, keys)))
+
 
 class History(NamedTuple):
     """Slots count all context ranks' tokens, joined."""
@@ -47,11 +62,12 @@ def lookbacks(histories: list[History], ranks: int, tokens_per_rank: int) -> lis
     for source in range(ranks):
         for parts in (prompts, rests):
             if blocks := list(_blocks(parts, source * tokens_per_rank, tokens_per_rank if ranks > 1 else None)):
-                queries, keys = zip(*blocks)
-                lengths = ([sum(map(len, runs)) for runs in queries], list(map(len, keys)))
-                query_rows = np.concatenate([np.arange(run.start, run.stop) for runs in queries for run in runs])
-                result.append(Lookback(source, query_rows, lengths[0], np.concatenate(keys), lengths[1]))
+                result.append(Lookback.of(source, [(_rows(runs), keys) for runs, keys in blocks]))
     return result
+
+
+def _rows(runs: list[range]) -> np.ndarray:
+    return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
 def _blocks(

@@ -12,6 +12,7 @@ Take the sequences `a b C D` and `a b X y Z`, whose capitals are trained, with s
     held           0 1 2 3          all four targets are scored here
 
 With several context ranks, each has only some of the segments, and `held` names the targets that its rows predict.
+In a round (rounds.py), a prefix that all sequences share is left out, and is a microbatch of its own.
 """
 
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Microbatch:
     tokens: np.ndarray
     positions: np.ndarray
     query_lengths: list[int]
-    visible: list[np.ndarray]  # among all context ranks' tokens, joined
+    visible: list[np.ndarray]  # among all context ranks' tokens, joined, and then those of any prefix
     lookbacks: list[Lookback]
     input_columns: dict[str, np.ndarray]  # one row for each of `tokens`, but none for the padding at their end
     # For the head:
@@ -42,6 +43,10 @@ class Microbatch:
     held: np.ndarray  # which of the sequences' trained tokens, counted through them all, this rank scores
     targets: np.ndarray  # the ids of those tokens
     rows: np.ndarray  # for each target, the index of the token whose hidden state predicts it
+    # In a round:
+    prefix: "Microbatch | None"  # that the sequences continue
+    prefix_lookbacks: list[Lookback]  # onto its tokens
+    prefix_slots: np.ndarray | None  # if this is a prefix: the slot of each of its positions
 
     @property
     def turn_bounds(self) -> list[int]:
@@ -69,15 +74,23 @@ class _Segment(NamedTuple):
 
 
 def build_microbatch(
-    sequences: list[Sequence], share: bool, multiple: int = 1, context_size: int = 1, context_rank: int = 0
+    sequences: list[Sequence],
+    share: bool,
+    multiple: int = 1,
+    context_size: int = 1,
+    context_rank: int = 0,
+    prefix: Microbatch | None = None,
+    is_prefix: bool = False,
 ) -> Microbatch:
     """Every context rank gets the same number of tokens: a multiple of `multiple`, and never none."""
-    branches = prefix_order(sequences, share)
+    kept_slots = _join([prefix.prefix_slots] if prefix and prefix.prefix_slots is not None else [])
+    kept = len(kept_slots)
+    branches = prefix_order(sequences, share, kept)
     sequences = [branch.sequence for branch in branches]
     segments_by_rank = _deal_segments(branches, context_size)
     used_by_rank = [sum(segment.length for segment in segments) for segments in segments_by_rank]
     tokens_per_rank = round_up(max(*used_by_rank, 1), multiple)
-    slots = _assign_slots(branches, segments_by_rank, tokens_per_rank)
+    slots = _assign_slots(branches, segments_by_rank, tokens_per_rank, context_size * tokens_per_rank + kept_slots)
 
     segments, used, first_slot = (
         segments_by_rank[context_rank],
@@ -88,8 +101,8 @@ def build_microbatch(
     positions = [np.arange(segment.start, segment.end) for segment in segments]
     visible = [slots[segment.sequence][: segment.end] for segment in segments]
     histories = [
-        History(range(end - segment.length, end), own[: segment.start], branches[segment.sequence].shared_prompt)
-        for segment, own, end in zip(segments, visible, accumulate(map(len, tokens)))
+        History(range(end - length, end), own[kept : segment.start], branches[segment.sequence].shared_prompt - kept)
+        for segment, own, length, end in zip(segments, visible, map(len, tokens), accumulate(map(len, tokens)))
     ]
     if padding := tokens_per_rank - used:  # it forms one more segment, which attends only to itself
         tokens.append(np.zeros(padding, np.int64))
@@ -103,6 +116,7 @@ def build_microbatch(
     # The hidden state at one position predicts the token at the next, so the mask moves back by one.
     predicting_slots = _join([own_slots[sequence.mask[1:]] for own_slots, sequence in zip(slots, sequences)])
     held = np.flatnonzero((predicting_slots >= first_slot) & (predicting_slots < first_slot + tokens_per_rank))
+    onto_prefix = [History(range(used), kept_slots, kept)] if used else []
     return Microbatch(
         tokens=_join(tokens),
         positions=_join(positions),
@@ -110,10 +124,13 @@ def build_microbatch(
         visible=visible,
         lookbacks=lookbacks(histories, context_size, tokens_per_rank),
         input_columns=input_columns,
-        sequences=sequences,
+        sequences=[] if is_prefix else sequences,
         held=held,
         targets=_join([sequence.targets for sequence in sequences])[held],
         rows=predicting_slots[held] - first_slot,
+        prefix=prefix,
+        prefix_lookbacks=lookbacks(onto_prefix, context_size, len(prefix.tokens)) if prefix else [],
+        prefix_slots=_join(slots) if is_prefix else None,
     )
 
 
@@ -131,11 +148,12 @@ def _deal_segments(branches: list[Branch], ranks: int) -> list[list[_Segment]]:
                 rank = (owner + index) % ranks  # rotating spreads the uneven remainders over the ranks
                 segments[rank].append(_Segment(index, start, end))
     # Those that share a prompt come last. They then form one run of rows, which attention reads without a copy.
-    return [sorted(own, key=lambda segment: branches[segment.sequence].shared > 0) for own in segments]
+    shares = [branch.shared > branch.kept for branch in branches]
+    return [sorted(own, key=lambda segment: shares[segment.sequence]) for own in segments]
 
 
 def _assign_slots(
-    branches: list[Branch], segments_by_rank: list[list[_Segment]], tokens_per_rank: int
+    branches: list[Branch], segments_by_rank: list[list[_Segment]], tokens_per_rank: int, kept_slots: np.ndarray
 ) -> list[np.ndarray]:
     """For each position of each sequence, its slot: where it is computed among all context ranks' tokens, joined."""
     slots = [np.empty(branch.length, np.int64) for branch in branches]
@@ -145,7 +163,8 @@ def _assign_slots(
             slots[segment.sequence][segment.start : segment.end] = np.arange(next_slot, next_slot + segment.length)
             next_slot += segment.length
     for index, branch in enumerate(branches):
-        if branch.shared:
+        slots[index][: branch.kept] = kept_slots
+        if branch.shared > branch.kept:
             slots[index][: branch.shared] = slots[index - 1][: branch.shared]
     return slots
 

@@ -19,7 +19,7 @@ LEAST_SHARING = 0.05  # below this share of tokens, attending to prefixes separa
 TOLERATED_IMBALANCE = 1.03  # the busiest replica's FLOPs over the mean, above which groups are split
 
 
-@dataclass
+@dataclass(eq=False)
 class Bundle:
     """Sequences that go to one place together."""
 
@@ -29,10 +29,11 @@ class Bundle:
     keys: int = 0  # that are gathered
     flops: float = 0.0
     last_shared_prompt: int = 0
+    shares: bool = True  # whether its microbatch computes equal prefixes once
 
     def add(self, branch: Branch, model: Architecture) -> None:
         if not self.sequences:  # the first one has nothing here to share with
-            branch = branch._replace(shared=0)
+            branch = branch._replace(shared=branch.kept)
         attention_pairs = (branch.length**2 - branch.shared**2) / 2
         self.sequences.append(branch.sequence)
         self.tokens += branch.unshared
@@ -44,7 +45,8 @@ class Bundle:
     def further_keys(self, branch: Branch, model: Architecture) -> int:
         if model.delta_net:
             return branch.length
-        return branch.shared - (branch.shared_prompt if branch.shared_prompt == self.last_shared_prompt else 0)
+        has_the_prompt = branch.shared_prompt == self.last_shared_prompt
+        return branch.shared - (branch.shared_prompt if has_the_prompt else branch.kept)
 
     def absorb(self, other: "Bundle") -> None:
         self.sequences += other.sequences
@@ -72,6 +74,10 @@ class Limits(NamedTuple):
         tokens = max(budget, prompt + min(longest, 2 * prompt)) if longest > budget else budget
         return cls(tokens, budget * DELTA_NET_KEYS_PER_BUDGET if model.delta_net else tokens * KEYS_PER_BUDGET)
 
+    @classmethod
+    def of_group(cls, group: list[Sequence], budget: int, model: Architecture) -> "Limits":
+        return cls.of(budget, model, min(own.prompt_length for own in group), max(len(own.inputs) for own in group))
+
 
 def bundle(sequences: Iterable[Sequence], model: Architecture, share: bool) -> Bundle:
     result = Bundle()
@@ -87,15 +93,15 @@ def deal_to_replicas(
     if replicas == 1:
         return [sequences]
     shares: list[list[Sequence]] = [[] for _ in range(replicas)]
-    for minibatch in _split_by(sequences, lambda sequence: sequence.minibatch):
-        bundles = [bundle(group, model, share) for group in _split_by(minibatch, lambda sequence: sequence.group)]
-        best = _balance(bundles, replicas, Limits())
+    for minibatch in split_by(sequences, lambda sequence: sequence.minibatch):
+        bundles = [bundle(group, model, share) for group in split_by(minibatch, lambda sequence: sequence.group)]
+        best = balance(bundles, replicas, Limits())
         mean = sum(item.flops for item in bundles) / replicas
         for largest in (mean, mean / 2, mean / 4, mean / 8):
             if _slowest(best) <= TOLERATED_IMBALANCE * mean:
                 break
             bundles = [part for item in bundles for part in _halve_until(item, largest, model, share)]
-            best = min(best, _balance(bundles, replicas, Limits()), key=_slowest)
+            best = min(best, balance(bundles, replicas, Limits()), key=_slowest)
         for own, dealt in zip(shares, best):
             own += dealt.sequences
     return shares
@@ -108,37 +114,37 @@ def pack(
 
     It aims for at least `least` microbatches, and for a multiple of `multiple`.
     """
-    groups = _split_by(sequences, lambda sequence: sequence.group)
-    pieces = [piece for group in groups for piece in _cut(group, budget, model, share)]
+    groups = split_by(sequences, lambda sequence: sequence.group)
+    pieces = [piece for group in groups for piece in cut(group, Limits.of_group(group, budget, model), model, share)]
     tokens = sum(piece.tokens for piece in pieces)
     if share and tokens > (1 - LEAST_SHARING) * sum(piece.tokens_unshared for piece in pieces):
         return pack(sequences, budget, model, False, least, multiple)
     count = round_up(max(divide_up(tokens, budget), least), multiple)
-    return [
-        microbatch for microbatch in _balance(pieces, count, Limits.of(budget, model)) if microbatch.sequences
-    ], share
+    microbatches = balance(pieces, count, Limits.of(budget, model))
+    for microbatch in microbatches:
+        microbatch.shares = share
+    return microbatches, share
 
 
-def _split_by(sequences: list[Sequence], key: Callable[[Sequence], int]) -> list[list[Sequence]]:
+def split_by(sequences: list[Sequence], key: Callable[[Sequence], int]) -> list[list[Sequence]]:
     return [list(members) for _, members in groupby(sorted(sequences, key=key), key)]
 
 
-def _cut(group: list[Sequence], budget: int, model: Architecture, share: bool) -> list[Bundle]:
-    """Cuts a group into the pieces that must stay together to share their prefixes."""
-    prompt, longest = min(own.prompt_length for own in group), max(len(own.inputs) for own in group)
-    limits = Limits.of(budget, model, prompt, longest)
+def cut(group: list[Sequence], limits: Limits, model: Architecture, share: bool, kept: int = 0) -> list[Bundle]:
+    """Cuts a group into the pieces that must stay together to share their prefixes, beyond any that is `kept`."""
     pieces: list[Bundle] = []
-    for branch in prefix_order(group, share):
-        if not branch.shared or not pieces[-1].has_room(
+    for branch in prefix_order(group, share, kept):
+        stays = branch.shared > kept and pieces[-1].has_room(
             branch.unshared, pieces[-1].further_keys(branch, model), limits
-        ):
+        )
+        if not stays:
             pieces.append(Bundle())
         pieces[-1].add(branch, model)
     return pieces
 
 
 def _halve_until(whole: Bundle, flops: float, model: Architecture, share: bool) -> list[Bundle]:
-    trajectories = _split_by(whole.sequences, lambda sequence: sequence.trajectory)
+    trajectories = split_by(whole.sequences, lambda sequence: sequence.trajectory)
     if whole.flops <= flops or len(trajectories) == 1:
         return [whole]
     parts = []
@@ -148,8 +154,8 @@ def _halve_until(whole: Bundle, flops: float, model: Architecture, share: bool) 
     return parts
 
 
-def _balance(items: list[Bundle], count: int, limits: Limits) -> list[Bundle]:
-    """Largest first, each into the least loaded bin, or into a new one if that is too full."""
+def balance(items: list[Bundle], count: int, limits: Limits) -> list[Bundle]:
+    """Largest first, each into the least loaded bin, or into a new one if that is too full. Empty bins are left out."""
     bins = [Bundle() for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]  # a heap
     for item in sorted(items, key=lambda item: -item.flops):
@@ -161,7 +167,7 @@ def _balance(items: list[Bundle], count: int, limits: Limits) -> list[Bundle]:
             bins.append(Bundle())
         bins[index].absorb(item)
         heapq.heappush(loads, (bins[index].flops, index))
-    return bins
+    return [own for own in bins if own.sequences]
 
 
 def _slowest(bins: list[Bundle]) -> float:

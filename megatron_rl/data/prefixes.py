@@ -14,6 +14,7 @@ class Branch(NamedTuple):
     sequence: Sequence
     length: int  # of the sequence's inputs
     shared: int  # how many of those the sequence before it begins with too
+    kept: int = 0  # how many of those another microbatch computes
 
     @property
     def unshared(self) -> int:
@@ -21,21 +22,27 @@ class Branch(NamedTuple):
 
     @property
     def shared_prompt(self) -> int:
-        return min(self.shared, self.sequence.prompt_length)
+        return max(min(self.shared, self.sequence.prompt_length), self.kept)
 
 
-def prefix_order(sequences: Iterable[Sequence], share: bool) -> list[Branch]:
+def prefix_order(sequences: Iterable[Sequence], share: bool, kept: int = 0) -> list[Branch]:
     """In sorted order, no earlier sequence has more tokens in common with a sequence than the one just before it."""
     if not share:
-        return [Branch(sequence, len(sequence.inputs), shared=0) for sequence in sequences]
+        return [Branch(sequence, len(sequence.inputs), kept, kept) for sequence in sequences]
     branches: list[Branch] = []
     for sequence in sorted(sequences, key=lambda sequence: sequence.inputs.tobytes()):
         shared = _shared_length(branches[-1].sequence, sequence) if branches else 0
         prompt = sequence.prompt_length
-        if prompt < shared <= prompt + min(SHORT_OPENING, prompt // SHORT_OPENING):
+        if prompt < shared <= prompt + _short_opening(prompt):
             shared = prompt
-        branches.append(Branch(sequence, len(sequence.inputs), shared))
+        if kept and shared <= kept + 1 + _short_opening(kept):  # a kept prefix lacks the prompt's last token
+            shared = kept
+        branches.append(Branch(sequence, len(sequence.inputs), shared, kept))
     return branches
+
+
+def _short_opening(after: int) -> int:
+    return min(SHORT_OPENING, after // SHORT_OPENING)
 
 
 def _shared_length(first: Sequence, second: Sequence) -> int:

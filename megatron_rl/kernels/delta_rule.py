@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.models.attention_kinds import DeltaNet
-from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.kernels import choices
+from megatron_rl.runtime.errors import InputError
 
 CHUNK_TOKENS = 64
 
@@ -54,7 +54,7 @@ def fused_kernels() -> FusedKernels:
 
 
 def _takes_fused_kernels(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype != torch.float32  # they would multiply float32 in TF32
+    return choices.takes("delta_net", x) and x.dtype != torch.float32  # they would multiply float32 in TF32
 
 
 def convolve(x: Tensor, filters: Tensor, bounds: Bounds) -> Tensor:
@@ -101,30 +101,3 @@ def _one_sequence(*parts: Tensor) -> Tensor:
         outputs.append(state_left * (query @ state) + (query @ key.mT * write_left) @ writes)
         state = state_left[:, -1:] * state + key.mT @ (write_left[:, -1:].mT * writes)
     return torch.cat(outputs, 1)
-
-
-def check_delta_net(device: torch.device, dtype: torch.dtype, kind: DeltaNet) -> None:
-    """Stops the run unless both functions on this device, and all their gradients, agree with float32 on CPU."""
-    generator, lengths = torch.Generator().manual_seed(0), [150, 1, 70]
-    tokens, value_heads = sum(lengths), 2 * kind.value_heads // kind.key_heads
-    sizes = [2 * kind.key_size, 2 * kind.key_size, value_heads * kind.value_size]
-    shapes = [(tokens, sum(sizes)), (sum(sizes), kind.window), (tokens, value_heads), (tokens, value_heads)]
-    inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
-    upstream = torch.randn(tokens, value_heads, kind.value_size, generator=generator)
-
-    def run(where: torch.device, precision: torch.dtype) -> list[Tensor]:
-        leaves = [x.to(where, precision, copy=True).requires_grad_() for x in inputs]
-        (x, filters, decay, strength), bounds = leaves, Bounds(lengths, where)
-        query, key, value = convolve(x, filters, bounds).split(sizes, -1)
-        heads = (query.unflatten(1, (2, -1)), key.unflatten(1, (2, -1)), value.unflatten(1, (value_heads, -1)))
-        out = delta_rule(*heads, -0.1 * F.softplus(decay.float()), strength.sigmoid(), bounds)
-        return [x.detach().float().cpu() for x in (out, *torch.autograd.grad(out, leaves, upstream.to(out)))]
-
-    mend = "use Triton 3.7.1 or later, and try FLA_TILELANG=0 or another fla-core"
-    try:
-        on_device = run(device, dtype)
-    except RuntimeError as error:  # the library refuses the Triton versions that miscompile it on Hopper
-        raise RunError(f"the delta net fails on {device} ({error}); {mend}") from error
-    for actual, expected in zip(on_device, run(torch.device("cpu"), torch.float32)):
-        if not (actual - expected).norm() <= 0.05 * expected.norm():
-            raise RunError(f"the delta net on {device} disagrees with the plain path; {mend}")

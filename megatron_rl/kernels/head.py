@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.kernels import rows_torch
-from megatron_rl.runtime.errors import RunError
+from megatron_rl.kernels import choices, rows_torch
+from megatron_rl.kernels.products import product_into
 
 HEAD_CHUNK_ROWS = 4096  # on CUDA
 
@@ -81,7 +81,9 @@ def fused_head(
         hidden_grad=hidden.new_empty(hidden.shape) if loss_fn else None,
     )
     largest = max(end - start for start, end in pairwise(bounds))
-    wide_logits = settings.float32_logits or not hidden.is_cuda  # torch's row passes work in place
+    wide_logits = (
+        settings.float32_logits or not hidden.is_cuda or kernels is rows_torch
+    )  # torch's row passes work in place
     stride = (width // 64 + 1) * 64  # aligned, and off the powers of two at which rows evict each other from cache
     logits_buffer = hidden.new_empty(largest, stride, dtype=exact if wide_logits else hidden.dtype)
     same_buffer = loss_fn is None or logits_buffer.dtype == hidden.dtype
@@ -90,7 +92,7 @@ def fused_head(
     for rows in (slice(start, end) for start, end in pairwise(bounds) if end > start):
         x = hidden[rows]
         logits, logits_grad = logits_buffer[: len(x), :width], grad_buffer[: len(x), :width]
-        _product(x, weight.T, scale, logits)
+        product_into(logits, x, weight.T, scale)
         local = kernels.statistics(logits, columns[rows], entropy_grad) if width else _no_columns(len(x), logits)
         offset, result.logprobs[rows], result.entropy[rows] = _combine(local, settings.group)
         if loss_fn is None:
@@ -105,25 +107,17 @@ def fused_head(
             row_state = torch.stack([local[0], offset, result.entropy[rows], *grads])
             kernels.gradient(logits, logits_grad, columns[rows], row_state, entropy_grad)
         if width and weight_grad is not None:
-            _product(logits_grad.T, x, scale, weight_grad[:width], accumulate=True)
-        _product(logits_grad, weight, scale, result.hidden_grad[rows])
+            product_into(weight_grad[:width], logits_grad.T, x, scale, accumulate=True)
+        product_into(result.hidden_grad[rows], logits_grad, weight, scale)
     return result
 
 
 def _row_kernels(device: torch.device) -> ModuleType:
-    if device.type != "cuda":
+    if device.type != "cuda" or not choices.allowed("head"):
         return rows_torch
     from megatron_rl.kernels import rows_triton
 
     return rows_triton
-
-
-def _product(left: Tensor, right: Tensor, scale: float, out: Tensor, accumulate: bool = False) -> None:
-    """`out` may be float32 for bfloat16 factors."""
-    if left.dtype != out.dtype and out.is_cuda:
-        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
-    else:
-        out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(accumulate), alpha=scale)
 
 
 def _no_columns(rows: int, like: Tensor) -> Tensor:
@@ -146,28 +140,3 @@ def _combine(local: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Te
     log_mass = mass.log()
     entropy = log_mass - (rescale * (moments + shifts * masses)).sum(0) / mass
     return local[0] - peak - log_mass, target_logits.sum(0) - peak - log_mass, entropy
-
-
-def check_row_kernels(kernels: ModuleType, device: torch.device) -> None:
-    """Stops the run unless `kernels` agree with the torch path on this device."""
-    generator = torch.Generator().manual_seed(0)
-    hidden, weight = (torch.randn(rows, 32, generator=generator).bfloat16().to(device) for rows in (9, 4200))
-    targets = torch.tensor([0, 1, 77, 2048, 4095, 4096, 4097, 4189, 4190], device=device)
-
-    def run(row_kernels: ModuleType, dtype: torch.dtype, float32_logits: bool) -> list[Tensor]:
-        grad = torch.zeros_like(weight, dtype=torch.float32)
-        settings = HeadSettings(4191, 4.0, float32_logits=float32_logits, chunk_rows=5, row_kernels=row_kernels)
-        inputs = (hidden.to(dtype), weight.to(dtype), targets)
-        out = fused_head(*inputs, settings, lambda _, p, h: (p + h).sum(), grad, entropy_grad=True)
-        assert out.hidden_grad is not None
-        return [out.logprobs, out.entropy, out.hidden_grad, grad]
-
-    # The float32 limit leaves room for TF32 products.
-    for dtype, wide, limit in (
-        (torch.float32, True, 2e-3),
-        (torch.bfloat16, True, 0.03),
-        (torch.bfloat16, False, 0.03),
-    ):
-        for got, expected in zip(run(kernels, dtype, wide), run(rows_torch, torch.float32, True)):
-            if not (got - expected).norm() <= limit * expected.norm():
-                raise RunError(f"the head's Triton kernels disagree with torch in {dtype}; check Triton and the driver")

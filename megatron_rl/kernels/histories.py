@@ -22,7 +22,7 @@ class Histories:
             self.own_rows = on_device(np.concatenate(own), device)
 
     def gather(self, x: Tensor) -> Tensor:
-        """From a row for each token of every context rank."""
+        """From a row for each token of every context rank, and then the same for any prefix."""
         return x if self.is_flat else _GatherRows.apply(x, self.slots)
 
     def own(self, x: Tensor) -> Tensor:
@@ -42,3 +42,47 @@ class _GatherRows(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         sums = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, grad.float())
         return sums.to(grad.dtype), None
+
+
+class PrefixRows:
+    """What a prefix's microbatch leaves in a delta net for those that read it, and the gradient that they leave for it.
+
+    As with attention's `PrefixKeys`, no autograd graph links them.
+    """
+
+    rows: Tensor
+    grad: Tensor | None = None
+
+    def leave(self, x: Tensor) -> Tensor:
+        """Go on with the result, through which the readers' gradient arrives."""
+        self.rows = x.detach().contiguous()
+        return _Leave.apply(x, self)
+
+    def read(self, beside: Tensor) -> Tensor:
+        """The rows get a gradient whenever `beside` does."""
+        return _Read.apply(beside, self)
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kept: PrefixRows) -> Tensor:
+        ctx.kept = kept
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        of_readers, ctx.kept.grad = ctx.kept.grad, None
+        return grad if of_readers is None else of_readers.add_(grad).to(grad.dtype), None
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _beside: Tensor, kept: PrefixRows) -> Tensor:
+        ctx.kept = kept
+        return kept.rows.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:  # type: ignore[override]
+        kept = ctx.kept
+        kept.grad = grad.to(torch.float32, copy=True) if kept.grad is None else kept.grad.add_(grad)
+        return None, None

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.kernels import choices
+
 
 class Norm(NamedTuple):
     weight: Tensor
@@ -15,7 +17,7 @@ class Norm(NamedTuple):
 
 def add_and_norm(x: Tensor, branch: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     """The norm of `x + branch`, and that sum. Go on with this sum, even with no branch: its gradient is added free."""
-    if x.is_cuda:
+    if choices.takes("norm", x):
         from megatron_rl.kernels import norm_triton
 
         return norm_triton.add_and_norm(x, branch, norm)

@@ -1,5 +1,6 @@
 """`add_and_norm` of norm.py as Triton kernels. The backward pass needs only the sum."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,8 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_rl.kernels.launcher import Launcher
 from megatron_rl.kernels.norm import Norm
 from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
+from megatron_rl.runtime.rounding import divide_up
 
 
 @triton.jit
@@ -50,9 +53,10 @@ def norm_kernel(
     place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
     values = tl.load(x + place, mask=mask, other=0.0).to(tl.float32)
     if branch is not None:  # rounded first, so that both passes see the same sum
-        rounded = (values + tl.load(branch + place, mask=mask, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
-        tl.store(total + place, rounded, mask=mask)
-        values = rounded.to(tl.float32)
+        values += tl.load(branch + place, mask=mask, other=0.0).to(tl.float32)
+        values = values.to(total.dtype.element_ty).to(tl.float32)
+    if total is not None:
+        tl.store(total + place, values, mask=mask)
     gain = load_gain(weight, column, WIDTH, ZERO_CENTRED)
     tl.store(out + place, values * inverse_rms(values, eps, WIDTH) * gain, mask=mask)
 
@@ -89,29 +93,52 @@ def norm_backward_kernel(
     tl.store(weight_grads + tl.program_id(0) * WIDTH + columns, tl.sum(weight_grad, 0), mask=columns < WIDTH)
 
 
+def forward(x: Tensor, branch: Tensor | None, norm: Norm, total: Tensor | None) -> Tensor:
+    """Returns the norm, and writes the sum into `total`. With no branch that is a copy, which may be left out."""
+    width = x.shape[-1]
+    rows = x.numel() // width
+    launch, _ = _launchers(width, norm.zero_centred)
+    out = torch.empty_like(x)
+    launch((divide_up(rows, launch.constants["ROWS"]), 1, 1), x, branch, norm.weight, total, out, rows, norm.eps)
+    return out
+
+
+def backward(grad: Tensor, residual_grad: Tensor | None, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The gradient of the sum, and rows in float32 that sum to that of the weight."""
+    width = total.shape[-1]
+    rows = total.numel() // width
+    _, launch = _launchers(width, norm.zero_centred)
+    programs = min(divide_up(rows, launch.constants["ROWS"]), SUMMING_PROGRAMS)
+    total_grad = torch.empty_like(total)
+    weight_grads = total.new_empty((programs, width), dtype=torch.float32)
+    launch((programs, 1, 1), grad, residual_grad, total, norm.weight, total_grad, weight_grads, rows, norm.eps)
+    return total_grad, weight_grads
+
+
+@functools.cache
+def _launchers(width: int, zero_centred: bool) -> tuple[Launcher, Launcher]:
+    constants = {"ZERO_CENTRED": zero_centred, **tile(width)}
+    return Launcher(norm_kernel, **constants), Launcher(norm_backward_kernel, **constants)
+
+
 def add_and_norm(x: Tensor, branch: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    return _AddAndNorm.apply(x.contiguous(), None if branch is None else branch.contiguous(), *norm)
+    return _AddAndNorm.apply(x.contiguous(), None if branch is None else branch.contiguous(), norm.weight, norm)
 
 
 class _AddAndNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, zero_centred: bool
-    ) -> tuple[Tensor, Tensor]:
-        rows, sizes = x.numel() // len(weight), tile(len(weight))
-        written, out = None if branch is None else torch.empty_like(x), torch.empty_like(x)
-        ctx.settings = {"rows": rows, "eps": eps, "ZERO_CENTRED": zero_centred, **sizes}
-        norm_kernel[(triton.cdiv(rows, sizes["ROWS"]),)](x, branch, weight, written, out, **ctx.settings)
+    def forward(ctx: Any, x: Tensor, branch: Tensor | None, _weight: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        written = None if branch is None else torch.empty_like(x)
+        out = forward(x, branch, norm, written)
         total = x if written is None else written
-        ctx.save_for_backward(total, weight)
+        ctx.norm = norm
+        ctx.save_for_backward(total)
         ctx.set_materialize_grads(False)
         return out, total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        total, weight = ctx.saved_tensors
-        programs = min(triton.cdiv(ctx.settings["rows"], ctx.settings["ROWS"]), SUMMING_PROGRAMS)
-        total_grad, weight_grads = torch.empty_like(total), weight.new_empty(programs, len(weight), dtype=torch.float32)
-        upstream = (grad.contiguous(), None if residual_grad is None else residual_grad.contiguous())
-        norm_backward_kernel[(programs,)](*upstream, total, weight, total_grad, weight_grads, **ctx.settings)
-        return total_grad, total_grad if ctx.needs_input_grad[1] else None, weight_grads.sum(0), None, None
+        (total,) = ctx.saved_tensors
+        residual_grad = None if residual_grad is None else residual_grad.contiguous()
+        total_grad, weight_grads = backward(grad.contiguous(), residual_grad, total, ctx.norm)
+        return total_grad, total_grad if ctx.needs_input_grad[1] else None, weight_grads.sum(0), None

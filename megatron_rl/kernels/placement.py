@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_rl.kernels import choices
+
 
 class Placement:
     """Where each token's choices lie once they are sorted into bins. Choices from `bins` up are left out."""
@@ -49,7 +51,7 @@ class _Move(torch.autograd.Function):
 
 def _move(x: Tensor, placement: Placement, spreads: bool) -> Tensor:
     places, order = placement.places, placement.order
-    if x.is_cuda:
+    if choices.takes("placement", x):
         from megatron_rl.kernels import placement_triton
 
         return placement_triton.spread(x, places, len(order)) if spreads else placement_triton.collect(x, places)

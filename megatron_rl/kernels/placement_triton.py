@@ -1,8 +1,14 @@
 """The two moves of placement.py as Triton kernels. A program takes one token, so neither needs atomics."""
 
+import functools
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from megatron_rl.kernels.launcher import Launcher
+from megatron_rl.runtime.rounding import divide_up
 
 BLOCK = 2048
 
@@ -52,10 +58,15 @@ def collect(x: Tensor, places: Tensor) -> Tensor:
     return _launch(collect_kernel, x, places, x.new_empty(len(places), x.shape[1]), len(x))
 
 
-def _launch(kernel: triton.JITFunction, x: Tensor, places: Tensor, out: Tensor, rows: int) -> Tensor:
+def _launch(kernel: Any, x: Tensor, places: Tensor, out: Tensor, rows: int) -> Tensor:
     (tokens, choices), width = places.shape, x.shape[1]
     if not rows:
         return out.zero_()
-    block = min(triton.next_power_of_2(width), BLOCK)
-    kernel[(tokens, triton.cdiv(width, block))](x.contiguous(), places, out, rows, choices, width, block)
+    launch = _launcher(kernel, choices, width)
+    launch((tokens, divide_up(width, launch.constants["BLOCK"]), 1), x.contiguous(), places, out, rows)
     return out
+
+
+@functools.cache
+def _launcher(kernel: Any, choices: int, width: int) -> Launcher:
+    return Launcher(kernel, CHOICES=choices, WIDTH=width, BLOCK=min(triton.next_power_of_2(width), BLOCK))

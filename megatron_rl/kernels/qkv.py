@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from megatron_rl.kernels import choices
 from megatron_rl.kernels.norm import Norm, plain_norm
 from megatron_rl.kernels.rotary import RotaryTable, rotate
+
+type HeadNorms = tuple[Norm, Norm] | None  # of the queries and of the keys
 
 
 class Heads(NamedTuple):
@@ -17,9 +20,9 @@ class Heads(NamedTuple):
     gate: Tensor | None
 
 
-def split_heads(qkv: Tensor, gated: bool, norms: tuple[Norm, Norm] | None, rotary: RotaryTable) -> Heads:
+def split_heads(qkv: Tensor, gated: bool, norms: HeadNorms, rotary: RotaryTable) -> Heads:
     """`qkv` is [tokens, key heads, slots, head size]. The slots hold queries, any gates, the key and the value."""
-    if qkv.is_cuda:
+    if choices.takes("rotation", qkv):
         from megatron_rl.kernels import qkv_triton
 
         return qkv_triton.split_heads(qkv, gated, norms, rotary)
@@ -32,4 +35,4 @@ def split_heads(qkv: Tensor, gated: bool, norms: tuple[Norm, Norm] | None, rotar
 def slots(qkv: Tensor, gated: bool) -> tuple[Tensor, ...]:
     """Views of the queries, gates, keys and values."""
     queries = (qkv.shape[2] - 2) // (1 + gated)
-    return qkv.split([queries, queries * gated, 1, 1], 2)
+    return qkv.split_with_sizes([queries, queries * gated, 1, 1], 2)

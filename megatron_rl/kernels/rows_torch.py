@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 BLOCK_ELEMENTS = 2**20
+CUDA_BLOCK_ELEMENTS = 2**25  # a card needs larger ones, or it waits for their launches
 
 
 def statistics(logits: Tensor, columns: Tensor, entropy_grad: bool) -> Tensor:
@@ -52,7 +53,7 @@ def _own_columns(columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _blocks(logits: Tensor) -> list[tuple[slice, Tensor, Tensor]]:
-    height = max(1, min(len(logits), BLOCK_ELEMENTS // logits.shape[1]))
+    height = max(1, min(len(logits), (CUDA_BLOCK_ELEMENTS if logits.is_cuda else BLOCK_ELEMENTS) // logits.shape[1]))
     scratch = logits.new_empty(height, logits.shape[1])
     return [
         (slice(start, start + height), block, scratch[: len(block)])

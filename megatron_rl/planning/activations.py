@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megatron_rl.config.schema import Config, ParallelConfig
+from megatron_rl.config.schema import Config, ParallelConfig, Recompute
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
 from megatron_rl.models.layer_kinds import Layer
@@ -11,7 +11,7 @@ from megatron_rl.planning import layout
 
 
 class Widths:
-    def __init__(self, config: Config, model: Architecture, layer: Layer) -> None:
+    def __init__(self, config: Config, model: Architecture, layer: Layer, recompute: Recompute) -> None:
         parallel, tensor = config.parallel, config.parallel.tensor
         self.residual = residual_width(parallel, model)
         self.ffn, self.routed, self.in_transit = layer.mlp.width / tensor, 0.0, 0.0
@@ -28,13 +28,23 @@ class Widths:
             case DeltaNet() as kind:
                 self.attention = _delta_net(kind, tensor)
 
-        attention, recomputes = self.attention, config.train.recompute == "attention"
+        attention, recomputes = self.attention, recompute == "attention"
         around_a_norm = 2 * self.residual
         self.kept_by_attention = around_a_norm + attention.kept - recomputes * attention.recomputable
         self.kept_by_a_layer = self.kept_by_attention + around_a_norm + 3 * self.ffn + self.routed
+        self.recomputed = recompute == "full"
+        is_delta_net = isinstance(layer.attention, DeltaNet)
+        self.kept_until_backward = self.kept_by_a_layer
+        if self.recomputed:
+            self.kept_until_backward = self.residual + attention.query * (
+                config.train.keep_attention and not is_delta_net
+            )
+        # A prefix also leaves these for its readers, and holds their gradients in float32.
+        left = 2 * attention.key + attention.query * is_delta_net
+        self.kept_for_readers = 2 * left + (left if self.recomputed or is_delta_net else attention.key)
         self.mlp_backward = 2 * model.hidden_size + max(2 * self.ffn, self.routed + self.in_transit)
         self.attention_backward = 2 * self.residual + attention.backward + recomputes * attention.recomputable
-        if parallel.context > 1 and not isinstance(layer.attention, DeltaNet):
+        if parallel.context > 1 and not is_delta_net:
             # Other ranks' keys and values with their gradients, and sums in float32.
             self.attention_backward += 16 * attention.key + 4 * attention.query
 
@@ -65,10 +75,10 @@ def _plain(kind: Attention, tensor: int) -> AttentionWidths:
     projection = query + gate + 2 * key
     # The rotated query and key, the output before and after any gate, and the projection or else only its values.
     kept = 2 * query + key + 2 * gate + (projection if kind.qk_norm else key)
-    # Flash attention sums the query's gradient in float32, and first computes the others for every query head.
-    for_every_head = 2 * query * (query > key)
-    backward = 6 * query + 2 * key + for_every_head
-    return AttentionWidths(query, key, kept, kept - projection - query, backward, 4 * key + for_every_head)
+    # Flash attention sums the query's gradient in float32, and the others too if several heads share them.
+    in_float32 = 4 * key * (query > key)
+    backward = 6 * query + 2 * key + in_float32
+    return AttentionWidths(query, key, kept, kept - projection - query, backward, 4 * key + in_float32)
 
 
 def _latent(kind: LatentAttention, tensor: int, share_of_tokens: float) -> AttentionWidths:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.load import Finding
-from megatron_rl.config.schema import Config
+from megatron_rl.config.schema import Config, TrainConfig
 from megatron_rl.config.server_flags import STATE_RATIO_FLAG, attention_replicas, flag_value
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.lora import lora_for
@@ -56,14 +56,23 @@ def estimate_capacity(
     return capacity
 
 
+def _further_recompute(train: TrainConfig) -> str:
+    if train.recompute != "full":
+        return "train.recompute=full, "
+    if train.recompute_layers:
+        return "train.recompute_layers=null, "
+    return "train.keep_attention=false, " if train.keep_attention else ""
+
+
 def _ranks(capacity: Capacity, config: Config, model: Architecture, cluster: Cluster) -> None:
     stages = stage_memory(config, model, cluster.ranks)
     capacity.facts.append(("rank memory", "\n".join(f"stage {i}: {stage}" for i, stage in enumerate(stages))))
     if (most := max(stage.total_gib for stage in stages)) > cluster.card_gib:
         offload = "" if config.optimizer.offload else "optimizer.offload, "
+        recompute = _further_recompute(config.train)
         capacity.cautions.append(
             f"this layout will not fit: about {most:.0f} GiB on a rank, and a card has {cluster.card_gib:.0f}. "
-            f"Use more ranks or more parallelism, train.recompute, {offload}or a lower train.max_tokens_per_microbatch"
+            f"Use more ranks or more parallelism, {recompute}{offload}or a lower train.max_tokens_per_microbatch"
             "; `megatron-rl plan` finds a layout that fits"
         )
 

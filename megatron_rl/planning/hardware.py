@@ -15,7 +15,9 @@ class Card(NamedTuple):
     gib: float
     bytes_a_second: float
     product_flops: float = 700e12  # a second, in bfloat16
-    attention_flops: float = 280e12  # counting the backward pass as 2.5 forward passes
+    # These count the backward pass as 2.5 forward passes. The first is from published figures, the second measured.
+    attention_flops: float = 450e12  # with Hopper's own instructions
+    older_attention_flops: float = 280e12  # of FlashAttention-2
 
 
 CARDS = {"H100": Card(gib=79.6, bytes_a_second=3e12), "H200": Card(gib=140.4, bytes_a_second=4.3e12)}

@@ -1,11 +1,14 @@
 """How a model and its servers are laid over ranks and GPUs."""
 
 import math
+from collections import Counter
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-from megatron_rl.config.schema import Config, ParallelConfig
+from megatron_rl.config.schema import Config, ParallelConfig, Recompute, TrainConfig
 from megatron_rl.config.server_flags import MEETING_FLAGS, flag_value
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.runtime.errors import InputError, counted
@@ -30,15 +33,24 @@ def layers_per_chunk(model: Architecture, parallel: ParallelConfig) -> list[int]
     return [(layers - last) // others + (chunk < (layers - last) % others) for chunk in range(others)] + [last]
 
 
-def layers_of_stage(model: Architecture, parallel: ParallelConfig, stage: int) -> list[Layer]:
+def chunks_of_stage(model: Architecture, parallel: ParallelConfig, stage: int) -> list[tuple[Layer, ...]]:
     """An interleaved pipeline deals the chunks to its stages in turn."""
-    layers: list[Layer] = []
-    first = 0
-    for chunk, count in enumerate(layers_per_chunk(model, parallel)):
-        if chunk % parallel.pipeline == stage:
-            layers += model.layers[first : first + count]
-        first += count
-    return layers
+    bounds = pairwise(accumulate(layers_per_chunk(model, parallel), initial=0))
+    return [tuple(model.layers[first:end]) for first, end in bounds][stage :: parallel.pipeline]
+
+
+def layers_of_stage(model: Architecture, parallel: ParallelConfig, stage: int) -> list[Layer]:
+    return [layer for chunk in chunks_of_stage(model, parallel, stage) for layer in chunk]
+
+
+def layers_by_recompute(config: Config, model: Architecture, stage: int) -> Counter[tuple[Layer, Recompute]]:
+    counts: Counter[tuple[Layer, Recompute]] = Counter()
+    for chunk in chunks_of_stage(model, config.parallel, stage):
+        recomputed = config.train.recompute_layers or len(chunk)
+        for first, layers in ((0, chunk[:recomputed]), (recomputed, chunk[recomputed:])):
+            for layer, run in groupby(layers):  # a plan calls this very often
+                counts[layer, config.train.recompute_of(first)] += len(list(run))
+    return counts
 
 
 def padded_vocab_size(vocab_size: int, tensor: int) -> int:
@@ -63,6 +75,17 @@ def with_default_overlap(parallel: ParallelConfig, ranks: int) -> ParallelConfig
     return parallel.model_copy(
         update={"overlap_grad_reduce": reduce, "overlap_param_gather": reduce if gather is None else gather}
     )
+
+
+def runs_as_one_function(layer: Layer, tensor: int) -> bool:
+    """Whether policy/direct_layer.py takes this kind of layer."""
+    kind = layer.attention
+    return isinstance(kind, Attention) and not kind.output_gate and tensor <= kind.kv_heads
+
+
+def packs_in_rounds(parallel: ParallelConfig, train: TrainConfig) -> bool:
+    """A pipeline's schedule fixes the order of the passes, so a prefix's backward pass could not come last."""
+    return train.share_prefixes and parallel.pipeline == 1
 
 
 def uses_sequence_parallel(parallel: ParallelConfig, architecture: Architecture) -> bool:

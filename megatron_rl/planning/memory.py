@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -15,6 +16,7 @@ from megatron_rl.models.lora import lora_for
 from megatron_rl.models.weight_rules import Split
 from megatron_rl.planning import layout
 from megatron_rl.planning.activations import Widths, residual_width
+from megatron_rl.planning.workload import USUAL_PROMPT_TOKENS
 
 GIB = 2**30
 USABLE_SHARE = 0.9  # of a card or a node: an estimate may be 5% low, and real experts are not evenly loaded
@@ -48,6 +50,7 @@ class Load:
     keys: float  # of earlier segments, that attention gathers at one time; for a delta net, of whole histories
     scored_rows: float
     microbatches: float = float("inf")
+    prefix: float = 0  # tokens of a prefix that waits for its backward pass meanwhile
 
 
 @dataclass
@@ -135,8 +138,8 @@ def parameter_count(model: Architecture) -> float:
     return shard_of(ParallelConfig(), model, ranks=1, stage=0).parameters
 
 
-def fullest_load(config: Config, model: Architecture) -> Load:
-    """The most that packing can put into a microbatch, whatever the lengths turn out to be."""
+def fullest_loads(config: Config, model: Architecture) -> list[Load]:
+    """The most that packing can put into a microbatch or a round, whatever the lengths turn out to be."""
     context, shares = config.parallel.context, config.train.share_prefixes
     budget, longest = config.train.max_tokens_per_microbatch * context, layout.longest_sequence(config, model)
     prompt = min(config.data.max_prompt_tokens or 0, longest)
@@ -148,15 +151,21 @@ def fullest_load(config: Config, model: Architecture) -> Load:
         keys = max(limits.keys, longest) if shares else keys * context
     elif shares:
         keys = max(keys, limits.keys / context)
-    return Load(tokens, keys, scored_rows=tokens)
+    loads = [Load(tokens, keys, scored_rows=tokens)]
+    if layout.packs_in_rounds(config.parallel, config.train) and (whole_group > limits.tokens or not prompt):
+        prefix = (prompt or USUAL_PROMPT_TOKENS) / context
+        rest = max(tokens - prefix, 0)
+        loads.append(Load(rest, keys, scored_rows=rest, prefix=min(prefix, tokens)))
+    return loads
 
 
 def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | None = None) -> list[RankMemory]:
     """For one rank of each pipeline stage."""
     size, result = value_bytes(config), []
+    loads = [load] if load else fullest_loads(config, model)
     for stage in range(config.parallel.pipeline):
         shard = shard_of(config.parallel, model, ranks, stage)
-        activations, workspace = max(_peaks(config, model, load or fullest_load(config, model), shard, stage), key=sum)
+        activations, workspace = max(_peaks(config, model, loads, stage), key=sum)
         trained = trained_shard(config, model, ranks, stage)
         held = shard.parameters + (trained.parameters if config.model.lora else 0)
         resting = [(held * size, trained.parameters * 4, trained.optimized * optimizer_bytes(config))]
@@ -170,27 +179,29 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
     return result
 
 
-def _peaks(config: Config, model: Architecture, load: Load, shard: Shard, stage: int) -> list[tuple[float, float]]:
+def _peaks(config: Config, model: Architecture, loads: list[Load], stage: int) -> Iterator[tuple[float, float]]:
     """Activations and workspace, counted in values, at each moment that can be the peak."""
-    parallel, recomputes = config.parallel, config.train.recompute == "full"
-    layers = {Widths(config, model, layer): count for layer, count in shard.layers.items()}
-    by_token = (count * (own.residual if recomputes else own.kept_by_a_layer) for own, count in layers.items())
-    microbatch = load.tokens * sum(by_token)
+    parallel, counts = config.parallel, layout.layers_by_recompute(config, model, stage)
+    layers = {Widths(config, model, *kind): count for kind, count in counts.items()}
+    by_token = sum(count * own.kept_until_backward for own, count in layers.items())
+    for_readers = sum(count * own.kept_for_readers for own, count in layers.items())
+    # A chunk's recomputed layers are its first, so their backward pass finds the others' activations freed.
+    freed = sum(count * own.kept_until_backward for own, count in layers.items() if not own.recomputed)
     in_flight = parallel.pipeline - stage if parallel.virtual_pipeline == 1 else 1.5 * parallel.pipeline
-    kept = microbatch * min(in_flight, load.microbatches)
 
-    peaks = []
-    for widths in layers:
-        in_mlp = load.tokens * (widths.mlp_backward + recomputes * widths.kept_by_a_layer)
-        in_attention = load.tokens * (widths.attention_backward + recomputes * widths.kept_by_attention)
-        peaks += [(kept, in_mlp), (kept, in_attention + load.keys * widths.attention.gathered_key_backward)]
-    vocabulary_rows = _vocabulary_rows(parallel, model)
-    if stage == parallel.pipeline - 1:
-        chunk = min(config.train.head_chunk_tokens or HEAD_CHUNK_ROWS, load.scored_rows)
-        copies = 3 if config.train.logits_dtype == "float32" and value_bytes(config) == 2 else 1
-        hidden_states = 2 * (load.scored_rows * model.hidden_size + load.tokens * residual_width(parallel, model))
-        peaks.append((kept, chunk * vocabulary_rows * copies + hidden_states))
-    return peaks
+    for load in loads:
+        kept = load.tokens * by_token * min(in_flight, load.microbatches) + load.prefix * (by_token + for_readers)
+        tokens = max(load.tokens, load.prefix)
+        for widths in layers:
+            left = kept - widths.recomputed * load.tokens * freed / parallel.virtual_pipeline
+            in_attention = tokens * (widths.attention_backward + widths.recomputed * widths.kept_by_attention)
+            yield left, tokens * (widths.mlp_backward + widths.recomputed * widths.kept_by_a_layer)
+            yield left, in_attention + load.keys * widths.attention.gathered_key_backward
+        if stage == parallel.pipeline - 1:
+            chunk = min(config.train.head_chunk_tokens or HEAD_CHUNK_ROWS, load.scored_rows)
+            copies = 3 if config.train.logits_dtype == "float32" and value_bytes(config) == 2 else 1
+            hidden_states = 2 * (load.scored_rows * model.hidden_size + load.tokens * residual_width(parallel, model))
+            yield kept, chunk * _vocabulary_rows(parallel, model) * copies + hidden_states
 
 
 def _vocabulary_rows(parallel: ParallelConfig, model: Architecture) -> int:

@@ -1,5 +1,6 @@
 """Tries every layout on a cluster, and ranks those that fit by their modelled time for a step."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -24,7 +25,7 @@ UNEVENNESS = 1.04
 NEARLY_AS_FAST = 1.02  # among such budgets and recomputes, the one that needs the least memory wins
 POWERS = (1, 2, 4, 8, 16, 32, 64)
 BUDGETS = (4096, 8192, 16384, 32768)
-RECOMPUTE = ("none", "attention", "full")
+RECOMPUTE = ("attention", "full")
 
 
 class Machines(NamedTuple):
@@ -101,11 +102,42 @@ class Search:
         for sizes in self._parallel_sizes(split.ranks):
             if not self._fits_the_hosts(changed(self.config, sizes | further), split):
                 continue
-            choices = self._combinations({"train.max_tokens_per_microbatch": BUDGETS, "train.recompute": RECOMPUTE})
-            tried = (self._plan(split, sizes | choice | server_settings | further, generating) for choice in choices)
+            budgets = self._combinations({"train.max_tokens_per_microbatch": BUDGETS})
+            choices = [own for budget in budgets for own in self._with_recompute(sizes | budget, further, split.ranks)]
+            tried = (self._plan(split, choice | server_settings | further, generating) for choice in choices)
             if fitting := [plan for plan in tried if plan]:
+                fitting = [plan for plan in fitting if plan.settings["train.keep_attention"]] or fitting
                 limit = NEARLY_AS_FAST * min(plan.update_seconds for plan in fitting)
                 yield min((plan for plan in fitting if plan.update_seconds <= limit), key=lambda plan: plan.memory_gib)
+
+    def _with_recompute(self, settings: Settings, further: Settings, ranks: int) -> Iterator[Settings]:
+        """No recompute if that fits, and otherwise each kind on the fewest layers that make it fit."""
+
+        def chosen(kind: str, layers: int | None = None, keeps_attention: bool = True) -> Settings:
+            own = {"train.recompute": kind, "train.recompute_layers": layers, "train.keep_attention": keeps_attention}
+            return settings | {key: self.fixed.get(key, value) for key, value in own.items()}
+
+        def fits(choice: Settings) -> bool:
+            return self._fitting_gib(changed(self.config, choice | further), ranks) is not None
+
+        if "train.recompute" not in self.fixed and fits(chosen("none")):
+            yield chosen("none")
+            return
+        most = max(layout.layers_per_chunk(self.model, changed(self.config, settings).parallel))
+        for kind in [self.fixed["train.recompute"]] if "train.recompute" in self.fixed else RECOMPUTE:
+            if not fits(chosen(kind)):
+                yield chosen(kind, keeps_attention=kind != "full")  # the last resort
+                continue
+            yield chosen(kind)  # which wins if it is nearly as fast
+            too_few = bisect_left([chosen(kind, layers) for layers in range(1, most)], True, key=fits)
+            if too_few + 1 < most and "train.recompute" not in self.fixed:
+                yield chosen(kind, too_few + 1)
+
+    def _fitting_gib(self, config: Config, ranks: int) -> float | None:
+        """Of the fullest rank, if that fits."""
+        gib = max(stage.total_gib for stage in stage_memory(config, self.model, ranks))
+        self.least_gib = min(self.least_gib, gib)
+        return gib if gib <= USABLE_SHARE * self.machines.card.gib else None
 
     def _fits_the_hosts(self, config: Config, split: Split) -> bool:
         nodes, gpus, card, node_gib, _ = self.machines
@@ -158,9 +190,7 @@ class Search:
 
     def _plan(self, split: Split, settings: Settings, generating: float) -> Plan | None:
         config, model, (_, gpus, card, _, _) = changed(self.config, settings), self.model, self.machines
-        memory_gib = max(stage.total_gib for stage in stage_memory(config, model, split.ranks))
-        self.least_gib = min(self.least_gib, memory_gib)
-        if memory_gib > USABLE_SHARE * card.gib:
+        if (memory_gib := self._fitting_gib(config, split.ranks)) is None:
             return None
         minibatch = Minibatch.of(config, model, self.workload, split.ranks // config.parallel.ranks_per_replica)
         time = UpdateModel(config, model, split.ranks, card, gpus, minibatch).time()

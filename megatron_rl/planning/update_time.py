@@ -1,24 +1,25 @@
 """Models how long an update takes. tests/planning/test_plan.py holds it to traces of the real code.
 
-Each kernel takes the time of its FLOPs or of its bytes, and nothing overlaps. Experts are evenly loaded.
+Each kernel takes the time of its FLOPs or of its bytes, and nothing overlaps. Experts are evenly loaded. So the
+result is a lower bound: the one update that was timed on a card took about 1.35 times as long.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from megatron_rl.algorithms.loss_config import takes_reference
-from megatron_rl.config.schema import Config
+from megatron_rl.config.schema import Config, Recompute
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import DeltaNet
 from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.planning import hardware, layout
 from megatron_rl.planning.activations import Widths, residual_width
+from megatron_rl.planning.host_time import host_seconds
 from megatron_rl.planning.memory import Shard, shard_of, trained_shard, value_bytes
 from megatron_rl.planning.workload import Minibatch
 
 SMALL_KERNELS_OF_ATTENTION, SMALL_KERNELS_OF_EXPERTS = 8, 20  # in one pass through a layer
-HOST_SECONDS_OF_A_LAYER = 7e-4  # that Python takes to launch one pass, however few the tokens; twice that with experts
 OPTIMIZER_BYTES = 48  # that clipping and AdamW move for each parameter
 HOST_OPTIMIZER_SECONDS = 1.5e-9  # for each parameter, on a rank's share of the host's memory bandwidth
 
@@ -62,20 +63,25 @@ class UpdateModel:
         self.share = 1 / (self.minibatch.microbatches * self.parallel.context)  # a rank's, in one microbatch
         self.tokens = self.minibatch.tokens * self.share
         self.backward_products = 1 if self.config.model.lora else 2  # a frozen weight has no gradient to compute
+        is_older = "flash_attention_4" in self.config.train.avoid_kernels
+        self.attention_flops = self.card.older_attention_flops if is_older else self.card.attention_flops
         self.stream_bytes = self.tokens * self.model.hidden_size * self.size
 
     def time(self) -> UpdateTime:
         """The slowest stage sets the pace."""
         shards = [shard_of(self.parallel, self.model, self.ranks, stage) for stage in range(self.parallel.pipeline)]
+        # The host launches kernels ahead of the card, so the slower of the two counts.
         stages = [self.stage_passes(stage, shard) for stage, shard in enumerate(shards)]
+        stages += [Passes(*host_seconds(self.config, self.model, stage)) for stage in range(len(shards))]
         trained = [trained_shard(self.config, self.model, self.ranks, stage) for stage in range(len(shards))]
         turns = self.minibatch.microbatches + (self.parallel.pipeline - 1) / self.parallel.virtual_pipeline
         scoring, passes = max(stage.forward for stage in stages), max(map(sum, stages))
         return UpdateTime(turns * scoring, turns * passes, max(map(self._optimizer, trained)))
 
     def stage_passes(self, stage: int, shard: Shard) -> Passes:
-        """For one microbatch."""
-        parts = [(count, self._layer(layer)) for layer, count in shard.layers.items()]
+        """On the card, for one microbatch."""
+        layers = layout.layers_by_recompute(self.config, self.model, stage)
+        parts = [(count, self._layer(*kind)) for kind, count in layers.items()]
         if stage == self.parallel.pipeline - 1:
             parts.append((1, self._head()))
         if self.parallel.pipeline > 1:
@@ -87,8 +93,8 @@ class UpdateModel:
         parts.append((1, Passes(0, self._moving(shard.experts * (2 * self.size + 8) / self.size))))  # into float32
         return Passes(*(sum(count * part[side] for count, part in parts) for side in (0, 1)))
 
-    def _layer(self, layer: Layer) -> Passes:
-        widths, recompute = Widths(self.config, self.model, layer), self.config.train.recompute
+    def _layer(self, layer: Layer, recompute: Recompute) -> Passes:
+        widths = Widths(self.config, self.model, layer, recompute)
         flops = sum(kind.flops_per_token(self.model.hidden_size) for kind in layer)
         products = self.tokens * flops / self.parallel.tensor / self.card.product_flops
         norms_and_swiglu = (9 * widths.residual + 3 * widths.ffn, 8 * widths.residual + 5 * widths.ffn)
@@ -105,13 +111,14 @@ class UpdateModel:
         forward += products + attention.forward + 2 * gather + 2 * dispatch
         gathers_again = layout.uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
         backward += self.backward_products * products + attention.backward + (2 + gathers_again) * gather + 2 * dispatch
-        again = {
-            "none": 0,
-            "attention": attention.forward * bool(layer.attention.flops_per_pair),
-            "full": forward - dispatch,
-        }[recompute]
-        host = HOST_SECONDS_OF_A_LAYER * (1 + isinstance(layer.mlp, Experts))
-        return Passes(max(forward, host), max(backward + again, host * (1 + (recompute == "full"))))
+        is_delta_net = isinstance(layer.attention, DeltaNet)
+        again = {"none": 0, "attention": attention.forward * (not is_delta_net), "full": forward - dispatch}[recompute]
+        if again and self.config.train.keep_attention and not is_delta_net:
+            again -= attention.forward - self._rotation(widths)
+        return Passes(forward, backward + again)
+
+    def _rotation(self, widths: Widths) -> float:
+        return self._moving(self.tokens * 2 * (widths.attention.query + widths.attention.key))
 
     def _adapters(self, widths: Widths) -> Passes:
         """Their products are small, but they read every matrix's input and add to its output."""
@@ -133,7 +140,7 @@ class UpdateModel:
             )
             return Passes(forward, 4 * forward)
         flops = self.minibatch.attention_pairs * self.share * 4 * query  # latent attention's padding is computed too
-        kernel = flops / self.card.attention_flops
+        kernel = flops / self.attention_flops
         # Each part of a history costs a merge, in float32 under context parallelism.
         merges = (
             self.minibatch.shares_prefixes if context == 1 else 2.5 * context * (1 + self.minibatch.shares_prefixes)
@@ -142,7 +149,7 @@ class UpdateModel:
             2 * key * self.tokens * self.size, neighbours, self.gpus_per_node
         )
         visiting = context * key * (context > 1)  # other ranks' keys, which are copied, gathered and summed in float32
-        forward = self._moving(self.tokens * (2 * (query + key) + 3 * merges * query + 10 * visiting))
+        forward = self._rotation(widths) + self._moving(self.tokens * (3 * merges * query + 10 * visiting))
         backward = self._moving(self.tokens * (3 * query + 5 * key + 3 * merges * query + 40 * visiting))
         return Passes(kernel + forward + ring + launches, 2.5 * kernel + backward + 2 * ring + 2 * launches)
 

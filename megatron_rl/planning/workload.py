@@ -7,6 +7,7 @@ import numpy as np
 
 from megatron_rl.config.schema import Config
 from megatron_rl.data.packing import Bundle, pack
+from megatron_rl.data.rounds import pack_in_rounds
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import layout
@@ -49,7 +50,8 @@ class Minibatch(NamedTuple):
         sequences = divide_up(rollout.prompts_per_step * samples, config.algorithm.minibatches * replicas)
         packed = min(sequences, PACKED_GROUPS * samples)
         budget, least = config.train.max_tokens_per_microbatch * parallel.context, 2 * parallel.pipeline - 1
-        bundles, pieces, share = _packed(model, workload, packed, samples, budget, config.train.share_prefixes)
+        sharing = (config.train.share_prefixes, layout.packs_in_rounds(parallel, config.train))
+        bundles, pieces, share = _packed(model, workload, packed, samples, budget, *sharing)
         scale, tokens = sequences / packed, sum(bundle.tokens for bundle in bundles)
         scored_rows = packed * workload.response_tokens
         of_attention = sum(bundle.flops for bundle in bundles) - model.forward_flops(tokens, 0, scored_rows)
@@ -61,7 +63,7 @@ class Minibatch(NamedTuple):
 
 @functools.cache
 def _packed(
-    model: Architecture, workload: Workload, count: int, samples: int, budget: int, share: bool
+    model: Architecture, workload: Workload, count: int, samples: int, budget: int, share: bool, in_rounds: bool
 ) -> tuple[list[Bundle], int, bool]:
     """The fewest microbatches, the most into which packing could spread them, and whether prefixes are shared."""
     sequences = []
@@ -70,5 +72,8 @@ def _packed(
         prompt, response = np.full(workload.prompt_tokens, group), np.full(workload.response_tokens, sample)
         sequences.append(Sequence.of_one_turn(prompt, response))
         sequences[-1].group = group
+    if in_rounds:
+        bundles = pack_in_rounds(sequences, budget, model).bundles
+        return bundles, len(bundles), any(bundle.shares for bundle in bundles)
     bundles, share = pack(sequences, budget, model, share)
     return bundles, len(pack(sequences, budget, model, share, least=count)[0]), share

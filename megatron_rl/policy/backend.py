@@ -4,29 +4,50 @@ import importlib
 import logging
 import warnings
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 
-from megatron_rl.config.schema import ModelConfig
+from megatron_rl.config.schema import KernelName, ModelConfig
+from megatron_rl.kernels import choices
+from megatron_rl.kernels.attention.dispatch import KERNELS, available_kernels
 from megatron_rl.policy.extensions import APEX, EXTENSIONS, TRANSFORMER_ENGINE
 from megatron_rl.runtime.errors import InputError
 from megatron_rl_patches import megatron_cpu, megatron_weight_gradients, require_version
 
 log = logging.getLogger("megatron_rl")
+ATTENTION_TITLES = {
+    "flash_attention_4": "FlashAttention-4",
+    "cudnn_attention": "cuDNN attention",
+    "flash_attention_2": "FlashAttention-2",
+}
 
 
 @dataclass(frozen=True)
 class Backend:
     transformer_engine: bool
     fused_kernels: bool  # Triton's, and weight gradients that their products add straight into float32
-    description: str
+    layers: str
+    optimizer: str
+
+    def describe(self, head_size: int, dtype: torch.dtype, device: torch.device) -> str:
+        """With the kernels that the start-up checks have left."""
+        kernels = [ATTENTION_TITLES[name] for name in available_kernels(head_size, dtype, device)] + ["SDPA attention"]
+        attention = kernels[0]
+        if attention == ATTENTION_TITLES["cudnn_attention"]:
+            attention = f"{attention} for long blocks and {kernels[1]} for the others"
+        rest = "torch head"
+        if self.fused_kernels:
+            missing = [name for name in get_args(KernelName) if name not in KERNELS and not choices.allowed(name)]
+            rest = "Triton head and layer kernels" + (f" without {' and '.join(missing)}" if missing else "")
+        return ", ".join([self.layers, attention, self.optimizer, rest])
 
 
 def prepare_backend(model: ModelConfig, device: torch.device, offloads_optimizer: bool = False) -> Backend:
     cuda = device.type == "cuda"
     has_te, has_apex = cuda and TRANSFORMER_ENGINE.works, cuda and APEX.works
-    use_te = has_te and model.layers != "local"
-    if not use_te and (model.layers == "transformer_engine" or model.fp8):
+    use_te = model.layers == "transformer_engine" or model.fp8  # the local layers take less of the host's time
+    if use_te and (not has_te or model.layers == "local"):
         advice = (cuda and TRANSFORMER_ENGINE.fault) or "install it as docs/install.md describes"
         raise InputError(f"model.layers: transformer_engine and model.fp8 need Transformer Engine on CUDA; {advice}")
     for extension in EXTENSIONS if cuda else ():
@@ -45,15 +66,6 @@ def prepare_backend(model: ModelConfig, device: torch.device, offloads_optimizer
         if cuda:
             megatron_weight_gradients.install()
     optimizer = "Transformer Engine's" if has_te else "apex's" if has_apex else "torch's"
-    attention = "varlen flash" if cuda and model.dtype == "bfloat16" else "SDPA"
-    own_attention = use_te and model.dtype == "bfloat16"
     layers = "Transformer Engine layers" + " in FP8" * model.fp8 if use_te else "local layers"
-    parts = [
-        layers,
-        f"its attention ({attention} for shared prefixes and context slices)"
-        if own_attention
-        else f"{attention} attention",
-        "torch's fused AdamW on the host" if cuda and offloads_optimizer else f"{optimizer} fused AdamW",
-        "Triton head and layer kernels" if cuda else "torch head",
-    ]
-    return Backend(use_te, cuda, ", ".join(parts))
+    optimizer = "torch's fused AdamW on the host" if cuda and offloads_optimizer else f"{optimizer} fused AdamW"
+    return Backend(use_te, cuda, layers, optimizer)

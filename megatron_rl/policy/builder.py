@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron_rl.config.schema import ModelConfig, ParallelConfig, TrainConfig
+from megatron_rl.kernels import choices
 from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
@@ -22,7 +23,7 @@ from megatron_rl.planning import layout
 from megatron_rl.policy.adapter_layers import Adapter
 from megatron_rl.policy.adapters import Adapters
 from megatron_rl.policy.backend import Backend
-from megatron_rl.policy.decoder_layer import DecoderLayer
+from megatron_rl.policy.decoder_layer import DecoderLayer, LayerSettings
 from megatron_rl.policy.layers import RMSNorm
 from megatron_rl.policy.weights import Shard
 
@@ -43,9 +44,8 @@ def transformer_config(
         options.setdefault("ffn_hidden_size", model.experts.width)
         options["moe_layer_freq"] = [int(isinstance(layer.mlp, Experts)) for layer in model.layers]
     if train.recompute == "full":
-        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    if train.recompute == "attention":
-        options |= {"recompute_granularity": "selective"}
+        layers = train.recompute_layers or len(model.layers)
+        options |= {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": layers}
     if settings.fp8:
         options |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}  # stateless, so checkpoints do not change
     return TransformerConfig(
@@ -77,7 +77,7 @@ def transformer_config(
         moe_token_dispatcher_type="alltoall",
         moe_grouped_gemm=settings.fp8 and model.experts is not None,
         transformer_impl="transformer_engine" if backend.transformer_engine else "local",
-        bias_activation_fusion=backend.fused_kernels,
+        bias_activation_fusion=backend.fused_kernels and choices.allowed("swiglu"),
         gradient_accumulation_fusion=backend.fused_kernels,
         # With this, and no token count given at finalisation, neither the schedule nor DDP rescales the loss.
         calculate_per_token_loss=True,
@@ -119,9 +119,9 @@ class ValueLayer(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.zeros(hidden_size, device=device))
 
 
-def _block_spec(config: TransformerConfig, model: Architecture, stage: int | None) -> TransformerBlockSubmodules:
+def _block_spec(config: TransformerConfig, settings: LayerSettings, stage: int | None) -> TransformerBlockSubmodules:
     """The layers of one of this rank's chunks, and the final norm."""
-    layer = ModuleSpec(DecoderLayer, params={"model": model})
+    layer = ModuleSpec(DecoderLayer, params={"settings": settings})
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, stage), RMSNorm)
 
 
@@ -129,6 +129,7 @@ def build_chunks(
     config: TransformerConfig,
     model: Architecture,
     parallel: ParallelConfig,
+    train: TrainConfig,
     device: torch.device,
     adapters: Adapters | None = None,
     predicts_values: bool = False,
@@ -139,11 +140,14 @@ def build_chunks(
         overlap_grad_reduce=bool(parallel.overlap_grad_reduce),
         overlap_param_gather=bool(parallel.overlap_param_gather),
     )
+    is_plain = config.transformer_impl == "local" and not adapters
+    has_kernels = choices.allowed("norm") and choices.allowed("rotation") and choices.allowed("swiglu")
+    direct = device.type == "cuda" and is_plain and has_kernels
     chunks = []
     for stage in range(parallel.virtual_pipeline) if parallel.virtual_pipeline > 1 else [None]:
         gpt = GPTModel(
             config,
-            _block_spec(config, model, stage),
+            _block_spec(config, LayerSettings(model, train, direct), stage),
             vocab_size=layout.padded_vocab_size(model.vocab_size, parallel.tensor),
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),

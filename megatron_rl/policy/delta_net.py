@@ -9,7 +9,6 @@ from megatron.core.utils import make_tp_sharded_tensor_for_checkpoint
 from torch import Tensor
 
 from megatron_rl.kernels.delta_rule import convolve, delta_rule
-from megatron_rl.kernels.histories import Histories
 from megatron_rl.models.attention_kinds import DeltaNet
 from megatron_rl.policy.layer_inputs import LayerInputs
 from megatron_rl.policy.layers import AttentionLayer, recomputed
@@ -42,22 +41,31 @@ class DeltaNetLayer(AttentionLayer):
         by_head = self.to_heads(hidden_states)[0].squeeze(1).unflatten(1, (self.key_heads, -1))
         # Computed again in the backward pass. It has few FLOPs and many intermediate tensors, and those hold a shared
         # prefix once for each response.
-        out = recomputed(self._mix, by_head, inputs.histories)
+        out = recomputed(self._mix, by_head, inputs)
         return self.to_output(out.reshape(len(out), 1, -1))[0]
 
-    def _mix(self, by_head: Tensor, histories: Histories) -> Tensor:
+    def _mix(self, by_head: Tensor, inputs: LayerInputs) -> Tensor:
         """Runs over each segment's whole history, and keeps the segment's own tokens."""
-        kind = self.kind
+        kind, histories = self.kind, inputs.histories
+        assert histories is not None
 
-        def history_of(x: Tensor) -> Tensor:
-            if self.context_group.size() > 1:
-                x = gather_from_sequence_parallel_region(x.contiguous(), group=self.context_group)
-            return histories.gather(x)
+        def of_all_ranks(x: Tensor) -> Tensor:
+            if self.context_group.size() == 1:
+                return x
+            return gather_from_sequence_parallel_region(x.contiguous(), group=self.context_group)
+
+        def history_of(x: Tensor, name: str) -> Tensor:
+            if inputs.as_prefix:
+                x = inputs.as_prefix.rows[self, name].leave(x)
+            rows = of_all_ranks(x)
+            if inputs.prefix and not histories.is_flat:
+                rows = torch.cat([rows, of_all_ranks(inputs.prefix.rows[self, name].read(beside=x))])
+            return histories.gather(rows)
 
         qkv, gate, strength_and_step = by_head.split(self.head_sizes, -1)
-        qkv = convolve(history_of(qkv).flatten(1), self.filters.squeeze(1), histories.bounds)
+        qkv = convolve(history_of(qkv, "qkv").flatten(1), self.filters.squeeze(1), histories.bounds)
         query, key, value = qkv.unflatten(1, (self.key_heads, -1)).split(self.qkv_sizes, -1)
-        strength, step = (x.flatten(1) for x in history_of(strength_and_step).chunk(2, -1))
+        strength, step = (x.flatten(1) for x in history_of(strength_and_step, "gates").chunk(2, -1))
         log_decay = -self.log_rate.exp() * F.softplus(step.float() + self.step_bias)
         value = value.reshape(len(value), -1, kind.value_size)
         out = histories.own(delta_rule(query, key, value, log_decay, strength.sigmoid(), histories.bounds))

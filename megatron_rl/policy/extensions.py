@@ -24,9 +24,9 @@ class Extension:
 
         Such a package is hidden from then on, since Megatron imports whatever it finds and expects only ImportError.
         """
-        if sys.modules.get(self.package) is None and not importlib.util.find_spec(self.package):
-            return None
         try:
+            if not self._is_installed():
+                return None
             for part in self.parts:
                 importlib.import_module(part)
         except Exception as error:  # a missing library surfaces as anything from OSError to AssertionError
@@ -36,6 +36,12 @@ class Extension:
             cause = f"{type(error).__name__}: {str(error).partition('\n')[0]}"
             return f"{self.title} is installed but does not import ({cause}); {self.mend}"
         return None
+
+    def _is_installed(self) -> bool:
+        if sys.modules.get(self.package) is not None:
+            return True
+        parent = self.package.partition(".")[0]  # to look for a submodule of a missing package would raise
+        return bool(importlib.util.find_spec(parent) and importlib.util.find_spec(self.package))
 
 
 TRANSFORMER_ENGINE = Extension(
@@ -56,4 +62,10 @@ FUSED_WEIGHT_GRADIENTS = Extension(
     ("fused_weight_gradient_mlp_cuda",),
     "build NVIDIA's apex against this torch",
 )
-EXTENSIONS = (TRANSFORMER_ENGINE, APEX, FUSED_WEIGHT_GRADIENTS)
+FLASH_ATTENTION_4 = Extension(
+    "FlashAttention-4",
+    "flash_attn.cute",
+    ("flash_attn.cute.interface",),
+    "install the versions that requirements/cuda.txt and SGLang pin, or uninstall flash-attn-4",
+)
+EXTENSIONS = (FLASH_ATTENTION_4, TRANSFORMER_ENGINE, APEX, FUSED_WEIGHT_GRADIENTS)

@@ -1,16 +1,13 @@
 """Grouped-query attention over packed segments."""
 
-import copy
 from typing import Any
 
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import all_gather_last_dim_from_tensor_parallel_region
-from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
-from megatron_rl.kernels.attention import Segments, segment_attention
-from megatron_rl.kernels.qkv import Heads, slots, split_heads
+from megatron_rl.kernels.attention import segment_attention
+from megatron_rl.kernels.qkv import slots, split_heads
 from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.policy.layer_inputs import LayerInputs
 from megatron_rl.policy.layers import AttentionLayer, RMSNorm
@@ -28,9 +25,6 @@ class GroupedAttentionLayer(AttentionLayer):
         self.linear_qkv = self.linear_to_heads(config.hidden_size, rows, kind.qkv_bias)
         if kind.qk_norm:  # by these names, Megatron sums their gradients over the tensor ranks
             self.q_layernorm, self.k_layernorm = RMSNorm(config, kind.head_size), RMSNorm(config, kind.head_size)
-        self.flat_attention = None
-        if config.transformer_impl == "transformer_engine" and config.bf16 and config.context_parallel_size == 1:
-            self.flat_attention = _transformer_engine_attention(config, pg_collection)
 
     def forward(self, hidden_states: Tensor, inputs: LayerInputs) -> Tensor:
         qkv = self._own_heads(self.linear_qkv(hidden_states)[0])
@@ -52,23 +46,5 @@ class GroupedAttentionLayer(AttentionLayer):
     def _attend(self, qkv: Tensor, inputs: LayerInputs) -> Tensor:
         norms = (self.q_layernorm.for_kernels(), self.k_layernorm.for_kernels()) if self.kind.qk_norm else None
         heads = split_heads(qkv, self.kind.output_gate, norms, inputs.rotary)
-        if self.flat_attention is not None and inputs.segments.is_flat:
-            out = self._attend_flat(heads, inputs.segments)
-        else:
-            out = segment_attention(heads.query, heads.key, heads.value, inputs.segments)
+        out = segment_attention(heads.query, heads.key, heads.value, inputs.segments, self.kept_in(inputs))
         return out if heads.gate is None else out * heads.gate.sigmoid()
-
-    def _attend_flat(self, heads: Heads, segments: Segments) -> Tensor:
-        assert self.flat_attention is not None
-        bounds, _, longest, _ = segments.own.sizes
-        packing = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
-        inputs = (heads.query, heads.key, heads.value.contiguous(), None, AttnMaskType.causal)
-        return self.flat_attention(*inputs, packed_seq_params=packing).view(heads.query.shape)
-
-
-def _transformer_engine_attention(config: Any, pg_collection: Any) -> torch.nn.Module:
-    from megatron.core.extensions.transformer_engine import TEDotProductAttention
-
-    config = copy.copy(config)  # where tensor ranks outnumber the key heads, each still has a whole one
-    config.num_query_groups = max(config.num_query_groups, pg_collection.tp.size())
-    return TEDotProductAttention(config, 1, AttnMaskType.causal, "self", pg_collection=pg_collection)

@@ -18,6 +18,7 @@ from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.head import HeadResult, HeadSettings, fused_head
 from megatron_rl.kernels.upload import on_device
 from megatron_rl.policy.groups import ProcessGroups
+from megatron_rl.policy.layers import ready_signal
 from megatron_rl.policy.statistics import Statistics
 
 
@@ -36,12 +37,13 @@ class HeadInputs:
         ensure_params_ready([weight])  # the layer's own forward hook would have awaited an overlapped gather
         group, device = parallel_state.get_tensor_model_parallel_group(), hidden_states.device
         hidden, rows = hidden_states.squeeze(1), on_device(microbatch.rows, device)
-        # Either way, the backward pass sums the vocabulary shards' gradients.
+        # Either way, the backward pass ends by summing the vocabulary shards' gradients. Were rows selected first, each
+        # rank would add up a row that several targets share in its own order, and the ranks would drift apart.
         if config.sequence_parallel:
-            hidden = gather_from_sequence_parallel_region(hidden, group=group).index_select(0, rows)
+            hidden = gather_from_sequence_parallel_region(hidden, group=group)
         else:
-            hidden = copy_to_tensor_model_parallel_region(hidden.index_select(0, rows), group=group)
-        return cls(hidden, weight, on_device(microbatch.targets, device))
+            hidden = copy_to_tensor_model_parallel_region(hidden, group=group)
+        return cls(hidden.index_select(0, rows), weight, on_device(microbatch.targets, device))
 
 
 class LogprobHead:
@@ -141,10 +143,7 @@ class _AttachGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:  # type: ignore[override]
-        placeholder = None
-        # An overlapped reduction waits for DDP's hook, which needs a gradient and then ignores it. This one is empty.
-        # On CPU, a weight that this chunk also embeds with gets a real one.
-        if ctx.signal_ready and ctx.weight.requires_grad and not getattr(ctx.weight, "zero_out_wgrad", False):
-            ctx.weight.grad_added_to_main_grad = True
-            placeholder = torch._efficientzerotensor(ctx.weight.shape, dtype=ctx.weight.dtype, device=ctx.weight.device)
+        # On CPU, a weight that this chunk also embeds with gets a real gradient.
+        signals = ctx.signal_ready and ctx.weight.requires_grad and not getattr(ctx.weight, "zero_out_wgrad", False)
+        placeholder = ready_signal(ctx.weight) if signals else None
         return ctx.__dict__.pop("hidden_grad"), placeholder, None, None

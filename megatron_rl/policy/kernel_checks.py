@@ -1,36 +1,138 @@
-"""Runs every kernel that a model needs on CUDA against plain torch, before its weights are loaded."""
+"""Runs every kernel that a model needs on CUDA against plain torch, and rejects those that fail."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from megatron_rl.config.schema import ParallelConfig
-from megatron_rl.kernels import checks, rows_triton
-from megatron_rl.kernels.delta_rule import check_delta_net
-from megatron_rl.kernels.head import check_row_kernels
+from megatron_rl.config.schema import KernelName, ParallelConfig
+from megatron_rl.kernels import choices
+from megatron_rl.kernels.attention import available_kernels
+from megatron_rl.kernels.attention.dispatch import KERNELS
+from megatron_rl.kernels.checks import layers
+from megatron_rl.kernels.checks.attention import HeadShape, check_attention, check_kernel
+from megatron_rl.kernels.checks.comparison import Disagreement
+from megatron_rl.kernels.checks.head import check_head
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
-from megatron_rl.planning.layout import expert_tensor_size
+from megatron_rl.planning.layout import expert_tensor_size, padded_vocab_size
 from megatron_rl.policy.swiglu import check_swiglu
+from megatron_rl.runtime.errors import InputError, RunError
+
+type Check = tuple[KernelName, Callable[..., None], tuple[Any, ...]]  # the arguments follow the device and the dtype
+type Gather = Callable[[Any], list[Any]]
 
 
 def check_kernels(
-    device: torch.device, dtype: torch.dtype, model: Architecture, parallel: ParallelConfig, share_prefixes: bool
-) -> None:
-    check_row_kernels(rows_triton, device)
-    checks.check_norm(device, dtype, model.hidden_size, model.zero_centred_norms)
-    checks.check_attention(device, dtype, model.attention.head_size, share_prefixes or parallel.context > 1)
+    device: torch.device,
+    dtype: torch.dtype,
+    model: Architecture,
+    parallel: ParallelConfig,
+    share_prefixes: bool,
+    float32_logits: bool = False,
+    all_gather: Gather = lambda value: [value],
+) -> list[str]:
+    """Returns a message for each kernel that it rejects. All ranks reject the same, or their weights could drift."""
+    checker = _Checker(device, dtype, all_gather)
+    for name, check, arguments in _checks(model, parallel, float32_logits):
+        checker.passes(name, check, *arguments)
+
+    shape = _head_shape(model, parallel.tensor)
+    looks_back = share_prefixes or parallel.context > 1
+    everywhere = all_gather(available_kernels(shape.size, dtype, device))
+    for name, kernel in KERNELS.items():
+        if not all(name in own for own in everywhere):
+            if any(name in own for own in everywhere):
+                checker.reject(name, "only some of the nodes can run it")
+        elif checker.passes(name, check_kernel, kernel, shape, looks_back) and name != "cudnn_attention":
+            break  # cuDNN takes only long blocks, and so needs another kernel beside it
+    with choices.avoiding("merge"):
+        fault = next(filter(None, all_gather(_fault(check_attention, device, dtype, shape, looks_back))), None)
+    if fault:
+        raise RunError(f"attention fails its check on {device} ({fault}); check the versions of torch and the driver")
+    if looks_back:
+        checker.passes("merge", check_attention, shape, True)
+    torch.cuda.empty_cache()
+    return checker.messages
+
+
+class _Checker:
+    def __init__(self, device: torch.device, dtype: torch.dtype, all_gather: Gather) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.all_gather = all_gather
+        self.messages: list[str] = []
+
+    def passes(self, name: KernelName, check: Callable[..., None], *arguments: Any) -> bool:
+        if not choices.allowed(name):
+            return False
+        own_fault = _fault(check, self.device, self.dtype, *arguments)
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:  # after a bad access, CUDA refuses all further work of this process
+            raise RunError(
+                f"the kernel {name} broke CUDA ({_summary(error)}); add it to train.avoid_kernels"
+            ) from error
+        if fault := next(filter(None, self.all_gather(own_fault)), None):
+            self.reject(name, fault)
+        return not fault
+
+    def reject(self, name: KernelName, reason: str) -> None:
+        choices.reject(name)
+        self.messages.append(
+            f"the kernel {name} fails its check ({reason}), so this job takes a slower way with the same results. "
+            "Check the versions of torch, Triton and the driver, or add it to train.avoid_kernels"
+        )
+
+
+@functools.cache  # a process may start several trainers
+def _fault(check: Callable[..., None], *arguments: Any) -> str | None:
+    try:
+        check(*arguments)
+    except InputError:
+        raise
+    except Disagreement as error:
+        return str(error)
+    except Exception as error:  # a compiler may raise anything
+        return _summary(error)
+    return None
+
+
+def _summary(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0] if len(lines) == 1 else f'{lines[0]} … {lines[-1]}'}"
+
+
+def _head_shape(model: Architecture, tensor: int) -> HeadShape:
+    kind = model.attention
+    key_heads = kind.kv_heads if isinstance(kind, Attention) else kind.heads
+    return HeadShape(kind.heads // tensor, max(key_heads // tensor, 1), kind.head_size)
+
+
+def _checks(model: Architecture, parallel: ParallelConfig, float32_logits: bool) -> Iterator[Check]:
+    hidden, tensor, zero_centred = model.hidden_size, parallel.tensor, model.zero_centred_norms
+    shard = padded_vocab_size(model.vocab_size, tensor) // tensor
+    for width in sorted({min(shard, model.vocab_size - first) for first in range(0, model.vocab_size, shard)}):
+        yield "head", check_head, (width, float32_logits)
+    yield "norm", layers.check_norm, (hidden, zero_centred)
     for kind in model.kinds:
         match kind:
             case Attention():
-                checks.check_rotation(device, dtype, kind, model.zero_centred_norms)
+                yield "rotation", layers.check_rotation, (kind, *_head_shape(model, tensor)[:2], zero_centred)
             case LatentAttention():
-                checks.check_norm(device, dtype, kind.kv_rank, model.zero_centred_norms)
+                for rank in filter(None, (kind.query_rank, kind.kv_rank)):
+                    yield "norm", layers.check_norm, (rank, zero_centred)
             case DeltaNet():
-                check_delta_net(device, dtype, kind)
+                yield "delta_net", layers.check_delta_net, (kind, kind.key_heads // tensor)
             case DenseMLP():
-                check_swiglu(device, dtype, kind.width // parallel.tensor, weighted=False)
+                yield "swiglu", check_swiglu, (kind.width // tensor, False)
             case Experts():
-                checks.check_experts(device, dtype, model.hidden_size, kind.per_token)
-                check_swiglu(device, dtype, kind.width // expert_tensor_size(parallel), weighted=True)
+                width = kind.width // expert_tensor_size(parallel)
+                yield "placement", layers.check_placement, (hidden, kind.per_token)
+                yield "grouped_products", layers.check_grouped_products, (hidden, 2 * width)
+                yield "grouped_products", layers.check_grouped_products, (width, hidden)
+                yield "swiglu", check_swiglu, (width, True)
                 if kind.shared_width:
-                    check_swiglu(device, dtype, kind.shared_width // parallel.tensor, weighted=False)
+                    yield "swiglu", check_swiglu, (kind.shared_width // tensor, False)

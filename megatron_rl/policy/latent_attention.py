@@ -55,7 +55,8 @@ class LatentAttentionLayer(AttentionLayer):
         # Attention divides the scores by the root of the padded size, where the model wants that of the true one.
         if (scale := kind.sharpening * (kind.head_size / kind.key_size) ** 0.5) != 1:
             query = query * scale
-        out = segment_attention(self._padded(query), self._padded(key), self._padded(value), inputs.segments)
+        padded = (self._padded(query), self._padded(key), self._padded(value))
+        out = segment_attention(*padded, inputs.segments, self.kept_in(inputs))
         return out[..., : kind.value_size].reshape(tokens, 1, -1)
 
     def _for_every_head(self, rotary_key: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The norm, and what all kinds of attention have in common. They are built of Megatron's parallel linear layers."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megatron_rl.kernels.attention import Kept
 from megatron_rl.kernels.norm import Norm, add_and_norm
+from megatron_rl.policy.layer_inputs import LayerInputs
 
 
 class Linears(NamedTuple):
@@ -42,6 +45,10 @@ class RMSNorm(torch.nn.Module):
 
     def for_kernels(self) -> Norm:
         ensure_params_ready([self.weight])  # unless the module is called, nothing else awaits an overlapped gather
+        return self.norm
+
+    @cached_property
+    def norm(self) -> Norm:
         return Norm(self.weight, self.eps, self.zero_centred)
 
 
@@ -49,6 +56,8 @@ class AttentionLayer(MegatronModule):
     """Its `forward` takes [tokens, 1, hidden size] and the `LayerInputs`."""
 
     norms_its_input = False
+    recomputes = False  # what lies between its linear layers
+    keeps_output = False  # of the attention kernel, since its forward pass will be run again
 
     def __init__(self, config: Any, pg_collection: Any) -> None:
         super().__init__(config)
@@ -69,12 +78,26 @@ class AttentionLayer(MegatronModule):
 
     def between_linears(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Calls the part that `train.recompute=attention` runs again in the backward pass."""
-        return (
-            recomputed(function, *arguments)
-            if self.config.recompute_granularity == "selective"
-            else function(*arguments)
-        )
+        return recomputed(function, *arguments) if self.recomputes else function(*arguments)
+
+    def kept_in(self, inputs: LayerInputs) -> Kept:
+        if (kept := inputs.kept.get(self)) is None:
+            kept = inputs.kept[self] = Kept(
+                keeps_output=self.keeps_output and inputs.trains,
+                prefix=inputs.prefix.keys[self] if inputs.prefix else None,
+                as_prefix=inputs.as_prefix.keys[self] if inputs.as_prefix else None,
+            )
+        return kept
 
 
 def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+def ready_signal(weight: Any) -> Tensor:
+    """For a weight whose gradient is already in its `main_grad`.
+
+    An overlapped reduction waits for DDP's hook, which needs a gradient and then ignores it. This one takes no memory.
+    """
+    weight.grad_added_to_main_grad = True
+    return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)

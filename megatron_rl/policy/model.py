@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_rl.config.schema import ModelConfig, TrainConfig
 from megatron_rl.data.microbatch import Microbatch
-from megatron_rl.kernels.attention import Segments, filling_the_card
+from megatron_rl.kernels.attention import Segments
 from megatron_rl.kernels.histories import Histories
 from megatron_rl.kernels.rotary import rotary_frequencies, rotary_table
 from megatron_rl.kernels.upload import on_device
@@ -23,7 +23,7 @@ from megatron_rl.policy.adapters import Adapters
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.groups import ProcessGroups
 from megatron_rl.policy.head import HeadInputs
-from megatron_rl.policy.layer_inputs import LayerInputs
+from megatron_rl.policy.layer_inputs import LayerInputs, Prefix
 from megatron_rl.policy.route_replay import RouteReplay
 from megatron_rl.policy.weight_plan import Plan
 from megatron_rl.policy.weights import Bucket, ShardedWeights
@@ -59,7 +59,7 @@ class Model:
         files = WeightFiles(folder, architecture)
         self.config = builder.transformer_config(architecture, settings, groups.parallel, train, backend)
         self.adapters = Adapters(lora_for(settings.lora, architecture)) if settings.lora else None
-        placement = (groups.parallel, self.world.device)
+        placement = (groups.parallel, train, self.world.device)
         self.chunks = builder.build_chunks(self.config, architecture, *placement, self.adapters, predicts_values)
         shards = builder.held_shards(self.chunks, architecture)
         self.weights = ShardedWeights(
@@ -75,6 +75,10 @@ class Model:
         self.route_replay = RouteReplay(architecture, groups)
         # With parallel.overlap_param_gather, other ranks' updates arrive only during the next training pass.
         self.awaits_gather = groups.parallel.overlap_param_gather
+
+    @property
+    def description(self) -> str:
+        return self.backend.describe(self.architecture.attention.head_size, self.config.params_dtype, self.world.device)
 
     @property
     def flat_buffers(self) -> list[Any]:
@@ -109,19 +113,33 @@ class Model:
         return (bucket for (bucket,) in self.rounds(self.weights.planner.to_rank_0(bucket_bytes), buffers))
 
     def run(self, microbatches: list[Microbatch], head: HeadFunction, forward_only: bool) -> None:
-        """The last pipeline stage calls `head` for each microbatch, and the backward pass starts from its result."""
+        """The last pipeline stage calls `head` for each microbatch, and the backward pass starts from its result.
 
-        def forward_step(iterator: Iterator[Microbatch], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        A prefix's forward pass runs before its first reader's. The schedule gets its result only at its own turn.
+        """
+        prefixes: dict[Microbatch, Prefix] = {}
+        waiting: dict[Microbatch, Tensor] = {}
+
+        def forward(microbatch: Microbatch, chunk: Any) -> Tensor:
             watchdog.progress()
-            microbatch = next(iterator)
-            output = chunk(
+            is_last = microbatch is microbatches[-1]
+            return chunk(
                 on_device(microbatch.tokens, self.world.device)[None],
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=self._layer_inputs(microbatch, most_tokens[microbatch]),
+                packed_seq_params=self._layer_inputs(microbatch, most_tokens[microbatch], prefixes, is_last),
                 output_processor=lambda **stage: head(microbatch, HeadInputs.select(microbatch, **stage)),
             )
-            return output, lambda loss: (loss, 0, None)
+
+        def forward_step(iterator: Iterator[Microbatch], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            microbatch = next(iterator)
+            if (prefix := microbatch.prefix) and prefix not in prefixes:
+                prefixes[prefix] = Prefix()
+                waiting[prefix] = forward(prefix, chunk)
+            if microbatch in waiting:
+                del prefixes[microbatch]
+                return waiting.pop(microbatch), _as_loss
+            return forward(microbatch, chunk), _as_loss
 
         if forward_only:
             self.settle_weights()
@@ -145,12 +163,13 @@ class Model:
             tokens = self.world.reduce(tokens, dist.ReduceOp.MAX)
         return dict(zip(microbatches, tokens.tolist()))
 
-    def _layer_inputs(self, microbatch: Microbatch, most_tokens: int) -> LayerInputs:
+    def _layer_inputs(
+        self, microbatch: Microbatch, most_tokens: int, prefixes: dict[Microbatch, Prefix], is_last: bool
+    ) -> LayerInputs:
         device, architecture = self.world.device, self.architecture
-        lookbacks, heads = microbatch.lookbacks, architecture.attention.heads // self.groups.tensor.size()
-        if device.type == "cuda":
-            lookbacks = [filling_the_card(lookback, heads) for lookback in lookbacks]
-        segments = Segments(microbatch.query_lengths, lookbacks, device, self.groups.context)
+        segments = Segments(
+            microbatch.query_lengths, microbatch.lookbacks, device, self.groups.context, microbatch.prefix_lookbacks
+        )
         positions = on_device(microbatch.positions, device)
         magnitude = architecture.yarn.magnitude if architecture.yarn else 1.0
         return LayerInputs(
@@ -159,4 +178,13 @@ class Model:
             histories=Histories(microbatch, segments.is_flat, device) if architecture.delta_net else None,
             routes=self.route_replay.routes_of(microbatch),
             most_tokens=most_tokens,
+            trains=torch.is_grad_enabled(),
+            starts_reduction=is_last and bool(self.groups.parallel.overlap_grad_reduce),
+            prefix=prefixes[microbatch.prefix] if microbatch.prefix else None,
+            as_prefix=prefixes.get(microbatch),
         )
+
+
+def _as_loss(loss: Tensor) -> tuple[Tensor, int, None]:
+    """The loss, its token count and its report, as Megatron's schedules take them."""
+    return loss, 0, None

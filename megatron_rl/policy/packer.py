@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from megatron_rl.config.schema import TrainConfig
+from megatron_rl.data import rounds
 from megatron_rl.data.microbatch import Microbatch, build_microbatch
 from megatron_rl.data.packing import Bundle, deal_to_replicas, pack
+from megatron_rl.data.rounds import Packing
 from megatron_rl.data.sequence import Sequence
+from megatron_rl.planning.layout import packs_in_rounds
 from megatron_rl.runtime.rounding import round_up
 
 if TYPE_CHECKING:
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 FP8_TOKEN_MULTIPLE = 16
 _minibatch = attrgetter("minibatch")
 
-type Packed = tuple[list[Bundle], list[Microbatch]]
+type Minibatch = tuple[Sequence, ...]
 
 
 @dataclass
@@ -31,17 +34,24 @@ class Work:
     tokens_unshared: int = 0  # what `tokens` would be if every turn were computed alone
 
 
+@dataclass
+class _Memory:
+    packings: dict[tuple[Minibatch, bool], Packing] = field(default_factory=dict)
+    microbatches: dict[tuple[Bundle, Microbatch | None], Microbatch] = field(default_factory=dict)
+
+
 class Packer:
     def __init__(self, model: "Model", train: TrainConfig) -> None:
         self.groups, self.architecture, self.train = model.groups, model.architecture, train
-        self.token_multiple = model.groups.parallel.tensor if model.config.sequence_parallel else 1
-        if model.config.fp8:
-            self.token_multiple *= FP8_TOKEN_MULTIPLE
+        self.fp8 = bool(model.config.fp8)
         parallel = model.groups.parallel
+        self.token_multiple = parallel.tensor if model.config.sequence_parallel else 1
+        if self.fp8:
+            self.token_multiple *= FP8_TOKEN_MULTIPLE
         self.count_multiple = (
             parallel.pipeline if parallel.virtual_pipeline > 1 else 1
         )  # the interleaved schedule's rule
-        self.remembered: dict[tuple[Sequence, ...], Packed] | None = None
+        self.remembered: _Memory | None = None
         self.work = Work()
 
     def deal(self, sequences: list[Sequence]) -> list[list[Sequence]]:
@@ -49,43 +59,76 @@ class Packer:
         return deal_to_replicas(sequences, self.groups.replicas, self.architecture, self.train.share_prefixes)
 
     def microbatches(self, sequences: list[Sequence], passes: int) -> list[Microbatch]:
-        """Collective. `passes` is what running them will cost, in forward passes."""
-        microbatches = []
-        for _, members in groupby(sorted(sequences, key=_minibatch), _minibatch):
-            bundles, built = self._packed(tuple(members))
-            microbatches += built
-            self.work.flops += passes * sum(bundle.flops for bundle in bundles)
-            self.work.tokens += sum(bundle.tokens for bundle in bundles)
+        """Collective. `passes` is what running them will cost, in forward passes. A prefix follows its readers."""
+        memory = self.remembered or _Memory()
+        packing = self._packing(
+            [tuple(own) for _, own in groupby(sorted(sequences, key=_minibatch), _minibatch)], memory
+        )
+        self.work.flops += passes * sum(bundle.flops for bundle in packing.bundles)
+        self.work.tokens += sum(bundle.tokens for bundle in packing.bundles)
         self.work.tokens_unshared += sum(sequence.inputs_turn_by_turn for sequence in sequences)
+
+        # In FP8, the microbatch whose forward pass comes first overwrites the weights' gradients. A prefix must not.
+        microbatches = [self._build(Bundle(), memory)] if self.fp8 and packing.rounds else []
+        for own in packing.rounds:
+            prefix = self._build(own.prefix, memory, is_prefix=True)
+            microbatches += [*(self._build(reader, memory, prefix) for reader in own.readers), prefix]
+        microbatches += [self._build(bundle, memory) for bundle in packing.others]
 
         count = round_up(max(len(microbatches), 1), self.count_multiple)
         if self.groups.parallel.expert > 1:  # replicas exchange tokens in every microbatch
             count = int(self.groups.world.maximum(count))
-        return microbatches + [self._build([], share=False) for _ in range(count - len(microbatches))]
+        return microbatches + [self._build(Bundle(), memory) for _ in range(count - len(microbatches))]
 
     @contextmanager
     def remembering(self) -> Iterator[None]:
         """Within this, all passes over the same sequences use the same microbatches. Only columns may change."""
-        self.remembered = {}
+        self.remembered = _Memory()
         try:
             yield
         finally:
             self.remembered = None
 
-    def _packed(self, minibatch: tuple[Sequence, ...]) -> Packed:
-        known = {} if self.remembered is None else self.remembered
-        if minibatch not in known:
-            parallel = self.groups.parallel
-            budget = self.train.max_tokens_per_microbatch * parallel.context
-            least = 2 * parallel.pipeline - 1  # enough to keep a pipeline busy
-            settings = (self.architecture, self.train.share_prefixes, least, self.count_multiple)
-            bundles, share = pack(list(minibatch), budget, *settings)
-            known[minibatch] = bundles, [self._build(bundle.sequences, share) for bundle in bundles]
-        return known[minibatch]
+    def _packing(self, minibatches: list[Minibatch], memory: _Memory) -> Packing:
+        def packed(in_rounds: bool) -> Packing:
+            whole = Packing()
+            for minibatch in minibatches:
+                if (minibatch, in_rounds) not in memory.packings:
+                    memory.packings[minibatch, in_rounds] = self._pack(list(minibatch), in_rounds)
+                whole.extend(memory.packings[minibatch, in_rounds])
+            return whole
 
-    def _build(self, sequences: list[Sequence], share: bool) -> Microbatch:
-        context = self.groups.context
-        return build_microbatch(sequences, share, self.token_multiple, context.size(), context.rank())
+        in_rounds = packs_in_rounds(self.groups.parallel, self.train)
+        packing = packed(in_rounds)
+        if not in_rounds or self.groups.parallel.expert == 1:
+            return packing
+        world = self.groups.world
+        everyones_sizes = world.all_gather(rounds.round_sizes(packing))
+        if not any(everyones_sizes):
+            return packing
+        # Where the replicas' rounds differ much, padding them costs more than they save.
+        options = (rounds.in_step(packing, everyones_sizes), packed(in_rounds=False))
+        costs = [rounds.tokens_in_step(world.all_gather([own.tokens for own in each.bundles])) for each in options]
+        return options[costs.index(min(costs))]
+
+    def _pack(self, sequences: list[Sequence], in_rounds: bool) -> Packing:
+        parallel = self.groups.parallel
+        budget = self.train.max_tokens_per_microbatch * parallel.context
+        if in_rounds:
+            return rounds.pack_in_rounds(sequences, budget, self.architecture)
+        least = 2 * parallel.pipeline - 1  # enough to keep a pipeline busy
+        settings = (self.architecture, self.train.share_prefixes, least, self.count_multiple)
+        return Packing(others=pack(sequences, budget, *settings)[0])
+
+    def _build(
+        self, bundle: Bundle, memory: _Memory, prefix: Microbatch | None = None, is_prefix: bool = False
+    ) -> Microbatch:
+        if (bundle, prefix) not in memory.microbatches:
+            context = self.groups.context
+            placement = (self.token_multiple, context.size(), context.rank())
+            built = build_microbatch(bundle.sequences, bundle.shares, *placement, prefix, is_prefix)
+            memory.microbatches[bundle, prefix] = built
+        return memory.microbatches[bundle, prefix]
 
     def take_work(self) -> Work:
         """The work since the last call."""

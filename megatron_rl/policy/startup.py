@@ -1,11 +1,13 @@
 """Puts a trainer together. Megatron is imported only here, once the device is known."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from megatron_rl.config.schema import AdamConfig, ModelConfig, ParallelConfig, TrainConfig
+from megatron_rl.kernels import choices
 from megatron_rl.models.families import read_architecture
 from megatron_rl.planning.layout import with_default_overlap
 from megatron_rl.policy.backend import prepare_backend
@@ -14,6 +16,8 @@ from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
+
+log = logging.getLogger("megatron_rl")
 
 
 def start_trainer(
@@ -39,11 +43,14 @@ def start_trainer(
     from megatron_rl.policy.trainer import Trainer
 
     check_optimizer(adam, world.device)
+    choices.begin_job(train.avoid_kernels)
     if world.device.type == "cuda":
         from megatron_rl.policy.kernel_checks import check_kernels
 
-        dtype = getattr(torch, settings.dtype)
-        check_kernels(world.device, dtype, read_architecture(folder), parallel, train.share_prefixes)
+        job = (read_architecture(folder), parallel, train.share_prefixes, train.logits_dtype == "float32")
+        for message in check_kernels(world.device, getattr(torch, settings.dtype), *job, world.all_gather):
+            if world.is_leader:
+                log.warning(message)
 
     groups = ProcessGroups(world, parallel)
     model = Model(groups, backend, folder, settings, train, read_weights, seed)

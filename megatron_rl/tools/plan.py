@@ -22,7 +22,8 @@ from megatron_rl.tracking.runs import flatten
 
 CHOSEN_KEYS = (
     *(f"parallel.{size}" for size in ("tensor", "pipeline", "virtual_pipeline", "context", "expert", "sequence")),
-    *("train.max_tokens_per_microbatch", "train.recompute", "server.tensor", "rollout.colocate", "optimizer.offload"),
+    *("train.max_tokens_per_microbatch", "train.recompute", "train.recompute_layers", "train.keep_attention"),
+    *("server.tensor", "rollout.colocate", "optimizer.offload"),
 )
 COLUMNS = {
     "tensor": "parallel.tensor",
@@ -30,7 +31,6 @@ COLUMNS = {
     "context": "parallel.context",
     "expert": "parallel.expert",
     "tokens": "train.max_tokens_per_microbatch",
-    "recompute": "train.recompute",
 }
 
 
@@ -142,13 +142,14 @@ def as_json(search: Search, plans: list[Plan]) -> str:
 
 def as_text(search: Search, plans: list[Plan], path: Path, overrides: Sequence[str]) -> str:
     (prompt, response), rollout = search.workload, search.config.rollout
-    header = ["", "ranks", "data", *COLUMNS, "servers", "GiB", "update s", "rollout s", "step s"]
+    header = ["", "ranks", "data", *COLUMNS, "recompute", "servers", "GiB", "update s", "rollout s", "step s"]
     rows = [header, *(_row(place, plan) for place, plan in enumerate(plans, 1))]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [
         f"A step has {rollout.prompts_per_step} prompts of {prompt:,} tokens, with {rollout.samples_per_prompt} "
         f"responses of {response:,} each (--prompt-tokens, --response-tokens).",
         "Memory is a rank's, for the longest sequences that the config allows. All figures are modelled, not measured.",
+        "Times are lower bounds: the one update that was timed on a card took 1.35 times its model.",
         "",
         *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows),
         "",
@@ -167,7 +168,19 @@ def _row(place: int, plan: Plan) -> list[str]:
         servers = f"tensor {settings['server.tensor']} {where}"
     figures = (plan.memory_gib, plan.update_seconds, plan.rollout_seconds, plan.step_seconds)
     sizes = (place, split.ranks, data, *(settings[key] for key in COLUMNS.values()))
-    return [*map(str, sizes), servers, *(f"{figure:.{1 if figure >= 10 else 2}f}" for figure in figures)]
+    return [
+        *map(str, sizes),
+        _recompute(settings),
+        servers,
+        *(f"{figure:.{1 if figure >= 10 else 2}f}" for figure in figures),
+    ]
+
+
+def _recompute(settings: Settings) -> str:
+    kind, layers = settings["train.recompute"], settings["train.recompute_layers"]
+    if kind == "none":
+        return kind
+    return kind + (f" in {layers}" if layers else "") + ("" if settings["train.keep_attention"] else ", attention too")
 
 
 def _launcher(machines: Machines, plan: Plan) -> str:

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-WRITTEN_FOR = {"megatron-core": "0.21.0", "sglang": "1.0.1"}
+WRITTEN_FOR = {"megatron-core": "0.21.0", "sglang": "1.0.1", "flash-attn-4": "4.0.0b43"}
 
 
 def require_version(package: str) -> None:

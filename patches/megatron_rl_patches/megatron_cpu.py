@@ -24,7 +24,7 @@ def install() -> None:
 
 
 def import_without_gpu_extensions() -> None:
-    for name in ("transformer_engine", "apex", "fla"):
+    for name in ("transformer_engine", "apex", "fla", "flash_attn"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # torch.compile reads this when it decorates, so only Megatron's small fused functions stay eager.
     with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):

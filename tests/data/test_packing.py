@@ -1,6 +1,5 @@
 from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -15,9 +14,9 @@ from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.microbatch import build_microbatch
 from megatron_rl.data.packing import bundle, deal_to_replicas, pack
 from megatron_rl.data.sequence import Sequence, merge_turns
-from megatron_rl.kernels.attention import Segments, filling_the_card, segment_attention
+from megatron_rl.kernels.attention import Segments, segment_attention
 from megatron_rl.models.families import parse_architecture
-from tests.helpers.episodes import TRAJECTORIES, visible_slots
+from tests.helpers.episodes import TRAJECTORIES, attended_slots, visible_slots
 
 MODEL = parse_architecture(TINY_CONFIG)
 
@@ -32,21 +31,6 @@ def in_groups(trajectories):
 
 
 SEQUENCES = st.lists(TRAJECTORIES, max_size=5).map(in_groups)
-
-
-def attended_slots(part, rank):
-    """For each row, by its own segment and the lookbacks, which are all that attention is given."""
-    size, starts = len(part.tokens), np.cumsum([0, *part.query_lengths])
-    slots = [
-        list(rank * size + np.arange(start, row + 1)) for start, end in pairwise(starts) for row in range(start, end)
-    ]
-    for lookback in part.lookbacks:
-        assert (np.diff(lookback.query_rows) > 0).all() and min(lookback.query_lengths + lookback.key_lengths) > 0
-        rows = np.split(lookback.query_rows, np.cumsum(lookback.query_lengths))
-        for block, keys in zip(rows, np.split(lookback.key_rows, np.cumsum(lookback.key_lengths))):
-            for row in block:
-                slots[row] += list(lookback.source * size + keys)
-    return slots
 
 
 @given(SEQUENCES, st.booleans(), st.sampled_from([1, 4]), st.sampled_from([1, 2, 3]))
@@ -104,12 +88,6 @@ def test_turns_that_are_no_longer_trained_do_not_count_as_a_prompt():
 
     bundles, _ = pack([last_turn_of_an_episode(number) for number in (1, 2, 3, 4)], 320, MODEL, share=True)
     assert [each.tokens for each in bundles] == [339] * 4
-
-
-@pytest.mark.parametrize(("prompt", "heads", "blocks"), [(100, 8, 16), (1024, 8, 2), (1024, 16, 1), (100, 1, 31)])
-def test_a_short_prompts_block_is_cut_until_it_fills_a_card(prompt, heads, blocks):
-    (lookback,) = build_microbatch(responses_to(prompt, [[own] * 2300 for own in range(1, 9)]), True).lookbacks
-    assert filling_the_card(lookback, heads).key_lengths == [prompt] * blocks
 
 
 def test_a_short_common_opening_is_computed_again_and_so_needs_no_second_lookback():

@@ -1,5 +1,7 @@
 """Generated episodes whose turns extend, trim or replace what came before."""
 
+from itertools import pairwise
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -36,3 +38,20 @@ def visible_slots(microbatch):
     """For each row, the slots of its history and its own."""
     segments = zip(microbatch.visible, microbatch.query_lengths)
     return [own[: len(own) - queries + i + 1] for own, queries in segments for i in range(queries)]
+
+
+def attended_slots(part, rank, first_prefix_slot=0):
+    """For each row, by its own segment and the lookbacks, which are all that attention is given."""
+    size, starts = len(part.tokens), np.cumsum([0, *part.query_lengths])
+    slots = [
+        list(rank * size + np.arange(start, row + 1)) for start, end in pairwise(starts) for row in range(start, end)
+    ]
+    firsts = [(own, own.source * size) for own in part.lookbacks]
+    firsts += [(own, first_prefix_slot + own.source * len(part.prefix.tokens)) for own in part.prefix_lookbacks]
+    for lookback, first_slot in firsts:
+        assert (np.diff(lookback.query_rows) > 0).all() and min(lookback.query_lengths + lookback.key_lengths) > 0
+        rows = np.split(lookback.query_rows, np.cumsum(lookback.query_lengths))
+        for block, keys in zip(rows, np.split(lookback.key_rows, np.cumsum(lookback.key_lengths))):
+            for row in block:
+                slots[row] += list(first_slot + keys)
+    return slots

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 
 from megatron_rl import InputError
 from megatron_rl.kernels import delta_rule
-from megatron_rl.kernels.delta_rule import Bounds, check_delta_net
+from megatron_rl.kernels.checks.comparison import Disagreement
+from megatron_rl.kernels.checks.layers import check_delta_net
+from megatron_rl.kernels.delta_rule import Bounds
 from megatron_rl.models.attention_kinds import DeltaNet
-from megatron_rl.runtime.errors import RunError
 from tests.helpers.ranks import world
 
 KIND = DeltaNet(key_heads=2, value_heads=4, key_size=16, value_size=8, window=4)
@@ -45,14 +46,8 @@ def test_a_missing_library_is_named():
         delta_rule.fused_kernels()
 
 
-def test_a_kernel_that_raises_gets_advice():
-    refusing = mock.patch.object(delta_rule, "convolve", side_effect=RuntimeError("not this Triton"))
-    with refusing, pytest.raises(RunError, match="not this Triton.*use Triton 3.7.1"):
-        check_delta_net(torch.device("cpu"), torch.bfloat16, KIND)
-
-
 def check_with_and_without_a_fault():
-    check_delta_net(world().device, torch.bfloat16, KIND)
+    check_delta_net(world().device, torch.bfloat16, KIND, key_heads=2)
     sound = delta_rule.fused_kernels()
 
     def without_bounds(*arguments, cu_seqlens, cu_seqlens_cpu, **keywords):
@@ -60,8 +55,8 @@ def check_with_and_without_a_fault():
         return sound.delta_rule(*arguments, **{name: x.contiguous() for name, x in ends.items()}, **keywords)
 
     faulty = mock.patch.object(delta_rule, "fused_kernels", lambda: sound._replace(delta_rule=without_bounds))
-    with faulty, pytest.raises(RunError, match="disagrees with the plain path"):
-        check_delta_net(world().device, torch.bfloat16, KIND)
+    with faulty, pytest.raises(Disagreement):
+        check_delta_net(world().device, torch.bfloat16, KIND, key_heads=2)
 
 
 @pytest.mark.slow

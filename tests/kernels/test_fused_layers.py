@@ -12,13 +12,14 @@ import torch
 
 from megatron_rl import Policy, Sample
 from megatron_rl.config.schema import ModelConfig, ParallelConfig
-from megatron_rl.kernels import attention, norm, qkv
+from megatron_rl.kernels import choices, norm, qkv
+from megatron_rl.kernels.attention import passes
+from megatron_rl.kernels.attention.blocks import Attended
 from megatron_rl.kernels.placement import Placement
 from megatron_rl.kernels.rotary import rotary_table
-from megatron_rl.models.families import parse_architecture, read_architecture
+from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.published import PUBLISHED_CONFIGS
 from megatron_rl.policy.backend import prepare_backend
-from megatron_rl.runtime.errors import RunError
 from tests.helpers.ranks import world
 from tests.helpers.support import in_own_process
 
@@ -77,13 +78,13 @@ def rotation_differences():
 
 
 def merge_differences():
-    from megatron_rl.kernels import merge_triton
+    from megatron_rl.kernels.attention import merge_triton
 
     for width, spread in [(128, 1), (24, 200)]:  # with the latter, one side's weight underflows
         rows, further = torch.randperm(50)[:31], (torch.randn(31, 3, width), spread * torch.randn(3, 31))
         theirs = (torch.randn(50, 3, width), spread * torch.randn(3, 50))
         merge_triton.merge(*(ours := [x.clone() for x in theirs]), *further, rows)
-        attention.merge(*theirs, *further, rows)
+        passes.merge(Attended(*theirs), Attended(*further), rows)
         yield from (((a - b).norm() / b.norm()).item() for a, b in zip(ours, theirs))
 
 
@@ -130,25 +131,27 @@ def test_values_and_gradients_in_the_interpreter():
 
 def check_model(architecture, dtype, tensor=1):
     prepare_backend(ModelConfig(path="any"), world().device)
-    from megatron_rl.policy.kernel_checks import check_kernels
+    from megatron_rl.policy import kernel_checks
 
-    check_kernels(world().device, dtype, architecture, ParallelConfig(tensor=tensor), share_prefixes=True)
+    choices.begin_job([])
+    kernel_checks._fault.cache_clear()
+    assert kernel_checks.check_kernels(world().device, dtype, architecture, ParallelConfig(tensor=tensor), True) == []
 
 
 def compiled_forms(name):
     """For each variant of our kernels that this model launches: its name, whether it loads vectors, and its spills."""
     import triton
+    from triton.compiler import CompiledKernel
 
-    launch, launched = triton.JITFunction.run, {}
+    launcher_of, launched = CompiledKernel.run.fget, {}
 
-    def record(kernel, *arguments, **keywords):
-        compiled = launch(kernel, *arguments, **keywords)
+    def record(compiled):
         launched[compiled.hash] = compiled
-        return compiled
+        return launcher_of(compiled)
 
     with (
-        mock.patch.object(triton.JITFunction, "run", record),
-        mock.patch("megatron_rl.kernels.delta_rule.check_delta_net"),
+        mock.patch.object(CompiledKernel, "run", property(record)),
+        mock.patch("megatron_rl.kernels.checks.layers.check_delta_net"),
     ):
         check_model(parse_architecture(PUBLISHED_CONFIGS[name]), torch.bfloat16, tensor=4)
     forms = []
@@ -169,30 +172,6 @@ def compiled_forms(name):
 def test_at_real_widths_they_compile_to_vector_loads_without_spills(name, cuda_ranks):
     (forms,) = cuda_ranks(1).run(compiled_forms, name)
     assert len(forms) >= 6 and [form for form in forms if form[1:] != (True, 0)] == []
-
-
-def start_with_a_faulty(folder, module, name):
-    """The kernel's launch is left out, and what it should have written stays as it was."""
-    prepare_backend(ModelConfig(path="any"), world().device)
-    with mock.patch(f"{module}.{name}"), mock.patch.object(torch, "empty_like", torch.zeros_like):
-        try:
-            check_model(read_architecture(folder), torch.float32)
-        except RunError as error:
-            return str(error)
-    return None
-
-
-@pytest.mark.slow
-@pytest.mark.cuda_path
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [(f"megatron_rl.kernels.{module}", name) for module, names in KERNELS.items() for name in names]
-    + [("megatron.core.fusions.fused_swiglu_triton", name) for name in ("_fwd_kernel_mr", "_bwd_kernel_mr")],
-)
-def test_the_start_up_check_notices_each_kernel_failing(module, name, model, cuda_ranks):
-    assert (
-        "disagrees with the plain path" in cuda_ranks(1).run(start_with_a_faulty, model("qwen3-moe"), module, name)[0]
-    )
 
 
 def kernels_compiled_after_the_first_update(folder):

@@ -45,9 +45,10 @@ def test_three_products_a_chunk_and_never_all_logits():
 
 def interpret_kernels():
     from megatron_rl.kernels import rows_triton
-    from megatron_rl.kernels.head import check_row_kernels
+    from megatron_rl.kernels.checks.head import check_head
 
-    check_row_kernels(rows_triton, torch.device("cpu"))
+    for dtype in (torch.float32, torch.bfloat16):
+        check_head(torch.device("cpu"), dtype, 4191, float32_logits=True)
     print(max(head_errors(5000, 5056, grad, rows_triton, torch.float32) for grad in (False, True)))
 
 

@@ -25,7 +25,7 @@ def install(choice: str) -> None:
 
 def _install_transformer_engine() -> None:
     sys.path.insert(1, str(library.unpacked_wheel(TRANSFORMER_ENGINE)))
-    importlib.import_module("torch.nn.attention.varlen")  # registers the operators that stand for its attention
+    importlib.import_module("torch._dynamo")  # which would trip over the stand-ins below
     sys.modules["transformer_engine_torch"] = te_twins.extension
     sys.modules["transformer_engine.jax"] = None
     for name in ("onnx", "onnx.defs", "onnxscript"):  # imported for an export that nothing here uses

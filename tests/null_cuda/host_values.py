@@ -22,6 +22,7 @@ NEED_NO_KERNEL = {
     aten._efficientzerotensor,
 }
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+CUDNN = {aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_cudnn_attention_backward}
 
 
 class HostValues(TorchDispatchMode):
@@ -67,6 +68,9 @@ class HostValues(TorchDispatchMode):
     def triton_launched(self, name, compiled, arguments, grid):
         """For subclasses."""
 
+    def hopper_attention_launched(self, query, bounds, causal, backward):
+        """For subclasses. Only FlashAttention-4's main kernels have `bounds`."""
+
     def compute_triton(self, name, arguments):
         only_traced = name.startswith("fla.") and self.limit < math.inf
         assert name in TRITON_TWINS or only_traced, f"{name} needs a twin in {__package__}/triton_twins.py"
@@ -81,10 +85,12 @@ class HostValues(TorchDispatchMode):
         if operator.is_view or operator.overloadpacket in NEED_NO_KERNEL or operator.namespace in ("c10d", "profiler"):
             return operator(*arguments, **keywords)
         inputs = [value for value in tree.tree_leaves((arguments, keywords)) if on_gpu(value)]
-        if inputs and _reads_values_first(operator, arguments):
+        if inputs and reads_values_first(operator, arguments):
             return _wholly_on_host(operator, arguments, keywords, inputs[0].device)
 
-        result = operator(*arguments, **keywords)
+        result = (
+            _allocated(operator, arguments) if operator.overloadpacket in CUDNN else operator(*arguments, **keywords)
+        )
         outputs = tree.tree_leaves(result)
         tensors = [value for value in inputs + outputs if on_gpu(value)]
         in_place = operator._schema.is_mutable
@@ -105,11 +111,17 @@ class HostValues(TorchDispatchMode):
                 values.zero_()
 
 
-def _reads_values_first(operator, arguments):
+def reads_values_first(operator, arguments):
     """Such an operator runs a kernel to learn its result's shape, so the null cards cannot even allocate for it."""
     if operator.overloadpacket in INDEXING:
         return any(index is not None and index.dtype == torch.bool for index in arguments[1])
     return torch.Tag.dynamic_output_shape in operator.tags or operator is aten.equal.default
+
+
+def _allocated(operator, arguments):
+    """cuDNN has no stand-in, so torch's shape function for the operator takes its place."""
+    shapes = operator(*tree.tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="meta"), arguments))
+    return tree.tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device=arguments[0].device), shapes)
 
 
 def _on_host(operator, arguments, keywords):

@@ -62,14 +62,14 @@ def build() -> Path:
     return cached_folder(f"library-{digest}", compile_into)
 
 
-def unpacked_wheel(requirement: str) -> Path:
-    """A folder for `sys.path` with that one package, which must stay out of the environment itself."""
+def unpacked_wheel(*requirements: str) -> Path:
+    """A folder for `sys.path` with just those packages, which must stay out of the environment itself."""
 
     def install_into(folder: Path) -> None:
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, requirement]
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *requirements]
         subprocess.run(pip, check=True, stdout=sys.stderr)
 
-    return cached_folder(requirement.replace("==", "-"), install_into)
+    return cached_folder(requirements[0].replace("==", "-"), install_into)
 
 
 def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:

@@ -43,7 +43,7 @@ def lone_trainer(config, ranks, rank):
         with (
             mock.patch.object(model, "WeightFiles"),
             mock.patch.object(model.ShardedWeights, "load"),
-            mock.patch.object(kernel_checks, "check_kernels"),  # in a trace, large kernels compute nothing
+            mock.patch.object(kernel_checks, "check_kernels", return_value=[]),  # large kernels compute nothing here
         ):
             trainer = startup.start_trainer(world, _shape_folder(config.model.path, Path(scratch)), *sections, 1.0)
         trainer.optimizer.set_update_count(0)  # allocates AdamW's moments, as every step after the first finds them

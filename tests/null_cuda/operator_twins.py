@@ -13,7 +13,7 @@ aten = torch.ops.aten
 def attend(query, key, value, causal, backward=None):
     """The output and the log-sum-exp. Tensors are [..., heads, tokens, head size].
 
-    With `backward`, the three gradients. Like the real kernels, it then trusts the output and log-sum-exp in that.
+    With `backward`, the three gradients. Like the real kernels, it then trusts the `row_sums` and log-sum-exp in that.
     """
     assert not causal or query.shape[-2] == key.shape[-2], "kernels disagree on where the diagonal of these would lie"
     scale, heads_per_key = 1 / math.sqrt(query.shape[-1]), query.shape[-3] // key.shape[-3]
@@ -24,15 +24,20 @@ def attend(query, key, value, causal, backward=None):
         scores.masked_fill_(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
     if backward is None:
         return [scores.softmax(-1) @ value, scores.logsumexp(-1)]
-    grad, out, log_sum_exp = (x.float() for x in backward)
+    grad, sums, log_sum_exp = (x.float() for x in backward)
     weights = (scores - log_sum_exp[..., None]).exp()
-    scores_grad = weights * (grad @ value.mT - (grad * out).sum(-1, keepdim=True)) * scale
+    scores_grad = weights * (grad @ value.mT - sums[..., None]) * scale
     by_query_head = (scores_grad.mT @ query, weights.mT @ grad)
     return [scores_grad @ key, *(x.unflatten(-3, (-1, heads_per_key)).sum(-3) for x in by_query_head)]
 
 
-def varlen(query, key, value, query_bounds, key_bounds, max_queries, max_keys, causal=False, *_, backward=None):
+def row_sums(grad, out):
+    return (grad.float() * out.float()).sum(-1)
+
+
+def varlen(query, key, value, query_bounds, key_bounds, max_queries, max_keys, dropout, causal, *_, backward=None):
     """Tensors are [tokens, heads, head size], but the log-sum-exp is [heads, tokens]."""
+    assert not dropout
     assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key)), "a card would leave rows unwritten"
     results = []
     for query_ends, key_ends in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
@@ -46,7 +51,7 @@ def varlen(query, key, value, query_bounds, key_bounds, max_queries, max_keys, c
 
 def varlen_backward(grad, query, key, value, out, log_sum_exp, *rest):
     assert log_sum_exp.is_contiguous(), "a card would ignore its strides"
-    return varlen(query, key, value, *rest, backward=(grad.transpose(0, 1), out.transpose(0, 1), log_sum_exp))
+    return varlen(query, key, value, *rest, backward=(grad.transpose(0, 1), row_sums(grad, out).T, log_sum_exp))
 
 
 def efficient(query, key, value, bias, wants_log_sum_exp, dropout=0.0, is_causal=False):
@@ -56,7 +61,7 @@ def efficient(query, key, value, bias, wants_log_sum_exp, dropout=0.0, is_causal
 
 
 def efficient_backward(grad, query, key, value, bias, out, log_sum_exp, seed, offset, dropout, wanted, is_causal=False):
-    return attend(query, key, value, is_causal, (grad, out, log_sum_exp[..., : query.shape[-2]]))
+    return attend(query, key, value, is_causal, (grad, row_sums(grad, out), log_sum_exp[..., : query.shape[-2]]))
 
 
 def flash(query, key, value, dropout=0.0, is_causal=False, *, scale=None):
@@ -66,7 +71,30 @@ def flash(query, key, value, dropout=0.0, is_causal=False, *, scale=None):
 
 def flash_backward(grad, query, key, value, out, log_sum_exp, *rest, scale=None):
     *_, is_causal, _seed, _offset = rest
-    return attend(query, key, value, is_causal, (grad, out, log_sum_exp))
+    return attend(query, key, value, is_causal, (grad, row_sums(grad, out), log_sum_exp))
+
+
+def cudnn(query, key, value, bias, wants_log_sum_exp, dropout=0.0, is_causal=False):
+    assert bias is None and wants_log_sum_exp and not dropout
+    return attend(query, key, value, is_causal)
+
+
+def cudnn_backward(grad, query, key, value, out, log_sum_exp, seed, offset, bias, *rest):
+    query_bounds, key_bounds, queries, keys, dropout, is_causal = rest
+    assert bias is query_bounds is key_bounds is None and (queries, keys) == (query.shape[2], key.shape[2])
+    assert not dropout and log_sum_exp.is_contiguous() and log_sum_exp.shape == (*query.shape[:3], 1)
+    assert grad.stride() == out.stride(), "torch would warn, and copy the gradient"
+    return attend(query, key, value, is_causal, (grad, row_sums(grad, out), log_sum_exp[..., 0]))
+
+
+def bag_sums(weight, *rest):
+    """The other results serve only a backward pass, and differ between devices."""
+    return aten._embedding_bag_forward_only(weight.float(), *rest)[:1]
+
+
+def in_float32(product):
+    """As a card sums. Many processors are also very slow in bfloat16."""
+    return lambda *factors, **scales: product(*(x.float() for x in factors), **scales)
 
 
 def widening_addmm(base, left, right, out_dtype, *, beta=1, alpha=1, out):
@@ -81,6 +109,12 @@ OPERATOR_TWINS = {
     "aten._scaled_dot_product_efficient_attention_backward.default": efficient_backward,
     "aten._scaled_dot_product_flash_attention.default": flash,
     "aten._scaled_dot_product_flash_attention_backward.default": flash_backward,
-    "torch_attn._varlen_attn.default": varlen,
-    "torch_attn._varlen_attn_backward.default": varlen_backward,
+    "aten._flash_attention_forward.default": varlen,
+    "aten._flash_attention_backward.default": varlen_backward,
+    "aten._scaled_dot_product_cudnn_attention.default": cudnn,
+    "aten._scaled_dot_product_cudnn_attention_backward.default": cudnn_backward,
+    "aten._embedding_bag_forward_only.default": bag_sums,
+    "aten.mm.default": in_float32(torch.mm),
+    "aten.addmm.default": in_float32(torch.addmm),
+    "aten.addmm_.default": lambda base, *rest, **scales: base.copy_(in_float32(torch.addmm)(base, *rest, **scales)),
 }

@@ -12,8 +12,9 @@ from torch.utils import _pytree as tree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from megatron_rl.planning import hardware
+from tests.null_cuda import flash_attention
 from tests.null_cuda.host_memory import host, on_gpu, stored_bytes
-from tests.null_cuda.host_values import INDEXING, HostValues, _reads_values_first
+from tests.null_cuda.host_values import INDEXING, HostValues, reads_values_first
 from tests.null_cuda.triton_bytes import triton_bytes
 from tests.null_cuda.triton_flops import triton_flops
 
@@ -48,12 +49,17 @@ class Roofline(HostValues):
         cost = (triton_flops(compiled, arguments, grid), triton_bytes(compiled, arguments))
         self.seconds[name] += self._kernel_seconds(*cost, launches=1)
 
+    def hopper_attention_launched(self, query, bounds, causal, backward):
+        self.launches["flash_attention_4"] += 1
+        if bounds:  # the rate covers the small kernels before and after the main one
+            self.attention_seconds += _varlen_flops(query, *bounds, causal, backward) / self.card.attention_flops
+
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         unseen = self.unseen_launches
         result = super().__torch_dispatch__(operator, types, arguments, keywords)
         given = {key: value for key, value in (keywords or {}).items() if key != "out"}
         inputs, outputs = ([x for x in tree.tree_leaves(side) if on_gpu(x)] for side in ((arguments, given), result))
-        if inputs and _reads_values_first(operator, arguments):  # the null cards saw nothing of it
+        if inputs and reads_values_first(operator, arguments):  # the null cards saw nothing of it
             self.cards.launches += 1
             self.cards.waits += _waits(operator, arguments, given)
         name, launches = operator.overloadpacket.__name__, self.unseen_launches - unseen
@@ -64,10 +70,15 @@ class Roofline(HostValues):
             self.seconds[name] += self._kernel_seconds(0, 2 * copied, launches) if launches else 0
         elif operator.namespace == "c10d":
             self._charge_collective(name.strip("_"), arguments, inputs)
-        elif operator.namespace == "torch_attn":
-            self.attention_seconds += _varlen_flops(name, arguments) / self.card.attention_flops
+        elif name.startswith("_flash_attention"):
+            query, sizes = (arguments[1], arguments[6:]) if name.endswith("backward") else (arguments[0], arguments[3:])
+            flops = _varlen_flops(query, *sizes[:2], causal=sizes[5], backward=name.endswith("backward"))
+            self.attention_seconds += flops / self.card.older_attention_flops
         elif "scaled_dot_product" in name and inputs:
-            self.attention_seconds += _dense_attention_flops(name, inputs) / self.card.attention_flops
+            rate = self.card.attention_flops if "cudnn" in name else self.card.older_attention_flops
+            self.attention_seconds += _dense_attention_flops(operator, arguments, keywords or {}) / rate
+        elif name == "zeros" and flash_attention.is_running():  # as with the others, its workspace counts as attention
+            self.attention_seconds += self._kernel_seconds(0, stored_bytes(outputs[0]), launches)
         elif launches or (outputs and not operator.is_view and "empty" not in name and name != "_unsafe_view"):
             outputs = outputs or (inputs[:1] if operator._schema.is_mutable else [])
             cost = (_product_flops(name, inputs, outputs), _bytes_moved(name, inputs, outputs))
@@ -146,17 +157,13 @@ def _bytes_moved(name, inputs, outputs):
     return sum(map(stored_bytes, inputs + outputs))
 
 
-def _varlen_flops(name, arguments):
-    backward = name.endswith("backward")
-    query, bounds = (arguments[1], arguments[6:]) if backward else (arguments[0], arguments[3:])
-    queries, keys = (host(ends).diff().double() for ends in bounds[:2])
-    is_causal = len(bounds) > 4 and bounds[4]
-    pairs = float((queries * keys - is_causal * queries**2 / 2).sum())
+def _varlen_flops(query, query_bounds, key_bounds, causal, backward):
+    queries, keys = (host(ends).diff().double() for ends in (query_bounds, key_bounds))
+    pairs = float((queries * keys - causal * queries**2 / 2).sum())
     return 4 * pairs * query[0].numel() * (2.5 if backward else 1)
 
 
-def _dense_attention_flops(name, inputs):
-    """float32 attention, with no credit for a causal mask."""
-    backward = name.endswith("backward")
-    query, key = inputs[backward : backward + 2]
-    return 4 * query.numel() * key.shape[-2] * (2.5 if backward else 1)
+def _dense_attention_flops(operator, arguments, keywords):
+    given = dict(zip((argument.name for argument in operator._schema.arguments), arguments)) | keywords
+    pairs = given["query"].numel() * given["key"].shape[-2] / (2 if given.get("is_causal") else 1)
+    return 4 * pairs * (2.5 if "out" in given else 1)

@@ -5,6 +5,7 @@
 
 NULL_CUDA_DEVICES=N  the cards of a node (default 8)
 NULL_CUDA_TE=1       adds Transformer Engine; NULL_CUDA_TE=apex adds apex's fused weight gradients too
+NULL_CUDA_FA4=0      leaves out FlashAttention-4, which is otherwise fetched on first use
 """
 
 import os
@@ -25,11 +26,12 @@ def main() -> None:
 
     from tests.null_cuda import library
 
-    library.install(int(os.environ.get("NULL_CUDA_DEVICES", 8)))
-    from tests.null_cuda import extensions, linear_attention
+    cards = library.install(int(os.environ.get("NULL_CUDA_DEVICES", 8)))
+    from tests.null_cuda import extensions, flash_attention, linear_attention
     from tests.null_cuda.host_values import HostValues
 
     extensions.install(os.environ.get("NULL_CUDA_TE", ""))
+    flash_attention.install(cards)
     linear_attention.install(real_kernels=False)
     with HostValues().everywhere():
         if as_module:

@@ -149,7 +149,7 @@ def accumulate_weight_gradient(x, grad, main_grad):
     product(x, False, grad, True, main_grad, accumulate=True)
 
 
-# Norms and attention.
+# Norms.
 
 
 @provides
@@ -163,27 +163,6 @@ def rmsnorm_fwd(x, weight, eps, out, quantizer, dtype, margin, zero_centered):
 def rmsnorm_bwd(grad, x, scales, weight, margin, zero_centered):
     scales, weight = scales.view(*x.shape[:-1], 1), 1 + weight if zero_centered else weight
     return aten._fused_rms_norm_backward(grad.reshape(x.shape), x, weight.shape, scales, weight, [True, True])
-
-
-CAUSAL_WINDOW = [-1, 0]
-
-
-@provides
-def fused_attn_fwd(max_queries, max_keys, *rest):
-    mask_type, (query_bounds, key_bounds, query, key, value) = rest[8], rest[12:17]
-    assert mask_type == extension.NVTE_Mask_Type.NVTE_PADDING_CAUSAL_MASK
-    sizes = (query_bounds, key_bounds, max_queries, max_keys)
-    return list(torch.ops.torch_attn._varlen_attn(query, key, value, *sizes, True, None, CAUSAL_WINDOW, True))
-
-
-@provides
-def fused_attn_bwd(max_queries, max_keys, *rest):
-    query_bounds, key_bounds, query, key, value, out, grad, _, (log_sum_exp, random_state) = rest[15:24]
-    sizes = (query_bounds, key_bounds, max_queries, max_keys)
-    grads = torch.ops.torch_attn._varlen_attn_backward(
-        grad, query, key, value, out, log_sum_exp, *sizes, True, random_state, None, CAUSAL_WINDOW
-    )
-    return [*grads, None, None]
 
 
 # The optimizer.
@@ -226,7 +205,6 @@ vars(extension).update(
     __all__=["DType", "rmsnorm_fwd", "rmsnorm_bwd"],
     multi_tensor_scale_tensor=multi_tensor_scale,
     fused_multi_row_unpadding=fused_multi_row_padding,
-    get_fused_attn_backend=lambda settings: (extension.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen, ""),
     get_cudnn_version=lambda: 92600,
     get_cublasLt_version=lambda: 130400,
     get_num_cublas_streams=lambda: 4,

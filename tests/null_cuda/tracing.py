@@ -110,11 +110,12 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         Residency(trainer).offload()
 
     stage = rank * config.parallel.pipeline // ranks
-    largest = max(microbatches, key=lambda microbatch: len(microbatch.tokens))
+    largest = max(microbatches, key=lambda own: len(own.tokens) + len(own.prefix.tokens if own.prefix else ()))
     gathered_keys = max((len(lookback.key_rows) for lookback in largest.lookbacks), default=0)
-    if architecture.delta_net and largest.lookbacks:
+    if architecture.delta_net and (largest.lookbacks or largest.prefix):
         gathered_keys = sum(map(len, largest.visible))
-    load = Load(len(largest.tokens), gathered_keys, len(largest.targets), len(microbatches))
+    prefix = len(largest.prefix.tokens) if largest.prefix else 0
+    load = Load(len(largest.tokens), gathered_keys, len(largest.targets), len(microbatches), prefix)
     layers = "transformer_engine" if trainer.model.backend.transformer_engine else "local"
     as_run = config.model_copy(update={"model": config.model.model_copy(update={"layers": layers})})
 
@@ -122,7 +123,7 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         return stage_memory(as_run, architecture, ranks, load)[stage].total_gib - RUNTIME_GIB
 
     return Trace(
-        backend=trainer.model.backend.description,
+        backend=trainer.model.description,
         stage=stage,
         microbatches=len(microbatches),
         tokens=len(largest.tokens),

@@ -5,7 +5,9 @@ A kernel is still compiled for sm_90 and launched. One with no twin is an error,
 
 import torch
 
-from megatron_rl.kernels import attention, rotary, rows_torch
+from megatron_rl.kernels import rotary, rows_torch
+from megatron_rl.kernels.attention import passes
+from megatron_rl.kernels.attention.blocks import Attended
 
 
 def head_statistics(logits, columns, out, **_):
@@ -49,9 +51,9 @@ def write_partial_sums(partial_sums, total):
 
 
 def norm(x, branch, weight, total, out, eps, ZERO_CENTRED, **_):
-    if branch is not None:
-        x = total.copy_(x + branch)
-    out.copy_(scaled(x.float(), weight.float(), eps, ZERO_CENTRED))
+    if total is not None:
+        total.copy_((x if branch is None else x + branch).view(total.shape))
+    out.copy_(scaled((x if branch is None else total).float(), weight.float(), eps, ZERO_CENTRED))
 
 
 def norm_backward(grad, residual_grad, total, weight, total_grad, weight_grads, eps, ZERO_CENTRED, **_):
@@ -64,21 +66,26 @@ def rotated(x, weight, cos, signed_sin, eps, zero_centred):
     return rotary.rotate(scaled(x, weight, eps, zero_centred).flatten(1, 2), cos.float(), signed_sin.float())
 
 
-def rotate(x, weight, cos, signed_sin, out, eps, ZERO_CENTRED, **_):
-    weight = None if weight is None else weight.float()
-    out.copy_(rotated(x.float(), weight, cos, signed_sin, eps, ZERO_CENTRED).view(out.shape))
+def rotate(qkv, query_weight, key_weight, cos, signed_sin, query, key, eps, ZERO_CENTRED, QUERY_SLOTS, **_):
+    for x, weight, out in ((qkv[:, :, :QUERY_SLOTS], query_weight, query), (qkv[:, :, -2:-1], key_weight, key)):
+        weight = None if weight is None else weight.float()
+        out.copy_(rotated(x.float(), weight, cos, signed_sin, eps, ZERO_CENTRED))
 
 
-def rotate_backward(grad, x, weight, cos, signed_sin, x_grad, weight_grads, eps, ZERO_CENTRED, **_):
-    inputs = [torch.zeros(x_grad.shape)] if weight is None else [x, weight]
-    grads = gradients(lambda x, w=None: rotated(x, w, cos, signed_sin, eps, ZERO_CENTRED), grad, *inputs)
-    x_grad.copy_(grads[0])
-    if weight is not None:
-        write_partial_sums(weight_grads, grads[1])
+def rotate_backward(qkv, cos, signed_sin, qkv_grad, value_grad, eps, ZERO_CENTRED, QUERY_SLOTS, **by_name):
+    for name, own in (("query", slice(QUERY_SLOTS)), ("key", slice(-2, -1))):
+        weight, x_grad = by_name[f"{name}_weight"], qkv_grad[:, :, own]
+        inputs = [torch.zeros(x_grad.shape)] if weight is None else [qkv[:, :, own], weight]
+        upstream = by_name[f"{name}_grad"]
+        grads = gradients(lambda x, w=None: rotated(x, w, cos, signed_sin, eps, ZERO_CENTRED), upstream, *inputs)
+        x_grad.copy_(grads[0])
+        if weight is not None:
+            write_partial_sums(by_name[f"{name}_weight_grads"], grads[1])
+    qkv_grad[:, :, -1] = value_grad
 
 
 def merge(out, log_sums, further_out, further_log_sums, rows, **_):
-    attention.merge(out, log_sums, further_out, further_log_sums, rows)
+    passes.merge(Attended(out, log_sums), Attended(further_out, further_log_sums), rows)
 
 
 def spread(x, places, out, rows, **_):
@@ -103,7 +110,7 @@ TRITON_TWINS = {
     f"{OURS}.norm_triton.norm_backward_kernel": norm_backward,
     f"{OURS}.qkv_triton.rotate_kernel": rotate,
     f"{OURS}.qkv_triton.rotate_backward_kernel": rotate_backward,
-    f"{OURS}.merge_triton.merge_kernel": merge,
+    f"{OURS}.attention.merge_triton.merge_kernel": merge,
     f"{OURS}.placement_triton.spread_kernel": spread,
     f"{OURS}.placement_triton.collect_kernel": collect,
     f"{SWIGLU}._fwd_kernel": swiglu,

@@ -13,7 +13,6 @@ from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.schema import CheckpointConfig
 from megatron_rl.data.lookbacks import History, lookbacks
 from megatron_rl.kernels.attention import Segments, segment_attention
-from megatron_rl.kernels.checks import check_attention
 from megatron_rl.models import mapping
 from megatron_rl.policy.residency import Residency
 from megatron_rl.policy.startup import start_trainer
@@ -96,7 +95,7 @@ def one_step(folder, scratch, settings):
     policy.save(scratch / "trained")
     copies = held_copies(policy)
     policy.close()
-    return trainer.model.backend, [value for values in logprobs for value in values], copies
+    return trainer.model.description, [value for values in logprobs for value in values], copies
 
 
 def save_wipe_and_load(trainer, root):
@@ -127,8 +126,9 @@ def test_gradients_match_transformers(size, family, settings, model, cuda_ranks,
     if te and torch.cuda.device_count():
         limit = max(limit, 0.02)  # on a card, Transformer Engine multiplies float32 in TF32
     expected = reference.gradients(model(family), loss_fn=SMOOTH)[2]
-    for backend, logprobs, _ in results:
-        assert backend.transformer_engine == te and "Triton head" in backend.description
+    for description, logprobs, _ in results:
+        assert ("Transformer Engine layers" in description) == te
+        assert description.endswith("Triton head and layer kernels")
         assert (torch.tensor(logprobs) - expected).norm() < limit / 10 * expected.norm()
     errors = gradient_errors(model(family), tmp_path / "trained", SMOOTH)
     assert all(error < limit for error in errors.values()), errors
@@ -147,12 +147,6 @@ def head_on_cuda(entropy_grad, dtype, float32_logits):
 )
 def test_head(entropy_grad, dtype, float32_logits, limit, cuda_ranks):
     assert cuda_ranks(1).run(head_on_cuda, entropy_grad, dtype, float32_logits)[0] < limit
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_attention_matches_the_cpu(dtype, cuda_ranks):
-    assert cuda_ranks(1).run(check_attention, torch.device("cuda"), dtype, 128, True) == [None]
 
 
 def bytes_kept_for_backward(responses):

@@ -18,6 +18,7 @@ from megatron_rl.tracking.performance import device_name
 from megatron_rl.tracking.run_folder import package_versions
 
 log = logging.getLogger("megatron_rl")
+HEAD_SIZE = 32
 # With this epsilon the weight change follows the gradient, so a wrong scale cannot hide.
 ADAM: dict[str, Any] = {"lr": 1.0, "eps": 1.0, "clip_grad": None}
 
@@ -41,13 +42,13 @@ def examine(device_choice: Any, layers: Any) -> bool:
         passed = all(error <= limit for error in errors.values())
         healthy &= passed
         figures = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
-        log.info(f"{dtype} on {device.type}: {backend.description}")
+        log.info(f"{dtype} on {device.type}: {backend.describe(HEAD_SIZE, getattr(torch, dtype), device)}")
         log.info(f"  {'ok' if passed else 'FAILED'}: relative error against transformers: {figures} (limit {limit:g})")
     return healthy
 
 
 def _step_errors(world: World, scratch: Path, **settings: Any) -> dict[str, float]:
-    write_random_model(scratch / "model", TINY_CONFIG | {"model_type": "qwen3", "head_dim": 32}, torch.bfloat16)
+    write_random_model(scratch / "model", TINY_CONFIG | {"model_type": "qwen3", "head_dim": HEAD_SIZE}, torch.bfloat16)
     generator = torch.Generator().manual_seed(0)
     ids = [torch.randint(256, (length,), generator=generator).tolist() for length in (24, 3, 17, 30, 9, 1)]
     batch = [Sample(ids[0], response, advantage=(-1) ** index) for index, response in enumerate(ids[1:])]

@@ -225,7 +225,7 @@ class Rehearsal:
         metrics = update.train(sequences, config.optimizer.lr, config.critic.warmup_steps + 1)
         if not math.isfinite(metrics["train/grad_norm"]):
             raise RunError("the gradient is not finite; run `megatron-rl doctor` with no config to test the kernels")
-        return f"one step with {self.trainer.model.backend.description}"
+        return f"one step with {self.trainer.model.description}"
 
     def sync(self) -> str:
         if not self.servers:

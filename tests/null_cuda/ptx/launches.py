@@ -53,7 +53,7 @@ class Launch:
         execute(ptx, self.metadata, self.grid, self.parameters, memory)
         for key, tensor in self.tensors.items():
             actual, expected = _laid_out_as(tensor, data), self.expected[key]
-            if key == PARTIAL_SUMS:
+            if key.endswith(PARTIAL_SUMS):
                 actual, expected = actual.sum(0), expected.sum(0)
             assert _agree(actual, expected), f"{key} differs from the twin's"
 

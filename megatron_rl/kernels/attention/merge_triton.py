@@ -1,10 +1,14 @@
-"""`merge` of attention.py as a Triton kernel."""
+"""`merge` of passes.py as a Triton kernel."""
+
+import functools
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_rl.kernels.launcher import Launcher
 from megatron_rl.kernels.tiles import tile
+from megatron_rl.runtime.rounding import divide_up
 
 
 @triton.jit(do_not_specialize=["tokens", "further_tokens"])
@@ -42,7 +46,13 @@ def merge_kernel(
 
 def merge(out: Tensor, log_sums: Tensor, further_out: Tensor, further_log_sums: Tensor, rows: Tensor) -> None:
     assert out.is_contiguous() and log_sums.is_contiguous()
-    (tokens, heads, _), sizes = out.shape, tile(out.shape[-1])
-    further = (further_out.contiguous(), further_log_sums.contiguous())
-    grid = (triton.cdiv(len(rows) * heads, sizes["ROWS"]),)
-    merge_kernel[grid](out, log_sums, *further, rows, tokens, len(rows), HEADS=heads, **sizes)
+    tokens, heads, width = out.shape
+    further_tokens = rows.shape[0]
+    launch = _launcher(heads, width)
+    grid = (divide_up(further_tokens * heads, launch.constants["ROWS"]), 1, 1)
+    launch(grid, out, log_sums, further_out.contiguous(), further_log_sums.contiguous(), rows, tokens, further_tokens)
+
+
+@functools.cache
+def _launcher(heads: int, width: int) -> Launcher:
+    return Launcher(merge_kernel, HEADS=heads, **tile(width))

@@ -1,0 +1,58 @@
+"""Checks of attention's kernels. The heads are those of one rank."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.data.lookbacks import History, lookbacks
+from megatron_rl.kernels.attention import Segments, plain, segment_attention
+from megatron_rl.kernels.attention.blocks import Attended, Blocks, Kernel
+from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, poison_free_memory, require_agreement
+
+
+class HeadShape(NamedTuple):
+    heads: int
+    key_heads: int
+    size: int
+
+
+def check_kernel(device: torch.device, dtype: torch.dtype, kernel: Kernel, shape: HeadShape, looks_back: bool) -> None:
+    """Causal blocks with values that are a view of a projection, and then blocks that look back."""
+    cases = [([300, 1, 39], [300, 1, 39], True), ([290, 1], [256, 128], False)]
+    for query_lengths, key_lengths, causal in cases[: 1 + looks_back]:
+        generator = torch.Generator().manual_seed(0)
+        grad, query = torch.randn(2, sum(query_lengths), shape.heads, shape.size, generator=generator).to(dtype)
+        projection = torch.randn(sum(key_lengths), shape.key_heads, 2, shape.size, generator=generator).to(dtype)
+        inputs = [grad, query, projection]
+        blocks = Blocks(query_lengths, key_lengths, causal, device)
+        for _ in range(2):  # to compile, and to plan. The call that is checked is then like most of a job's.
+            _both_passes(kernel, [x.flip(0).to(device) for x in inputs], blocks)
+        actual = _both_passes(kernel, [x.to(device) for x in inputs], blocks)
+        require_agreement(actual, _both_passes(plain, [x.float() for x in inputs], blocks), LIMITS[dtype])
+
+
+def _both_passes(kernel: Kernel, tensors: list[Tensor], blocks: Blocks) -> list[Tensor]:
+    grad, query, projection = tensors
+    key, value = projection[:, :, 0].contiguous(), projection[:, :, 1]
+    poison_free_memory(query.device, sum(x.nbytes for x in tensors))
+    attended = kernel.forward(query, key, value, blocks)
+    # As after a merge, so that a kernel which did not take these two as given would show.
+    whole = Attended(0.5 * attended.out, attended.log_sums + 0.7)
+    return [*attended, *kernel.backward(grad, query, key, value, whole, blocks)]
+
+
+def check_attention(device: torch.device, dtype: torch.dtype, shape: HeadShape, looks_back: bool) -> None:
+    """Flat; then with two responses to a prompt of 150 tokens; then with a third, which shares 10 tokens more."""
+    lengths, prompt = [200, 60, 41, 39], np.arange(150)
+    responses = [History(range(200, 260), prompt, 150), History(range(260, 301), prompt, 150)]
+    late = [History(range(301, 340), np.arange(160), 155)]
+    for histories in ([], responses, responses + late) if looks_back else ([],):
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, histories: list[History] = histories) -> list[Tensor]:
+            segments = Segments(lengths, lookbacks(histories, 1, sum(lengths)), query.device)
+            return [segment_attention(query, key, value, segments)]
+
+        shapes = [(sum(lengths), heads, shape.size) for heads in (shape.heads, shape.key_heads, shape.key_heads)]
+        check_against_cpu(attend, shapes, device, dtype)

@@ -1,0 +1,85 @@
+"""Checks of the kernels around attention and the MLP. Widths and heads are those of one rank."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.kernels.checks.comparison import check_against_cpu
+from megatron_rl.kernels.delta_rule import Bounds, convolve, delta_rule
+from megatron_rl.kernels.grouped import grouped_linear
+from megatron_rl.kernels.norm import Norm, add_and_norm
+from megatron_rl.kernels.placement import Placement
+from megatron_rl.kernels.qkv import split_heads
+from megatron_rl.kernels.rotary import rotary_table
+from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
+from megatron_rl.models.attention_kinds import Attention, DeltaNet
+
+TOKENS = 37  # a multiple of no tile
+
+
+def _repeating_rows(width: int) -> int:
+    """So many that some programs of a backward kernel take a second tile, and the last tile is not full."""
+    return SUMMING_PROGRAMS * tile(width)["ROWS"] + TOKENS
+
+
+def check_norm(device: torch.device, dtype: torch.dtype, width: int, zero_centred: bool) -> None:
+    def three_ways(x: Tensor, branch: Tensor, weight: Tensor) -> list[Tensor]:
+        norm = Norm(weight, 1e-6, zero_centred)
+        return [*add_and_norm(x, branch, norm), *add_and_norm(x, None, norm), add_and_norm(branch, None, norm)[0]]
+
+    rows = _repeating_rows(width)
+    check_against_cpu(three_ways, [(rows, width), (rows, width), (width,)], device, dtype)
+
+
+def check_rotation(
+    device: torch.device, dtype: torch.dtype, kind: Attention, heads: int, key_heads: int, zero_centred: bool
+) -> None:
+    def split(qkv: Tensor, *weights: Tensor) -> list[Tensor]:
+        frequencies = torch.linspace(0.1, 1, kind.rotary_size // 2).to(qkv.device)
+        rotary = rotary_table(frequencies, torch.arange(len(qkv)).to(qkv.device) % TOKENS, qkv.dtype)
+        norms = (Norm(weights[0], 1e-6, zero_centred), Norm(weights[1], 1e-6, zero_centred)) if weights else None
+        return [x for x in split_heads(qkv, kind.output_gate, norms, rotary) if x is not None]
+
+    tokens = _repeating_rows(kind.head_size) // heads + 1
+    slots = heads // key_heads * (1 + kind.output_gate) + 2
+    shapes = [(tokens, key_heads, slots, kind.head_size), *[(kind.head_size,)] * 2 * kind.qk_norm]
+    check_against_cpu(split, shapes, device, dtype)
+
+
+def check_placement(device: torch.device, dtype: torch.dtype, hidden: int, per_token: int) -> None:
+    """Of four experts one gets no token, and a fifth is on another rank."""
+    choices = torch.tensor([0, 4, 1, 3, 3, 0, 3]).repeat(TOKENS * per_token)[: TOKENS * per_token].view(TOKENS, -1)
+
+    def there_and_back(x: Tensor) -> list[Tensor]:
+        placement = Placement(choices.short().to(x.device), bins=4)
+        placement.keep(int((choices < 4).sum()))
+        rows = placement.spread(x)
+        return [rows, placement.collect(rows)]
+
+    check_against_cpu(there_and_back, [(TOKENS, hidden)], device, dtype)
+
+
+def check_grouped_products(device: torch.device, dtype: torch.dtype, inputs: int, outputs: int) -> None:
+    """Of three experts one gets no token. With 128 rows or fewer for each, torch would take another kernel."""
+    ends = torch.tensor([261, 261, 400], dtype=torch.int32)
+
+    def products(x: Tensor, weights: Tensor) -> list[Tensor]:
+        return [grouped_linear(x, weights, ends.to(x.device))]
+
+    check_against_cpu(products, [(int(ends[-1]), inputs), (len(ends), outputs, inputs)], device, dtype)
+
+
+def check_delta_net(device: torch.device, dtype: torch.dtype, kind: DeltaNet, key_heads: int) -> None:
+    lengths = [150, 1, 70]
+    value_heads = key_heads * kind.value_heads // kind.key_heads
+    sizes = [key_heads * kind.key_size, key_heads * kind.key_size, value_heads * kind.value_size]
+
+    def mix(x: Tensor, filters: Tensor, decay: Tensor, strength: Tensor) -> list[Tensor]:
+        bounds = Bounds(lengths, x.device)
+        parts = convolve(x, filters, bounds).split(sizes, -1)
+        heads = [part.unflatten(1, (count, -1)) for part, count in zip(parts, (key_heads, key_heads, value_heads))]
+        return [delta_rule(*heads, -0.1 * F.softplus(decay.float()), strength.sigmoid(), bounds)]  # type: ignore[call-arg]
+
+    tokens = sum(lengths)
+    shapes = [(tokens, sum(sizes)), (sum(sizes), kind.window), (tokens, value_heads), (tokens, value_heads)]
+    check_against_cpu(mix, shapes, device, dtype, limit=0.05)
