@@ -174,7 +174,8 @@ def bench(arguments: Namespace) -> None:
     if unknown := set(arguments.names) - set(BENCHMARKS):
         raise InputError(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
     names = arguments.names or BENCHMARKS[:3]
-    run_benchmarks(names, arguments.device, arguments.repeats, arguments.shape, arguments.small, arguments.json)
+    choices = (arguments.shape, arguments.peer, arguments.small)
+    run_benchmarks(names, arguments.device, arguments.repeats, *choices, arguments.json)
 
 
 def serve(arguments: Namespace) -> None:
@@ -355,6 +356,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", **devices)
     add("--repeats", type=_at_least(1), default=3)
     add("--shape", action="append", default=[], help="of the update benchmark; see docs/performance.md")
+    add("--peer", action="append", default=[], help="of the head: torch, megatron, liger, cut-cross-entropy or verl")
     add("--small", action="store_true", help="tiny sizes, which only show that the benchmarks work")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add = command(serve, "keep this node's SGLang servers running, for a job that attaches with rollout.servers")

@@ -9,7 +9,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ class Goal:
         is_met = self.measured >= self.goal if self.more_is_better else self.measured <= self.goal
         goal = f"{'at least' if self.more_is_better else 'at most'} {self.goal:g}{self.unit}"
         verdict = "met" if is_met else "missed"
-        return f"{self.name}: {self.measured:.1f}{self.unit}; the goal on an H100 is {goal}: {verdict}"
+        return f"{self.name}: {_figure(self.measured)}{self.unit}; the goal on an H100 is {goal}: {verdict}"
 
 
 @dataclass
@@ -55,15 +55,29 @@ class Table:
     rows: dict[str, Timing]
     notes: list[str] = field(default_factory=list)
     goals: list[Goal] = field(default_factory=list)
+    columns: dict[str, dict[str, float]] = field(default_factory=dict)  # further figures, by heading and row
 
     def __str__(self) -> str:
-        first = next(iter(self.rows.values())).median_seconds
-        lines = [self.title, f"{'':46}{'median s':>10}{'min to max':>22}{'× first':>9}{'peak MiB':>10}"]
+        width = max([44, *map(len, self.rows)]) + 2
+        headings = f"{'':{width}}{'median s':>10}{'min to max':>22}{'× first':>9}{'peak MiB':>10}"
+        lines = [self.title, headings + "".join(f"{heading:>11}" for heading in self.columns)]
         for name, row in self.rows.items():
             spread = f"{row.min_seconds:.3g} to {row.max_seconds:.3g}"
-            peak = "" if row.peak_mib is None else f"{row.peak_mib:10.0f}"
-            lines.append(f"{name:46}{row.median_seconds:10.3g}{spread:>22}{row.median_seconds / first:9.2f}{peak}")
-        return "\n".join([*lines, *self.notes, *map(str, self.goals), ""])
+            ratio = row.median_seconds / next(iter(self.rows.values())).median_seconds
+            peak = "" if row.peak_mib is None else f"{row.peak_mib:.0f}"
+            further = "".join(f"{_figure(column[name]):>11}" for column in self.columns.values())
+            lines.append(f"{name:{width}}{row.median_seconds:10.3g}{spread:>22}{ratio:9.2f}{peak:>10}{further}")
+        return "\n".join([*map(str.rstrip, lines), *self.notes, *map(str, self.goals), ""])
+
+    def rates(self, amount: float) -> dict[str, float]:
+        """For each row, how much of `amount` it gets through in a second."""
+        return {name: amount / row.median_seconds for name, row in self.rows.items()}
+
+
+def _figure(value: float) -> str:
+    """Three digits or more, and never an exponent."""
+    decimals = 0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3
+    return f"{value:,.{decimals}f}"
 
 
 @dataclass
@@ -73,6 +87,7 @@ class Bench:
     shapes: Sequence[str]
     small: bool
     scratch: Path
+    peers: Sequence[str] = ()  # of the head; by default all
 
     @property
     def on_gpu(self) -> bool:
@@ -82,21 +97,28 @@ class Bench:
     def dtype(self) -> Any:
         return "bfloat16" if self.on_gpu else "float32"
 
-    def measure(self, contenders: dict[str, Callable[[], object]]) -> dict[str, Timing]:
-        """Warm the contenders up first, which checking their results does. Memory is that of the first repeat."""
+    def measure(self, contenders: Mapping[str, Callable[[], object]], calls: int = 1) -> dict[str, Timing]:
+        """Warm the contenders up first, which checking their results does. Memory is that of the first repeat.
+
+        A repeat is the mean of so many `calls`, which hides the launch of a short kernel behind the one before it.
+        """
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
         peaks: dict[str, float] = {}
         for repeat in range(self.repeats):
             for name, run in contenders.items():
                 peak = watch_memory(self.on_gpu) if repeat == 0 else lambda: 0
-                started = self._now()
-                run()
-                seconds[name].append(self._now() - started)
+                seconds[name].append(self.seconds(run, calls))
                 peaks.setdefault(name, peak() / 2**20)
         return {name: summarise_times(times, peaks[name]) for name, times in seconds.items()}
 
+    def seconds(self, run: Callable[[], object], calls: int = 1) -> float:
+        started = self._now()
+        for _ in range(calls):
+            run()
+        return (self._now() - started) / calls
+
     def require_close(self, name: str, got: Sequence[Any], expected: Sequence[Any]) -> None:
-        for one, other in zip(map(torch.as_tensor, got), map(torch.as_tensor, expected)):
+        for one, other in zip(map(torch.as_tensor, got), map(torch.as_tensor, expected), strict=True):
             error = (one.float() - other.float()).norm() / other.float().norm().clamp(min=1e-3)
             if not error <= (0.05 if self.on_gpu else 1e-3):
                 raise RunError(f"{name} differs from the baseline by {error:.1e}, so it is not timed")
@@ -129,7 +151,13 @@ def watch_memory(on_gpu: bool = False, process: str | int = "self") -> Callable[
 
 
 def run_benchmarks(
-    names: Sequence[str], device: str, repeats: int, shapes: Sequence[str], small: bool, json_file: Path | None
+    names: Sequence[str],
+    device: str,
+    repeats: int,
+    shapes: Sequence[str],
+    peers: Sequence[str],
+    small: bool,
+    json_file: Path | None,
 ) -> None:
     if json_file and not json_file.parent.is_dir():
         raise InputError(f"--json: there is no folder {json_file.parent}")
@@ -142,7 +170,7 @@ def run_benchmarks(
     for name in names:
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
             module = importlib.import_module(f"megatron_rl.benchmarks.{name}")
-            for table in module.run(Bench(world, repeats, shapes, small, Path(scratch))):
+            for table in module.run(Bench(world, repeats, shapes, small, Path(scratch), peers)):
                 print(table, flush=True)
                 results["tables"].append({"benchmark": name} | dataclasses.asdict(table))
                 if json_file:

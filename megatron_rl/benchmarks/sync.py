@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from megatron_rl.benchmarks.harness import Bench, Table
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
-from megatron_rl.benchmarks.update import SHAPES, SMOLLM2_135M, random_trainer
+from megatron_rl.benchmarks.update.shapes import QWEN3_06B, SMOLLM2_135M, random_trainer
 from megatron_rl.config.schema import Config, TrainConfig
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.policy.weights import Bucket
@@ -25,7 +25,7 @@ FINAL_NORM = "model.norm.weight"
 
 
 def run(bench: Bench) -> Iterator[Table]:
-    shape = TINY_CONFIG if bench.small else SHAPES["qwen3-0.6b"].model if bench.on_gpu else SMOLLM2_135M
+    shape = TINY_CONFIG if bench.small else QWEN3_06B if bench.on_gpu else SMOLLM2_135M
     trainer = random_trainer(bench, shape, TrainConfig())
     settings = {"path": str(trainer.model.folder), "dtype": bench.dtype}
     config = Config.model_validate({"run": {"dir": str(bench.scratch)}, "model": settings, "server": {"count": 1}})
