@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 import aiohttp
 
-from megatron_rl.benchmarks.harness import Bench, Table, summarise_times, watch_memory
+from megatron_rl.benchmarks.harness import Bench, watch_memory
 from megatron_rl.benchmarks.refill import start_service
 from megatron_rl.benchmarks.stand_in import StandIn, write_task
+from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.preflight import preflight
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError

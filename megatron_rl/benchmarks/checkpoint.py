@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from megatron_rl.benchmarks.harness import Bench, Table, summarise_times, watch_memory
+from megatron_rl.benchmarks.harness import Bench, watch_memory
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
+from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.checkpoints.checkpoint_folder import Manifest, folder_for
 from megatron_rl.config.schema import AdamConfig, CheckpointConfig, ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.models.families import read_architecture

@@ -5,8 +5,9 @@ import tracemalloc
 from collections.abc import Iterator
 
 from megatron_rl.algorithms.minibatches import training_sequences
-from megatron_rl.benchmarks.harness import Bench, Table
+from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, random_episode
+from megatron_rl.benchmarks.tables import Table
 from megatron_rl.benchmarks.update.shapes import random_trainer
 from megatron_rl.config.schema import AlgorithmConfig, TrainConfig
 from megatron_rl.data.rollout_format import write_line

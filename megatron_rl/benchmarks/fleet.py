@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_rl.benchmarks.harness import Bench, Table, summarise_times, watch_memory
+from megatron_rl.benchmarks.harness import Bench, watch_memory
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
+from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.preflight import Preflight, preflight
 from megatron_rl.rollout.service import RolloutService

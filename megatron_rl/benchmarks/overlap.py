@@ -5,8 +5,9 @@ import io
 import statistics
 from collections.abc import Iterator
 
-from megatron_rl.benchmarks.harness import Bench, Table, summarise_times
+from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
+from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.job import Job
 from megatron_rl.loop import train
 from megatron_rl.preflight import preflight

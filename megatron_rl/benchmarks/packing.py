@@ -4,8 +4,9 @@ import functools
 from collections.abc import Iterator
 
 from megatron_rl.algorithms.minibatches import training_sequences
-from megatron_rl.benchmarks.harness import Bench, Table
+from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.synthetic import random_trajectories
+from megatron_rl.benchmarks.tables import Table
 from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.microbatch import build_microbatch
 from megatron_rl.data.packing import deal_to_replicas, pack

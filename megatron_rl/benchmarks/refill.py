@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.benchmarks.harness import Bench, Table, summarise_times
+from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, write_task
+from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.preflight import Preflight, preflight
 from megatron_rl.rollout.groups import Group

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.benchmarks.fleet import synced_rollout_process
-from megatron_rl.benchmarks.harness import Bench, Table, summarise_times
+from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
+from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.packing import deal_to_replicas
 from megatron_rl.models.families import read_architecture
 from megatron_rl.preflight import Preflight, preflight

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from megatron_rl.benchmarks.harness import Bench, Table
+from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
+from megatron_rl.benchmarks.tables import Table
 from megatron_rl.benchmarks.update.shapes import QWEN3_06B, SMOLLM2_135M, random_trainer
 from megatron_rl.config.schema import Config, TrainConfig
 from megatron_rl.data.batch import UsedPrompts

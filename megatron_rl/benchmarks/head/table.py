@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from megatron_rl.benchmarks.contest import Contest
-from megatron_rl.benchmarks.harness import Bench, Goal, Table
+from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.head.peers import PEERS
 from megatron_rl.benchmarks.head.problem import Problem
+from megatron_rl.benchmarks.tables import Goal, Table
 from megatron_rl.config.schema import ModelConfig
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.runtime.errors import InputError

@@ -64,16 +64,14 @@ class Setting:
 
 def fused_step(trainer: "Trainer", sequences: list[Sequence], setting: Setting, share: bool) -> list[float]:
     """What a job runs."""
-    _pack_by(trainer, setting, share)
-    usual_rows = HeadSettings(vocab_size=0).rows_per_chunk(trainer.model.weight_tensors[0])
-    trainer.head.settings = dataclasses.replace(trainer.head.settings, chunk_rows=usual_rows // setting.shortening)
+    configure(trainer, setting, share)
     metrics = Update.of(trainer, AlgorithmConfig(), skips_idle_turns=True).train(sequences, 0.0)
     return [metrics["train/grad_norm"], metrics["train/loss"], metrics["train/entropy"]]
 
 
 def unfused_step(trainer: "Trainer", sequences: list[Sequence], setting: Setting) -> list[float]:
     """The same layers, schedule and optimizer, with a head that holds the logits of all of a microbatch's responses."""
-    _pack_by(trainer, setting, share=False)
+    configure(trainer, setting, share=False)
     loss = _Loss(setting, trainer.world.device)
     vocab_size = trainer.model.architecture.vocab_size
 
@@ -90,9 +88,11 @@ def unfused_step(trainer: "Trainer", sequences: list[Sequence], setting: Setting
     return [trainer.optim_step(0.0), *loss.totals.tolist()]
 
 
-def _pack_by(trainer: "Trainer", setting: Setting, share: bool) -> None:
+def configure(trainer: "Trainer", setting: Setting, share: bool) -> None:
     changes = {"max_tokens_per_microbatch": setting.budget // setting.shortening, "share_prefixes": share}
     trainer.packer.train = trainer.packer.train.model_copy(update=changes)
+    usual_rows = HeadSettings(vocab_size=0).rows_per_chunk(trainer.model.weight_tensors[0])
+    trainer.head.settings = dataclasses.replace(trainer.head.settings, chunk_rows=usual_rows // setting.shortening)
 
 
 class _Loss:

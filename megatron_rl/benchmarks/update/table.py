@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from megatron_rl.benchmarks.contest import Contest
-from megatron_rl.benchmarks.harness import Bench, Goal, Table
+from megatron_rl.benchmarks.harness import Bench
+from megatron_rl.benchmarks.tables import Goal, Table
 from megatron_rl.benchmarks.update.shapes import CPU_SHAPES, GPU_SHAPES, SHAPES, SMALL_SHAPES, Shape, random_trainer
 from megatron_rl.benchmarks.update.steps import Setting, TransformersTrainer, fused_step, unfused_step
 from megatron_rl.config.schema import TrainConfig
