@@ -1,12 +1,11 @@
 """Gathers the contenders of a table, each at the fastest of its settings that gives the right result."""
 
-import gc
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from megatron_rl.benchmarks.harness import Bench
+from megatron_rl.runtime.errors import RunError
 
 type Contender = Callable[[], Sequence[Any]]
 
@@ -21,7 +20,7 @@ class Contest:
         self.notes: list[str] = []
 
     def enter(self, name: str, contender: Contender) -> None:
-        if fault := self._fault(name, contender):
+        if isinstance(fault := self._trial(name, contender), str):
             self.notes.append(f"left out {name}: {fault}")
         else:
             self.contenders[name] = contender
@@ -31,10 +30,10 @@ class Contest:
         seconds: dict[Setting, float] = {}
         faults: dict[str, list[str]] = {}
         for setting, contender in settings.items():
-            if fault := self._fault(name, contender):  # this first run also compiles whatever it needs
-                faults.setdefault(fault, []).append(str(setting))
+            if isinstance(outcome := self._trial(name, contender), str):
+                faults.setdefault(outcome, []).append(str(setting))
             else:
-                seconds[setting] = self.bench.seconds(contender)
+                seconds[setting] = outcome
         self.notes += [f"left out {name} with {' or '.join(failed)}: {fault}" for fault, failed in faults.items()]
         if not seconds:
             return None
@@ -44,17 +43,14 @@ class Contest:
         self.notes.append(f"{name} runs with {best}{trials}")
         return best
 
-    def _fault(self, name: str, contender: Contender) -> str | None:
-        results = None
+    def _trial(self, name: str, contender: Contender) -> float | str:
+        """The seconds of a second run, since the first may compile, or else what went wrong."""
+        self.bench.free_memory()
         try:
-            results = contender()
-            self.bench.require_close(name, results, self.expected)
-            return None
+            self.bench.require_close(name, contender(), self.expected)
+            return self.bench.seconds(contender)
         except Exception as error:  # a peer that this machine cannot run must not cost the other figures
-            if results is not None and self.stops_at_a_difference:
+            if isinstance(error, RunError) and self.stops_at_a_difference:
                 raise
-            fault = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
-        gc.collect()  # the failed attempt's tensors hang in cycles with its traceback
-        if self.bench.on_gpu:
-            torch.cuda.empty_cache()
-        return fault
+            message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line or ""  # for a bare assert
+            return f"{type(error).__name__}: {' '.join(message.split())[:160]}"

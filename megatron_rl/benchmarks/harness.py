@@ -59,6 +59,11 @@ class Bench:
             run()
         return (self._now() - started) / calls
 
+    def free_memory(self) -> None:
+        gc.collect()  # the tensors of a run that failed hang in cycles with its traceback
+        if self.on_gpu:
+            torch.cuda.empty_cache()
+
     def require_close(self, name: str, got: Sequence[Any], expected: Sequence[Any]) -> None:
         for one, other in zip(map(torch.as_tensor, got), map(torch.as_tensor, expected), strict=True):
             error = (one.float() - other.float()).norm() / other.float().norm().clamp(min=1e-3)
@@ -104,7 +109,7 @@ def run_benchmarks(
         raise InputError("the benchmarks are one process; run them without torchrun")
     hardware = f"{device_name(world.device)}, {torch.get_num_threads()} CPU threads"
     results: dict[str, Any] = {"hardware": hardware, "versions": package_versions(), "repeats": repeats, "tables": []}
-    print(f"{hardware}, torch {torch.__version__}, {repeats} interleaved repeats\n")
+    print(f"{hardware}, torch {torch.__version__}, {repeats} repeats\n")
     for name in names:
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
             module = importlib.import_module(f"megatron_rl.benchmarks.{name}")

@@ -133,6 +133,11 @@ class TransformersTrainer:
         self.config = AdamConfig()
         settings: dict[str, Any] = self.config.model_dump(include={"betas", "eps", "weight_decay"})
         self.adam = torch.optim.AdamW(self.masters.values(), lr=0.0, fused=True, **settings)
+        # Moments that a first step allocated would lie in the activations' freed blocks, and keep those from merging.
+        for master in self.masters.values():
+            master.grad = torch.zeros_like(master)
+        self.adam.step()
+        self.adam.zero_grad()
 
     def _master(self, weight: Tensor) -> Tensor:
         if not self.has_copies:

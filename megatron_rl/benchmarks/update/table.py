@@ -1,7 +1,6 @@
 """One step's trainer work, beside transformers and an unfused head, each at its best settings."""
 
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ import torch
 
 from megatron_rl.benchmarks.contest import Contest
 from megatron_rl.benchmarks.harness import Bench
-from megatron_rl.benchmarks.tables import Goal, Table
+from megatron_rl.benchmarks.tables import Goal, Table, Timing
 from megatron_rl.benchmarks.update.shapes import CPU_SHAPES, GPU_SHAPES, SHAPES, SMALL_SHAPES, Shape, random_trainer
 from megatron_rl.benchmarks.update.steps import Setting, TransformersTrainer, fused_step, unfused_step
 from megatron_rl.config.schema import TrainConfig
@@ -42,7 +41,7 @@ def run(bench: Bench) -> Iterator[Table]:
         yield table
         trainer.groups.close()
         del trainer
-        gc.collect()  # the next shape needs its memory
+        bench.free_memory()
 
 
 def budgets(bench: Bench) -> tuple[int, int, int]:
@@ -61,7 +60,7 @@ def _compare(bench: Bench, trainer: "Trainer", shape: Shape, title: str) -> Tabl
     contest = Contest(bench, expected, stops_at_a_difference=True)
     steps = _best_baselines(contest, trainer, shape) | ours
     table = time_steps(bench, shape, steps, title, {name: shape.flops(name == SHARED) for name in steps})
-    table.notes += [*contest.notes, f"megatron-rl runs with {own_setting}; {trainer.model.backend.description}"]
+    table.notes += [*contest.notes, f"megatron-rl runs with {own_setting}; {trainer.model.description}"]
     return table
 
 
@@ -87,9 +86,8 @@ def _best_baselines(contest: Contest, trainer: "Trainer", shape: Shape) -> dict[
 def time_steps(
     bench: Bench, shape: Shape, steps: dict[str, tuple[Step, Setting]], title: str, flops: dict[str, float]
 ) -> Table:
-    """The steps must have run once."""
     sequences = shape.sequences()
-    rows = bench.measure({name: partial(step, sequences, setting) for name, (step, setting) in steps.items()})
+    rows = _measure(bench, {name: partial(step, sequences, setting) for name, (step, setting) in steps.items()})
     table = Table(title, rows)
     table.columns["tokens/s"] = table.rates(shape.tokens)
     if peak := peak_flops(bench.world.device):
@@ -107,6 +105,16 @@ def _host_seconds(bench: Bench, shape: Shape, steps: dict[str, tuple[Step, Setti
     times = min(MOST_SHORTENING, shape.prompt // 4, shape.response // 4)
     sequences = shape.shortened(times).sequences()
     short = {name: partial(step, sequences, replace(each, shortening=times)) for name, (step, each) in steps.items()}
-    for step in short.values():
-        step()  # a new length may compile
-    return {name: row.median_seconds for name, row in bench.measure(short).items()}
+    return {name: row.median_seconds for name, row in _measure(bench, short).items()}
+
+
+def _measure(bench: Bench, runs: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
+    """On a GPU they take turns, since a step that nearly fills it would pay for the blocks that another has cached."""
+    if not bench.on_gpu:
+        return bench.measure(runs)
+    rows: dict[str, Timing] = {}
+    for name, run in runs.items():
+        bench.free_memory()
+        run()  # which fills the allocator's cache, and compiles for a new length
+        rows |= bench.measure({name: run})
+    return rows
