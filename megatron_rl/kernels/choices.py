@@ -15,6 +15,10 @@ def allowed(name: KernelName) -> bool:
     return name not in _rejected and name not in _avoided
 
 
+def barred() -> frozenset[KernelName]:
+    return frozenset([*_rejected, *_avoided])
+
+
 def takes(name: KernelName, x: Tensor) -> bool:
     return x.is_cuda and allowed(name)
 

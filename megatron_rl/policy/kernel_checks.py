@@ -87,8 +87,12 @@ class _Checker:
         )
 
 
-@functools.cache  # a process may start several trainers
 def _fault(check: Callable[..., None], *arguments: Any) -> str | None:
+    return _fault_without(choices.barred(), check, *arguments)
+
+
+@functools.cache  # a process may start several trainers
+def _fault_without(_barred: frozenset[KernelName], check: Callable[..., None], *arguments: Any) -> str | None:
     try:
         check(*arguments)
     except InputError:
@@ -112,7 +116,9 @@ def _head_shape(model: Architecture, tensor: int) -> HeadShape:
 
 
 def _checks(model: Architecture, parallel: ParallelConfig, float32_logits: bool) -> Iterator[Check]:
-    hidden, tensor, zero_centred = model.hidden_size, parallel.tensor, model.zero_centred_norms
+    hidden = model.hidden_size
+    tensor = parallel.tensor
+    zero_centred = model.zero_centred_norms
     shard = padded_vocab_size(model.vocab_size, tensor) // tensor
     for width in sorted({min(shard, model.vocab_size - first) for first in range(0, model.vocab_size, shard)}):
         yield "head", check_head, (width, float32_logits)

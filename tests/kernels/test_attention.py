@@ -126,9 +126,6 @@ def plain_call(interface, function, inputs):
 
 def compile_for_hopper():
     """The package's own way to compile with no card is to take tensors that have no memory."""
-    from tests.null_cuda import library
-
-    library.install(count=1)
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     from tests.null_cuda.flash_attention import real_interface

@@ -134,7 +134,7 @@ def check_model(architecture, dtype, tensor=1):
     from megatron_rl.policy import kernel_checks
 
     choices.begin_job([])
-    kernel_checks._fault.cache_clear()
+    kernel_checks._fault_without.cache_clear()
     assert kernel_checks.check_kernels(world().device, dtype, architecture, ParallelConfig(tensor=tensor), True) == []
 
 

@@ -76,9 +76,9 @@ def step_with(faults, folder, target, dtype, train=None, faulty_rank=0):
     prepare_backend(ModelConfig(path="any"), world().device)
     from megatron_rl.policy import kernel_checks
 
-    kernel_checks._fault.cache_clear()
+    kernel_checks._fault_without.cache_clear()
     with contextlib.ExitStack() as stack:
-        stack.callback(kernel_checks._fault.cache_clear)
+        stack.callback(kernel_checks._fault_without.cache_clear)
         for fault in faults if world().rank == faulty_rank else ():
             stack.enter_context(FAULTS[fault][0]() if fault in FAULTS else ATTENTION_FAULTS[fault]())
         warn = stack.enter_context(mock.patch.object(logging.getLogger("megatron_rl"), "warning"))

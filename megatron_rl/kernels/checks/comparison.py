@@ -50,5 +50,14 @@ def poison_free_memory(device: torch.device, input_bytes: int) -> None:
         return
     torch.cuda.empty_cache()
     sizes = [POISONED_MULTIPLE * input_bytes + 4 * SMALL_BLOCK_BYTES, *[SMALL_BLOCK_BYTES] * SMALL_BLOCKS]
-    held = [torch.full((size,), 0xFF, dtype=torch.uint8, device=device) for size in sizes]
+    held = [_all_ones(size, device) for size in sizes]
+    # Small tensors would first take the gaps between older ones.
+    small = [segment for segment in torch.cuda.memory_snapshot() if segment["segment_type"] == "small"]
+    gaps = [block["size"] for segment in small for block in segment["blocks"] if block["state"] == "inactive"]
+    for gap in sorted(gaps):
+        held += [_all_ones(min(gap - start, SMALL_BLOCK_BYTES), device) for start in range(0, gap, SMALL_BLOCK_BYTES)]
     del held  # the allocator hands these blocks out next
+
+
+def _all_ones(size: int, device: torch.device) -> Tensor:
+    return torch.full((size,), 0xFF, dtype=torch.uint8, device=device)

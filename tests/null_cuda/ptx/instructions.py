@@ -84,6 +84,7 @@ ARITHMETIC = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+    "shf.l.wrap": lambda low, high, amount: (high << 32 | low) << (amount & 31) >> 32,
 }
 SHIFTS = {"shl": np.left_shift, "shr": np.right_shift, "bfe": bit_field}  # their amounts are u32, whatever the type
 COMPARISONS = {
