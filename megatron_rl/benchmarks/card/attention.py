@@ -16,7 +16,7 @@ from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.tables import Goal, Table
 from megatron_rl.config.schema import KernelName
 from megatron_rl.data.lookbacks import History, lookbacks
-from megatron_rl.kernels.attention import Segments, available_kernels, segment_attention
+from megatron_rl.kernels.attention import Segments, available_kernels, cudnn, segment_attention
 from megatron_rl.kernels.choices import avoiding
 
 KERNELS: tuple[KernelName, ...] = ("flash_attention_4", "cudnn_attention", "flash_attention_2")  # the best first
@@ -103,10 +103,12 @@ def _compare(bench: Bench, case: Case, heads: int, key_heads: int, size: int) ->
 
     contest = Contest(bench, expected=through(KERNELS[-1])())
     for kernel in reversed(KERNELS):
-        if kernel in available_kernels(size, torch.bfloat16, device):
-            contest.enter(kernel, through(kernel))
-        else:
+        if kernel not in available_kernels(size, torch.bfloat16, device):
             contest.notes.append(f"left out {kernel}: it is not installed, or not for this card")
+        elif kernel == "cudnn_attention" and case.length < cudnn.LEAST_TOKENS:
+            contest.notes.append(f"left out {kernel}: a job gives it no block this short")
+        else:
+            contest.enter(kernel, through(kernel))
     if not case.prompt:
         contest.enter("cuDNN on a batch of equal lengths", dense_cudnn)
     title = f"attention: {case}, {heads} heads and {key_heads} of keys, of size {size}"
