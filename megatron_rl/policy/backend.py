@@ -57,7 +57,7 @@ def prepare_backend(model: ModelConfig, device: torch.device, offloads_optimizer
         logging.getLogger(noisy).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*global process groups in megatron", FutureWarning)
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* deprecated", FutureWarning)
-    warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed")
+    warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed|cutlass\.")
     with warnings.catch_warnings(action="ignore"):
         require_version("megatron-core")
         if not cuda:

@@ -9,6 +9,7 @@ from tests.helpers.support import ROOT, traced
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_path]
 # Each has a recipe, ranks, rank, prompt tokens, response tokens, groups and overrides.
 SMALL = "qwen3-0.6b 1 0 1024 896 2"
+RECOMPUTED = f"{SMALL} train.recompute=full"
 DENSE = "qwen3-8b 8 0 1024 1920 1 parallel.tensor=4 train.max_tokens_per_microbatch=16384"
 LORA = "qwen3-8b-lora 1 0 1024 896 1"
 EXPERTS = "qwen3-30b-a3b 16 0 1024 1920 3 parallel.tensor=4 parallel.expert=8"
@@ -20,6 +21,7 @@ TRACES = [
     SMALL,
     "qwen3-0.6b 1 0 1024 128 8 train.recompute=attention",
     "qwen3-0.6b 1 0 1024 896 2 model.layers=transformer_engine",
+    RECOMPUTED,
     LONG_PROMPT,
     DENSE,
     "qwen3-8b 8 0 1024 128 4",
@@ -28,7 +30,8 @@ TRACES = [
     "qwen3-8b-ppo 8 0 1024 3968 3",
     "qwen3-8b-distillation 6 0 1024 1792 1",
     "qwen3-32b 16 0 1024 7680 1",
-    "qwen3-32b 16 15 1024 128 24 train.recompute=full",
+    "qwen3-32b 16 15 1024 128 24 parallel.tensor=8 parallel.pipeline=2 train.max_tokens_per_microbatch=16384 "
+    "train.recompute_layers=null",
     "dapo-32b 128 0 2048 20480 1 rollout.samples_per_prompt=2",
     EXPERTS,
     "qwen3-30b-a3b 16 15 1024 128 24 algorithm.replay_routes=false",
@@ -41,8 +44,11 @@ TRACES = [
     "dr-kernel-8b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
     "dr-kernel-14b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
 ]
-# This leaves a microbatch far from the fullest that the config allows, which is all that check can know.
-PARTLY_FILLED = ["dr-kernel-8b 16 0 10240 128 2"]
+# These leave a microbatch far from the fullest that the config allows, which is all that check can know.
+PARTLY_FILLED = [
+    "dr-kernel-8b 16 0 10240 128 2",
+    "qwen3.5-4b 8 0 3000 2000 1 data.max_prompt_tokens=3000 rollout.samples_per_prompt=4",  # a round with delta nets
+]
 
 
 def figure(line, pattern):
@@ -70,8 +76,19 @@ def test_little_is_launched_or_moved_outside_the_products(line, limit):
     assert figure(line, r"(\d+) waits") <= 1
 
 
+def test_full_recompute_launches_no_second_attention_forward():
+    for pattern in (r"flash_attention_4 (\d+)", r"attention (\d+) ms"):
+        assert figure(RECOMPUTED, pattern) == figure(SMALL, pattern)
+    assert figure(RECOMPUTED, r"products (\d+)") > 1.15 * figure(SMALL, r"products (\d+)")
+
+
 def test_a_prompt_over_the_budget_is_computed_once():
     assert figure(LONG_PROMPT, r"compute (\d+) tokens") == 8200 + 16 * 459
+
+
+def test_the_hosts_time_is_printed():
+    """Only that it is. The figure depends on the machine."""
+    assert figure("qwen3-0.6b 1 0 64 8 1 --host-time", r"host (\d+) ms") > 0
 
 
 def test_lora_rests_in_under_a_quarter_of_full_trainings_memory():
