@@ -42,6 +42,8 @@ def _table(title: str, entries: Iterable[tuple[str, Any]]) -> list[str]:
         meaning = " ".join(info.description.split())
         if get_origin(info.annotation) is Literal:
             meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(info.annotation))}."
+        elif get_origin(info.annotation) is list and get_origin(item := get_args(info.annotation)[0]) is Literal:
+            meaning += f" Any of {', '.join(f'`{choice}`' for choice in get_args(item))}."
         lines.append(f"| `{key}` | {default} | {meaning} |")
     return lines
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from megatron_rl.algorithms.loss_config import loss_problems, takes_reference
 from megatron_rl.algorithms.own_advantage import advantage_problems
 from megatron_rl.config.load import Finding, unused
-from megatron_rl.config.schema import AdamConfig, Config, ParallelConfig
+from megatron_rl.config.schema import AdamConfig, Config, ParallelConfig, TrainConfig
 from megatron_rl.config.server_flags import Arguments, attention_replicas, expert_ranks, flag_problems
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.layer_kinds import Kind
@@ -49,6 +49,7 @@ def evaluation_conflicts(config: Config, architecture: Architecture | None) -> I
 def cautions(config: Config) -> Iterator[str]:
     """Settings that are allowed but often regretted."""
     rollout, algorithm = config.rollout, config.algorithm
+    yield from _train_cautions(config.train)
     if config.needs_servers:
         yield from sampling_cautions(config)
     if not config.trains_on_samples:
@@ -64,6 +65,15 @@ def cautions(config: Config) -> Iterator[str]:
         yield "the teacher's logprobs are at temperature 1, and are compared with the policy's at rollout.temperature"
     if rollout.top_p < 1 or rollout.top_k:
         yield "rollout.top_p and rollout.top_k bias the gradient: logprobs describe the untruncated distribution"
+
+
+def _train_cautions(train: TrainConfig) -> Iterator[str]:
+    if train.recompute == "none" and train.recompute_layers:
+        yield "train.recompute_layers has no effect without train.recompute; set that to full, or this to null"
+    if train.recompute == "none" and not train.keep_attention:
+        yield "train.keep_attention has no effect without train.recompute; set that to full, or this to true"
+    if set(train.avoid_kernels) - {"flash_attention_4", "cudnn_attention"}:
+        yield "with these train.avoid_kernels, plain torch takes more memory and time than `check` and `plan` estimate"
 
 
 def colocation_conflicts(config: Config) -> Iterator[Finding]:

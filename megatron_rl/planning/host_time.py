@@ -22,9 +22,10 @@ FORWARD_SHARE = 0.42
 def host_seconds(config: Config, model: Architecture, stage: int) -> tuple[float, float]:
     """Of the forward pass, and of the backward pass with any recompute."""
     tensor = config.parallel.tensor
+    may_be_direct = not config.model.lora and set(config.train.avoid_kernels).isdisjoint(layout.DIRECT_LAYER_KERNELS)
     forward = backward = 0.0
     for (layer, recompute), count in layout.layers_by_recompute(config, model, stage).items():
-        is_direct = layout.runs_as_one_function(layer, tensor) and not config.model.lora and recompute != "attention"
+        is_direct = layout.runs_as_one_function(layer, tensor) and may_be_direct and recompute != "attention"
         if config.model.layers == "transformer_engine" or config.model.fp8:
             seconds = TRANSFORMER_ENGINE_LAYER
         elif is_direct:

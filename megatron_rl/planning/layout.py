@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-from megatron_rl.config.schema import Config, ParallelConfig, Recompute, TrainConfig
+from megatron_rl.config.schema import Config, KernelName, ParallelConfig, Recompute, TrainConfig
 from megatron_rl.config.server_flags import MEETING_FLAGS, flag_value
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import Attention
@@ -17,6 +17,7 @@ from megatron_rl.runtime.rounding import divide_up, round_up
 COLOCATED_MEMORY_FRACTION = 0.6  # of a card, for a colocated server's weights and cache
 # What one of the head's FLOPs costs beside one of a layer's products, which bring attention and collectives with them.
 HEAD_WEIGHT = 0.5
+DIRECT_LAYER_KERNELS: tuple[KernelName, ...] = ("norm", "rotation", "swiglu")
 
 
 def layers_per_chunk(model: Architecture, parallel: ParallelConfig) -> list[int]:

@@ -120,7 +120,8 @@ class Search:
         def fits(choice: Settings) -> bool:
             return self._fitting_gib(changed(self.config, choice | further), ranks) is not None
 
-        if "train.recompute" not in self.fixed and fits(chosen("none")):
+        wants_recompute = "train.recompute" in self.fixed or self.fixed.get("train.recompute_layers")
+        if not wants_recompute and fits(chosen("none")):
             yield chosen("none")
             return
         most = max(layout.layers_per_chunk(self.model, changed(self.config, settings).parallel))

@@ -141,7 +141,7 @@ def build_chunks(
         overlap_param_gather=bool(parallel.overlap_param_gather),
     )
     is_plain = config.transformer_impl == "local" and not adapters
-    has_kernels = choices.allowed("norm") and choices.allowed("rotation") and choices.allowed("swiglu")
+    has_kernels = all(map(choices.allowed, layout.DIRECT_LAYER_KERNELS))
     direct = device.type == "cuda" and is_plain and has_kernels
     chunks = []
     for stage in range(parallel.virtual_pipeline) if parallel.virtual_pipeline > 1 else [None]:

@@ -82,8 +82,9 @@ class _Checker:
     def reject(self, name: KernelName, reason: str) -> None:
         choices.reject(name)
         self.messages.append(
-            f"the kernel {name} fails its check ({reason}), so this job takes a slower way with the same results. "
-            "Check the versions of torch, Triton and the driver, or add it to train.avoid_kernels"
+            f"the kernel {name} fails its check ({reason}), so this job takes a slower way with the same results, "
+            "which may need more memory. Check the versions of torch, Triton and the driver, "
+            "or add it to train.avoid_kernels"
         )
 
 

@@ -65,10 +65,12 @@ class OtherModel:
     def __init__(self, trainer: "Trainer", path: str) -> None:
         from megatron_rl.policy.head import LogprobHead  # these import Megatron, which the trainer has readied
         from megatron_rl.policy.model import Model
+        from megatron_rl.policy.startup import check_kernels_for
         from megatron_rl.policy.trainer import Scorer
 
         policy = self.policy = trainer.model
         trainer.world.on_leader(lambda: download_model(path))
+        check_kernels_for(trainer.world, download_model(path), policy.settings, policy.groups.parallel, policy.train)
         with self._in_the_gradients_room():
             model = Model(
                 policy.groups,

@@ -44,15 +44,23 @@ def start_trainer(
 
     check_optimizer(adam, world.device)
     choices.begin_job(train.avoid_kernels)
-    if world.device.type == "cuda":
-        from megatron_rl.policy.kernel_checks import check_kernels
-
-        job = (read_architecture(folder), parallel, train.share_prefixes, train.logits_dtype == "float32")
-        for message in check_kernels(world.device, getattr(torch, settings.dtype), *job, world.all_gather):
-            if world.is_leader:
-                log.warning(message)
+    check_kernels_for(world, folder, settings, parallel, train)
 
     groups = ProcessGroups(world, parallel)
     model = Model(groups, backend, folder, settings, train, read_weights, seed)
     head = LogprobHead(groups, model.architecture.vocab_size, temperature, train)
     return Trainer(model, head, Packer(model, train), Optimizer(model.chunks, adam))
+
+
+def check_kernels_for(
+    world: World, folder: Path, settings: ModelConfig, parallel: ParallelConfig, train: TrainConfig
+) -> None:
+    """Collective. Call it before a model is built, since its layers take the kernels that are left."""
+    if world.device.type != "cuda":
+        return
+    from megatron_rl.policy.kernel_checks import check_kernels
+
+    job = (read_architecture(folder), parallel, train.share_prefixes, train.logits_dtype == "float32")
+    for message in check_kernels(world.device, getattr(torch, settings.dtype), *job, world.all_gather):
+        if world.is_leader:
+            log.warning(message)

@@ -152,6 +152,7 @@ def as_text(search: Search, plans: list[Plan], path: Path, overrides: Sequence[s
         "Times are lower bounds: the one update that was timed on a card took 1.35 times its model.",
         "",
         *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows),
+        *["Each of these fits only with optimizer.offload."] * bool(plans[0].settings.get("optimizer.offload")),
         "",
         "The first one:",
         f"  {_launcher(search.machines, plans[0])} "

@@ -43,7 +43,7 @@ def test_keys_are_copied_only_where_that_fills_the_card():
 
 
 def test_cudnn_meets_few_shapes_and_little_padding():
-    lengths = range(cudnn.LEAST_TOKENS, 2**17, 7)
+    lengths = range(cudnn.LEAST_QUERIES, 2**17, 7)
     padded = [cudnn._padded(torch.empty(length, 0, 0)).shape[2] for length in lengths]
     assert len(set(padded)) < 100 and np.mean(np.divide(padded, lengths)) < 1.03
     assert len({cudnn.keys_taken(4096, length, causal=False) for length in lengths}) < 100
@@ -61,7 +61,7 @@ def kernels_called(avoided, dtype):
         return [segment_attention(query, key, value, Segments(lengths, lookbacks(histories, 1, 1321), query.device))]
 
     spies = {name: mock.patch.object(kernel, "backward", wraps=kernel.backward) for name, kernel in KERNELS.items()}
-    with choices.avoiding(*avoided), mock.patch.object(cudnn, "LEAST_TOKENS", 256):
+    with choices.avoiding(*avoided), mock.patch.multiple(cudnn, LEAST_QUERIES=256, LEAST_KEYS=256):
         calls = {name: spy.start() for name, spy in spies.items()}
         try:
             check_against_cpu(attend, [(1321, heads, 64) for heads in (4, 2, 2)], device, dtype)

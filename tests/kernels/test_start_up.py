@@ -140,3 +140,22 @@ def check_a_result_that_is_never_written(elements):
 @pytest.mark.parametrize("elements", [100, 2**21])
 def test_checks_run_over_memory_filled_with_nan(elements, cuda_ranks):
     assert cuda_ranks(1).run(check_a_result_that_is_never_written, elements) == [None]
+
+
+def warnings_of_a_reference_with_a_faulty_kernel(folder, reference_folder):
+    world()
+    policy = Policy(folder, dtype="float32", device="cuda")
+    from megatron_rl.policy import kernel_checks
+    from megatron_rl.policy.reference import OtherModel
+
+    kernel_checks._fault_without.cache_clear()
+    with skipping("spread_kernel"), mock.patch.object(logging.getLogger("megatron_rl"), "warning") as warn:
+        OtherModel(policy._trainer, str(reference_folder))
+    kernel_checks._fault_without.cache_clear()
+    policy.close()
+    return [call.args[0] for call in warn.call_args_list]
+
+
+def test_a_kernel_that_only_the_reference_model_needs_is_checked_too(model, cuda_ranks):
+    ((warning,),) = cuda_ranks(1).run(warnings_of_a_reference_with_a_faulty_kernel, model("qwen3"), model("qwen3-moe"))
+    assert "the kernel placement fails its check" in warning

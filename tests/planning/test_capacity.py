@@ -127,7 +127,10 @@ def test_what_cannot_run_is_refused_with_its_mend(line, words, check):
         ("qwen3-8b --nodes 1 run.dir=README.md/run", ["not a folder"]),
         ("qwen3-8b --nodes 1 --node-memory-gib 256", ["host memory probably will not fit"]),
         ("qwen3-32b --nodes 4 checkpoint.keep=9", ["2048 GiB free", "checkpoint.keep"]),
-        ("qwen3-32b --nodes 4 train.recompute=none train.max_tokens_per_microbatch=32768", ["layout will not fit"]),
+        ("qwen3-32b --nodes 4 train.max_tokens_per_microbatch=32768", ["will not fit", "recompute_layers=null"]),
+        ("qwen3-8b --nodes 1 train.max_tokens_per_microbatch=32768", ["will not fit", "train.recompute=full"]),
+        ("qwen3-8b --nodes 1 train.recompute_layers=2", ["train.recompute_layers has no effect"]),
+        ("qwen3-8b --nodes 1 train.avoid_kernels=[head]", ["train.avoid_kernels", "memory"]),
     ],
 )
 def test_what_probably_will_not_fit_is_warned_of(line, words, check):

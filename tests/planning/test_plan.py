@@ -226,3 +226,23 @@ def test_the_trace_agrees_with_the_first_three_choices(recipe, nodes, gpus):
     # The splits are equal, so only the update sets these apart. That is stricter than whole steps would be.
     assert len({plan.split for plan in plans}) == 1
     assert all(earlier <= 1.1 * later for earlier, later in itertools.combinations(updates, 2))
+
+
+def test_recompute_covers_only_as_many_layers_as_memory_demands(command):
+    line = "qwen3-8b --top 1 parallel.tensor=1 parallel.pipeline=2 parallel.context=1 optimizer.offload=false"
+    line += " train.max_tokens_per_microbatch=8192 --server-nodes 0 rollout.colocate=true"
+    (best,) = plans_of(command, line)
+    layers = int(dict(own.split("=") for own in best["overrides"])["train.recompute_layers"])
+    assert "train.recompute=full" in best["overrides"] and 1 < layers < 18
+    assert f"full in {layers} " in command(f"plan {line}")[1]
+    assert "nothing fits" in command(f"plan {line} train.recompute=full train.recompute_layers={layers - 1}")[1]
+
+
+def test_attentions_output_is_given_up_only_for_the_longest_episodes(command):
+    line = "qwen3-8b --top 1 parallel.tensor=2 parallel.pipeline=1 parallel.context=1 optimizer.offload=false"
+    line += " model.overrides={max_position_embeddings:\\ 200000} rollout.servers=[http://127.0.0.1:1] server.tensor=1"
+    kept = [
+        "train.keep_attention=true" in plans_of(command, f"{line} rollout.max_new_tokens={tokens}")[0]["overrides"]
+        for tokens in (60000, 110000)
+    ]
+    assert kept == [True, False]

@@ -105,7 +105,7 @@ def _compare(bench: Bench, case: Case, heads: int, key_heads: int, size: int) ->
     for kernel in reversed(KERNELS):
         if kernel not in available_kernels(size, torch.bfloat16, device):
             contest.notes.append(f"left out {kernel}: it is not installed, or not for this card")
-        elif kernel == "cudnn_attention" and case.length < cudnn.LEAST_TOKENS:
+        elif kernel == "cudnn_attention" and case.length < cudnn.LEAST_QUERIES:
             contest.notes.append(f"left out {kernel}: a job gives it no block this short")
         else:
             contest.enter(kernel, through(kernel))

@@ -12,7 +12,7 @@ from megatron_rl.kernels.attention.blocks import Attended, Blocks, heads_first, 
 from megatron_rl.runtime.rounding import round_up
 
 aten = torch.ops.aten
-LEAST_TOKENS = 3072  # of queries and of keys. Below that, one call for all blocks fills the card better.
+LEAST_QUERIES, LEAST_KEYS = 3072, 1024  # below these, one call for all blocks fills the card better
 SIZES_AN_OCTAVE, LEAST_STEP = 16, 128
 
 
@@ -23,7 +23,7 @@ def can_run(head_size: int, device: torch.device) -> bool:
 
 def keys_taken(queries: int, keys: int, causal: bool) -> int:
     """How many of a block's first keys are worth giving to this kernel."""
-    if min(queries, keys) < LEAST_TOKENS:
+    if queries < LEAST_QUERIES or keys < LEAST_KEYS:
         return 0
     return keys if causal else keys - keys % _step(keys)
 
