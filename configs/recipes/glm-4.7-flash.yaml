@@ -3,6 +3,6 @@
 extends: qwen3-30b-a3b.yaml
 run: {dir: runs/glm-4.7-flash}
 model: {path: zai-org/GLM-4.7-Flash}
-parallel: {pipeline: 1, expert: 8}
-train: {max_tokens_per_microbatch: 4096}
+parallel: {expert: 8}
+train: {recompute_layers: 21}
 server: {tensor: 2}

@@ -9,12 +9,12 @@ from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.planning import layout
 
 # Seconds for the forward and the backward pass together.
-DIRECT_LAYER = 1.4e-3  # as one autograd function
-LAYER_OF_MODULES = 2.6e-3
-TRANSFORMER_ENGINE_LAYER = 3.6e-3
-COLLECTIVES = 0.7e-3  # in addition, with tensor ranks
+DIRECT_LAYER = 1.2e-3  # as one autograd function
+LAYER_OF_MODULES = 3.0e-3
+TRANSFORMER_ENGINE_LAYER = 3.5e-3
+COLLECTIVES = 1.0e-3  # in addition, with tensor ranks
 EXPERTS = 2.0e-3  # in addition
-ADAPTERS = 1.3e-3  # in addition
+ADAPTERS = 2.0e-3  # in addition
 EMBEDDING_AND_HEAD = 5e-3
 FORWARD_SHARE = 0.42
 

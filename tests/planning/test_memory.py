@@ -38,7 +38,9 @@ TRACES = [
     "qwen3-235b-a22b 64 0 1024 3968 1",
     "qwen3.5-4b 8 0 1024 896 1",
     "qwen3.5-35b-a3b 16 0 1024 8 105 parallel.pipeline=4 train.max_tokens_per_microbatch=16384",
-    "glm-4.7-flash 16 0 1024 3968 1",
+    "glm-4.7-flash 16 0 1024 1920 3",
+    "glm-4.7-flash 16 0 1024 3968 1 parallel.pipeline=1 train.max_tokens_per_microbatch=4096 "
+    "train.recompute_layers=null",
     "deepseek-v3 256 0 1024 8192 1",
     "deepseek-v3 256 255 1024 7680 1 parallel.tensor=8 parallel.expert=32 train.recompute=full",
     "dr-kernel-8b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
