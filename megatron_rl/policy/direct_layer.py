@@ -61,7 +61,10 @@ class SelfAttention:
     def backward(self, grad: Tensor, saved: Any, inputs: LayerInputs) -> Tensor:
         tokens = grad.shape[0]
         grad = grad.view(tokens, -1, self.shape[-1])
-        grads = Heads(*attention.gradients(grad, *saved.pop(), inputs.segments, self.layer.kept_in(inputs)), None)  # type: ignore[call-arg]
+        query, key, value, attended = saved.pop()
+        own = attention.gradients(grad, query, key, value, attended, inputs.segments, self.layer.kept_in(inputs))
+        del query, key, value, attended
+        grads = Heads(own[0], own[1], own[2], gate=None)
         shape = (tokens, *self.shape)
         qkv_grad, weight_grads = qkv_triton.backward(grads, saved.pop(), shape, self.norms, inputs.rotary)
         for weight, weight_grad in zip(self.weights, weight_grads):
@@ -126,7 +129,8 @@ class DirectLayer:
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, blocks: list[Block], inputs: LayerInputs, *weights: Tensor) -> Tensor:
-        ctx.state = (blocks, inputs, weights, kept := [])  # type: ignore[var-annotated]
+        kept: list[Any] = []
+        ctx.state = (blocks, inputs, weights, kept)
         result = x.new_empty(x.shape)  # no view, since a pipeline stage frees what it has sent
         rows = x.detach().contiguous().view(-1, x.shape[-1])
         for block in blocks:

@@ -174,7 +174,7 @@ def test_at_real_widths_they_compile_to_vector_loads_without_spills(name, cuda_r
     assert len(forms) >= 6 and [form for form in forms if form[1:] != (True, 0)] == []
 
 
-def kernels_compiled_after_the_first_update(folder):
+def kernels_compiled_after_the_start(folder):
     import triton
 
     def update(prompt, responses):
@@ -184,8 +184,8 @@ def kernels_compiled_after_the_first_update(folder):
         policy.optim_step()
 
     world()
-    policy, compiled = Policy(folder, device="cuda", layers="local", train={"head_chunk_tokens": 16}), []
-    update(9, [4, 7])
+    train = {"head_chunk_tokens": 16, "max_tokens_per_microbatch": 64}
+    policy, compiled = Policy(folder, device="cuda", layers="local", train=train), []
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_post_compile_hook = lambda repr, **_: compiled.append(repr)
         for prompt, responses in [(1, [1]), (16, [1]), (8, [5, 5]), (30, [17, 2, 40]), (33, [32])]:
@@ -197,5 +197,5 @@ def kernels_compiled_after_the_first_update(folder):
 @pytest.mark.slow
 @pytest.mark.cuda_path
 @pytest.mark.parametrize("family", ["qwen3", "qwen3-moe", "deepseek-v3"])
-def test_no_new_length_compiles_a_kernel(family, model, cuda_ranks):
-    assert cuda_ranks(1).run(kernels_compiled_after_the_first_update, model(family)) == [[]]
+def test_the_start_up_checks_compile_every_form_that_any_length_needs(family, model, cuda_ranks):
+    assert cuda_ranks(1).run(kernels_compiled_after_the_start, model(family)) == [[]]

@@ -35,11 +35,13 @@ def backward(*results):
 
 
 def run_norms(model):
+    from megatron_rl.kernels import norm_triton
     from megatron_rl.kernels.norm import Norm, add_and_norm
 
     x, norm = random(TOKENS, model.hidden_size), Norm(random(model.hidden_size), 1e-2, model.zero_centred_norms)
     backward(*add_and_norm(x, random(*x.shape), norm))
     backward(add_and_norm(x, None, norm)[0])
+    norm_triton.forward(x, None, norm, total=random(*x.shape))
 
 
 def run_attention(model):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.data.lookbacks import History, lookbacks
+from megatron_rl.data.lookbacks import History, Lookback, lookbacks
 from megatron_rl.kernels.attention import Segments, plain, segment_attention
 from megatron_rl.kernels.attention.blocks import Attended, Blocks, Kernel
 from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, poison_free_memory, require_agreement
@@ -44,15 +44,16 @@ def _both_passes(kernel: Kernel, tensors: list[Tensor], blocks: Blocks) -> list[
 
 
 def check_attention(device: torch.device, dtype: torch.dtype, shape: HeadShape, looks_back: bool) -> None:
-    """Flat; then with two responses to a prompt of 150 tokens; then with a third, which shares 10 tokens more."""
+    """Flat; with two responses to a prompt of 150 tokens; with a third, which shares more; and merged in float32."""
     lengths, prompt = [200, 60, 41, 39], np.arange(150)
     responses = [History(range(200, 260), prompt, 150), History(range(260, 301), prompt, 150)]
     late = [History(range(301, 340), np.arange(160), 155)]
-    for histories in ([], responses, responses + late) if looks_back else ([],):
+    one_part, two_parts = (lookbacks(histories, 1, sum(lengths)) for histories in (responses, responses + late))
+    three_parts = [*two_parts[0].cut_keys([100] * len(two_parts[0].key_lengths)), two_parts[1]]
+    for parts in ([], one_part, two_parts, three_parts) if looks_back else ([],):
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, histories: list[History] = histories) -> list[Tensor]:
-            segments = Segments(lengths, lookbacks(histories, 1, sum(lengths)), query.device)
-            return [segment_attention(query, key, value, segments)]
+        def attend(query: Tensor, key: Tensor, value: Tensor, parts: list[Lookback] = parts) -> list[Tensor]:
+            return [segment_attention(query, key, value, Segments(lengths, parts, query.device))]
 
         shapes = [(sum(lengths), heads, shape.size) for heads in (shape.heads, shape.key_heads, shape.key_heads)]
         check_against_cpu(attend, shapes, device, dtype)

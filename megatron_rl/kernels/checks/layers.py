@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.kernels.checks.comparison import check_against_cpu
+from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, require_agreement
 from megatron_rl.kernels.delta_rule import Bounds, convolve, delta_rule
 from megatron_rl.kernels.grouped import grouped_linear
-from megatron_rl.kernels.norm import Norm, add_and_norm
+from megatron_rl.kernels.norm import Norm, add_and_norm, plain_norm
 from megatron_rl.kernels.placement import Placement
 from megatron_rl.kernels.qkv import split_heads
 from megatron_rl.kernels.rotary import rotary_table
@@ -29,6 +29,19 @@ def check_norm(device: torch.device, dtype: torch.dtype, width: int, zero_centre
 
     rows = _repeating_rows(width)
     check_against_cpu(three_ways, [(rows, width), (rows, width), (width,)], device, dtype)
+    _check_norm_that_copies(device, dtype, width, zero_centred)
+
+
+def _check_norm_that_copies(device: torch.device, dtype: torch.dtype, width: int, zero_centred: bool) -> None:
+    """The form that a direct layer takes on a single tensor rank."""
+    from megatron_rl.kernels import norm_triton
+
+    rows = torch.randn(1 + TOKENS, width, generator=torch.Generator().manual_seed(0)).to(dtype)
+    weight, x = rows[0], rows[1:]
+    copy = torch.full(x.shape, torch.nan, dtype=dtype, device=device)
+    normed = norm_triton.forward(x.to(device), None, Norm(weight.to(device), 1e-6, zero_centred), total=copy)
+    expected = plain_norm(x.float(), Norm(weight.float(), 1e-6, zero_centred))
+    require_agreement([normed, copy], [expected, x], LIMITS[dtype])
 
 
 def check_rotation(
@@ -77,8 +90,9 @@ def check_delta_net(device: torch.device, dtype: torch.dtype, kind: DeltaNet, ke
     def mix(x: Tensor, filters: Tensor, decay: Tensor, strength: Tensor) -> list[Tensor]:
         bounds = Bounds(lengths, x.device)
         parts = convolve(x, filters, bounds).split(sizes, -1)
-        heads = [part.unflatten(1, (count, -1)) for part, count in zip(parts, (key_heads, key_heads, value_heads))]
-        return [delta_rule(*heads, -0.1 * F.softplus(decay.float()), strength.sigmoid(), bounds)]  # type: ignore[call-arg]
+        query, key = (part.unflatten(1, (key_heads, -1)) for part in parts[:2])
+        value = parts[2].unflatten(1, (value_heads, -1))
+        return [delta_rule(query, key, value, -0.1 * F.softplus(decay.float()), strength.sigmoid(), bounds)]
 
     tokens = sum(lengths)
     shapes = [(tokens, sum(sizes)), (sum(sizes), kind.window), (tokens, value_heads), (tokens, value_heads)]
