@@ -3,7 +3,6 @@
 extends: qwen3-32b.yaml
 run: {dir: runs/qwen3-30b-a3b}
 model: {path: Qwen/Qwen3-30B-A3B}
-# Four stages would update a little faster, but the servers set the pace, and two keep `doctor`'s rehearsal small.
 parallel: {tensor: 1, sequence: false, pipeline: 2, expert: 4}
-train: {max_tokens_per_microbatch: 16384, recompute: full, recompute_layers: null}
+train: {recompute: full}
 algorithm: {replay_routes: true}

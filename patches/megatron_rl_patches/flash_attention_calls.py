@@ -4,6 +4,7 @@ That Python takes several times as long as the allocations and launches that fol
 in every layer of a microbatch. So the first layer's are recorded.
 """
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -14,10 +15,17 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron_rl_patches import require_version
+
 aten = torch.ops.aten
 LAUNCHING_FUNCTIONS = ("_flash_attn_fwd", "_flash_attn_bwd", "_bwd_preprocess", "_bwd_postprocess_convert")
 FACTORIES = {aten.empty: torch.empty, aten.empty_like: torch.empty, aten.zeros: torch.zeros}
 KEPT_SHARE = 1 / 32  # scratch of up to this share of the largest tensor is not allocated again
+
+
+def import_interface() -> ModuleType:
+    require_version("flash-attn-4")
+    return importlib.import_module("flash_attn.cute.interface")
 
 
 class Allocation(NamedTuple):

@@ -164,8 +164,8 @@ RECIPES = {  # and their clusters
     **dict.fromkeys(["qwen3-8b", "qwen3-8b-ppo", "qwen3.5-4b"], "--nodes 1"),
     "qwen3-8b-lora": "--nodes 1 rollout.colocate=false",  # so that only the adapter is synced
     "qwen3-8b-distillation": "--nodes 1",
-    **dict.fromkeys(["qwen3-32b", "glm-4.7-flash"], "--nodes 4"),
-    "qwen3-30b-a3b": "--nodes 4 parallel.pipeline=2",
+    **dict.fromkeys(["qwen3-32b", "qwen3-30b-a3b"], "--nodes 4 parallel.pipeline=2"),
+    "glm-4.7-flash": "--nodes 4",
     # Their rollouts wait for an evaluator, which the plan cannot see, so their servers are chosen by hand.
     "dr-kernel-8b": "--nodes 4 --server-nodes 2 server.tensor=1",
     "dr-kernel-14b": "--nodes 4 --server-nodes 2 server.tensor=2",

@@ -30,7 +30,7 @@ from megatron_rl.servers.server_process import ServerLaunch, ServerProcess
 from megatron_rl.servers.server_python import server_python
 from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, running_sglang, wait_until, write_script
-from tests.null_cuda import library
+from tests.null_cuda import flash_attention, library
 from tests.null_cuda.extensions import TRANSFORMER_ENGINE
 from tests.null_cuda.linear_attention import FLA_CORE
 
@@ -270,4 +270,5 @@ def test_both_requirement_files_pin_the_same_versions():
     assert f"transformer-engine=={cuda.pop('transformer-engine[pytorch,core-cu13]')}" == TRANSFORMER_ENGINE
     # On CPU, transformers would give its kernels CPU tensors.
     assert f"fla-core=={cuda.pop('fla-core')}" == FLA_CORE and "fla-core" not in pins("cpu")
+    assert f"flash-attn-4=={cuda.pop('flash-attn-4')}" == flash_attention.PACKAGES[0]
     assert cuda.items() <= pins("cpu").items()

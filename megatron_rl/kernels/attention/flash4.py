@@ -4,7 +4,6 @@ Its autograd function would hide the backward pass, which must take a merged out
 """
 
 import functools
-import importlib
 import importlib.metadata
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.kernels.attention.blocks import Attended, Blocks
-from megatron_rl_patches import flash_attention_calls, require_version
+from megatron_rl_patches import flash_attention_calls
 
 ALIGNMENT = 16  # in bytes; the package copies a tensor that starts elsewhere
 MOST_BLOCKS = 256  # in one call; more would compile other forms
@@ -34,8 +33,7 @@ def is_installed() -> bool:
 
 @functools.cache
 def interface() -> ModuleType:
-    require_version("flash-attn-4")
-    return importlib.import_module("flash_attn.cute.interface")
+    return flash_attention_calls.import_interface()
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Attended:
