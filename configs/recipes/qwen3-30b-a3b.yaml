@@ -4,5 +4,5 @@ extends: qwen3-32b.yaml
 run: {dir: runs/qwen3-30b-a3b}
 model: {path: Qwen/Qwen3-30B-A3B}
 parallel: {tensor: 1, sequence: false, pipeline: 2, expert: 4}
-train: {recompute: full}
+train: {recompute: full, recompute_layers: null}
 algorithm: {replay_routes: true}

@@ -4,7 +4,7 @@ extends: qwen3-8b.yaml
 run: {dir: runs/qwen3-32b}
 model: {path: Qwen/Qwen3-32B}
 # Four stages would update a little faster, but two keep `doctor`'s rehearsal small.
-parallel: {tensor: 8, pipeline: 2}
+parallel: {tensor: 4, pipeline: 2}
 rollout: {max_new_tokens: 8192, max_staleness: 1, colocate: false}
 server: {tensor: 4}
-train: {max_tokens_per_microbatch: 16384}
+train: {max_tokens_per_microbatch: 16384, recompute: full, recompute_layers: 24}

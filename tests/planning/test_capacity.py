@@ -129,7 +129,7 @@ def test_what_cannot_run_is_refused_with_its_mend(line, words, check):
         ("qwen3-32b --nodes 4 checkpoint.keep=9", ["2048 GiB free", "checkpoint.keep"]),
         ("glm-4.7-flash --nodes 4 train.max_tokens_per_microbatch=65536", ["will not fit", "recompute_layers=null"]),
         ("qwen3-8b --nodes 1 train.max_tokens_per_microbatch=32768", ["will not fit", "train.recompute=full"]),
-        ("qwen3-32b --nodes 4 train.recompute=none train.max_tokens_per_microbatch=32768", ["layout will not fit"]),
+        ("qwen3-32b --nodes 4 train.recompute=none train.recompute_layers=null", ["layout will not fit"]),
         ("qwen3-8b --nodes 1 train.recompute_layers=2", ["train.recompute_layers has no effect"]),
         ("qwen3-8b --nodes 1 train.avoid_kernels=[head]", ["train.avoid_kernels", "memory"]),
     ],

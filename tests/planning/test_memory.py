@@ -30,7 +30,7 @@ TRACES = [
     "qwen3-8b-ppo 8 0 1024 3968 3",
     "qwen3-8b-distillation 6 0 1024 1792 1",
     "qwen3-32b 16 0 1024 7680 1",
-    "qwen3-32b 16 15 1024 128 24 train.recompute=full",
+    "qwen3-32b 16 15 1024 128 24 parallel.tensor=8 train.recompute_layers=null",
     "dapo-32b 128 0 2048 20480 1 rollout.samples_per_prompt=2",
     EXPERTS,
     "qwen3-30b-a3b 16 15 1024 128 24 algorithm.replay_routes=false",
