@@ -24,7 +24,8 @@ def print_charges():
     import torch
     from megatron.core.fusions.fused_swiglu_triton import swiglu_fwd
 
-    from megatron_rl.kernels import attention, norm
+    from megatron_rl.kernels import norm
+    from megatron_rl.kernels.attention import merge_triton
     from tests.null_cuda.roofline import Roofline
 
     def empty(*shape, dtype=torch.bfloat16):
@@ -38,7 +39,7 @@ def print_charges():
             "norm": lambda: norm.add_and_norm(x, None, weight),
             "norm with a branch": lambda: norm.add_and_norm(x, branch, weight),
             "tiny norm": lambda: norm.add_and_norm(x[:1], None, weight),
-            "in place": lambda: attention.merge(heads, log_sums, branch.view_as(heads), log_sums, rows),
+            "in place": lambda: merge_triton.merge(heads, log_sums, branch.view_as(heads), log_sums, rows),
             "with an unused argument": lambda: swiglu_fwd(x),
             "compiled": lambda: compiled(x, branch),
             "past torch and Triton": lambda: ctypes.CDLL(None).cuLaunchKernel(None, 1, 1, 1),
