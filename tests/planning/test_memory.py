@@ -60,7 +60,13 @@ def test_every_recipe_is_traced():
     assert {line.split()[0] for line in TRACES} == {file.stem for file in (ROOT / "configs/recipes").iterdir()}
 
 
-@pytest.mark.parametrize("line", TRACES + PARTLY_FILLED)
+def tier_of(line):
+    """Every CI run traces each recipe once, and also the lines that other tests here need."""
+    first_of_its_recipe = next(own for own in TRACES if own.split()[0] == line.split()[0])
+    return () if line in (first_of_its_recipe, RECOMPUTED, LONG_PROMPT) else pytest.mark.extended
+
+
+@pytest.mark.parametrize("line", [pytest.param(line, marks=tier_of(line)) for line in TRACES + PARTLY_FILLED])
 def test_the_estimates_hold(line):
     peak, estimate = figure(line, r"peak ([\d.]+)"), figure(line, r"estimate ([\d.]+)")
     of_check = figure(line, r"fullest microbatch: ([\d.]+)")

@@ -211,6 +211,7 @@ def by_the_trace(recipe, search, plan):
 
 @pytest.mark.slow
 @pytest.mark.cuda_path
+@pytest.mark.extended
 @pytest.mark.timeout(1500)  # up to six traces
 @pytest.mark.parametrize(
     ("recipe", "nodes", "gpus"), [("qwen3-0.6b", 1, 8), ("qwen3-8b", 1, 8), ("qwen3-30b-a3b", 4, 8)]
