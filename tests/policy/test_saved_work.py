@@ -15,6 +15,7 @@ from tests.helpers.gradients import REVEALING, drifted, gradient_errors, held_co
 from tests.helpers.ranks import world
 from tests.helpers.support import tier_for
 
+pytestmark = pytest.mark.slow
 SMOOTH = "importance_sampling"
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 FULL = {"recompute": "full"}
@@ -72,7 +73,6 @@ def test_rounds_give_transformers_gradients(family, size, parallel, train, model
     assert_matches_transformers(results, model(family), tmp_path / "out", 1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.cuda_path
 @pytest.mark.parametrize(
     ("family", "size", "parallel", "train", "dtype"),
@@ -111,7 +111,6 @@ def error_of_adding_two_rounds_in_fp8(folder):
     return float((together - apart).norm() / apart.norm())
 
 
-@pytest.mark.slow
 @pytest.mark.cuda_path
 def test_in_fp8_a_prefix_does_not_overwrite_its_readers_gradients(model, cuda_ranks):
     assert cuda_ranks(1, te=True).run(error_of_adding_two_rounds_in_fp8, model("qwen3-wide"))[0] < 1e-3
