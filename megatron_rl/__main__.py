@@ -26,9 +26,9 @@ def main() -> None:
 
 def run(config_file: Path, overrides: list[str]) -> None:
     from megatron_rl.config.cuda_settings import order_kernel_launches
-    from megatron_rl.job import Job
-    from megatron_rl.loop import train
-    from megatron_rl.preflight import preflight
+    from megatron_rl.job.job import Job
+    from megatron_rl.job.loop import train
+    from megatron_rl.job.preflight import preflight
     from megatron_rl.runtime.world import World
     from megatron_rl.tracking.console import show_log
 

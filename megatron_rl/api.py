@@ -17,20 +17,20 @@ from megatron_rl.algorithms.loss_probe import require_tokens_apart
 from megatron_rl.algorithms.minibatches import normalise
 from megatron_rl.algorithms.objective import Columns, Objective
 from megatron_rl.checkpoints.export import export_adapter, export_model
+from megatron_rl.checks.conflicts import layout_conflicts, rank_conflicts
+from megatron_rl.checks.methods import lora_conflicts
 from megatron_rl.config.cuda_settings import order_kernel_launches
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import AdamConfig, Aggregation, ModelConfig, ParallelConfig, RunConfig, TrainConfig
 from megatron_rl.data.samples import Sample, as_sequences
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.families import read_architecture
-from megatron_rl.models.hf_folder import require_empty
-from megatron_rl.models.hub import download_model
-from megatron_rl.models.weight_files import WeightFiles
-from megatron_rl.planning.checks import layout_conflicts, rank_conflicts
-from megatron_rl.planning.method_checks import lora_conflicts
+from megatron_rl.models.hf.hub import download_model
+from megatron_rl.models.hf.reader import WeightFiles
+from megatron_rl.models.hf.writer import require_empty
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.policy.update import Update
+from megatron_rl.policy.update.update import Update
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.runtime.world import World
 

@@ -60,8 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def check(arguments: Namespace) -> None:
     from megatron_rl.checkpoints.resume import resume_facts
+    from megatron_rl.job.preflight import preflight
     from megatron_rl.planning.cluster import Allocation
-    from megatron_rl.preflight import preflight
 
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Allocation)}
     allocation = Allocation(**{name: value for name, value in given.items() if value is not None})
@@ -223,7 +223,7 @@ def get(arguments: Namespace) -> None:
 
 
 def _config_alone(arguments: Namespace, read_data: bool = False) -> Any:
-    from megatron_rl.preflight import preflight
+    from megatron_rl.job.preflight import preflight
 
     with contextlib.redirect_stdout(sys.stderr):  # scripts read our output, and a user's loss may print on import
         return preflight(arguments.config, arguments.overrides, None, read_data).config

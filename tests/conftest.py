@@ -128,7 +128,7 @@ def sglang(model, tmp_path_factory):
 @pytest.fixture
 def with_service(live_config):
     """Runs `scenario(service, stand_ins)` with the rollout process's own code, in this process."""
-    from megatron_rl.preflight import preflight
+    from megatron_rl.job.preflight import preflight
     from megatron_rl.rollout.service import RolloutService
     from tests.helpers.stand_ins import Faulty, sync
 

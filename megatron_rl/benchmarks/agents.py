@@ -11,7 +11,7 @@ from megatron_rl.benchmarks.refill import start_service
 from megatron_rl.benchmarks.stand_in import StandIn, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.environment import Endpoint, Problem
-from megatron_rl.preflight import preflight
+from megatron_rl.job.preflight import preflight
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import allow_many_sockets

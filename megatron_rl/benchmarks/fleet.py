@@ -8,7 +8,7 @@ from megatron_rl.benchmarks.harness import Bench, watch_memory
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.batch import UsedPrompts
-from megatron_rl.preflight import Preflight, preflight
+from megatron_rl.job.preflight import Preflight, preflight
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.workers import Worker

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
-from megatron_rl.job import Job
-from megatron_rl.loop import train
-from megatron_rl.preflight import preflight
+from megatron_rl.job.job import Job
+from megatron_rl.job.loop import train
+from megatron_rl.job.preflight import preflight
 from megatron_rl.runtime.workers import Worker
 from megatron_rl.tracking.runs import read_run
 

@@ -12,7 +12,7 @@ from megatron_rl.data.microbatch import build_microbatch
 from megatron_rl.data.packing import deal_to_replicas, pack
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.families import parse_architecture
-from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.runtime.errors import RunError
 
 REPLICAS, BUDGET = 16, 32768

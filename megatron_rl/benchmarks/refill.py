@@ -12,8 +12,8 @@ from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.data.environment import Outcome, Response
-from megatron_rl.preflight import Preflight, preflight
-from megatron_rl.rollout.groups import Group
+from megatron_rl.episodes.group import Group
+from megatron_rl.job.preflight import Preflight, preflight
 from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError

@@ -12,8 +12,8 @@ from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.packing import deal_to_replicas
+from megatron_rl.job.preflight import Preflight, preflight
 from megatron_rl.models.families import read_architecture
-from megatron_rl.preflight import Preflight, preflight
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.workers import Worker

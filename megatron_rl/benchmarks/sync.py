@@ -14,7 +14,7 @@ from megatron_rl.benchmarks.tables import Table
 from megatron_rl.benchmarks.update.shapes import QWEN3_06B, SMOLLM2_135M, random_trainer
 from megatron_rl.config.schema import Config, TrainConfig
 from megatron_rl.data.batch import UsedPrompts
-from megatron_rl.policy.weights import Bucket
+from megatron_rl.policy.weights.shards import Bucket
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import LOOPBACK
 from megatron_rl.runtime.workers import Worker, serve
@@ -49,10 +49,10 @@ def run(bench: Bench) -> Iterator[Table]:
 def _against_server(
     bench: Bench, trainer: "Trainer", config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
 ) -> Table:
+    from megatron_rl.feeds.live_sampling import LiveSampling, start_servers
     from megatron_rl.servers.weight_receiver import WeightReceiver
     from megatron_rl.sync.broadcast import Broadcast
     from megatron_rl.sync.broadcast_group import BroadcastGroup, open_meeting
-    from megatron_rl.sync.live_sampling import LiveSampling, start_servers
 
     (bench.scratch / "logs").mkdir()
     servers = start_servers(bench.world, config, trainer.model.folder, None, UsedPrompts())

@@ -15,9 +15,9 @@ from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.checkpoints.export import export_adapter
 from megatron_rl.checkpoints.shares import STATE_PREFIX, own_share
 from megatron_rl.config.schema import CheckpointConfig
-from megatron_rl.models.hf_folder import copy_companions
-from megatron_rl.policy.critic import Critic
+from megatron_rl.models.hf.writer import copy_companions
 from megatron_rl.policy.trainer import Learner, Trainer
+from megatron_rl.policy.update.critic import Critic
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl_patches.megatron_save import DeferredSave
 

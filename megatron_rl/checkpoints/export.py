@@ -17,8 +17,11 @@ from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture
-from megatron_rl.models.folder_form import FolderForm
-from megatron_rl.models.hf_folder import (
+from megatron_rl.models.hf.export_form import FolderForm
+from megatron_rl.models.hf.hub import download_model
+from megatron_rl.models.hf.peft_folder import CONFIG, read_factors, write_adapter
+from megatron_rl.models.hf.reader import WeightFiles
+from megatron_rl.models.hf.writer import (
     EXPORT_BYTES,
     begin_folder,
     finish_folder,
@@ -26,11 +29,8 @@ from megatron_rl.models.hf_folder import (
     write_files,
     write_folder,
 )
-from megatron_rl.models.hub import download_model
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.merging import merged
-from megatron_rl.models.peft_folder import CONFIG, read_factors, write_adapter
-from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import read_mapping
 from megatron_rl.runtime.world import World

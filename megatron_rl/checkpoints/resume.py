@@ -11,10 +11,10 @@ from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.checkpoints.origin import Origin, recorded_origin
 from megatron_rl.config.schema import Config, as_sources
 from megatron_rl.data.rollout_file import RolloutFile
-from megatron_rl.models import peft_folder
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.hf import peft_folder
+from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.lora import lora_for
-from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import read_mapping
 from megatron_rl.runtime.world import World

@@ -15,10 +15,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor
 
 from megatron_rl.checkpoints.boxes import boxes
-from megatron_rl.policy.adapters import Adapters
 from megatron_rl.policy.builder import named_weights
 from megatron_rl.policy.model import Model
 from megatron_rl.policy.trainer import Learner
+from megatron_rl.policy.weights.adapters import Adapters
 
 STATE_PREFIX = "optimizer.state"
 

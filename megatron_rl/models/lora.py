@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.config.schema import LoraConfig
-from megatron_rl.models import mapping, peft_folder
+from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.hf import peft_folder
 from megatron_rl.models.weight_rules import Shape
 from megatron_rl.runtime.errors import InputError, suggestion
 

@@ -9,9 +9,9 @@ from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config, TrainConfig
 from megatron_rl.config.server_flags import attention_replicas, flag_number
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.lora import lora_for
-from megatron_rl.planning import layout
 from megatron_rl.planning.cluster import Cluster, Servers
 from megatron_rl.planning.memory import (
     GIB,

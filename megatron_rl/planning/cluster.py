@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from megatron_rl.checks.conflicts import colocation_conflicts
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import flag_value
-from megatron_rl.planning.checks import colocation_conflicts
-from megatron_rl.planning.hardware import CARDS
-from megatron_rl.planning.layout import (
+from megatron_rl.layout.ranks import (
     Placement,
     fewest_ranks,
     gpus_beside_the_teacher,
     place_servers,
     require_whole_servers,
 )
+from megatron_rl.planning.hardware import CARDS
 from megatron_rl.runtime.errors import InputError, counted
 
 NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu"

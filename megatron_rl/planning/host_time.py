@@ -4,9 +4,9 @@ The figures are from `trace.py --host-time`, by the method in docs/performance.m
 """
 
 from megatron_rl.config.schema import Config
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.mlp_kinds import Experts
-from megatron_rl.planning import layout
 
 # Seconds for the forward and the backward pass together.
 DIRECT_LAYER = 1.2e-3  # as one autograd function

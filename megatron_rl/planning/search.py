@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
+from megatron_rl.checks.conflicts import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.config.schema import Config
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.planning import hardware, layout
+from megatron_rl.planning import hardware
 from megatron_rl.planning.capacity import FEW_SEQUENCES, host_memory_gib
-from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.planning.cluster import Cluster, starts_servers
 from megatron_rl.planning.memory import USABLE_SHARE, optimizer_bytes, shard_of, stage_memory, value_bytes
 from megatron_rl.planning.rollout_time import rollout_seconds

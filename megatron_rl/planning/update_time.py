@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.schema import Config, Recompute
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import DeltaNet
 from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
-from megatron_rl.planning import hardware, layout
+from megatron_rl.planning import hardware
 from megatron_rl.planning.activations import Widths, residual_width
 from megatron_rl.planning.host_time import host_seconds
 from megatron_rl.planning.memory import Shard, shard_of, trained_shard, value_bytes
@@ -41,7 +42,7 @@ class UpdateTime(NamedTuple):
     def of_a_step(self, config: Config) -> float:
         algorithm, minibatches = config.algorithm, config.algorithm.minibatches
         scored = minibatches * takes_reference(algorithm)
-        if algorithm.old_logprobs == "trainer":  # see policy/stages.py
+        if algorithm.old_logprobs == "trainer":  # see policy/update/stages.py
             adjusts = algorithm.kl_penalty_coef or algorithm.distillation.coef or algorithm.correction.rejects
             scored += minibatches - (not adjusts and algorithm.passes == 1)
         models = 1 + (algorithm.advantage == "gae")  # a critic costs about what the policy does, and a pass for values

@@ -9,9 +9,9 @@ from megatron_rl.config.schema import Config
 from megatron_rl.data.packing import Bundle, pack
 from megatron_rl.data.rounds import pack_in_rounds
 from megatron_rl.data.sequence import Sequence
+from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.workers import usual_response_limit
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.planning import layout
-from megatron_rl.planning.workers import usual_response_limit
 from megatron_rl.runtime.rounding import divide_up
 
 USUAL_PROMPT_TOKENS = 1024

@@ -14,18 +14,18 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from megatron_rl.config.schema import ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.kernels import choices
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
 from megatron_rl.models.layer_kinds import Kind
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
-from megatron_rl.planning import layout
-from megatron_rl.policy.adapter_layers import Adapter
-from megatron_rl.policy.adapters import Adapters
 from megatron_rl.policy.backend import Backend
-from megatron_rl.policy.decoder_layer import DecoderLayer, LayerSettings
-from megatron_rl.policy.layers import RMSNorm
-from megatron_rl.policy.weights import Shard
+from megatron_rl.policy.layers.adapter import Adapter
+from megatron_rl.policy.layers.common import RMSNorm
+from megatron_rl.policy.layers.decoder import DecoderLayer, LayerSettings
+from megatron_rl.policy.weights.adapters import Adapters
+from megatron_rl.policy.weights.shards import Shard
 
 
 def transformer_config(

@@ -14,11 +14,11 @@ from megatron_rl.kernels.checks import layers
 from megatron_rl.kernels.checks.attention import HeadShape, check_attention, check_kernel
 from megatron_rl.kernels.checks.comparison import Disagreement
 from megatron_rl.kernels.checks.head import check_head
+from megatron_rl.layout.ranks import expert_tensor_size, padded_vocab_size
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
-from megatron_rl.planning.layout import expert_tensor_size, padded_vocab_size
-from megatron_rl.policy.swiglu import check_swiglu
+from megatron_rl.policy.layers.swiglu import check_swiglu
 from megatron_rl.runtime.errors import InputError, RunError
 
 type Check = tuple[KernelName, Callable[..., None], tuple[Any, ...]]  # the arguments follow the device and the dtype

@@ -12,21 +12,21 @@ from torch import Tensor
 from megatron_rl.config.schema import ModelConfig, TrainConfig
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.attention import Segments
-from megatron_rl.kernels.histories import Histories
-from megatron_rl.kernels.rotary import rotary_frequencies, rotary_table
+from megatron_rl.kernels.layers.histories import Histories
+from megatron_rl.kernels.layers.rotary import rotary_frequencies, rotary_table
 from megatron_rl.kernels.upload import on_device
 from megatron_rl.models.families import read_architecture
+from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.lora import lora_for
-from megatron_rl.models.weight_files import WeightFiles
 from megatron_rl.policy import builder
-from megatron_rl.policy.adapters import Adapters
 from megatron_rl.policy.backend import Backend
-from megatron_rl.policy.groups import ProcessGroups
 from megatron_rl.policy.head import HeadInputs
-from megatron_rl.policy.layer_inputs import LayerInputs, Prefix
-from megatron_rl.policy.route_replay import RouteReplay
-from megatron_rl.policy.weight_plan import Plan
-from megatron_rl.policy.weights import Bucket, ShardedWeights
+from megatron_rl.policy.layers.inputs import LayerInputs, Prefix
+from megatron_rl.policy.layers.route_replay import RouteReplay
+from megatron_rl.policy.process_groups import ProcessGroups
+from megatron_rl.policy.weights.adapters import Adapters
+from megatron_rl.policy.weights.plan import Plan
+from megatron_rl.policy.weights.shards import Bucket, ShardedWeights
 from megatron_rl.runtime import watchdog
 
 type HeadFunction = Callable[[Microbatch, HeadInputs], Tensor]

@@ -13,7 +13,7 @@ from megatron_rl.data.microbatch import Microbatch, build_microbatch
 from megatron_rl.data.packing import Bundle, deal_to_replicas, pack
 from megatron_rl.data.rounds import Packing
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.planning.layout import packs_in_rounds
+from megatron_rl.layout.ranks import packs_in_rounds
 from megatron_rl.runtime.rounding import round_up
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import torch
 
 from megatron_rl.config.schema import AdamConfig, ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.kernels import choices
+from megatron_rl.layout.ranks import with_default_overlap
 from megatron_rl.models.families import read_architecture
-from megatron_rl.planning.layout import with_default_overlap
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.packer import Packer
 from megatron_rl.runtime.world import World
@@ -36,10 +36,10 @@ def start_trainer(
         prepare_backend(settings, world.device, adam.offload),
         with_default_overlap(parallel, world.size),
     )
-    from megatron_rl.policy.groups import ProcessGroups
     from megatron_rl.policy.head import LogprobHead
     from megatron_rl.policy.model import Model
     from megatron_rl.policy.optimizer import Optimizer, check_optimizer
+    from megatron_rl.policy.process_groups import ProcessGroups
     from megatron_rl.policy.trainer import Trainer
 
     check_optimizer(adam, world.device)

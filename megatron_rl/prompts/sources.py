@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from megatron_rl.chat.template import Chat
+from megatron_rl.checks.inspection import Inspection
 from megatron_rl.config.schema import Config, DataConfig, SourceConfig, as_sources
+from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.planning.inspection import Inspection
-from megatron_rl.planning.layout import context_tokens
 from megatron_rl.prompts.answers import AnswerUse
 from megatron_rl.prompts.files.source_files import SourceFile, source_files
 from megatron_rl.prompts.loading import NoRows, load_prompts, place_in

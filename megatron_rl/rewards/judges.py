@@ -5,14 +5,14 @@ from typing import Any
 
 from megatron_rl.chat.template import Chat
 from megatron_rl.chat.tool_calls import ResponseParser, tool_definitions
+from megatron_rl.checks.inspection import Inspection
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import EnvironmentConfig, RewardConfig, SourceConfig, as_sources
 from megatron_rl.data.environment import Problem, Response
-from megatron_rl.planning.inspection import Inspection
+from megatron_rl.episodes.agents.worker import agent_function
 from megatron_rl.prompts.answers import AnswerUse
 from megatron_rl.prompts.held_out import RowUse
 from megatron_rl.prompts.mixture import Part
-from megatron_rl.rewards.agent_worker import agent_function
 from megatron_rl.rewards.function import BUILT_IN, RewardCall, RewardFunction
 from megatron_rl.rewards.group_function import GroupCall, GroupRewardFunction
 from megatron_rl.runtime.errors import InputError

@@ -3,9 +3,9 @@
 import asyncio
 
 from megatron_rl.chat.conversation import Conversation
+from megatron_rl.checks.inspection import Inspection
 from megatron_rl.config.schema import RewardConfig
 from megatron_rl.data.environment import Outcome, Problem
-from megatron_rl.planning.inspection import Inspection
 from megatron_rl.rewards.function import MissingRewardKey, RewardCall, RewardFunction
 from megatron_rl.rewards.pool import RewardPool
 from megatron_rl.runtime.errors import InputError, RunError

@@ -9,9 +9,9 @@ from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch
 from megatron_rl.data.environment import Problem
-from megatron_rl.rollout.episode import Episode
-from megatron_rl.rollout.groups import Group
-from megatron_rl.rollout.scores import all_tie
+from megatron_rl.episodes.episode import Episode
+from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.scores import all_tie
 from megatron_rl.runtime.errors import RolloutFailed, RunError, excerpt
 
 log = logging.getLogger("megatron_rl")

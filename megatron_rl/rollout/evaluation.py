@@ -11,11 +11,11 @@ from statistics import fmean
 from megatron_rl.algorithms.pass_rates import majority_is_right, pass_at, reported_ks, standard_error
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Evaluation
+from megatron_rl.episodes.episode import Episode
+from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.rightness import is_verdict, tells_right_from_wrong
 from megatron_rl.rewards.math.given_answer import given_answer
 from megatron_rl.rollout.batch_report import tolerable_failures
-from megatron_rl.rollout.episode import Episode
-from megatron_rl.rollout.groups import Group
-from megatron_rl.rollout.rightness import is_verdict, tells_right_from_wrong
 from megatron_rl.rollout.source_metrics import source_metrics
 
 log = logging.getLogger("megatron_rl")

@@ -6,12 +6,12 @@ from statistics import fmean
 from typing import Any
 
 from megatron_rl.config.schema import Config
+from megatron_rl.episodes.episode import Episode
+from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.scores import all_tie
 from megatron_rl.prompts.columns import as_text
 from megatron_rl.rewards.math.given_answer import given_answer, stored_answer
 from megatron_rl.rollout.batch_report import by_source
-from megatron_rl.rollout.episode import Episode
-from megatron_rl.rollout.groups import Group
-from megatron_rl.rollout.scores import all_tie
 from megatron_rl.runtime.errors import excerpt
 
 FEWEST_EPISODES, MOST_EPISODES = 8, 256  # from which anything is concluded; that are read

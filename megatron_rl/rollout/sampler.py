@@ -10,18 +10,18 @@ from typing import NamedTuple
 from megatron_rl.algorithms.advantages import group_advantages
 from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
 from megatron_rl.data.trajectory import Turn
+from megatron_rl.episodes.group import Group, GroupPlayer
+from megatron_rl.episodes.recorder import EpisodeRecorder
+from megatron_rl.episodes.scores import NamedParts, all_tie
 from megatron_rl.prompts.held_out import HeldOutProblem
 from megatron_rl.prompts.mixture import Pick
+from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.prompts.screening import PromptScreen
 from megatron_rl.prompts.sources import fits
 from megatron_rl.prompts.task import Task
 from megatron_rl.rollout.batch_report import make_batch, metrics_by_source
 from megatron_rl.rollout.evaluation import make_evaluation
 from megatron_rl.rollout.flat_reward import diagnose
-from megatron_rl.rollout.groups import Group, GroupPlayer
-from megatron_rl.rollout.prompt_order import PromptOrder
-from megatron_rl.rollout.recorder import EpisodeRecorder
-from megatron_rl.rollout.scores import NamedParts, all_tie
 from megatron_rl.rollout.surplus import RunningGroup, SurplusWatch, abort
 
 log = logging.getLogger("megatron_rl")

@@ -14,24 +14,24 @@ import numpy as np
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, Evaluation, GapSamples, UsedPrompts
+from megatron_rl.episodes.group import GroupPlayer
+from megatron_rl.episodes.recorder import Player
+from megatron_rl.episodes.scoring import Scoring
+from megatron_rl.episodes.teacher import Teacher
+from megatron_rl.layout.ranks import context_tokens
+from megatron_rl.layout.workers import rollout_workers
 from megatron_rl.models.families import read_architecture
-from megatron_rl.planning.layout import context_tokens
-from megatron_rl.planning.workers import rollout_workers
 from megatron_rl.prompts.sources import make_screen
 from megatron_rl.prompts.task import Task
-from megatron_rl.rollout.groups import GroupPlayer
-from megatron_rl.rollout.recorder import Player
 from megatron_rl.rollout.reply_pool import ReplyPool
 from megatron_rl.rollout.sampler import Sampler
-from megatron_rl.rollout.scoring import Scoring
 from megatron_rl.rollout.step_queue import StepQueue
-from megatron_rl.rollout.teacher import Teacher
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import remember_secrets
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.server import Launch
-from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.weight_receiver import WeightReceiver
 
 log = logging.getLogger("megatron_rl")

@@ -5,10 +5,10 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.recorder import EpisodeRecorder
 from megatron_rl.prompts.mixture import Pick
 from megatron_rl.rollout.batch_report import failure_record, judge_failures
-from megatron_rl.rollout.groups import Group
-from megatron_rl.rollout.recorder import EpisodeRecorder
 
 log = logging.getLogger("megatron_rl")
 

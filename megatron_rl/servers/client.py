@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from megatron_rl.runtime.errors import RunError, excerpt
-from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
+from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
 
 
 class ServerDown(RunError):

@@ -8,8 +8,8 @@ from collections.abc import Collection
 
 from megatron_rl.config.schema import Config
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.servers.launch.process import WATCHDOG_SECONDS
 from megatron_rl.servers.server import Server
-from megatron_rl.servers.server_process import WATCHDOG_SECONDS
 
 ADVICE = f"start it with --watchdog-timeout {WATCHDOG_SECONDS}, as the job and `megatron-rl serve` do by default"
 

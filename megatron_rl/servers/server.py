@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import Client, ServerDown
-from megatron_rl.servers.kept_server import KeptLaunch, KeptServer
-from megatron_rl.servers.server_process import ServerLaunch, ServerProcess
+from megatron_rl.servers.launch.process import ServerLaunch, ServerProcess
+from megatron_rl.servers.launch.remote_process import KeptLaunch, KeptServer
 
 log = logging.getLogger("megatron_rl")
 POLL_SECONDS = 0.25

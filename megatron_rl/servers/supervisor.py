@@ -13,9 +13,9 @@ from megatron_rl.config.server_flags import NO_PIPELINE, NO_REPLICAS
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.claims import Claim, unload_left_adapters
 from megatron_rl.servers.client import NotSGLang, ServerDown, ServerRefused
+from megatron_rl.servers.launch.failure_log import explain_log
+from megatron_rl.servers.launch.process import reported_nccl
 from megatron_rl.servers.server import POLL_SECONDS, Launch, Process, Server
-from megatron_rl.servers.server_log import explain_log
-from megatron_rl.servers.server_process import reported_nccl
 
 log = logging.getLogger("megatron_rl")
 TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.hang_seconds

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from megatron_rl.config.schema import Config
-from megatron_rl.policy.weights import Bucket
+from megatron_rl.policy.weights.shards import Bucket
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.network import LOOPBACK, is_loopback, own_address_towards
-from megatron_rl.servers.cuda_libraries import nccl_version
-from megatron_rl.servers.server_python import require_same_nccl
+from megatron_rl.servers.launch.cuda_libraries import nccl_version
+from megatron_rl.servers.launch.interpreter import require_same_nccl
 from megatron_rl.servers.weight_receiver import STALLED, Announcement, Member, SyncInterrupted, WeightReceiver
 from megatron_rl.sync.broadcast_group import BroadcastGroup, Meeting, open_meeting
 from megatron_rl.sync.transports import Transport

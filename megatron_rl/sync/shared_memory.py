@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.config.schema import Config
-from megatron_rl.policy.weights import Bucket
+from megatron_rl.policy.weights.shards import Bucket
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.threads import in_thread

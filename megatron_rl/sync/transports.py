@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_rl.config.schema import Config
-from megatron_rl.policy.weight_plan import Plan
+from megatron_rl.policy.weights.plan import Plan
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.servers.weight_receiver import Member, WeightReceiver
 

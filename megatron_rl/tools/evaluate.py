@@ -12,26 +12,26 @@ from pathlib import Path
 import torch
 
 from megatron_rl.checkpoints.export import checkpoint_in
+from megatron_rl.checks.inspection import inspect_config
 from megatron_rl.config.document import read_document
 from megatron_rl.config.schema import Config, DistillationConfig
 from megatron_rl.data.batch import Evaluation, UsedPrompts
-from megatron_rl.models import peft_folder
-from megatron_rl.models.hf_folder import require_empty
+from megatron_rl.feeds.rollout_process import start_rollout_worker
+from megatron_rl.job.task_loading import inspect_task
+from megatron_rl.models.hf import peft_folder
+from megatron_rl.models.hf.writer import require_empty
 from megatron_rl.planning.cluster import place_on_server_node
-from megatron_rl.planning.inspection import inspect_config
 from megatron_rl.prompts.task import Task
-from megatron_rl.rollout.process import start_rollout_worker
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import is_locked, json_lines, read_mapping, unused_path
 from megatron_rl.servers.fleet import NeedsWeights
-from megatron_rl.servers.launch_checks import inspect_server_launch
-from megatron_rl.servers.served_model import served_model
+from megatron_rl.servers.launch.checks import inspect_server_launch
+from megatron_rl.servers.launch.process import ServerLaunch
+from megatron_rl.servers.launch.served_model import served_model
+from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.server import Launch
-from megatron_rl.servers.server_environment import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.server_process import ServerLaunch
 from megatron_rl.servers.weight_receiver import WeightReceiver
-from megatron_rl.task_checks import inspect_task
 from megatron_rl.tools.scored_weights import ScoredWeights
 from megatron_rl.tracking.runs import CONFIG_FILE
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.checks.conflicts import colocation_conflicts, layout_conflicts
+from megatron_rl.checks.inspection import inspect_config
 from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.config.server_flags import attention_replicas, expert_ranks
+from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.planning.checks import colocation_conflicts, layout_conflicts
 from megatron_rl.planning.cluster import starts_servers
-from megatron_rl.planning.inspection import inspect_config
-from megatron_rl.planning.layout import context_tokens
 from megatron_rl.planning.memory import USABLE_SHARE
 from megatron_rl.planning.search import Machines, Plan, Search, Settings, changed
 from megatron_rl.planning.workload import Workload, longest_response

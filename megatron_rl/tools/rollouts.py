@@ -13,7 +13,7 @@ from megatron_rl.checkpoints.checkpoint_folder import complete_checkpoints
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.data.rollout_format import read_line
 from megatron_rl.models.families import read_architecture
-from megatron_rl.models.hub import TOKENIZER_FILES, model_folder
+from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.runtime.errors import InputError, counted, excerpt
 from megatron_rl.runtime.files import parse_object, read_lines, read_mapping
 from megatron_rl.tracking.run_folder import EVALUATIONS

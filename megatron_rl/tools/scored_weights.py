@@ -10,13 +10,13 @@ from megatron_rl.checkpoints.export import base_model, export_checkpoint, export
 from megatron_rl.config.schema import Config, LoraConfig
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture, read_config
-from megatron_rl.models.hf_folder import EXPORT_BYTES, write_folder
-from megatron_rl.models.hub import download_model
+from megatron_rl.models.hf.hub import download_model
+from megatron_rl.models.hf.overrides import folder_with_config, folder_with_overrides
+from megatron_rl.models.hf.peft_folder import read_factors, write_adapter
+from megatron_rl.models.hf.reader import WeightFiles
+from megatron_rl.models.hf.writer import EXPORT_BYTES, write_folder
 from megatron_rl.models.lora import lora_for
-from megatron_rl.models.overrides import folder_with_config, folder_with_overrides
-from megatron_rl.models.peft_folder import read_factors, write_adapter
-from megatron_rl.models.weight_files import WeightFiles
-from megatron_rl.servers.served_model import serves_adapter
+from megatron_rl.servers.launch.served_model import serves_adapter
 
 
 @dataclass

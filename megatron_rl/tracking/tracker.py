@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from megatron_rl.data.batch import Batch, Evaluation
-from megatron_rl.planning.workers import rollout_workers
+from megatron_rl.layout.workers import rollout_workers
 from megatron_rl.runtime.errors import InputError, suggestion
 from megatron_rl.runtime.files import read_lines
 from megatron_rl.runtime.redaction import config_without_secrets

@@ -9,7 +9,7 @@ from megatron_rl import Response
 from megatron_rl.chat.conversation import Conversation
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import DataConfig
-from megatron_rl.models.hub import TOKENIZER_FILES, model_folder
+from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from tests.helpers.support import REAL_MODEL
 from tests.helpers.templates import FORGETFUL, NUMBERED
 

@@ -13,7 +13,7 @@ from megatron_rl.chat.demonstrations import demonstrated
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.data.sequence import merge_turns
-from megatron_rl.models.hub import TOKENIZER_FILES, model_folder
+from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from tests.helpers import templates
 from tests.helpers.call_templates import CALLS, template_with
 from tests.helpers.support import REAL_MODEL

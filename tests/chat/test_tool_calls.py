@@ -15,7 +15,7 @@ from megatron_rl.chat.template import Chat
 from megatron_rl.chat.tool_calls import ResponseParser
 from megatron_rl.config.schema import DataConfig
 from megatron_rl.data.environment import Response
-from megatron_rl.preflight import preflight
+from megatron_rl.job.preflight import preflight
 from tests.helpers.call_templates import CALLS, EACH, template_with
 from tests.helpers.templates import REASONING_AND_TOOLS, with_template
 

@@ -115,7 +115,7 @@ def test_other_held_out_rows_never_cost_the_best_checkpoint(launch, supervised_c
 
 def train_until_evaluated(config, error):
     """Returns the checkpoints that there are when the evaluation begins."""
-    from megatron_rl.rollout.supervised import Demonstrations
+    from megatron_rl.feeds.supervised import Demonstrations
 
     seen = []
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from megatron_rl.checkpoints import checkpoint_folder, export
 from megatron_rl.checkpoints.boxes import boxes
-from megatron_rl.models.stored_tensors import StoredTensor
+from megatron_rl.models.hf.stored_tensors import StoredTensor
 from tests.helpers import published_forms
 from tests.helpers.ranks import train_here, world
 from tests.helpers.support import assert_same_weights, metrics, weights

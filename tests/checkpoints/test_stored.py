@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.cli import main
 from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import parse_architecture
+from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.mapping import tensor_shapes
-from megatron_rl.models.weight_files import WeightFiles
-from megatron_rl.preflight import preflight
 from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, metrics, read_lines, running_sglang, weights
 

@@ -12,8 +12,8 @@ from megatron_rl.cli import main
 from megatron_rl.config import porting
 from megatron_rl.config.load import schema_keys
 from megatron_rl.config.reference import render_reference
-from megatron_rl.planning.layout import gpus_beside_the_teacher, place_servers, teacher_devices
-from megatron_rl.preflight import preflight
+from megatron_rl.job.preflight import preflight
+from megatron_rl.layout.ranks import gpus_beside_the_teacher, place_servers, teacher_devices
 from megatron_rl.runtime.redaction import without_secrets
 from tests.helpers.support import REAL_MODEL, ROOT
 
@@ -224,8 +224,8 @@ def test_secrets_are_hidden_and_token_counts_are_not():
     [
         ("import megatron_rl.cli as c; c._parser().format_help()", "torch"),
         ("import megatron_rl.rewards.pool", "torch"),
-        ("import megatron_rl.preflight, megatron_rl.kernels.head", "megatron sglang"),
-        ("import megatron_rl.loop, megatron_rl.benchmarks.sync", "aiohttp transformers math_verify pyarrow sglang"),
+        ("import megatron_rl.job.preflight, megatron_rl.kernels.head", "megatron sglang"),
+        ("import megatron_rl.job.loop, megatron_rl.benchmarks.sync", "aiohttp transformers math_verify pyarrow sglang"),
     ],
 )
 def test_imports_stay_light(program, absent):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_rl.preflight import preflight
+from megatron_rl.job.preflight import preflight
 from megatron_rl.runtime.errors import InputError
 from tests.helpers import reference
 from tests.helpers.ranks import train_here

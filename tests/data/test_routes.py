@@ -13,8 +13,8 @@ from megatron_rl.data.rollout_file import RolloutFile
 from megatron_rl.data.rollout_format import read_line, write_line
 from megatron_rl.data.routes import ROUTES, decode_routes, encode_routes
 from megatron_rl.data.sequence import merge_turns
+from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import parse_architecture
-from megatron_rl.preflight import preflight
 from tests.helpers import reference
 from tests.helpers.episodes import visible_slots, whole_turns
 from tests.helpers.routes import made_up_routes

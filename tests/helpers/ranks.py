@@ -93,9 +93,9 @@ def world():
 
 def train_here(config, *overrides):
     """A whole job on the ranks that are up. Returns the message of a refusal or diagnosis, if any."""
-    from megatron_rl.job import Job
-    from megatron_rl.loop import train
-    from megatron_rl.preflight import preflight
+    from megatron_rl.job.job import Job
+    from megatron_rl.job.loop import train
+    from megatron_rl.job.preflight import preflight
     from megatron_rl.runtime.errors import InputError, RolloutFailed, RunError
 
     job = None
@@ -132,7 +132,7 @@ def in_ranks(*arguments):
 
 def import_once_for_all_ranks():
     """Imports are most of a rank's start. Megatron's may start CUDA, after which no process can fork."""
-    for module in ("megatron_rl.loop", "transformers.modeling_utils", "tests.helpers.reference"):
+    for module in ("megatron_rl.job.loop", "transformers.modeling_utils", "tests.helpers.reference"):
         importlib.import_module(module)
     if "RANKS_DEVICE" not in os.environ:
         from megatron_rl.config.schema import ModelConfig

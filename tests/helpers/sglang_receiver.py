@@ -16,7 +16,7 @@ from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.runtime.workers import serve
-from megatron_rl.servers.cuda_libraries import nccl_version
+from megatron_rl.servers.launch.cuda_libraries import nccl_version
 from megatron_rl.servers.weight_receiver import Member
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
-from megatron_rl.policy.weights import ShardedWeights
+from megatron_rl.policy.weights.shards import ShardedWeights
 from megatron_rl.servers.fleet import NeedsWeights
 from tests.helpers.support import write_lines
 

@@ -139,8 +139,8 @@ def quick_servers():
 def running_sglang(folder, log):
     """Gives the URL of a real SGLang server for the model in `folder`."""
     from megatron_rl.config.schema import Config
-    from megatron_rl.servers.served_model import ServedModel
-    from megatron_rl.servers.server_process import ServerLaunch, ServerProcess
+    from megatron_rl.servers.launch.process import ServerLaunch, ServerProcess
+    from megatron_rl.servers.launch.served_model import ServedModel
 
     config = Config.model_validate({"model": {"path": str(folder), "dtype": "float32"}})
     server = ServerProcess(

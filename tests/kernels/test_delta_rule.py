@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from megatron_rl import InputError
-from megatron_rl.kernels import delta_rule
 from megatron_rl.kernels.checks.comparison import Disagreement
 from megatron_rl.kernels.checks.layers import check_delta_net
-from megatron_rl.kernels.delta_rule import Bounds
+from megatron_rl.kernels.layers import delta_rule
+from megatron_rl.kernels.layers.delta_rule import Bounds
 from megatron_rl.models.attention_kinds import DeltaNet
 from tests.helpers.ranks import world
 

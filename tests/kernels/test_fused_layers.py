@@ -12,13 +12,14 @@ import torch
 
 from megatron_rl import Policy, Sample
 from megatron_rl.config.schema import ModelConfig, ParallelConfig
-from megatron_rl.kernels import choices, norm, qkv
+from megatron_rl.kernels import choices
 from megatron_rl.kernels.attention import passes
 from megatron_rl.kernels.attention.blocks import Attended
-from megatron_rl.kernels.placement import Placement
-from megatron_rl.kernels.rotary import rotary_table
+from megatron_rl.kernels.layers import norm, qkv
+from megatron_rl.kernels.layers.placement import Placement
+from megatron_rl.kernels.layers.rotary import rotary_table
 from megatron_rl.models.families import parse_architecture
-from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.policy.backend import prepare_backend
 from tests.helpers.ranks import world
 from tests.helpers.support import in_own_process
@@ -44,7 +45,7 @@ def difference(fused, plain, *shapes):
 
 
 def norm_differences():
-    from megatron_rl.kernels import norm_triton
+    from megatron_rl.kernels.layers import norm_triton
 
     for (rows, width), zero_centred in itertools.product([(1, 64), (150, 40), (7, 5120)], (False, True)):
 
@@ -60,7 +61,7 @@ def norm_differences():
 
 
 def rotation_differences():
-    from megatron_rl.kernels import qkv_triton
+    from megatron_rl.kernels.layers import qkv_triton
 
     heads = [(128, 128), (256, 64), (24, 12), (16, 2)]  # their size, and how much of that turns
     for (width, turning), gated, normed in itertools.product(heads, (False, True), ("no", "yes", "zero-centred")):
@@ -89,7 +90,7 @@ def merge_differences():
 
 
 def placement_differences():
-    from megatron_rl.kernels import placement_triton
+    from megatron_rl.kernels.layers import placement_triton
 
     for width, per_token in [(24, 1), (2500, 3)]:
         choices = torch.randint(6, (19, per_token))
@@ -104,7 +105,7 @@ def swiglu_differences():
     prepare_backend(ModelConfig(path="any"), torch.device("cpu"))
     from megatron.core.fusions.fused_swiglu_triton import TritonSwiGLUFunction, TritonWeightedSwiGLUFunction
 
-    from megatron_rl.policy.swiglu import weighted_swiglu
+    from megatron_rl.policy.layers.swiglu import weighted_swiglu
 
     for width in (24, 1100):  # Megatron has kernels for short rows and for long ones
         weighted = (

@@ -35,8 +35,8 @@ def backward(*results):
 
 
 def run_norms(model):
-    from megatron_rl.kernels import norm_triton
-    from megatron_rl.kernels.norm import Norm, add_and_norm
+    from megatron_rl.kernels.layers import norm_triton
+    from megatron_rl.kernels.layers.norm import Norm, add_and_norm
 
     x, norm = random(TOKENS, model.hidden_size), Norm(random(model.hidden_size), 1e-2, model.zero_centred_norms)
     backward(*add_and_norm(x, random(*x.shape), norm))
@@ -50,9 +50,9 @@ def run_attention(model):
 
     from megatron_rl.data.lookbacks import History, lookbacks
     from megatron_rl.kernels.attention import Segments, segment_attention
-    from megatron_rl.kernels.norm import Norm
-    from megatron_rl.kernels.qkv import split_heads
-    from megatron_rl.kernels.rotary import rotary_table
+    from megatron_rl.kernels.layers.norm import Norm
+    from megatron_rl.kernels.layers.qkv import split_heads
+    from megatron_rl.kernels.layers.rotary import rotary_table
 
     kind = model.attention
     rotary = rotary_table(torch.rand(kind.rotary_size // 2).cuda(), torch.arange(TOKENS).cuda(), torch.bfloat16)
@@ -70,7 +70,7 @@ def run_attention(model):
 def run_placement(model):
     import torch
 
-    from megatron_rl.kernels.placement import Placement
+    from megatron_rl.kernels.layers.placement import Placement
 
     choices = torch.randint(5, (TOKENS, model.experts.per_token), dtype=torch.int16)
     placement = Placement(choices.cuda(), bins=4)  # the fifth expert is on another rank
@@ -109,7 +109,7 @@ def print_outcomes():
 
     tiles.SUMMING_PROGRAMS = SUMMING_PROGRAMS  # before the kernels import it
     from megatron_rl.models.families import parse_architecture
-    from megatron_rl.models.published import PUBLISHED_CONFIGS
+    from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
     from tests.null_cuda.ptx.launches import Recorder
     from tests.null_cuda.triton_twins import OURS, TRITON_TWINS
 

@@ -9,11 +9,11 @@ import torch
 
 from megatron_rl import Policy
 from megatron_rl.config.schema import ModelConfig
-from megatron_rl.kernels import grouped
 from megatron_rl.kernels.attention import cudnn, flash4
 from megatron_rl.kernels.checks import layers
 from megatron_rl.kernels.checks.comparison import Disagreement, check_against_cpu
 from megatron_rl.kernels.launcher import Launcher
+from megatron_rl.kernels.layers import grouped
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.runtime.errors import RunError
 from tests.helpers.gradients import REVEALING, gradient_errors, samples
@@ -146,7 +146,7 @@ def warnings_of_a_reference_with_a_faulty_kernel(folder, reference_folder):
     world()
     policy = Policy(folder, dtype="float32", device="cuda")
     from megatron_rl.policy import kernel_checks
-    from megatron_rl.policy.reference import OtherModel
+    from megatron_rl.policy.update.kl_reference import OtherModel
 
     kernel_checks._fault_without.cache_clear()
     with skipping("spread_kernel"), mock.patch.object(logging.getLogger("megatron_rl"), "warning") as warn:

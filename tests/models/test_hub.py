@@ -3,8 +3,8 @@
 import huggingface_hub
 from huggingface_hub.utils import filter_repo_objects
 
-from megatron_rl.models.hf_folder import copy_companions
-from megatron_rl.models.hub import download_model
+from megatron_rl.models.hf.hub import download_model
+from megatron_rl.models.hf.writer import copy_companions
 
 
 def test_mistrals_tokenizer_is_fetched_and_exported_and_its_second_copy_of_the_weights_is_not(monkeypatch, tmp_path):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import read_architecture
-from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import InputError
 
 

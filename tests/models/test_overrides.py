@@ -11,10 +11,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from megatron_rl import InputError
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.cli import main
-from megatron_rl.kernels.rotary import rotary_frequencies
+from megatron_rl.job.preflight import preflight
+from megatron_rl.kernels.layers.rotary import rotary_frequencies
 from megatron_rl.models.families import parse_architecture, read_architecture
-from megatron_rl.models.overrides import overridden, overridden_architecture
-from megatron_rl.preflight import preflight
+from megatron_rl.models.hf.overrides import overridden, overridden_architecture
 from megatron_rl.tools.doctor.small_model import shrunken_shape
 from tests.helpers import reference
 from tests.helpers.ranks import train_here

@@ -12,8 +12,8 @@ import torch
 from megatron_rl import InputError, Policy
 from megatron_rl.cli import main
 from megatron_rl.models.families import read_architecture, read_config
-from megatron_rl.models.weight_files import WeightFiles
-from megatron_rl.servers.served_model import served_model
+from megatron_rl.models.hf.reader import WeightFiles
+from megatron_rl.servers.launch.served_model import served_model
 from tests.helpers import published_forms, reference
 from tests.helpers.gradients import samples
 from tests.helpers.ranks import train_here, world

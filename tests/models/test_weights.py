@@ -14,8 +14,8 @@ from megatron_rl.checkpoints.export import export_model
 from megatron_rl.config.schema import Config
 from megatron_rl.models import mapping
 from megatron_rl.models.families import parse_architecture, read_architecture
-from megatron_rl.models.published import PUBLISHED_CONFIGS
-from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.planning.memory import stage_memory
 from megatron_rl.policy.residency import Residency
 from tests.helpers import reference

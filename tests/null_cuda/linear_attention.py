@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
-from megatron_rl.kernels import delta_rule
+from megatron_rl.kernels.layers import delta_rule
 from tests.null_cuda import library
 
 FLA_CORE = "fla-core==0.6.2"

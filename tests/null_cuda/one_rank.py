@@ -16,12 +16,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatron_rl.data.routes import ROUTES
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.models.hub import model_folder
-from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.hub import model_folder
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.policy import startup
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.policy.update import Update
+from megatron_rl.policy.update.update import Update
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
 

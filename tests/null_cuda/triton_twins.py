@@ -5,9 +5,10 @@ A kernel is still compiled for sm_90 and launched. One with no twin is an error,
 
 import torch
 
-from megatron_rl.kernels import rotary, rows_torch
+from megatron_rl.kernels import rows_torch
 from megatron_rl.kernels.attention import passes
 from megatron_rl.kernels.attention.blocks import Attended
+from megatron_rl.kernels.layers import rotary
 
 
 def head_statistics(logits, columns, out, **_):

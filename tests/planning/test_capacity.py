@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from megatron_rl.checks import inspection
 from megatron_rl.cli import main
 from megatron_rl.config.server_flags import flag_value
-from megatron_rl.models.hub import HubUnavailable
-from megatron_rl.planning import inspection
-from megatron_rl.servers import launch_checks
+from megatron_rl.models.hf.hub import HubUnavailable
+from megatron_rl.servers.launch import checks as launch_checks
 
 BIG = "model.path=Qwen/Qwen3-235B-A22B"
 

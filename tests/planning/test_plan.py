@@ -10,12 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from megatron_rl.checks import inspection
 from megatron_rl.cli import main
 from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models.families import parse_architecture
-from megatron_rl.models.hub import HubUnavailable
-from megatron_rl.models.published import PUBLISHED_CONFIGS
-from megatron_rl.planning import inspection, layout
+from megatron_rl.models.hf.hub import HubUnavailable
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.hardware import CARDS
 from megatron_rl.planning.memory import RUNTIME_GIB
 from megatron_rl.planning.search import Machines, changed

@@ -24,8 +24,8 @@ def print_charges():
     import torch
     from megatron.core.fusions.fused_swiglu_triton import swiglu_fwd
 
-    from megatron_rl.kernels import norm
     from megatron_rl.kernels.attention import merge_triton
+    from megatron_rl.kernels.layers import norm
     from tests.null_cuda.roofline import Roofline
 
     def empty(*shape, dtype=torch.bfloat16):

@@ -12,9 +12,9 @@ import pytest
 
 from megatron_rl.config import server_flags
 from megatron_rl.models.families import parse_architecture
-from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.server_memory import default_fraction
-from megatron_rl.servers import sglang_parser
+from megatron_rl.servers.launch import sglang_parser
 from tests.helpers.support import ROOT
 
 H100_MIB, H200_MIB = 81559, 143771
@@ -51,7 +51,7 @@ def resolved_fraction(folder, name, card_mib, tensor, flags):
     from sglang.srt.server_args import prepare_server_args
     from transformers.models.auto import modeling_auto as auto
 
-    from megatron_rl.servers.served_model import served_model
+    from megatron_rl.servers.launch.served_model import served_model
 
     config = PUBLISHED_CONFIGS[name]
     is_multimodal = "text_config" in config

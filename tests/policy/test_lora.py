@@ -12,10 +12,10 @@ from megatron_rl import InputError, Policy
 from megatron_rl.checkpoints.export import export_merged
 from megatron_rl.config.schema import LoraConfig
 from megatron_rl.models.families import parse_architecture, read_architecture
+from megatron_rl.models.hf.peft_folder import read_factors, write_adapter
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.mapping import tensor_shapes
-from megatron_rl.models.peft_folder import read_factors, write_adapter
-from megatron_rl.models.published import PUBLISHED_CONFIGS
 from tests.helpers import reference
 from tests.helpers.gradients import REVEALING, SCALE, samples
 from tests.helpers.ranks import world

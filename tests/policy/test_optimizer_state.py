@@ -16,10 +16,10 @@ from torch.distributed.checkpoint import FileSystemReader
 from megatron_rl import InputError, Policy
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.schema import AdamConfig, CheckpointConfig, ModelConfig
+from megatron_rl.job.preflight import preflight
 from megatron_rl.planning.memory import optimizer_bytes
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.residency import Residency
-from megatron_rl.preflight import preflight
 from tests.helpers import reference
 from tests.helpers.gradients import drifted, held_copies, samples
 from tests.helpers.ranks import train_and_listen, train_here, world

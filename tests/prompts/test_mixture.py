@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from megatron_rl.benchmarks.synthetic import CHAT_TEMPLATE
 from megatron_rl.config.schema import SourceConfig
 from megatron_rl.data.batch import UsedPrompts
-from megatron_rl.preflight import preflight
+from megatron_rl.feeds.supervised import Renderer
+from megatron_rl.job.preflight import preflight
 from megatron_rl.prompts import shards
 from megatron_rl.prompts.mixture import Mixture, Part, position_of_turn, weighted_turn
+from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.prompts.prompt_set import PromptSet
-from megatron_rl.rollout.prompt_order import PromptOrder
-from megatron_rl.rollout.supervised import Renderer
 from megatron_rl.runtime.errors import RunError
 from tests.helpers.ranks import train_here
 from tests.helpers.stand_ins import collect

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from megatron_rl import InputError
-from megatron_rl.preflight import preflight
+from megatron_rl.job.preflight import preflight
 from megatron_rl.prompts import shards
 from tests.helpers.support import ROOT, write_lines
 

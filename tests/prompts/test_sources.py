@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megatron_rl import InputError
 from megatron_rl.data.batch import UsedPrompts
-from megatron_rl.preflight import preflight
+from megatron_rl.job.preflight import preflight
 from megatron_rl.prompts import shards
 from megatron_rl.prompts.mixture import weighted_turn
 from megatron_rl.runtime.redaction import config_without_secrets

@@ -14,10 +14,10 @@ from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.config.schema import Config, RewardConfig
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.data.rollout_format import write_line
-from megatron_rl.planning.workers import plain_reward_workers, rollout_workers
+from megatron_rl.episodes.guarded_environment import GuardedEnvironment
+from megatron_rl.layout.workers import plain_reward_workers, rollout_workers
+from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.rewards.pool import RewardPool
-from megatron_rl.rollout.guarded_environment import GuardedEnvironment
-from megatron_rl.rollout.prompt_order import PromptOrder
 from megatron_rl.runtime.files import read_mapping
 from megatron_rl.servers.server import Idleness
 from megatron_rl.tracking.dump import Dump

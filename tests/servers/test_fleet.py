@@ -14,8 +14,8 @@ from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
+from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import parse_architecture
-from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.fleet import Affinity, Fleet
 from tests.helpers.stand_ins import collect, sync, task

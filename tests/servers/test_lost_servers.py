@@ -10,15 +10,15 @@ from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
+from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import parse_architecture
-from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import free_port
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.keeper import Keeper
-from megatron_rl.servers.kept_server import KeptLaunch
-from megatron_rl.servers.served_model import ServedModel
-from megatron_rl.servers.server_process import ServerLaunch
+from megatron_rl.servers.launch.keeper import Keeper
+from megatron_rl.servers.launch.process import ServerLaunch
+from megatron_rl.servers.launch.remote_process import KeptLaunch
+from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.supervisor import keep_running
 from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.tools.serve import serve_forever

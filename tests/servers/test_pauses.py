@@ -15,13 +15,13 @@ from safetensors.torch import load_file, save_file
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import flag_value
 from megatron_rl.data.routes import ROUTES
+from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import read_architecture
-from megatron_rl.preflight import preflight
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.fleet import Affinity, Fleet
+from megatron_rl.servers.launch.process import ServerLaunch
+from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.outside_checks import watch_from_outside
-from megatron_rl.servers.served_model import ServedModel
-from megatron_rl.servers.server_process import ServerLaunch
 from megatron_rl.servers.weight_receiver import SyncInterrupted, WeightReceiver
 from tests.helpers import reference
 from tests.helpers.stand_ins import Faulty, sync

@@ -15,16 +15,16 @@ import pytest
 import yaml
 
 from megatron_rl.config.schema import Config
+from megatron_rl.episodes.teacher import Teacher
+from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import read_architecture
-from megatron_rl.preflight import preflight
-from megatron_rl.rollout.server_plan import plan_servers
-from megatron_rl.rollout.teacher import Teacher
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.network import free_port
 from megatron_rl.runtime.world import World
-from megatron_rl.servers.served_model import ServedModel
-from megatron_rl.servers.server_environment import server_environment
-from megatron_rl.servers.server_process import MEETING_PORTS, ServerLaunch, ServerProcess
+from megatron_rl.servers.launch.plan import plan_servers
+from megatron_rl.servers.launch.process import MEETING_PORTS, ServerLaunch, ServerProcess
+from megatron_rl.servers.launch.served_model import ServedModel
+from megatron_rl.servers.launch.variables import server_environment
 from megatron_rl.tools.serve import serve_forever
 from tests.helpers import support
 from tests.helpers.ranks import world

@@ -13,14 +13,14 @@ import torch
 
 from megatron_rl import Policy
 from megatron_rl.config.schema import Config
+from megatron_rl.feeds.live_sampling import choose_transport
 from megatron_rl.policy.residency import Residency
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.network import free_port
 from megatron_rl.runtime.workers import Worker
-from megatron_rl.servers.served_model import ServedModel
-from megatron_rl.servers.server_process import ServerLaunch, reported_nccl
+from megatron_rl.servers.launch.process import ServerLaunch, reported_nccl
+from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.sync.gpu_turns import GpuTurns
-from megatron_rl.sync.live_sampling import choose_transport
 from megatron_rl.sync.weight_sync import WeightSync
 from tests.helpers.ranks import world
 from tests.helpers.sglang_receiver import Receiver

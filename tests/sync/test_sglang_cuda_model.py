@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from megatron_rl.models.families import FAMILIES
-from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from tests.helpers.support import ROOT
 
 DENSE = PUBLISHED_CONFIGS["Qwen/Qwen2.5-32B"] | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}

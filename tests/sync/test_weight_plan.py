@@ -12,15 +12,16 @@ import pytest
 import torch
 
 from megatron_rl import Policy
+from megatron_rl.checks import inspection
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import ParallelConfig
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models import mapping
 from megatron_rl.models.families import parse_architecture, read_architecture
-from megatron_rl.models.hub import HubUnavailable
-from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.hub import HubUnavailable
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.models.weight_rules import Split
-from megatron_rl.planning import inspection, layout
-from megatron_rl.policy.weight_plan import Holding, WeightPlanner
+from megatron_rl.policy.weights.plan import Holding, WeightPlanner
 from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, running_sglang
 

@@ -16,12 +16,12 @@ from unittest import mock
 import pytest
 import torch
 
+from megatron_rl.checks.conflicts import conflicts
+from megatron_rl.checks.inspection import inspect_config
 from megatron_rl.config.document import read_document
 from megatron_rl.models.families import parse_architecture
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.models.mapping import tensor_shapes
-from megatron_rl.models.published import PUBLISHED_CONFIGS
-from megatron_rl.planning.checks import conflicts
-from megatron_rl.planning.inspection import inspect_config
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.network import free_port
 from megatron_rl.tools.doctor import rehearsal, small_model

@@ -8,7 +8,7 @@ from megatron_rl.benchmarks.card.step import Setup
 from megatron_rl.config.document import read_document
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import Config
-from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 
 SMALL_SIZES = {
     "vocab_size": 512,

@@ -12,7 +12,7 @@ from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
 from megatron_rl.config.schema import AdamConfig, ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.families import parse_architecture
-from megatron_rl.models.published import PUBLISHED_CONFIGS
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.policy.startup import start_trainer
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, require_agreement
-from megatron_rl.kernels.delta_rule import Bounds, convolve, delta_rule
-from megatron_rl.kernels.grouped import grouped_linear
-from megatron_rl.kernels.norm import Norm, add_and_norm, plain_norm
-from megatron_rl.kernels.placement import Placement
-from megatron_rl.kernels.qkv import split_heads
-from megatron_rl.kernels.rotary import rotary_table
+from megatron_rl.kernels.layers.delta_rule import Bounds, convolve, delta_rule
+from megatron_rl.kernels.layers.grouped import grouped_linear
+from megatron_rl.kernels.layers.norm import Norm, add_and_norm, plain_norm
+from megatron_rl.kernels.layers.placement import Placement
+from megatron_rl.kernels.layers.qkv import split_heads
+from megatron_rl.kernels.layers.rotary import rotary_table
 from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
 from megatron_rl.models.attention_kinds import Attention, DeltaNet
 
@@ -34,7 +34,7 @@ def check_norm(device: torch.device, dtype: torch.dtype, width: int, zero_centre
 
 def _check_norm_that_copies(device: torch.device, dtype: torch.dtype, width: int, zero_centred: bool) -> None:
     """The form that a direct layer takes on a single tensor rank."""
-    from megatron_rl.kernels import norm_triton
+    from megatron_rl.kernels.layers import norm_triton
 
     rows = torch.randn(1 + TOKENS, width, generator=torch.Generator().manual_seed(0)).to(dtype)
     weight, x = rows[0], rows[1:]

@@ -18,7 +18,7 @@ from megatron_rl.planning.cluster import Allocation
 from megatron_rl.planning.memory import GIB
 from megatron_rl.policy.extensions import EXTENSIONS
 from megatron_rl.runtime import network
-from megatron_rl.servers.cuda_libraries import nccl_version
+from megatron_rl.servers.launch.cuda_libraries import nccl_version
 from megatron_rl.tracking.run_folder import package_versions
 
 

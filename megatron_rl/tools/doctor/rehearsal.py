@@ -20,22 +20,23 @@ from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.cuda_settings import order_kernel_launches
 from megatron_rl.data.batch import UsedPrompts
+from megatron_rl.feeds.live_sampling import LiveSampling, start_servers
+from megatron_rl.feeds.rollout_process import RolloutProcess
+from megatron_rl.job.preflight import Preflight, preflight
+from megatron_rl.job.step import TrainingStep
 from megatron_rl.models.families import read_config
-from megatron_rl.models.hub import model_folder
-from megatron_rl.models.overrides import overridden_architecture
-from megatron_rl.models.weight_files import WeightFiles
+from megatron_rl.models.hf.hub import model_folder
+from megatron_rl.models.hf.overrides import overridden_architecture
+from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.planning.memory import GIB
 from megatron_rl.policy.startup import start_trainer
-from megatron_rl.preflight import Preflight, preflight
-from megatron_rl.rollout.process import RolloutProcess
-from megatron_rl.rollout.server_plan import restrict_nccl
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl.runtime.world import World, choose_device
-from megatron_rl.servers.server_process import reported_nccl
-from megatron_rl.servers.server_python import require_same_nccl
-from megatron_rl.sync.live_sampling import LiveSampling, start_servers
+from megatron_rl.servers.launch.interpreter import require_same_nccl
+from megatron_rl.servers.launch.plan import restrict_nccl
+from megatron_rl.servers.launch.process import reported_nccl
 from megatron_rl.tools.doctor import server_nodes
 from megatron_rl.tools.doctor.nodes import Node, inspect_trainer_node, node_name, own_allocation, version_differences
 from megatron_rl.tools.doctor.small_model import (
@@ -46,7 +47,6 @@ from megatron_rl.tools.doctor.small_model import (
     remove_weights,
     small_model,
 )
-from megatron_rl.training_step import TrainingStep
 
 log = logging.getLogger("megatron_rl")
 LARGEST_SHARE_AFTER_RELEASE = 0.15  # of a card: two CUDA contexts and their NCCL buffers stay

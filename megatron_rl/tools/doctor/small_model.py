@@ -12,12 +12,12 @@ import torch
 from megatron_rl.benchmarks.synthetic import write_random_model
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import expert_ranks
+from megatron_rl.layout.ranks import expert_tensor_size
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.families import parse_architecture, read_config
-from megatron_rl.models.hub import model_folder
+from megatron_rl.models.hf.hub import model_folder
+from megatron_rl.models.hf.overrides import overridden
 from megatron_rl.models.mlp_kinds import DenseMLP
-from megatron_rl.models.overrides import overridden
-from megatron_rl.planning.layout import expert_tensor_size
 from megatron_rl.runtime.files import folder_made_once
 
 VOCABULARY = 1024

@@ -1,0 +1,132 @@
+"""From a YAML file to a checked Config, with every problem reported at once."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.checks.conflicts import cautions, conflicts, evaluation_conflicts
+from megatron_rl.checks.supervised import for_supervised_training, ignored_when_supervised
+from megatron_rl.checks.task import sampling_cautions
+from megatron_rl.config.defaults import with_dependent_defaults
+from megatron_rl.config.document import Document, read_document
+from megatron_rl.config.load import Finding, section_findings
+from megatron_rl.config.schema import Config, DistillationConfig
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.families import family_of, parse_architecture, read_architecture, read_config
+from megatron_rl.models.hf.hub import HubUnavailable, model_folder
+from megatron_rl.models.hf.overrides import overridden, overridden_architecture
+from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
+from megatron_rl.models.lora import with_initial_settings
+from megatron_rl.runtime.errors import InputError
+
+
+@dataclass
+class Inspection:
+    """A config in which refused keys fell back to their defaults, so that the rest can still be checked."""
+
+    document: Document
+    config: Config
+    architecture: Architecture | None
+    refused: set[str]
+    problems: list[str]
+    cautions: list[str] = field(default_factory=list)
+    has_model_files: bool = True
+
+    def sound(self, keys: str) -> bool:
+        """Whether none of these keys, nor a section around or a key inside them, was refused."""
+        pairs = [(f"{key}.", f"{bad}.") for key in keys.split() for bad in self.refused]
+        return not any(key.startswith(bad) or bad.startswith(key) for key, bad in pairs)
+
+    def report(self, key: str, message: str) -> None:
+        origin = self.document.origins.get(key)
+        self.problems.append(f"{origin}: {key}: {message}" if origin else f"{key}: {message}")
+
+    def report_findings(self, findings: Iterable[Finding]) -> None:
+        """Leaves out those that may only follow from a refused key's fallback."""
+        for keys, message in findings:
+            if self.sound(keys):
+                self.report(keys.split()[0], message)
+
+    @contextmanager
+    def checking(self, key: str) -> Iterator[None]:
+        """Reports an InputError under `key` and goes on."""
+        try:
+            yield
+        except InputError as error:
+            self.report(key, str(error))
+
+    def raise_problems(self) -> None:
+        if count := len(self.problems):
+            raise InputError(f"{count} problem{'s' * (count > 1)}:\n" + "\n".join(f"- {p}" for p in self.problems))
+
+
+def inspect_config(
+    path: Path, overrides: Sequence[str], hub_optional: bool = False, only_evaluation: bool = False
+) -> Inspection:
+    document = read_document(path, overrides)
+    values = copy.deepcopy(document.values)
+    if isinstance(values.setdefault("model", {}), dict):
+        findings = section_findings(Config, values)
+    else:
+        findings = [*section_findings(Config, values), Finding("model.path", "is required")]
+    for finding in findings:
+        _remove(values, finding.keys.split("."))
+    values.setdefault("model", {}).setdefault("path", "unset")
+    refused = {finding.keys for finding in findings}
+    inspection = Inspection(document, Config.model_validate(values), None, refused, list(document.problems))
+    for finding in findings:
+        inspection.report(*finding)
+    if inspection.sound("model.path"):
+        _inspect_model(inspection, hub_optional)
+    if only_evaluation:
+        inspection.config = inspection.config.changed(data={"train": None}, rollout={"replay": None, "colocate": None})
+        inspection.config = with_dependent_defaults(inspection.config)
+        inspection.cautions += sampling_cautions(inspection.config)
+        inspection.report_findings(evaluation_conflicts(inspection.config, inspection.architecture))
+        return inspection
+    if lora := inspection.config.model.lora:
+        with contextlib.suppress(InputError):  # which `conflicts` reports
+            inspection.config = inspection.config.changed(model={"lora": with_initial_settings(lora)})
+    if inspection.config.rollout.replay:  # whose file has the teacher's logprobs
+        distillation = DistillationConfig(coef=inspection.config.algorithm.distillation.coef)
+        inspection.config = inspection.config.changed(algorithm={"distillation": distillation})
+    if inspection.config.data.supervised:
+        inspection.cautions += ignored_when_supervised(inspection.config)
+        inspection.config = for_supervised_training(inspection.config)
+    inspection.config = with_dependent_defaults(inspection.config)
+    inspection.cautions += cautions(inspection.config)
+    inspection.report_findings(conflicts(inspection.config, inspection.architecture))
+    return inspection
+
+
+def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
+    name, overrides, config = inspection.config.model.path, inspection.config.model.overrides, None
+    with inspection.checking("model.path"):
+        try:
+            config = read_config(folder := model_folder(name))
+            if not overrides:  # with them, the file alone need not be a model that can be trained
+                inspection.architecture = read_architecture(folder)
+        except HubUnavailable:
+            if not hub_optional or name not in PUBLISHED_CONFIGS:
+                raise
+            config, inspection.has_model_files = PUBLISHED_CONFIGS[name], False
+            inspection.architecture = None if overrides else parse_architecture(config)
+            inspection.cautions.append(f"the hub did not give {name}: its known shape was checked, but no prompt")
+    if overrides and config is not None:
+        with inspection.checking("model.overrides"):
+            inspection.architecture = overridden_architecture(config, overrides)
+    if inspection.architecture and config is not None and inspection.config.needs_servers:
+        with inspection.checking("model.path"):  # it may be a model that can be trained and not served
+            family_of(overridden(config, overrides)).entries_for_sglang()
+
+
+def _remove(values: dict[Any, Any], path: list[str]) -> None:
+    for key in list(values):
+        if str(key) == ".".join(path):
+            del values[key]
+        elif key == path[0] and isinstance(values[key], dict):
+            _remove(values[key], path[1:])

@@ -1,0 +1,1 @@
+"""Playing one episode, or one group of them, and scoring it."""

@@ -1,0 +1,80 @@
+"""Plays one episode of an agent: it gets an endpoint and a worker, and its result is its last call's reward."""
+
+import asyncio
+
+from megatron_rl.config.schema import Config
+from megatron_rl.data.environment import Outcome, Problem
+from megatron_rl.episodes.agents.gateway import Gateway
+from megatron_rl.episodes.agents.session import Session
+from megatron_rl.episodes.agents.worker import AgentWorker
+from megatron_rl.episodes.episode import checked_outcome
+from megatron_rl.episodes.guarded_environment import EpisodeFailed
+from megatron_rl.episodes.recorder import EpisodeRecorder
+from megatron_rl.layout.workers import episodes_per_step, plain_reward_workers
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.workers import WorkerDied
+
+LONE_WORKERS = 4  # at a time, for each shared one
+
+
+class Agents:
+    def __init__(self, config: Config) -> None:
+        self.settings, self.gateway = config.environment, Gateway(config.environment.host)
+        count = self.settings.workers or plain_reward_workers(episodes_per_step(config))
+        self.workers = [AgentWorker(self.settings) for _ in range(count)]
+        self.lone_workers = asyncio.Semaphore(LONE_WORKERS * count)
+
+    async def start(self) -> None:
+        await asyncio.gather(self.gateway.start(), *(worker.ready() for worker in self.workers))
+
+    async def close(self) -> None:
+        for worker in self.workers:
+            worker.kill()
+        await self.gateway.close()
+
+    async def play(self, problem: Problem, recorder: EpisodeRecorder) -> None:
+        try:
+            return await self._play_on(min(self.workers, key=lambda worker: worker.load), problem, recorder)
+        except WorkerDied as error:
+            if recorder.switch.is_thrown:  # its step is over, so it can no longer clear itself
+                raise EpisodeFailed(str(error)) from None
+        # Another agent may have been the cause, so this one starts over with a worker to itself.
+        recorder.start_over()
+        recorder.switch.is_spared = True  # or oversampling would abort every second try, and hide the crash
+        async with self.lone_workers:
+            worker = AgentWorker(self.settings)
+            try:
+                await self._play_on(worker, problem, recorder)
+            except WorkerDied as error:
+                raise EpisodeFailed(str(error)) from None
+            finally:
+                worker.kill()
+
+    async def _play_on(self, worker: AgentWorker, problem: Problem, recorder: EpisodeRecorder) -> None:
+        session = Session(recorder)
+        try:
+            with self.gateway.serving(session) as endpoint:
+                outcome = await worker.run(problem, endpoint, session.own_time.take_seconds)
+        except WorkerDied:
+            raise
+        except RunError as error:
+            raise session.failure or EpisodeFailed(f"{error}{_last_refusal(session)}") from None
+        if session.failure:
+            raise session.failure
+        _settle(checked_outcome(outcome), session, recorder)
+
+
+def _settle(outcome: Outcome, session: Session, recorder: EpisodeRecorder) -> None:
+    if not recorder.turns:
+        raise EpisodeFailed(
+            "the agent got no reply from its endpoint, so there is nothing to train; its client must use "
+            f"endpoint.base_url and endpoint.api_key{_last_refusal(session)}"
+        )
+    recorder.turns[-1].reward = float(outcome.reward or 0)
+    recorder.episode.take_notes(outcome)
+    if session.last_refusal and session.last_refusal.code == "context_length_exceeded":
+        recorder.run_out_of_context()
+
+
+def _last_refusal(session: Session) -> str:
+    return f"\nIts last request was refused: {session.last_refusal}" if session.last_refusal else ""

@@ -1,0 +1,1 @@
+"""Where batches come from: live rollouts, a replay or demonstrations, behind one protocol."""

@@ -1,0 +1,165 @@
+"""Trajectories from conversations in files, and their held-out loss. As a program, the worker that renders them."""
+
+import asyncio
+import itertools
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from megatron_rl.chat.demonstrations import demonstrated
+from megatron_rl.chat.template import Chat
+from megatron_rl.config.schema import Config
+from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
+from megatron_rl.data.sequence import Sequence, merge_turns
+from megatron_rl.data.trajectory import Trajectory
+from megatron_rl.data.values import token_ids
+from megatron_rl.feeds.feed import Source
+from megatron_rl.models.families import read_architecture
+from megatron_rl.prompts.mixture import Pick
+from megatron_rl.prompts.order import PromptOrder
+from megatron_rl.prompts.sources import fits, make_screen
+from megatron_rl.prompts.task import Task
+from megatron_rl.rollout.source_metrics import source_metrics
+from megatron_rl.runtime.errors import InputError, RolloutFailed, RunError, excerpt
+from megatron_rl.runtime.leaders_worker import LeadersWorker
+from megatron_rl.runtime.workers import Worker, serve
+from megatron_rl.runtime.world import World
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.trainer import Trainer
+
+log = logging.getLogger("megatron_rl")
+
+
+class Demonstrations(Source):
+    trainer: "Trainer"
+
+    def __init__(self, world: World, config: Config, folder: Path, task: Task | None, used: UsedPrompts) -> None:
+        """Only rank 0 has the task. The worker starts now, while the trainer is still to be built."""
+        self.worker = Worker(Renderer, "the worker that renders conversations") if task else None
+        self.started = self.worker.call(Renderer.start, config, folder, task, used) if self.worker and task else None
+        self.world, self.renderer = world, LeadersWorker(world, self.worker)
+        self.config = config
+        self.sources = task.eval.names if task and task.eval else set()
+
+    def connect(self, trainer: "Trainer") -> "Demonstrations":
+        self.trainer = trainer
+        self.world.on_leader(lambda: self.started.result() if self.started else None)
+        return self
+
+    def collect(self, step: int) -> Batch | None:
+        try:
+            return self.renderer.ask(Renderer.next_batch)
+        except RunError as error:  # the trainer is sound, so the last step can still be saved
+            raise RolloutFailed(str(error)) from None
+
+    def evaluate(self) -> Evaluation | None:
+        trainer = self.trainer
+        trajectories, left_out = self.renderer.ask(Renderer.held_out) or ([], [])
+        own = trainer.groups.scatter(trainer.packer.deal(_sequences(trajectories)) if self.world.is_leader else None)
+        losses = [
+            (sequence.trajectory, -float(logprobs.sum(dtype=np.float64)), len(logprobs))
+            for sequence, logprobs in zip(own, trainer.logprobs(own))
+        ]
+        trainer.packer.take_work()  # which is no part of an update's
+        everyones = self.world.all_gather(losses if trainer.groups.leads_replica else [])
+        if not self.world.is_leader:
+            return None
+        losses = sorted(itertools.chain(*everyones))
+        metrics = {f"eval/{name}": value for name, value in _figures(losses, len(left_out)).items()}
+        by_source = defaultdict(list)
+        for entry in losses:
+            by_source[trajectories[entry[0]].notes["source"]].append(entry)
+        for source in sorted(self.sources & {*by_source, *left_out}):
+            figures = _figures(by_source[source], left_out.count(source))
+            metrics |= source_metrics(source, figures, self.sources, self.config)
+        return Evaluation(metrics)
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.kill()
+
+
+def _figures(losses: list[tuple[int, float, int]], left_out: int) -> dict[str, float]:
+    """`losses` has the conversation, the summed loss and the trained tokens of each sequence."""
+    tokens = sum(count for _, _, count in losses)
+    counts = {"prompts": len({index for index, _, _ in losses}), "tokens": tokens, "skipped_prompts": left_out}
+    return {"loss": sum(loss for _, loss, _ in losses) / tokens, **counts} if tokens else {**counts}
+
+
+def _sequences(trajectories: list[Trajectory]) -> list[Sequence]:
+    sequences = []
+    for index, trajectory in enumerate(trajectories):
+        for sequence in merge_turns(trajectory):
+            sequence.group = sequence.trajectory = index
+            sequences.append(sequence)
+    return sequences
+
+
+class Renderer:
+    async def start(self, config: Config, folder: Path, task: Task, used: UsedPrompts) -> None:
+        self.config, self.task, self.model = config, task, read_architecture(folder)
+        self.chat = Chat(folder, config.data, today=task.template_date)
+        self.screen = make_screen(config, self.model, self.chat)
+        self.order = PromptOrder(used, task.train, self._try_row)
+        self.rendered: dict[int, Trajectory | None] = {}  # by position, for the batch that is being made
+        self.upcoming = asyncio.create_task(self._render_batch())
+
+    async def next_batch(self) -> Batch:
+        """The batch after it is rendered while this one is trained."""
+        batch = await self.upcoming
+        self.upcoming = asyncio.create_task(self._render_batch())
+        return batch
+
+    async def held_out(self) -> tuple[list[Trajectory], list[str]]:
+        """Also the source of each conversation that is too long or cannot be rendered."""
+        trajectories = []
+        left_out = []
+        for problem in self.task.held_out:
+            pick = problem.copies[0]
+            if fits(self.screen, pick) and (trajectory := self._render(pick, f"eval{problem.index}")):
+                trajectories.append(trajectory)
+            else:
+                left_out.append(problem.source)
+        return trajectories, left_out
+
+    async def _render_batch(self) -> Batch:
+        assert self.task.train
+        self.rendered.clear()
+        positions = self.order.take(self.config.rollout.prompts_per_step)
+        trajectories = [trajectory for trajectory in self.rendered.values() if trajectory]
+        metrics = {"rollout/epoch": self.order.reached(positions) / len(self.task.train)}
+        metrics["rollout/skipped_episodes"] = len(self.rendered) - len(trajectories)
+        for source in sorted(self.task.train.names) if len(self.task.train.names) > 1 else ():
+            metrics[f"rollout/{source}/groups"] = sum(own.notes["source"] == source for own in trajectories)
+        return Batch(trajectories, metrics, used_prompts=self.order.use_up(positions))
+
+    def _try_row(self, position: int) -> bool:
+        """Only rendering a row shows whether it can be used."""
+        assert self.task.train
+        pick = self.task.train.at(position, self.config.run.seed, self.config.data.shuffle)
+        if fits(self.screen, pick):
+            self.rendered[position] = self._render(pick, f"p{position}")
+        return self.rendered.get(position) is not None
+
+    def _render(self, pick: Pick, name: str) -> Trajectory | None:
+        """A row that the checks at the start have missed is passed over: every resume would stop at it again."""
+        problem, part = pick.problem, pick.part
+        assert isinstance(problem.prompt, list)
+        try:
+            tools = part.prompts.tools(problem.row)
+            trajectory = demonstrated(self.chat, problem.prompt, tools, self.config.environment.history)
+            for turn in trajectory.turns:
+                token_ids(np.concatenate([turn.added, turn.response]), "the row", self.model.vocab_size)
+        except InputError as error:
+            log.warning(f"{part.source.path}: the row {excerpt(problem.row, 300)} is passed over: {error}")
+            return None
+        trajectory.group, trajectory.notes = name, {"source": part.source_of(problem.row)}
+        return trajectory
+
+
+if __name__ == "__main__":
+    serve(Renderer())

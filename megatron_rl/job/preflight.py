@@ -1,0 +1,242 @@
+"""Everything that can be checked before weights load or servers start. `megatron-rl check` prints it."""
+
+import importlib.util
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from megatron_rl.algorithms.loss_config import bind_loss
+from megatron_rl.algorithms.loss_probe import require_tokens_apart
+from megatron_rl.checkpoints.checkpoint_folder import complete_checkpoints, step_of
+from megatron_rl.checkpoints.origin import progress_so_far
+from megatron_rl.checks.conflicts import rank_conflicts, warmup_conflicts
+from megatron_rl.checks.inspection import Inspection, inspect_config
+from megatron_rl.checks.logged_metrics import LoggedSources, why_never_logged
+from megatron_rl.checks.other_models import inspect_reference, inspect_teacher
+from megatron_rl.checks.server_flags import context_cap, longest_turn
+from megatron_rl.config.schema import Config
+from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.layout.ranks import context_tokens, describe_layout, fewest_ranks
+from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
+from megatron_rl.models.hf.peft_folder import require_trainable
+from megatron_rl.models.hf.reader import WeightFiles
+from megatron_rl.models.lora import lora_for
+from megatron_rl.planning.capacity import estimate_capacity
+from megatron_rl.planning.cluster import (
+    Allocation,
+    Cluster,
+    placement_cautions,
+    placement_conflicts,
+    planned_servers,
+    starts_servers,
+)
+from megatron_rl.planning.memory import parameter_count
+from megatron_rl.runtime.errors import InputError, counted, excerpt
+from megatron_rl.servers.launch.checks import inspect_server_launch
+
+if TYPE_CHECKING:
+    from megatron_rl.prompts.task import Task
+
+
+@dataclass
+class Preflight:
+    inspection: Inspection
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    task: "Task | None" = None
+    replay: RolloutFile | None = None
+    host_gib: float = 0.0  # estimated for a trainer node, when an allocation was given
+    doubts: list[str] = field(default_factory=list)  # the cautions that say why the job may not run
+
+    @property
+    def config(self) -> Config:
+        return self.inspection.config
+
+    def doubt(self, *reasons: str) -> None:
+        self.doubts += reasons
+        self.inspection.cautions += reasons
+
+
+def preflight(
+    path: Path,
+    overrides: Sequence[str],
+    ranks: int | None,
+    read_data: bool = True,
+    hub_optional: bool = False,
+    allocation: Allocation | None = None,
+    try_reward: bool = False,
+) -> Preflight:
+    """Raises one InputError with every problem. With an allocation, it also judges whether the job fits there."""
+    result = Preflight(inspect_config(path, overrides, hub_optional))
+    inspection, config, model = result.inspection, result.config, result.inspection.architecture
+    cluster = Cluster.of(allocation, config, ranks) if allocation else None
+    ranks = cluster.ranks if cluster else ranks or fewest_ranks(config.parallel)
+    inspection.report_findings(rank_conflicts(config.parallel, ranks))
+    if model:
+        shape = f"{len(model.layers)} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size:,}"
+        result.facts.append(("model", f"{config.model.path} ({model.family}, {shape}) in {config.model.dtype}"))
+    if model and config.model.lora and not inspection.problems:
+        size = sum(lora_for(config.model.lora, model).parameters)
+        result.facts.append(("adapters", f"{size:,} parameters, {size / parameter_count(model):.2%} of the model's"))
+    result.facts.append(("layout", describe_layout(config.parallel, model, ranks)))
+    if cluster:
+        _inspect_cluster(result, cluster)
+    was_sound, place = not inspection.problems, len(result.facts)
+    if read_data:
+        _inspect_files(result, try_reward)
+    if result.task and result.task.train and config.run.epochs:
+        _count_steps(inspection, len(result.task.train))
+    _inspect_best_metric(inspection, result.task)
+    if config.rollout.replay is None and was_sound:
+        result.facts.insert(place, ("batch", _describe_batch(inspection, ranks // config.parallel.ranks_per_replica)))
+    inspection.raise_problems()
+    return result
+
+
+def _inspect_cluster(result: Preflight, cluster: Cluster) -> None:
+    inspection, config, model = result.inspection, result.config, result.inspection.architecture
+    result.facts.append(("cluster", str(cluster)))
+    inspection.report_findings(placement_conflicts(config, cluster))
+    inspection.cautions += placement_cautions(config, cluster)
+    if model and not inspection.problems:  # the estimates rest on a layout and a placement that are possible
+        saved = len(complete_checkpoints(Path(config.run.dir, "checkpoints")))
+        capacity = estimate_capacity(config, model, cluster, planned_servers(config, cluster), saved)
+        result.facts += capacity.facts
+        result.host_gib = capacity.host_gib
+        inspection.cautions += capacity.cautions
+        result.doubt(*capacity.doubts)
+        inspection.report_findings(capacity.refusals)
+
+
+def _inspect_files(result: Preflight, try_reward: bool) -> None:
+    inspection, config, model = result.inspection, result.config, result.inspection.architecture
+    if model and any(Path(config.model.path).glob("*.safetensors")):
+        with inspection.checking("model.path"):
+            WeightFiles(Path(config.model.path), model)  # reads headers only
+    elif model and Path(config.model.path).is_dir():
+        result.doubt(f"model.path: {config.model.path} has no safetensors files, which training needs")
+    if ":" in config.algorithm.loss_fn and not inspection.problems:
+        _inspect_loss(inspection)
+    if config.tracking.wandb_project and not importlib.util.find_spec("wandb"):
+        inspection.report("tracking.wandb_project", "needs the wandb package; install the wandb extra")
+    if starts_servers(config) and inspection.sound("rollout.replay rollout.servers server.command"):
+        inspect_server_launch(inspection)
+    if model and config.model.lora and config.model.lora.init and not inspection.problems:
+        with inspection.checking("model.lora"):
+            require_trainable(Path(config.model.lora.init), list(lora_for(config.model.lora, model).shapes))
+    if (teacher := config.algorithm.distillation.model) and model and inspection.has_model_files:
+        with inspection.checking("algorithm.distillation.teacher"):
+            inspection.cautions += inspect_teacher(model_folder(teacher, TOKENIZER_FILES), config, model)
+    if config.algorithm.reference and model:
+        with inspection.checking("algorithm.reference"):
+            result.facts.append(("reference", inspect_reference(config, model)))
+    if (config.needs_servers or config.data.supervised) and inspection.sound("rollout.replay"):
+        from megatron_rl.job.task_loading import inspect_task
+
+        result.task, facts = inspect_task(inspection, try_reward)
+        result.facts += facts
+        if result.task and inspection.has_model_files and config.needs_servers:
+            _inspect_prompt_room(inspection, result.task)
+    if model and config.rollout.replay:
+        with_routes = config.algorithm.replay_routes and model.experts is not None  # else it is reported already
+        with inspection.checking("rollout.replay"):
+            file = result.replay = RolloutFile(Path(config.rollout.replay), model, with_routes)
+            inspection.cautions.extend(file.cautions)
+            done = max(map(step_of, complete_checkpoints(Path(config.run.dir, "checkpoints"))), default=0)
+            if inspection.sound("run.steps algorithm.minibatches"):
+                file.require(range(done + 1, config.run.steps + 1), config.algorithm.minibatches)
+            if inspection.sound("algorithm.loss_fn algorithm.loss_fn_config"):
+                file.require_columns(bind_loss(config.algorithm.loss_fn, config.algorithm.loss_fn_config).inputs)
+            if config.algorithm.distillation.coef and "teacher_logprobs" not in file.columns:
+                raise InputError(f"algorithm.distillation needs teacher_logprobs, which {file.path} lacks in its turns")
+            lines, updates = sum(map(len, file.offsets.values())), config.algorithm.minibatches
+            result.facts.append(
+                ("batch", f"{lines:,} replayed trajectories in {len(file.offsets)} steps; updates a step: {updates}")
+            )
+
+
+def _inspect_prompt_room(inspection: Inspection, task: "Task") -> None:
+    """Where the config sets no limit on prompts, only the data can say whether the servers' context is enough."""
+    config, model = inspection.config, inspection.architecture
+    if inspection.problems or not model or not (cap := context_cap(config.server.args)):
+        return
+    if config.data.max_prompt_tokens or cap.tokens >= context_tokens(config, model):
+        return
+    from megatron_rl.chat.template import Chat
+    from megatron_rl.prompts.screening import PromptScreen
+
+    folder = model_folder(config.model.path, TOKENIZER_FILES)
+    chat = Chat(folder, config.data, config.rollout.stop_tokens, task.template_date)
+    room = cap.tokens - longest_turn(config)
+    screen = PromptScreen(chat, room, model.vocab_size)
+    for part in task.parts:
+        prompts = part.prompts
+        problems = (prompts[row] for row in range(len(prompts)) if row not in prompts.too_long)
+        if not part.is_measured or not all(screen.fits(each.prompt, prompts.tools(each.row)) for each in problems):
+            inspection.report(
+                "server.args",
+                f"{cap.flag} leaves {room:,} tokens for a prompt beside its response, and nothing keeps those of "
+                f"{part.source.path} that short; raise it, or set data.max_prompt_tokens",
+            )
+            return
+
+
+def _inspect_best_metric(inspection: Inspection, task: "Task | None") -> None:
+    config, sources = inspection.config, LoggedSources()
+    if not config.checkpoint.keep_best or inspection.refused:  # a refused key's default may log other metrics
+        return
+    if task and task.train:
+        sources.train = task.train.names
+    if task and task.eval:
+        sources.eval = task.eval.names
+        sources.samples = {}
+        for held_out in task.held_out:  # the copies of a repeated row are its samples
+            samples = max(config.eval.samples_per_prompt, len(held_out.copies))
+            sources.samples[held_out.source] = min(samples, sources.samples.get(held_out.source, samples))
+    if problem := why_never_logged(config.checkpoint.keep_best, config, sources):
+        inspection.report("checkpoint.keep_best", problem)
+
+
+def _inspect_loss(inspection: Inspection) -> None:
+    algorithm = inspection.config.algorithm
+    try:
+        require_tokens_apart(bind_loss(algorithm.loss_fn, algorithm.loss_fn_config), torch.device("cpu"))
+    except InputError as error:
+        inspection.report("algorithm.loss_fn", str(error))
+    except Exception as error:  # it may need a GPU, or values that only a real batch has
+        inspection.cautions.append(f"algorithm.loss_fn fails on made-up tokens on the CPU: {excerpt(error, 200)}")
+
+
+def _count_steps(inspection: Inspection, rows: int) -> None:
+    """Turns run.epochs into run.steps. The steps before a resume may have had another batch size."""
+    run, batch = inspection.config.run, inspection.config.rollout.prompts_per_step
+    done, trained = progress_so_far(inspection.config)
+    left = max((run.epochs or 0) * rows - trained, 0)
+    steps = max(done + math.ceil(round(left / batch, 6)), 1)
+    if "steps" in run.model_fields_set and run.steps < steps:
+        inspection.cautions.append(f"run.steps ends the run after {run.steps} of the {steps} steps of run.epochs")
+    else:
+        inspection.config = inspection.config.changed(run={"steps": steps})
+    inspection.report_findings(warmup_conflicts(inspection.config))
+
+
+def _describe_batch(inspection: Inspection, replicas: int) -> str:
+    config = inspection.config
+    rollout, algorithm = config.rollout, config.algorithm
+    trajectories = rollout.prompts_per_step * rollout.samples_per_prompt
+    share = trajectories / algorithm.minibatches / replicas
+    if share < 1:
+        inspection.cautions.append(
+            f"an update has {share:.2g} trajectories for each of the {replicas} replicas, so some will stand idle; "
+            "raise rollout.prompts_per_step, lower algorithm.minibatches, or use fewer ranks"
+        )
+    size = f"{rollout.prompts_per_step} prompts × {rollout.samples_per_prompt} samples = {trajectories} trajectories"
+    size = f"{trajectories} conversations" if config.data.supervised else size
+    return (
+        f"{size} a step, for {config.run.steps} steps\n"
+        f"{counted(algorithm.minibatches * algorithm.passes, 'update')} a step, each with about {share:.3g} "
+        f"trajectories on a replica, in microbatches of up to {config.train.max_tokens_per_microbatch:,} tokens"
+    )

@@ -1,0 +1,104 @@
+"""Loads and checks everything that a live run needs besides the weights: tokenizer, prompts, reward or environment."""
+
+import datetime
+from pathlib import Path
+
+from megatron_rl.chat.conversation import Conversation
+from megatron_rl.chat.demonstrations import demonstrated
+from megatron_rl.chat.marked_text import MARKS, marked_text
+from megatron_rl.chat.template import Chat
+from megatron_rl.checks.inspection import Inspection
+from megatron_rl.config.schema import Config
+from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
+from megatron_rl.prompts.held_out import HeldOutProblem, held_out_problems
+from megatron_rl.prompts.mixture import Mixture, Part
+from megatron_rl.prompts.sources import SourceLoader
+from megatron_rl.prompts.summary import describe, overlap
+from megatron_rl.prompts.task import Task
+from megatron_rl.rewards.judges import Facts, Judges
+from megatron_rl.rewards.prefills import refuse_solved_prefills
+from megatron_rl.rewards.trial import try_reward_once
+from megatron_rl.runtime.errors import InputError, counted, excerpt
+from megatron_rl.runtime.files import read_mapping
+
+
+def template_date(config: Config) -> datetime.date:
+    """A run keeps the date of its first start, so that its prompts stay the same across midnight and resumes."""
+    recorded = read_mapping(Path(config.run.dir, "run.json")).get("template_date")
+    try:
+        return datetime.date.fromisoformat(str(config.data.template_date or recorded or datetime.date.today()))
+    except ValueError as error:
+        raise InputError(f"is no date ({error})") from None
+
+
+def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task | None, Facts]:
+    """Adds its problems to `inspection`. Also returns labelled facts for `megatron-rl check`."""
+    config, chat, today = inspection.config, None, datetime.date.today()
+    with inspection.checking("data.template_date"):
+        today = template_date(config)
+    if inspection.architecture and inspection.has_model_files:
+        with inspection.checking("model.path"):
+            folder = model_folder(config.model.path, TOKENIZER_FILES)
+            chat = Chat(folder, config.data, config.rollout.stop_tokens, today)
+    judges = Judges(inspection)
+
+    def load(key: str, is_wanted: object, held_out: Mixture | None = None) -> Mixture | None:
+        keys = "data.map data.prompt_template data.prompt_key data.answer_key data.supervised"
+        if is_wanted and inspection.sound(keys):
+            return SourceLoader(inspection, key, chat, judges.answer_needs).load(held_out)
+        return None
+
+    held_out = load("data.eval", config.data.eval)
+    train = load("data.train", config.data.train and not config.rollout.replay, held_out)
+    task = Task(train, held_out, today, chat.digest() if chat else "")
+    facts = [("data.train", describe(train, judges.row_use, with_shares=True))] if train else []
+    if held_out:
+        task.held_out = held_out_problems(held_out, config.eval.max_prompts, judges.row_use)
+        facts.append(("data.eval", describe(held_out, judges.row_use, with_shares=False) + _repeats(task.held_out)))
+    if train and held_out and (shared := overlap(train, held_out)):
+        inspection.cautions.append(f"data.eval: {shared}")
+    for key, mixture in (("data.train", train), ("data.eval", held_out)):
+        with inspection.checking(key):
+            for part in mixture.parts if mixture and chat else ():
+                assert chat
+                refuse_solved_prefills(part.prompts, chat, judges.function(part.reward))
+    facts += judges.check_calls(task.parts) + (judges.check_tools(chat) if chat else [])
+    if chat and task.parts and config.data.supervised:
+        facts += _first_conversation(config, chat, task.parts[0])
+    elif chat and task.parts:
+        facts += _first_problem(
+            inspection, chat, task.parts, judges if try_reward and not inspection.problems else None
+        )
+    return task if task.parts else None, facts
+
+
+def _repeats(problems: list[HeldOutProblem]) -> str:
+    rows = sum(len(problem.copies) for problem in problems)
+    return f"\n{rows:,} rows are copies of {counted(len(problems), 'problem')}" if rows > len(problems) else ""
+
+
+def _first_problem(inspection: Inspection, chat: Chat, parts: list[Part], judges: Judges | None) -> Facts:
+    """Each further reward is tried on a row of its own too, though only its warnings are shown."""
+    first_of_each_reward: dict[str, Part] = {}
+    for part in parts:
+        first_of_each_reward.setdefault(repr(part.reward), part)
+    trials = [_try_first_row(inspection, chat, part, judges) for part in first_of_each_reward.values()]
+    return trials[0]
+
+
+def _try_first_row(inspection: Inspection, chat: Chat, part: Part, judges: Judges | None) -> Facts:
+    prompts = part.prompts
+    problem = prompts.first_usable
+    conversation = Conversation(chat, problem.prompt, tools=prompts.tools(problem.row))
+    facts = [("first answer", excerpt(problem.answer, 200))]
+    if judges and (reward := judges.function(part.reward)):
+        answer_key = prompts.answer_key(problem.row)
+        facts.append(("its reward", try_reward_once(inspection, reward, conversation, problem, answer_key)))
+    return [*facts, ("first prompt", f"{len(conversation.tokens)} tokens\n{conversation.text}")]
+
+
+def _first_conversation(config: Config, chat: Chat, part: Part) -> Facts:
+    problem = part.prompts.first_usable
+    assert isinstance(problem.prompt, list)
+    trajectory = demonstrated(chat, problem.prompt, part.prompts.tools(problem.row), config.environment.history)
+    return [("first row", f"with the trained tokens in {' '.join(MARKS)}\n{marked_text(chat, trajectory)}")]

@@ -1,0 +1,1 @@
+"""How a job's ranks, servers and helper processes are laid over its machines."""

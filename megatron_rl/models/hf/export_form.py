@@ -1,0 +1,96 @@
+"""Gives an export the form of the model's own folder, where that is not the plain form of the trainer and the sync.
+
+In the plain form the language model's names begin with `model.`, each expert has its own tensors, and there is nothing
+else. Weights never travel to a server in any other: SGLang takes fused experts and Qwen3.5's longer names without an
+error, and for some families loads them wrongly or not at all.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.buckets import in_buckets
+from megatron_rl.models.hf.stored_tensors import StoredTensor, stored_tensors
+from megatron_rl.models.hf.writer import EXPORT_BYTES, write_weights
+
+_PLAIN_PREFIX, _MULTIMODAL_PREFIX = "model.", "model.language_model."
+_ONE_EXPERT = re.compile(r"(?P<module>.*\.mlp\.experts)\.(?P<expert>\d+)\.(?P<part>gate|up|down)_proj\.weight")
+_FORM_FILE, _UNTRAINED_FOLDER = "form.json", "untrained"
+
+type Tensors = dict[str, Tensor]
+
+
+def plain_name(name: str) -> str:
+    return name.replace(_MULTIMODAL_PREFIX, _PLAIN_PREFIX, 1)
+
+
+@dataclass
+class FolderForm:
+    model: Architecture
+    fused_experts: bool  # whether each layer has one gate_up_proj and one down_proj, with a matrix for each expert
+    untrained: list[StoredTensor]
+
+    def exported(self, buckets: Iterable[Tensors], dtype: str, bucket_bytes: float) -> Iterator[Tensors]:
+        """Turns the trainer's buckets into this form, and adds the tensors that it never held."""
+        yield from self.converted(buckets)
+        yield from self._untrained_buckets(dtype, bucket_bytes)
+
+    def converted(self, buckets: Iterable[Tensors]) -> Iterator[Tensors]:
+        """The buckets must have all of a layer's experts, or none."""
+        if self.fused_experts:
+            buckets = self._fused(buckets)
+        prefix = _MULTIMODAL_PREFIX if self.model.multimodal else _PLAIN_PREFIX
+        for bucket in buckets:
+            yield {name.replace(_PLAIN_PREFIX, prefix, 1): tensor for name, tensor in bucket.items()}
+
+    def save(self, folder: Path, dtype: str) -> None:
+        """Into a checkpoint, which can then be exported without the model's own folder."""
+        if self.fused_experts:
+            (folder / _FORM_FILE).write_text(json.dumps({"fused_experts": True}) + "\n")
+        if self.untrained:
+            (folder / _UNTRAINED_FOLDER).mkdir()
+            write_weights(folder / _UNTRAINED_FOLDER, self._untrained_buckets(dtype, EXPORT_BYTES))
+
+    @classmethod
+    def load(cls, folder: Path, model: Architecture) -> "FolderForm":
+        fused = (folder / _FORM_FILE).exists() and json.loads((folder / _FORM_FILE).read_bytes())["fused_experts"]
+        untrained = stored_tensors(folder / _UNTRAINED_FOLDER) if (folder / _UNTRAINED_FOLDER).exists() else []
+        return cls(model, fused, untrained)
+
+    def _untrained_buckets(self, dtype: str, bucket_bytes: float) -> Iterator[Tensors]:
+        """Bit for bit, except that FP8 takes the model's dtype, since an export's config says nothing of FP8."""
+
+        def values(tensor: StoredTensor) -> Tensor:
+            return tensor.read().to(getattr(torch, dtype)) if tensor.scales else tensor.read()
+
+        return in_buckets(((tensor.name, values(tensor)) for tensor in self.untrained), bucket_bytes)
+
+    def _fused(self, buckets: Iterable[Tensors]) -> Iterator[Tensors]:
+        """Copies each expert into its stack at once, since a bucket's memory is reused. A full stack is passed on."""
+        assert self.model.experts
+        count = self.model.experts.count
+        stacks: Tensors = {}
+        filled: Counter[str] = Counter()
+        for bucket in buckets:
+            ready = {}
+            for name, tensor in bucket.items():
+                if not (match := _ONE_EXPERT.fullmatch(name)):
+                    ready[name] = tensor
+                    continue
+                fused, parts = ("down_proj", ["down"]) if match["part"] == "down" else ("gate_up_proj", ["gate", "up"])
+                name = f"{match['module']}.{fused}"
+                if name not in stacks:
+                    stacks[name] = torch.empty(count, len(parts), *tensor.shape, dtype=tensor.dtype)
+                stacks[name][int(match["expert"]), parts.index(match["part"])].copy_(tensor)
+                filled[name] += 1
+                if filled[name] == count * len(parts):
+                    ready[name] = stacks.pop(name).flatten(1, 2)
+            if ready:
+                yield ready

@@ -1,0 +1,85 @@
+"""The tensors of a folder's safetensors files, under the names that they are stored with."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron_rl.models import block_fp8
+from megatron_rl.models.families import read_config
+from megatron_rl.models.hf.writer import INDEX
+from megatron_rl.models.weight_rules import Shape
+from megatron_rl.runtime.errors import InputError
+
+
+class StoredTensor(NamedTuple):
+    file: Path
+    name: str
+    shape: Shape
+    dtype: str  # as safetensors names it
+    scales: "tuple[StoredTensor, tuple[int, int]] | None" = None  # of a matrix in FP8, and the shape of its blocks
+
+    def read(self, rows: slice | None = None, expert: int | None = None) -> Tensor:
+        """FP8 comes back dequantised, in float32. `expert` picks one matrix out of a stack."""
+        # Opened anew each time, so that the mapped pages do not pile up in this process.
+        with safe_open(self.file, "pt") as opened:
+            if rows is None:
+                values = opened.get_tensor(self.name)
+            elif expert is None:
+                values = opened.get_slice(self.name)[rows]
+            else:
+                values = opened.get_slice(self.name)[expert : expert + 1, rows][0]
+        if self.scales is None:
+            return values
+        scales, block = self.scales
+        block_rows = (torch.arange(len(values)) + (rows.start if rows else 0)) // block[0]
+        block_columns = torch.arange(values.shape[1]) // block[1]
+        return values.float() * scales.read().float()[block_rows][:, block_columns]
+
+
+def stored_tensors(folder: Path) -> list[StoredTensor]:
+    """Reads only the files' headers. The scales of an FP8 matrix are part of it, and not listed apart."""
+    tensors: dict[str, StoredTensor] = {}
+    for file in _weight_files(folder):
+        try:
+            with safe_open(file, "pt") as opened:
+                for name in opened.keys():  # noqa: SIM118
+                    header = opened.get_slice(name)
+                    tensors[name] = StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file} is missing or damaged ({error}); download or copy it again") from None
+    in_fp8 = [tensor for tensor in tensors.values() if tensor.dtype == block_fp8.DTYPE]
+    block = block_fp8.block_shape(read_config(folder)) if in_fp8 else None
+    for tensor in in_fp8:
+        tensors[tensor.name] = _with_scales(tensor, tensors.pop(tensor.name + block_fp8.SCALES_SUFFIX, None), block)
+    return list(tensors.values())
+
+
+def _with_scales(tensor: StoredTensor, scales: StoredTensor | None, block: tuple[int, int] | None) -> StoredTensor:
+    where, scales_name = f"{tensor.file}: {tensor.name} is in FP8", tensor.name + block_fp8.SCALES_SUFFIX
+    if block is None:
+        raise InputError(
+            f"{where}, but config.json has no quantization_config with its weight_block_size; restore that"
+        )
+    if len(tensor.shape) != 2:
+        raise InputError(f"{where}, which is implemented only for single matrices; use the model's bfloat16 weights")
+    expected = block_fp8.scales_shape(tensor.shape, block)
+    if scales is None or scales.shape != expected or scales.dtype not in ("F32", "F16", "BF16"):
+        raise InputError(
+            f"{where}, so it needs floats of shape {expected} in {scales_name}; download or copy the folder again"
+        )
+    return tensor._replace(scales=(scales, block))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    try:
+        return sorted({folder / name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()})
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder} has no model.safetensors and no readable {INDEX}; save the model with save_pretrained"
+        ) from None

@@ -1,0 +1,1 @@
+"""A decoder's layers, built of Megatron's parallel linear layers with our kernels between them."""

@@ -1,0 +1,120 @@
+"""One layer of the model: attention and an MLP, each after a norm and added to the residual stream."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from torch import Tensor
+
+from megatron_rl.config.schema import TrainConfig
+from megatron_rl.kernels.layers.norm import add_and_norm
+from megatron_rl.layout.ranks import runs_as_one_function
+from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
+from megatron_rl.models.mlp_kinds import Experts
+from megatron_rl.policy.layers.common import Linears, RMSNorm
+from megatron_rl.policy.layers.delta_net import DeltaNetLayer
+from megatron_rl.policy.layers.experts import ExpertsLayer
+from megatron_rl.policy.layers.grouped_attention import GroupedAttentionLayer
+from megatron_rl.policy.layers.inputs import LayerInputs
+from megatron_rl.policy.layers.latent_attention import LatentAttentionLayer
+from megatron_rl.policy.layers.tensor_ranks import TensorRanks
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.layers.direct import DirectLayer
+
+ATTENTION_LAYERS: dict[type, Any] = {
+    Attention: GroupedAttentionLayer,
+    LatentAttention: LatentAttentionLayer,
+    DeltaNet: DeltaNetLayer,
+}
+
+
+class LayerSettings(NamedTuple):
+    model: Architecture
+    train: TrainConfig
+    direct: bool  # whether the weights and the kernels suit direct_layer.py
+
+
+class DecoderLayer(MegatronModule):
+    """Takes the place of Megatron's TransformerLayer. A norm is None where the linear layer after it applies it."""
+
+    def __init__(
+        self,
+        config: Any,
+        settings: LayerSettings,
+        layer_number: int,
+        pg_collection: Any,
+        vp_stage: int | None,
+        **_: Any,
+    ) -> None:
+        super().__init__(config)
+        model, train = settings.model, settings.train
+        self.layer_number = layer_number + get_transformer_layer_offset(config, vp_stage)  # Megatron counts from 1
+        self.kinds, self.tp_group = model.layers[self.layer_number - 1], pg_collection.tp
+        attention, mlp = self.kinds
+        linears, hidden = Linears.of(config), config.hidden_size
+
+        # DDP's buckets follow the order of the modules, and overlap works best if that is the order of their use.
+        attention_layer = ATTENTION_LAYERS[type(attention)](config, attention, pg_collection)
+        self.input_layernorm = None if attention_layer.norms_its_input else RMSNorm(config, hidden)
+        self.self_attention = attention_layer
+        recompute = train.recompute_of(layer_number - 1)
+        attention_layer.recomputes = recompute == "attention"
+        attention_layer.keeps_output = recompute != "none" and train.keep_attention
+        if isinstance(mlp, Experts):
+            self.pre_mlp_layernorm: RMSNorm | None = RMSNorm(config, hidden)
+            self.mlp = ExpertsLayer(config, mlp, model.expert_layers.index(self.layer_number - 1), pg_collection)
+        else:
+            self.pre_mlp_layernorm = None if linears.normed_column else RMSNorm(config, hidden)
+            parts = MLPSubmodules(linear_fc1=linears.normed_column or linears.column, linear_fc2=linears.row)
+            self.mlp = MLP(
+                config, parts, ffn_hidden_size=mlp.width, tp_group=self.tp_group, pg_collection=pg_collection
+            )
+        self.direct = self._direct_layer() if settings.direct else None
+
+    def _direct_layer(self) -> "DirectLayer | None":
+        from megatron_rl.policy.layers.direct import Block, DirectLayer, SelfAttention, SwiGLU  # which import Triton
+
+        attention, mlp = self.self_attention, self.mlp
+        ranks = TensorRanks(self.tp_group, self.config.sequence_parallel)
+        if attention.recomputes or not runs_as_one_function(self.kinds, ranks.size):
+            return None
+        assert self.input_layernorm and self.pre_mlp_layernorm
+        inner = SelfAttention(attention)
+        blocks = [Block(self.input_layernorm, attention.linear_qkv, inner, attention.linear_proj, ranks)]
+        if isinstance(mlp, MLP):
+            swiglu = SwiGLU(self.kinds.mlp.width // ranks.size)
+            blocks.append(Block(self.pre_mlp_layernorm, mlp.linear_fc1, swiglu, mlp.linear_fc2, ranks))
+        return DirectLayer(blocks)
+
+    def forward(self, hidden_states: Tensor, *, packed_seq_params: LayerInputs, **_: Any) -> tuple[Tensor, None]:
+        inputs = packed_seq_params
+        if self.direct:
+            residual, attended = self.direct(hidden_states, inputs), None
+            if not isinstance(self.mlp, ExpertsLayer):
+                return residual, None
+        else:
+            normed, residual = _add_and_norm(hidden_states, None, self.input_layernorm)
+            attended = self.self_attention(normed, inputs)
+        normed, residual = _add_and_norm(residual, attended, self.pre_mlp_layernorm)
+        out = self.mlp(normed, inputs) if isinstance(self.mlp, ExpertsLayer) else self.mlp(normed)[0]
+        return residual + out, None
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        """Under both layer specs, a checkpoint names the norms as Transformer Engine does."""
+        shards = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        rules = self.kinds.rules(self.config.hidden_size)
+        apply_prefix_mapping(
+            shards, {prefix + rule.local_name: prefix + rule.name for rule in rules if rule.local_name}
+        )
+        return shards
+
+
+def _add_and_norm(x: Tensor, branch: Tensor | None, norm: RMSNorm | None) -> tuple[Tensor, Tensor]:
+    if norm is not None:
+        return add_and_norm(x, branch, norm.for_kernels())
+    total = x if branch is None else x + branch
+    return total, total

@@ -1,0 +1,135 @@
+"""A second model beside the policy, which predicts values. To an update it is one more stage."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.algorithms.schedule import learning_rate
+from megatron_rl.algorithms.skipping import Needs
+from megatron_rl.algorithms.values import generalised_advantages, value_loss
+from megatron_rl.config.schema import Config
+from megatron_rl.data.microbatch import Microbatch
+from megatron_rl.data.sequence import Sequence, without_routes
+from megatron_rl.kernels.upload import on_device
+from megatron_rl.planning.memory import GIB, critic_takes_turns
+from megatron_rl.policy.head import HeadInputs
+from megatron_rl.policy.model import Model
+from megatron_rl.policy.optimizer import Optimizer
+from megatron_rl.policy.residency import Residency
+from megatron_rl.policy.trainer import Learner, Trainer
+from megatron_rl.policy.update.stages import Stage
+
+
+class Critic(Stage):
+    """Sets the advantages, and then takes all its updates for the step: they do not depend on the policy's."""
+
+    needs = Needs.EVERYTHING
+
+    def __init__(self, trainer: Trainer, config: Config) -> None:
+        super().__init__(trainer)
+        self.config, policy, world = config, trainer.model, trainer.world
+        self.takes_turns = bool(config.critic.offload)
+        if world.device.type == "cuda":
+            card_gib = torch.cuda.get_device_properties(world.device).total_memory / GIB
+            self.takes_turns = world.any(critic_takes_turns(config, policy.architecture, world.size, card_gib))
+        self.residencies = [Residency(trainer)]
+        with self.on_the_device():
+            settings = policy.settings.model_copy(update={"lora": None})
+            model = Model(policy.groups, policy.backend, policy.folder, settings, policy.train, predicts_values=True)
+            self.learner = Learner(model, trainer.packer, Optimizer(model.chunks, config.optimizer))
+            self.residencies.append(Residency(self.learner))
+
+    @contextmanager
+    def on_the_device(self) -> Iterator[None]:
+        """Every rank enters this to use the critic. If the two take turns, the policy waits in host memory."""
+        if self.takes_turns:
+            self.residencies[0].offload()
+            for own in self.residencies[1:]:
+                own.onload()
+        yield
+        if self.takes_turns:
+            self.residencies[1].offload()
+            self.residencies[0].onload()
+
+    def begin_step(self, step: int) -> None:
+        optimizer, rate = self.config.optimizer, self.config.critic.lr
+        own = optimizer.model_copy(update={"lr": rate, "min_lr": optimizer.min_lr * rate / (optimizer.lr or 1)})
+        self.lr = learning_rate(own, step, self.config.run.steps)
+        self.holds_the_policy = step <= self.config.critic.warmup_steps
+
+    def run(self, sequences: list[Sequence]) -> dict[str, float]:
+        own = without_routes(sequences)
+        with self.on_the_device():
+            for sequence, values in zip(own, self.learner.score(own, self._values)):
+                sequence["old_values"] = values
+            self._set_advantages(sequences)
+            metrics = self._train(own)
+        explained = 1 - self._variance([s["advantages"] for s in own]) / (
+            self._variance([s["returns"] for s in own]) or math.nan
+        )
+        metrics |= {
+            "critic/explained_variance": explained,
+            "critic/value_mean": self.token_mean([s["old_values"] for s in own]),
+        }
+        if self.config.algorithm.whiten:
+            advantages = [sequence["advantages"] for sequence in sequences]
+            mean, deviation = self.token_mean(advantages), math.sqrt(self._variance(advantages))
+            for sequence in sequences:
+                sequence["advantages"] = (sequence["advantages"] - mean) / (deviation + 1e-6)
+        return metrics
+
+    def _set_advantages(self, sequences: list[Sequence]) -> None:
+        trajectories: dict[int, list[Sequence]] = defaultdict(list)
+        for sequence in sorted(sequences, key=lambda sequence: sequence.turn_columns["turn_numbers"][0]):
+            trajectories[sequence.trajectory].append(sequence)
+        for parts in trajectories.values():
+            values = np.concatenate([part["old_values"] for part in parts])
+            last_tokens = np.cumsum([length for part in parts for length in part.turn_lengths]) - 1
+            rewards = np.zeros(len(values))
+            rewards[last_tokens] = np.concatenate([part.turn_columns["rewards"] for part in parts])
+            advantages = generalised_advantages(values, rewards, self.config.algorithm.gamma, self.config.algorithm.lam)
+            for part, own in zip(parts, np.split(advantages, np.cumsum([part.target_count for part in parts])[:-1])):
+                part["advantages"], part["returns"] = (
+                    own.astype(np.float32),
+                    (own + part["old_values"]).astype(np.float32),
+                )
+
+    def _train(self, sequences: list[Sequence]) -> dict[str, float]:
+        world, norms = self.trainer.world, []
+        minibatches = 1 + int(world.maximum(max((sequence.minibatch for sequence in sequences), default=0)))
+        total = torch.zeros((), dtype=torch.float64, device=world.device)
+
+        def loss(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
+            old, returns, scales = (
+                on_device(microbatch.column(name), world.device) for name in ("old_values", "returns", "scales")
+            )
+            own = (value_loss(self._values(inputs), old, returns, self.config.critic.value_clip) * scales).sum()
+            total.add_(own.detach() * (self.trainer.groups.tensor.rank() == 0))
+            return own
+
+        for minibatch in [*range(minibatches)] * self.config.algorithm.passes:
+            self.learner.add_gradient([sequence for sequence in sequences if sequence.minibatch == minibatch], loss)
+            norms.append(self.learner.optim_step(self.lr))
+        metrics = {"critic/loss": world.reduce(total).item() / len(norms), "critic/grad_norm": sum(norms) / len(norms)}
+        return metrics | {
+            "critic/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
+            "critic/lr": self.lr,
+        }
+
+    def _values(self, inputs: HeadInputs) -> Tensor:
+        hidden = inputs.hidden.float()
+        if hidden.requires_grad:  # each tensor rank has the whole loss, and the backward pass sums over them
+            hidden.register_hook(lambda gradient: gradient / self.trainer.groups.tensor.size())
+        return hidden @ inputs.weight
+
+    def _variance(self, values: list[np.ndarray]) -> float:
+        """The sample variance over all replicas."""
+        mean = self.token_mean(values)
+        own_squares = sum(float(np.square(part.astype(np.float64) - mean).sum()) for part in values)
+        squares, count = self.trainer.groups.sum_over_replicas(own_squares, sum(map(len, values)))
+        return squares / max(count - 1, 1)

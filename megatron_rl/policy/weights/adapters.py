@@ -1,0 +1,113 @@
+"""All the adapters on one rank: putting them into the model, their first values, and their sum with the weights."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_rl.models import mapping
+from megatron_rl.models.hf.peft_folder import Factors, read_factors
+from megatron_rl.models.lora import Lora
+from megatron_rl.models.mapping import Piece
+from megatron_rl.models.merging import merged
+from megatron_rl.policy.layers.adapter import Adapter, ExpertsAdapter, LinearAdapter
+from megatron_rl.runtime.world import World
+
+
+class Adapters:
+    def __init__(self, lora: Lora, sync: str) -> None:
+        self.lora = lora
+        self.are_served_merged = sync == "merged" or lora.why_not_served is not None
+        self.layers: list[Adapter] = []
+        self.layer_of: dict[str, Adapter] = {}  # by the name of each matrix
+
+    def add_to(self, gpt: Any, first_layer: int, first_expert: int) -> None:
+        """Freezes a chunk and adapts it. Call before DDP wraps it, which then keeps buffers only for what trains."""
+        for name, shard in list(gpt.requires_grad_(False).named_parameters()):
+            weight = mapping.locate(name, self.lora.model, first_layer, first_expert)
+            if not weight.tensors.keys() & self.lora.shapes.keys():
+                continue
+            path, _, attribute = name.rpartition(".")
+            if weight.expert is None:
+                group = parallel_state.get_tensor_model_parallel_group()
+                linear = LinearAdapter(weight, shard, weight.pieces(tuple(shard.shape), group.rank()), self.lora)
+                linear.attach_to(gpt.get_submodule(path), gpt.config, group)
+                self.layers.append(linear)
+            else:
+                pieces = weight.pieces(tuple(shard.shape[1:]), parallel_state.get_expert_tensor_parallel_rank())
+                experts = ExpertsAdapter(weight, shard, pieces, self.lora)
+                experts.attach_to(gpt.get_submodule(path), attribute)
+                self.layers.append(experts)
+            self.layers[-1].is_served_merged = self.are_served_merged
+            self.layer_of |= dict.fromkeys(self.layers[-1].factors(), self.layers[-1])
+        if gpt.pre_process and gpt.config.recompute_granularity == "full":
+            # A recomputed layer gets no backward pass unless its input has a gradient.
+            gpt.embedding.register_forward_hook(lambda _, __, output: output.detach().requires_grad_())
+
+    def round_as_merged(self) -> None:
+        """For a job that learns only from its running servers that they take no adapter."""
+        for layer in self.layers:
+            layer.is_served_merged = True
+
+    def factors(self) -> Factors:
+        return {name: pair for layer in self.layers for name, pair in layer.factors().items()}
+
+    def initialise(self, folder: str | None, seed: int) -> None:
+        """As PEFT does. Each A has a seed of its own, and so is the same in every layout."""
+        factors = self.factors()
+        stored = read_factors(Path(folder), list(factors)) if folder else {}
+        for name, (a, b) in factors.items():
+            if folder:
+                a.copy_(stored[name][0])
+                b.copy_(stored[name][1])
+                continue
+            generator = torch.Generator().manual_seed(
+                int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
+            )
+            bound = a.shape[1] ** -0.5
+            a.copy_(torch.empty(a.shape).uniform_(-bound, bound, generator=generator))
+
+    def merged(self, piece: Piece, values: Tensor) -> Tensor:
+        """A piece of a weight with its adapter added."""
+        if piece.tensor not in self.layer_of or not self.layer_of[piece.tensor].is_on:
+            return values
+        a, b = self.layer_of[piece.tensor].factors_of(piece.tensor)
+        row, column = (0, piece.start) if piece.dim else (piece.start, 0)
+        return merged(piece.tensor, values, a, b, self.lora.scale, row, column)
+
+    def gather(self, world: World) -> Factors:
+        """Every rank calls this, and rank 0 gets all factors, on the CPU."""
+        leads_dense = not parallel_state.get_data_parallel_rank(with_context_parallel=True)
+        leads_dense &= not parallel_state.get_tensor_model_parallel_rank()
+        leads_experts = not (
+            parallel_state.get_expert_data_parallel_rank() or parallel_state.get_expert_tensor_parallel_rank()
+        )
+        own = {
+            name: (a.to("cpu", copy=True), b.to("cpu", copy=True))
+            for layer in self.layers
+            if (leads_experts if isinstance(layer, ExpertsAdapter) else leads_dense)
+            for name, (a, b) in layer.factors().items()
+        }
+        if not world.is_leader:
+            dist.send_object_list([own], 0, world.control)
+            return {}
+        for rank in range(1, world.size):  # one at a time, since a gather pads every rank's part to the largest
+            dist.recv_object_list(box := [own], rank, world.control)
+            own |= box[0]
+        return own
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        for layer in self.layers:
+            layer.is_on = False
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                layer.is_on = True

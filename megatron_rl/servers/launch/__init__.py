@@ -1,0 +1,1 @@
+"""Starting SGLang processes on this node and on others, and keeping them running."""

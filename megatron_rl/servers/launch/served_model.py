@@ -1,0 +1,99 @@
+"""What a server must load, and how, to hold the same model as the trainer."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_rl.config.schema import Config
+from megatron_rl.models.families import family_of, read_architecture, read_config
+from megatron_rl.models.hf.overrides import folder_with_config, overridden
+from megatron_rl.models.lora import Lora, lora_for
+from megatron_rl.runtime.errors import InputError
+
+log = logging.getLogger("megatron_rl")
+
+_NO_WEIGHTS = "--load-format=dummy"
+_DELTA_NET_ON_CPU = (
+    "--mamba-radix-cache-strategy=no_buffer",  # the other ways of caching states need kernels that only GPUs have
+    "--disable-overlap-schedule",  # which that way requires
+    "--max-mamba-cache-size=96",  # or the states would take half of the machine's free memory
+)
+
+
+class ServedModel(NamedTuple):
+    folder: Path
+    flags: tuple[str, ...] = ()
+
+    def adapter_flags(self, config: Config, on_gpu: bool, tensor: int, colocated: bool) -> list[str]:
+        """There are none if the server is to get merged weights."""
+        settings = config.model.lora
+        if not settings or settings.sync == "merged" or _NO_WEIGHTS in self.flags:
+            return []
+        lora = lora_for(settings, read_architecture(self.folder))
+        if lora.why_not_served or not (on_gpu or _fits_the_cpu_engine(lora, tensor)):
+            return []
+        flags = lora_flags(lora, config)
+        if not on_gpu:
+            flags.append("--lora-backend=torch_native")
+        elif colocated:  # no sync brings the frozen weights back after the trainer's turn
+            flags.append("--enable-weights-cpu-backup")
+        return flags
+
+
+def lora_flags(lora: Lora, config: Config) -> list[str]:
+    places = config.rollout.max_staleness + 2  # generations in flight keep older adapters, and the frozen model has one
+    modules = ["--lora-target-modules", *lora.served_modules]
+    return [*modules, "--enable-lora", f"--max-lora-rank={lora.rank}", f"--max-loras-per-batch={places}"]
+
+
+def serves_adapter(lora: Lora, config: Config, served_rank: int) -> bool:
+    """Whether running servers take the adapter itself. `served_rank` is the highest that they all have room for."""
+    why_not = lora.why_not_served
+    if not why_not and served_rank < lora.rank:
+        why_not = (
+            f"a server runs with data-parallel attention, or without {' '.join(lora_flags(lora, config))}"
+            if config.rollout.servers
+            else "SGLang takes no adapter with data-parallel attention, an FP8 checkpoint or an MLP that it pads on CPU"
+        )
+    if why_not and config.model.lora and config.model.lora.sync == "adapter":
+        raise InputError(f"model.lora.sync: SGLang cannot serve this adapter, since {why_not}; use auto or merged")
+    log.info(f"servers get merged weights, since {why_not}" if why_not else "servers get only the adapter")
+    return not why_not
+
+
+def _fits_the_cpu_engine(lora: Lora, tensor: int) -> bool:
+    """It pads a shard of the MLP to a multiple of 32, and then dies on an adapter of the true size."""
+    widths = {shape[1] for name, shape in lora.shapes.items() if "down_proj" in name}
+    widths |= {shape[0] for name, shape in lora.shapes.items() if "up_proj" in name}
+    return not any(width % (32 * tensor) for width in widths)
+
+
+def served_model(folder: Path, run_folder: Path, on_gpu: bool) -> ServedModel:
+    """Where SGLang needs another config.json, it gets a folder in `run_folder` with links to the other files."""
+    given = read_config(folder)
+    config, flags = _for_sglang(given, on_gpu)
+    # A sync would copy the trainer's weights into FP8 tensors without their scales. So the server holds the trainer's
+    # dtype, and sees no weight files, whose headers alone can turn FP8 on. No request reaches it before its first sync.
+    if in_fp8 := bool(config.pop("quantization_config", None)):
+        flags.append(_NO_WEIGHTS)
+    if config != given:
+        folder = folder_with_config(folder, config, run_folder, with_weights=not in_fp8)
+    return ServedModel(folder, tuple(flags))
+
+
+def served_teacher(folder: Path, run_folder: Path, on_gpu: bool) -> ServedModel:
+    """No sync ever reaches a teacher, so it keeps its own weights, quantised or not."""
+    try:
+        given = read_config(folder)
+        config, flags = _for_sglang({key: given[key] for key in given if key != "quantization_config"}, on_gpu)
+    except InputError:  # a model that only SGLang knows
+        return ServedModel(folder)
+    config = given | config
+    return ServedModel(folder if config == given else folder_with_config(folder, config, run_folder), tuple(flags))
+
+
+def _for_sglang(config: dict[str, Any], on_gpu: bool) -> tuple[dict[str, Any], list[str]]:
+    """The config.json and the flags that the model's family needs."""
+    family = family_of(config)
+    flags = list(_DELTA_NET_ON_CPU) if family.architecture().delta_net and not on_gpu else []
+    return overridden(config, family.entries_for_sglang()), flags
