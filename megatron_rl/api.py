@@ -130,7 +130,8 @@ class Policy:
             raise InputError(f"aggregation must be one of {', '.join(get_args(Aggregation))}, not {aggregation!r}")
         if not _is_number(entropy_coef):
             raise InputError(f"entropy_coef must be a finite number, not {excerpt(entropy_coef)}")
-        trainer, loss = self._trainer, bind_loss(loss_fn, loss_fn_config or {})
+        trainer = self._trainer
+        loss = bind_loss(loss_fn, loss_fn_config or {})
         sequences = as_sequences(batch, trainer.model.architecture)
         for name in ("old_logprobs", "ref_logprobs", "sampler_logprobs"):
             if len({name in sequence for sequence in sequences}) != 1:
@@ -177,12 +178,14 @@ class Policy:
         """Releases the process groups, so that another Policy can be made."""
         if self._open_trainer:
             self._open_trainer.groups.close()
-            self._open_trainer, Policy._open = None, False
+            self._open_trainer = None
+            Policy._open = False
 
     def _accumulate_or_discard(self, sequences: list[Sequence], objective: _Unfailing) -> Statistics:
         """Adds the whole gradient on every rank, or raises and leaves none."""
         trainer = self._trainer
-        update, statistics = Update(trainer, objective, [], self._skips_idle_turns), Statistics(trainer.world)
+        update = Update(trainer, objective, [], self._skips_idle_turns)
+        statistics = Statistics(trainer.world)
         own = update.deal(sequences)[trainer.groups.replica]  # every rank has the whole batch, so none is sent
         try:
             update.run_stages(own)

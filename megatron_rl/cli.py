@@ -149,7 +149,8 @@ def rollouts(arguments: Namespace) -> None:
 def regress(arguments: Namespace) -> int:
     from megatron_rl.tools.regression import run_suite
 
-    curves, options = arguments.curves or arguments.suite / "curves", _options(arguments)
+    curves = arguments.curves or arguments.suite / "curves"
+    options = _options(arguments)
     return int(not run_suite(arguments.suite, curves, arguments.case, arguments.overrides, arguments.update, options))
 
 
@@ -190,7 +191,8 @@ def serve(arguments: Namespace) -> None:
     from megatron_rl.planning.cluster import place_on_server_node
     from megatron_rl.tools.serve import model_to_serve, serve_forever
 
-    config, gpus = _config_alone(arguments), torch.cuda.device_count()
+    config = _config_alone(arguments)
+    gpus = torch.cuda.device_count()
     if arguments.count or arguments.span:
         placement = place_on_server_node(config, gpus)
         print(*[len(placement.devices)] * arguments.count, *[placement.nodes] * arguments.span, sep="\n")
@@ -211,7 +213,8 @@ def serve(arguments: Namespace) -> None:
 def get(arguments: Namespace) -> None:
     from megatron_rl.tracking.runs import flatten
 
-    keys, config = arguments.key.split(","), _config_alone(arguments)
+    keys = arguments.key.split(",")
+    config = _config_alone(arguments)
     if "run.steps" in keys and config.run.epochs:
         config = _config_alone(arguments, read_data=True)
     values = flatten(dumped := config.model_dump())

@@ -16,7 +16,8 @@ from megatron_rl.runtime.imports import import_object
 
 type LossSpec = str | Callable[..., Tensor]
 
-THRESHOLDS, EPSILONS = ("clip_low_threshold", "clip_high_threshold"), ("eps_clip", "eps_clip_higher")
+THRESHOLDS = ("clip_low_threshold", "clip_high_threshold")
+EPSILONS = ("eps_clip", "eps_clip_higher")
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "clip_low_threshold": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "clip_high_threshold": ("of at least 1", lambda value: value >= 1),
@@ -70,10 +71,12 @@ def takes_reference(algorithm: AlgorithmConfig) -> bool:
 def bind_loss(spec: LossSpec, given: dict[str, Any]) -> Loss:
     if problems := list(loss_problems(spec, given)):
         raise InputError("\n".join(f"{key}: {message}" for key, message in problems))
-    function, given = _find(spec), dict(given)
+    function = _find(spec)
+    given = dict(given)
     inputs, defaults = _parameters(function)
     if EPSILONS[0] not in defaults and THRESHOLDS[0] in defaults:
-        low, high = given.pop("eps_clip", None), given.pop("eps_clip_higher", None)
+        low = given.pop("eps_clip", None)
+        high = given.pop("eps_clip_higher", None)
         if low is not None:
             given |= {"clip_low_threshold": 1 - low, "clip_high_threshold": 1 + (low if high is None else high)}
     return Loss(function, inputs, defaults | given)

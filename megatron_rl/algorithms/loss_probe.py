@@ -10,7 +10,8 @@ from megatron_rl.algorithms.loss_config import Loss
 from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES
 from megatron_rl.runtime.errors import InputError
 
-TOKENS, KEPT = 12, 5
+TOKENS = 12
+KEPT = 5
 MIXES_TOKENS = (
     "mixes tokens, as a mean, a normalisation or a shift over its inputs does. It is called on chunks of a batch, so "
     "its result would depend on the layout. Compute each token's loss from that token's values alone; turn_log_ratio "
@@ -21,7 +22,8 @@ MIXES_TOKENS = (
 def require_tokens_apart(loss: Loss, device: torch.device) -> None:
     if loss.function in LOSSES.values():
         return
-    first, second = _plausible_inputs(seed=0), _plausible_inputs(seed=1)
+    first = _plausible_inputs(seed=0)
+    second = _plausible_inputs(seed=1)
     other_neighbours = {name: torch.cat([first[name][:KEPT], second[name][KEPT:]]) for name in first}
     alone = {name: values[:KEPT] for name, values in first.items()}
 

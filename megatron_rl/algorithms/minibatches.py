@@ -14,13 +14,16 @@ def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfi
     groups = by_group(trajectories)
     minibatches = min(algorithm.minibatches, len(groups))  # failed episodes can leave a live step short of groups
     sequences: list[Sequence] = []
-    trajectory_number, step_rewards = 0, np.array([trajectory.reward for trajectory in trajectories], np.float64)
+    trajectory_number = 0
+    step_rewards = np.array([trajectory.reward for trajectory in trajectories], np.float64)
     for minibatch in range(minibatches):
         first = len(sequences)
         for group in range(len(groups) * minibatch // minibatches, len(groups) * (minibatch + 1) // minibatches):
             for trajectory, by_turn in zip(groups[group], _advantages(algorithm, groups[group], step_rewards)):
                 for sequence in merge_turns(trajectory, advantages=by_turn, **_turn_columns(algorithm, trajectory)):
-                    sequence.minibatch, sequence.group, sequence.trajectory = minibatch, group, trajectory_number
+                    sequence.minibatch = minibatch
+                    sequence.group = group
+                    sequence.trajectory = trajectory_number
                     sequences.append(sequence)
                 trajectory_number += 1
         normalise(sequences[first:], algorithm.aggregation)

@@ -84,7 +84,8 @@ class Objective:
     ) -> tuple[Tensor, Tensor]:
         """Values for SUMS and MAXIMA. `starting_logprobs` are the trainer's before the step's first update."""
         settings = {name: value for name, value in self.loss.settings.items() if value is not None}
-        active, advantages = columns["weights"] > 0, columns["advantages"]
+        active = columns["weights"] > 0
+        advantages = columns["advantages"]
         log_ratio = logprobs - columns.get("old_logprobs", logprobs)
         r = ratio(turn_log_ratio if "turn_log_ratio" in self.loss.inputs else log_ratio).double().where(active, 1)
         either_sign = self.loss.function is cispo

@@ -16,7 +16,8 @@ from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import allow_many_sockets
 
-SAMPLES, CALLS = 8, 3
+SAMPLES = 8
+CALLS = 3
 
 
 async def agent(problem: Problem, endpoint: Endpoint) -> float:
@@ -39,13 +40,15 @@ def run(bench: Bench) -> Iterator[Table]:
 
 
 async def _time_steps(bench: Bench, episodes: int) -> tuple[list[float], int]:
-    server, service = StandIn(), RolloutService()
+    server = StandIn()
+    service = RolloutService()
     config = write_task(
         bench.scratch, {}, [await server.start()], prompts_per_step=episodes // SAMPLES, max_new_tokens=64
     )
     environment = f"environment={{name: null, agent: '{__name__}:agent', max_turns: {CALLS}, workers: 1}}"
     await start_service(service, preflight(config, [environment], 1))
-    seconds, peak = [], watch_memory()
+    seconds = []
+    peak = watch_memory()
     for step in range(1, bench.repeats + 1):
         started = time.perf_counter()
         batch = await service.collect(step)

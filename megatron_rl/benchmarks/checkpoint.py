@@ -44,7 +44,8 @@ def run(bench: Bench) -> Iterator[Table]:
 
 
 def _as_a_rank(scratch: Path, repeats: int) -> None:
-    world, model = World.join("cpu"), ModelConfig(path=str(scratch / "model"), dtype="bfloat16")
+    world = World.join("cpu")
+    model = ModelConfig(path=str(scratch / "model"), dtype="bfloat16")
     trainer = start_trainer(world, scratch / "model", model, ParallelConfig(), TrainConfig(), AdamConfig(), 1.0)
     from megatron_rl.checkpoints.checkpoint import Checkpoints  # imports Megatron, which the trainer has readied
 
@@ -58,7 +59,8 @@ def _as_a_rank(scratch: Path, repeats: int) -> None:
     peaks = dict.fromkeys(actions, 0.0)
     for step in range(1, repeats + 1):
         for name, action in actions.items():
-            peak, started = watch_memory(), time.perf_counter()
+            peak = watch_memory()
+            started = time.perf_counter()
             action(Manifest(step, 0, 0, 0, "", model.dtype))
             peaks[name] = max(peaks[name], world.maximum(peak()))
             seconds[name].append(time.perf_counter() - started)

@@ -14,7 +14,9 @@ from megatron_rl.data.rollout_format import write_line
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.policy.update.update import Update
 
-TURNS, BUDGET, VOCABULARY = (10, 20, 40, 100), 512, 1000
+TURNS = (10, 20, 40, 100)
+BUDGET = 512
+VOCABULARY = 1000
 
 
 def run(bench: Bench) -> Iterator[Table]:
@@ -27,11 +29,13 @@ def run(bench: Bench) -> Iterator[Table]:
     def train(episode: Trajectory) -> None:
         update.train(training_sequences([episode], algorithm), lr=0.0)
 
-    contenders, notes = {}, []
+    contenders = {}
+    notes = []
     for turns in TURNS:
         episode, memory_bytes = _episode_with_its_size(turns, tokens_per_turn)
         train(episode)
-        tokens, computed = episode.turns[-1].length, trainer.packer.take_work().tokens
+        tokens = episode.turns[-1].length
+        computed = trainer.packer.take_work().tokens
         contenders[f"{turns} turns, {tokens:,} tokens"] = functools.partial(train, episode)
         notes.append(
             f"{turns} turns: computes {computed / tokens:.3f} times its tokens; for each token, "

@@ -18,7 +18,8 @@ RESPONSE_TOKENS = 256
 
 
 def synced_rollout_process(checked: Preflight) -> Worker[RolloutService]:
-    config, worker = checked.config, Worker(RolloutService, "the rollout process")
+    config = checked.config
+    worker = Worker(RolloutService, "the rollout process")
     assert checked.task
     worker.call(RolloutService.start_servers, config, Path(config.model.path), list(config.rollout.servers)).result()
     worker.call(RolloutService.start_sampling, checked.task, UsedPrompts()).result()
@@ -37,7 +38,8 @@ def run(bench: Bench) -> Iterator[Table]:
     for size in sizes:
         config = write_task(bench.scratch, {}, urls, prompts_per_step=size // 8, max_new_tokens=RESPONSE_TOKENS)
         worker = synced_rollout_process(preflight(config, [], 1))
-        peak, seconds = watch_memory(process=worker.child.process.pid), []
+        peak = watch_memory(process=worker.child.process.pid)
+        seconds = []
         for step in range(1, bench.repeats + 1):
             started = time.perf_counter()
             if len(worker.call(RolloutService.collect, step).result().trajectories) != size:

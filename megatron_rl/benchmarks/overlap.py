@@ -14,7 +14,9 @@ from megatron_rl.job.preflight import preflight
 from megatron_rl.runtime.workers import Worker
 from megatron_rl.tracking.runs import read_run
 
-PROMPTS, SAMPLES, WARM_UP_STEPS = 4, 8, 2
+PROMPTS = 4
+SAMPLES = 8
+WARM_UP_STEPS = 2
 
 
 def run(bench: Bench) -> Iterator[Table]:
@@ -25,7 +27,8 @@ def run(bench: Bench) -> Iterator[Table]:
     config = write_task(bench.scratch, model, urls, **sizes)
 
     def steady_times(name: str, staleness: int) -> dict[str, list[float]]:
-        folder, steps = bench.scratch / name, WARM_UP_STEPS + 2 * bench.repeats + 1
+        folder = bench.scratch / name
+        steps = WARM_UP_STEPS + 2 * bench.repeats + 1
         overrides = [f"run.dir={folder}", f"run.steps={steps}", f"rollout.max_staleness={staleness}"]
         with contextlib.redirect_stdout(io.StringIO()):
             train(Job(preflight(config, overrides, 1), bench.world))
@@ -36,7 +39,8 @@ def run(bench: Bench) -> Iterator[Table]:
     calibration = steady_times("calibration", 0)
     delay = statistics.median(calibration["train"]) - statistics.median(calibration["rollout"])
     stand_ins.call(StandIns.set_delay, max(delay, 0) / (PROMPTS * SAMPLES)).result()
-    synchronous, overlapped = steady_times("synchronous", 0), steady_times("overlapped", 1)
+    synchronous = steady_times("synchronous", 0)
+    overlapped = steady_times("overlapped", 1)
     stand_ins.kill()
     rows = {"staleness 1": summarise_times(overlapped["step"]), "staleness 0": summarise_times(synchronous["step"])}
     parts = {f"  its {part}": summarise_times(synchronous[part]) for part in ("rollout", "train")}

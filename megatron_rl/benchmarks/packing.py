@@ -15,7 +15,8 @@ from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.runtime.errors import RunError
 
-REPLICAS, BUDGET = 16, 32768
+REPLICAS = 16
+BUDGET = 32768
 
 
 def run(bench: Bench) -> Iterator[Table]:

@@ -56,7 +56,8 @@ def run(bench: Bench) -> Iterator[Table]:
 
 
 async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
-    server, service = LongTailed(), RolloutService()
+    server = LongTailed()
+    service = RolloutService()
     server.median_seconds /= 20 if bench.small else 1
     rollout = {"prompts_per_step": prompts, "max_new_tokens": 4, "drop_tied_groups": True, "max_sampling_rounds": 100}
     config = write_task(bench.scratch, {}, [await server.start()], **rollout)
@@ -64,7 +65,8 @@ async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
     await start_service(service, checked)
     assert checked.task
     kinds = {"as each group ends": Sampler, "in rounds": InRounds}
-    players, screen = service.sampler.groups, service.sampler.screen
+    players = service.sampler.groups
+    screen = service.sampler.screen
     samplers = {name: kind(players, checked.task, UsedPrompts(), screen) for name, kind in kinds.items()}
     seconds: dict[str, list[float]] = {name: [] for name in samplers}
     for _ in range(bench.repeats):

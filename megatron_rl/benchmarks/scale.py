@@ -20,7 +20,8 @@ from megatron_rl.runtime.workers import Worker
 from megatron_rl.tracking.dump import Dump
 from megatron_rl.tracking.run_folder import RunFolder
 
-SERVERS, REPLICAS = 64, 64
+SERVERS = 64
+REPLICAS = 64
 WAITED_FOR = ("read the replies", "deal to the replicas", "wait for the dump")
 
 type Seconds = dict[str, list[float]]
@@ -43,9 +44,12 @@ def run(bench: Bench) -> Iterator[Table]:
 
 
 def _time_steps(checked: Preflight, repeats: int) -> Seconds:
-    config, model = checked.config, read_architecture(Path(checked.config.model.path))
-    process, folder = synced_rollout_process(checked), RunFolder(config, "any")
-    dump, file = Dump(folder, config.rollout.workers or 0), folder.path / "rollouts.jsonl"
+    config = checked.config
+    model = read_architecture(Path(checked.config.model.path))
+    process = synced_rollout_process(checked)
+    folder = RunFolder(config, "any")
+    dump = Dump(folder, config.rollout.workers or 0)
+    file = folder.path / "rollouts.jsonl"
     seconds: Seconds = defaultdict(list)
 
     @contextmanager

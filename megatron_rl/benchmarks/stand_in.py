@@ -20,7 +20,9 @@ from megatron_rl.runtime.workers import serve
 
 class StandIn:
     def __init__(self) -> None:
-        self.version, self.seconds_per_request, self.served = "default", 0.0, 0
+        self.version = "default"
+        self.seconds_per_request = 0.0
+        self.served = 0
         self.device = asyncio.Lock()  # requests take turns, as they would share a GPU
 
     async def start(self) -> str:
@@ -40,7 +42,8 @@ class StandIn:
         return web.json_response({"success": True, "tp_size": 1, "max_req_input_len": 2**20})
 
     async def generate(self, body: dict[str, Any]) -> dict[str, Any]:
-        version, sampling = self.version, body["sampling_params"]
+        version = self.version
+        sampling = body["sampling_params"]
         async with self.device:
             await asyncio.sleep(self.seconds_per_request)
         self.served += 1
@@ -63,7 +66,8 @@ class Canned(StandIn):
 def _canned_reply(tokens: int, version: str) -> bytes:
     """With logprobs of as many digits as SGLang's."""
     rng = np.random.default_rng(0)
-    logprobs, ids = (-rng.exponential(size=tokens).astype(np.float32)).tolist(), rng.integers(90, size=tokens).tolist()
+    logprobs = (-rng.exponential(size=tokens).astype(np.float32)).tolist()
+    ids = rng.integers(90, size=tokens).tolist()
     rows = [[logprob, token, None] for logprob, token in zip(logprobs, ids)]
     meta = {"output_token_logprobs": rows, "finish_reason": {"type": "stop"}, "weight_version": version}
     return json.dumps({"output_ids": ids, "meta_info": meta}, separators=(",", ":")).encode()

@@ -75,7 +75,8 @@ def _against_server(
         sending.result()
 
     sizes = [bucket.flat.nbytes for bucket in trainer.model.buckets(config.sync.bucket_bytes(bench.on_gpu))]
-    spare, norm = flat.clone(), _final_norm(trainer)
+    spare = flat.clone()
+    norm = _final_norm(trainer)
 
     def in_buckets() -> None:
         for part in flat.view(torch.uint8).split(sizes):

@@ -33,7 +33,9 @@ CHAT_TEMPLATE = (
 
 def write_random_model(folder: Path, config: dict[str, Any], dtype: torch.dtype = torch.float32, seed: int = 0) -> None:
     """Norms and biases are random too, since constant ones would hide a mix-up."""
-    generator, tensors, model = torch.Generator().manual_seed(seed), {}, parse_architecture(config)
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    model = parse_architecture(config)
     for name, shape in tensor_shapes(model).items():
         values = torch.randn(shape, generator=generator)
         if len(shape) == 1:
@@ -54,7 +56,8 @@ def write_byte_tokenizer(folder: Path) -> None:
 
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|bos|>", "<|start|>", "<|end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "chat_template": CHAT_TEMPLATE}
@@ -76,7 +79,8 @@ def random_trajectories(
     for group in range(groups):
         question = tokens(prompt)
         for _ in range(samples):
-            answer, reward = tokens(response), 1.0 if group < tied_groups else round(rng.random(), 3)
+            answer = tokens(response)
+            reward = 1.0 if group < tied_groups else round(rng.random(), 3)
             trajectories.append(trajectory := Trajectory(f"g{group}"))
             Recorder(trajectory).record(question, answer, _uniform_logprobs(answer, vocab_size), reward)
     return trajectories
@@ -84,7 +88,8 @@ def random_trajectories(
 
 def random_episode(vocab_size: int, turns: int, tokens_per_turn: int, seed: int = 0) -> Trajectory:
     """A conversation in which each turn extends the last. Half of a turn's tokens are its response."""
-    rng, recorder = np.random.default_rng(seed), Recorder(Trajectory("episode"))
+    rng = np.random.default_rng(seed)
+    recorder = Recorder(Trajectory("episode"))
     for _ in range(turns):
         feedback, response = np.array_split(rng.integers(vocab_size, size=tokens_per_turn, dtype=np.int32), 2)
         prompt = np.concatenate([recorder.context, feedback])

@@ -23,7 +23,9 @@ class Conversation:
         is_trusted: bool = True,
     ) -> None:
         """Unless the prompt `is_trusted`, text in it that spells a special token stays text."""
-        self.chat, self.follow_template, self.tools = chat, follow_template, tools
+        self.chat = chat
+        self.follow_template = follow_template
+        self.tools = tools
         self.placeholders: dict[str, str] = {}  # for each special token that a message has spelt
         self.messages = chat.messages(prompt)
         if not is_trusted:
@@ -61,8 +63,10 @@ class Conversation:
         spoken = self.protected(self._as_message(response))["content"]
         inserted = self.protected({"role": "tool", "content": feedback})["content"]
         message = {"role": "assistant", "content": self.prefill + spoken + inserted}
-        self.messages, self.text = [*_without_prefill(self.messages), message], self.text + spoken + inserted
-        self.tokens, self.continues = self._continued(response, inserted), True
+        self.messages = [*_without_prefill(self.messages), message]
+        self.text = self.text + spoken + inserted
+        self.tokens = self._continued(response, inserted)
+        self.continues = True
 
     def advance(self, response: Response, feedback: str | Messages, parsed: Message | None = None) -> None:
         """`parsed` is the response as a message with tool calls or reasoning, for the template to write its own way."""
@@ -73,7 +77,8 @@ class Conversation:
         messages = [*earlier, spoken | {"content": self.prefill + spoken["content"]}, *asked]
         text = self.chat.render(messages, self.tools)
         rewritten = not (text.startswith(self.text) and self._shows(text[len(self.text) :], spoken, response, parsed))
-        self.messages, self.text = messages, text
+        self.messages = messages
+        self.text = text
         between = None if rewritten and self.follow_template else self._text_after(spoken, earlier, asked)
         if between is not None:
             between = self._without_a_second_ending(between, self._last_token(response), "tool_calls" in spoken)
@@ -145,7 +150,8 @@ class Conversation:
 
         That seldom depends on the turns before, so it is first tried with only the opening messages.
         """
-        between, content = self._text_after_a_marker(self.opening, spoken, asked), spoken["content"]
+        between = self._text_after_a_marker(self.opening, spoken, asked)
+        content = spoken["content"]
         endings = [""] if "tool_calls" in spoken else [text[-ENDING_CHARACTERS:] for text in (content, content.strip())]
         is_recognisable = "tool_calls" in spoken or content.strip()
         if between is not None and is_recognisable and any(self.text.endswith(end + between) for end in endings):

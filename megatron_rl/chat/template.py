@@ -24,7 +24,8 @@ class Chat:
         self, folder: Path, data: DataConfig, stop_tokens: Sequence[str | int] = (), today: datetime.date | None = None
     ) -> None:
         """`today` is the date that the template prints, if it prints one."""
-        self.tokenizer, self.data = _load_tokenizer(folder), data
+        self.tokenizer = _load_tokenizer(folder)
+        self.data = data
         self.today = datetime.datetime.combine(today or datetime.date.today(), datetime.time())
         if data.chat_template and not self.tokenizer.chat_template:
             raise InputError(f"the tokenizer in {folder} has no chat template; set data.chat_template=false")
@@ -63,7 +64,8 @@ class Chat:
         if not self.data.chat_template:
             return "".join(message["content"] for message in messages)
         if messages[-1]["role"] == "assistant":
-            prompt, prefill = self.render(messages[:-1], tools), messages[-1]["content"]
+            prompt = self.render(messages[:-1], tools)
+            prefill = messages[-1]["content"]
             if prefill.startswith(self.reasoning.opening) and self.reasoning.is_opened_by(prompt):
                 prompt = prompt.rstrip().removesuffix(self.reasoning.opening)
             return prompt + prefill

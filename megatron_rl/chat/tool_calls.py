@@ -62,7 +62,8 @@ def tool_definitions(declared: Any) -> Tools | None:
 
 class ResponseParser:
     def __init__(self, chat: Chat, own_format: dict[str, Any] | None = None) -> None:
-        self.chat, self.own_format = chat, own_format
+        self.chat = chat
+        self.own_format = own_format
 
     def require_tools(self) -> str:
         """Raises unless this model can be trained with tools. Returns the name of its format."""
@@ -107,7 +108,10 @@ class ResponseParser:
         outside_calls = list(text)
         for start, end, _ in form.spans(text) if form else ():
             outside_calls[start:end] = " " * (end - start)
-        thoughts, left, position, masked = [] if first is None else [first], "", 0, "".join(outside_calls)
+        thoughts = [] if first is None else [first]
+        left = ""
+        position = 0
+        masked = "".join(outside_calls)
         while (end := masked.find(closing, position)) >= 0:
             start = masked.find(opening, position, end)
             if start >= 0:
@@ -180,7 +184,8 @@ class ResponseParser:
     @cached_property
     def _format(self) -> tuple[str, CallFormat] | InputError:
         """The first format that reads back a call as the chat template writes it."""
-        chat, tools = self.chat, [{"type": "function", "function": _PROBE_TOOL}]
+        chat = self.chat
+        tools = [{"type": "function", "function": _PROBE_TOOL}]
         mend = "set data.chat_template_args.chat_template to the text of a template that does, or use another model"
         call = ToolCall("a1b2c3d4e", "probe_tool", _PROBE_ARGUMENTS)
         messages = [*chat.messages("x"), Parsed("", "", [call]).as_message()]
@@ -189,7 +194,8 @@ class ResponseParser:
                 return InputError(f"the chat template does not show tools to the model; {mend}")
             if "probe_result" not in chat.render([*messages, call.result("probe_result")], tools):
                 return InputError(f"the chat template does not show the results of tools; {mend}")
-            prompt, whole = chat.render(messages[:-1], tools), chat.apply_template(messages, tools, opens_a_turn=False)
+            prompt = chat.render(messages[:-1], tools)
+            whole = chat.apply_template(messages, tools, opens_a_turn=False)
         except InputError as error:
             return InputError(f"with tools, {error}; {mend}")
         last_mark = rf"(?:{'|'.join(map(re.escape, chat.reasoning.marks))})[\s\S]{{0,16}}$"

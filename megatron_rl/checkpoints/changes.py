@@ -46,7 +46,8 @@ IN_A_DIGEST |= {f"data.{key}" for key in (*SHAPE_THE_ROWS.split(), *SHAPE_THE_TE
 
 def guarded_settings(config: dict[str, Any]) -> dict[str, Any]:
     """By dotted key. A new password, host or folder is no change, so those are left out of the values."""
-    config, settings = config_without_secrets(config), {}
+    config = config_without_secrets(config)
+    settings = {}
     for key, kind in resume_classes().items():
         section, _, name = key.partition(".")  # of the keys that lie deeper, none is judged by its value
         if kind not in ("free", "never") and name in config.get(section, {}):
@@ -67,7 +68,8 @@ def comparable(value: Any) -> Any:
 def changes_since(then: dict[str, Any], now: dict[str, Any], step: int) -> list[Changed]:
     """Both are the content of an origin.json. What either lacks is taken on trust."""
     texts = dict(DIGESTS[name] for name in DIGESTS if _digest_differs(name, then, now))
-    old, new = _in_effect(then["settings"], step), _in_effect(now["settings"], step)
+    old = _in_effect(then["settings"], step)
+    new = _in_effect(now["settings"], step)
     for key in new:
         if key in old and old[key] != new[key]:
             texts[key] = _describe(key, then["settings"], now["settings"])
@@ -97,7 +99,8 @@ def _digest_differs(name: str, then: dict[str, Any], now: dict[str, Any]) -> boo
 def _in_effect(settings: dict[str, Any], step: int) -> dict[str, Any]:
     """The settings as far as they shape the steps after this one."""
     values = {key: value for key, value in settings.items() if key not in IN_A_DIGEST}
-    is_replay, steps = values.pop("rollout.replay", None), values.pop("run.steps", None)
+    is_replay = values.pop("rollout.replay", None)
+    steps = values.pop("run.steps", None)
     values.pop("run.epochs", None)  # which run.steps includes
     if is_replay:
         values.pop("data.shuffle", None)

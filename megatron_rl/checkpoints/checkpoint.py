@@ -26,8 +26,13 @@ CRITIC_PREFIX = "critic."
 
 class Checkpoints:
     def __init__(self, trainer: Trainer, root: Path, settings: CheckpointConfig, critic: Critic | None = None) -> None:
-        self.model, self.optimizer, self.world = trainer.model, trainer.optimizer, trainer.world
-        self.trainer, self.root, self.settings, self.critic = trainer, root, settings, critic
+        self.model = trainer.model
+        self.optimizer = trainer.optimizer
+        self.world = trainer.world
+        self.trainer = trainer
+        self.root = root
+        self.settings = settings
+        self.critic = critic
         self.writer_group = self.world.new_control_group()
         self.pending: Future[Any] | None = None
 
@@ -106,5 +111,6 @@ def _snapshot(learner: Learner, prefix: str) -> list[ShardedTensor]:
     share = [shard for shard in own_share(learner) if is_main_replica(shard.replica_id)]
     for shard in share:
         shard.dtype = torch.float32 if shard.key.startswith(STATE_PREFIX) else shard.dtype
-        shard.key, shard.data = prefix + shard.key, shard.data.detach().to("cpu", shard.dtype, copy=True)
+        shard.key = prefix + shard.key
+        shard.data = shard.data.detach().to("cpu", shard.dtype, copy=True)
     return share

@@ -20,7 +20,8 @@ from megatron_rl.runtime.files import unused_path
 FORMAT_VERSION = 3
 PLAIN_FORMAT_VERSION = 2  # without adapters or a critic, so that the releases before them can still read it
 ADAPTER = "adapter"  # the PEFT folder in a checkpoint that holds only adapters
-MANIFEST, ORIGIN = "checkpoint.json", "origin.json"
+MANIFEST = "checkpoint.json"
+ORIGIN = "origin.json"
 BEST = "best"  # a link to the checkpoint that checkpoint.keep_best has chosen
 COUNTS = ("step", "optimizer_updates", "prompts_taken", "prompts_ahead", "prompts_passed_over")
 _NAME = re.compile(r"step-\d+")
@@ -135,7 +136,8 @@ def best_checkpoint(root: Path) -> Path | None:
 
 def publish(root: Path, manifest: Manifest, keep: int, is_best: bool = False) -> None:
     """Makes a written checkpoint visible in one rename, then drops the oldest, though never the best."""
-    partial, final = partial_folder(root, manifest.step), folder_for(root, manifest.step)
+    partial = partial_folder(root, manifest.step)
+    final = folder_for(root, manifest.step)
     for file in partial.rglob("*"):
         if file.is_file() and (name := str(file.relative_to(partial))) not in manifest.files:
             manifest.files[name] = checksum(file)

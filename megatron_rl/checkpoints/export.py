@@ -41,7 +41,9 @@ if TYPE_CHECKING:
 
 def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTES, plain: bool = False) -> None:
     """Every rank calls this, and several write. A `plain` folder, for a weight sync, holds only what is trained."""
-    world, planner, form = model.world, model.weights.planner, model.folder_form
+    world = model.world
+    planner = model.weights.planner
+    form = model.folder_form
     draft = world.broadcast(begin_folder(target.absolute(), model.folder, model.dtype) if world.is_leader else None)
     plan = planner.for_export(bucket_bytes) if _all_ranks_see(draft, world) else planner.to_rank_0(bucket_bytes)
     # A rank that writes nothing goes through the rounds too, since that is what sends its pieces.
@@ -60,7 +62,8 @@ def export_adapter(model: "Model", target: Path) -> None:
     """Every rank calls this, and rank 0 writes a PEFT folder."""
     assert model.adapters
     model.settle_weights()
-    factors, base = model.adapters.gather(model.world), model.settings.path
+    factors = model.adapters.gather(model.world)
+    base = model.settings.path
     if model.world.is_leader:
         write_adapter(target, model.adapters.lora, factors, str(Path(base).resolve()) if Path(base).is_dir() else base)
     model.world.barrier()
@@ -95,11 +98,13 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
     model = read_architecture(folder / "model")
     if (adapter := folder / checkpoint_folder.ADAPTER).exists():
         frozen = base_model(adapter, model, manifest.model, base)
-        form, tensors = frozen.form, _merged_tensors(frozen, adapter, getattr(torch, manifest.dtype))
+        form = frozen.form
+        tensors = _merged_tensors(frozen, adapter, getattr(torch, manifest.dtype))
     elif base:
         raise InputError(f"{folder} holds every weight, and so has no use for --base")
     else:
-        form, tensors = FolderForm.load(folder / "model", model), _read_tensors(folder, model)
+        form = FolderForm.load(folder / "model", model)
+        tensors = _read_tensors(folder, model)
     files = form.exported(in_buckets(tensors, bucket_bytes), manifest.dtype, bucket_bytes)
     write_folder(target.resolve(), folder / "model", manifest.dtype, files)
     return folder
@@ -133,7 +138,8 @@ def _merged_tensors(files: WeightFiles, adapter: Path, dtype: torch.dtype) -> It
 
 def _read_tensors(folder: Path, model: Architecture) -> Iterator[tuple[str, Tensor]]:
     reader = checkpoint.FileSystemReader(folder)
-    stored, copies = reader.read_metadata(), mapping.outgoing_copies(model)
+    stored = reader.read_metadata()
+    copies = mapping.outgoing_copies(model)
     reader.read_metadata = lambda *args, **kwargs: stored  # type: ignore[method-assign]  # large, so read once
     for key, same_key in groupby(mapping.weights(model), lambda weight: weight.checkpoint_key):
         entry = stored.state_dict_metadata[key]

@@ -40,7 +40,8 @@ class Origin:
         return self.digests | (self.replay.digests(step) if self.replay else {}) | facts | {"settings": settings}
 
     def go_on_from(self, recorded: dict[str, Any], step: int, changes: list[Changed]) -> None:
-        self.resumed_step, self.prompts_trained = step, prompts_trained(recorded, step, self.config)
+        self.resumed_step = step
+        self.prompts_trained = prompts_trained(recorded, step, self.config)
         self.scoring_has_changed = any(change.kind == "best" for change in changes)
         scores_differ = any(change.kind == "best" and not change.key.startswith("checkpoint.") for change in changes)
         self.scored_alike_since = step + 1 if scores_differ else recorded.get("scored_alike_since", 0)
@@ -48,7 +49,8 @@ class Origin:
     def record_new_scoring(self, manifest: Manifest) -> None:
         """At once, since a made-up evaluation and the best checkpoint may follow it before the next save."""
         if self.scoring_has_changed:
-            now, classes = self.at(manifest.step), resume_classes()
+            now = self.at(manifest.step)
+            classes = resume_classes()
             scoring = {name: now[name] for name in ("held_out", "scored_alike_since")} | {"of": _identity(manifest)}
             scoring["settings"] = {key: value for key, value in now["settings"].items() if classes[key] == "best"}
             (draft := Path(self.config.run.dir, f".{SCORING}.partial")).write_text(json.dumps(scoring, indent=1))

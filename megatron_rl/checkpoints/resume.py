@@ -32,7 +32,8 @@ EVERY_WEIGHT = "every weight"
 
 def weight_digests(config: Config, world: World, files: WeightFiles) -> dict[str, str]:
     """Reads and checks all the weights, unless the newest checkpoint has seen these very files."""
-    stamp, known = None, {}
+    stamp = None
+    known = {}
     if world.is_leader:
         stamp = files.stamp()
         for folder in checkpoint_folder.complete_checkpoints(Path(config.run.dir, "checkpoints"))[-1:]:
@@ -64,7 +65,8 @@ def _trained_part(config: Config, model: Architecture) -> str:
 
 def find_checkpoint(config: Config, world: World, origin: Origin) -> tuple[Path, Manifest] | None:
     """The newest complete one, verified before anything in the run folder changes. `origin` then goes on from it."""
-    root, found = Path(config.run.dir, "checkpoints"), None
+    root = Path(config.run.dir, "checkpoints")
+    found = None
     if world.is_leader:
         for leftover in checkpoint_folder.half_written(root):
             log.warning(f"passing over {leftover}, which is a half-written checkpoint")

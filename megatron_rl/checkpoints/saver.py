@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 class Saver:
     def __init__(self, checkpoints: "Checkpoints", origin: Origin, config: Config, prepare: Callable[[], None]) -> None:
         """Every rank calls `prepare` before a save."""
-        self.checkpoints, self.origin, self.config, self.prepare = checkpoints, origin, config, prepare
+        self.checkpoints = checkpoints
+        self.origin = origin
+        self.config = config
+        self.prepare = prepare
         self.best = BestStep(config.checkpoint, checkpoints.root, origin)
         self.unsaved: Manifest | None = None
 
@@ -38,7 +41,8 @@ class Saver:
             self.checkpoints.world.on_leader(self.best.link)
 
     def step_is_logged(self, step: int, used: UsedPrompts) -> None:
-        updates, dtype = self.checkpoints.optimizer.updates, self.checkpoints.model.dtype
+        updates = self.checkpoints.optimizer.updates
+        dtype = self.checkpoints.model.dtype
         self.unsaved = Manifest(
             step,
             updates,
@@ -52,7 +56,8 @@ class Saver:
 
     def save(self, is_best: bool = False) -> None:
         """Does nothing if the step is saved already, or if a later one has begun to change the weights."""
-        manifest, self.unsaved = self.unsaved, None
+        manifest = self.unsaved
+        self.unsaved = None
         if manifest and manifest.optimizer_updates == self.checkpoints.optimizer.updates:
             self.prepare()
             self.checkpoints.save(manifest, self.origin.at(manifest.step), is_best)

@@ -69,7 +69,8 @@ def _within(shard: Any, parameter: Tensor, elements: range, flat: dict[str, Tens
     """Where `shard` meets the range of `parameter`. `flat` has that range's values for each prefix of a key."""
     assert shard.data.is_contiguous(), f"{shard.key} must be one run of its parameter"
     shift = elements.start - (shard.data.storage_offset() - parameter.storage_offset())
-    outer, inner = shard.global_offset[: shard.prepend_axis_num], shard.global_offset[shard.prepend_axis_num :]
+    outer = shard.global_offset[: shard.prepend_axis_num]
+    inner = shard.global_offset[shard.prepend_axis_num :]
     for box in boxes(tuple(shard.local_shape), max(shift, 0), min(shift + len(elements), shard.data.numel())):
         for prefix, values in flat.items():
             yield dataclasses.replace(

@@ -50,7 +50,8 @@ def evaluation_conflicts(config: Config, architecture: Architecture | None) -> I
 
 def cautions(config: Config) -> Iterator[str]:
     """Settings that are allowed but often regretted."""
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout = config.rollout
+    algorithm = config.algorithm
     yield from _train_cautions(config.train)
     if config.needs_servers:
         yield from sampling_cautions(config)
@@ -91,7 +92,9 @@ def colocation_conflicts(config: Config) -> Iterator[Finding]:
 
 
 def rank_conflicts(parallel: ParallelConfig, ranks: int) -> Iterator[Finding]:
-    tensor, pipeline, expert = parallel.tensor, parallel.pipeline, parallel.expert
+    tensor = parallel.tensor
+    pipeline = parallel.pipeline
+    expert = parallel.expert
     sizes = "parallel.tensor parallel.pipeline parallel.context"
     if ranks % parallel.ranks_per_replica:
         yield Finding(
@@ -104,7 +107,9 @@ def rank_conflicts(parallel: ParallelConfig, ranks: int) -> Iterator[Finding]:
 
 
 def layout_conflicts(parallel: ParallelConfig, model: Architecture | None) -> Iterator[Finding]:
-    tensor, pipeline, expert = parallel.tensor, parallel.pipeline, parallel.expert
+    tensor = parallel.tensor
+    pipeline = parallel.pipeline
+    expert = parallel.expert
     if parallel.virtual_pipeline > 1 and pipeline == 1:
         yield Finding("parallel.virtual_pipeline parallel.pipeline", "needs parallel.pipeline above 1")
     if parallel.sequence and tensor == 1:
@@ -148,7 +153,8 @@ def _tensor_problem(size: int, model: Architecture) -> str | None:
 
 
 def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
-    algorithm, correction = config.algorithm, config.algorithm.correction
+    algorithm = config.algorithm
+    correction = config.algorithm.correction
     for key, message in (loss_problems_found := list(loss_problems(algorithm.loss_fn, algorithm.loss_fn_config))):
         yield Finding(f"algorithm.{key} algorithm.loss_fn", message)
     for key, message in advantage_problems(algorithm):
@@ -183,7 +189,8 @@ def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator
 
 
 def _trainer_conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
-    model, optimizer = config.model, config.optimizer
+    model = config.model
+    optimizer = config.optimizer
     if model.fp8 and (model.dtype != "bfloat16" or model.layers == "local" or config.run.device == "cpu"):
         yield Finding("model.fp8 model.dtype", "needs bfloat16 and Transformer Engine's layers on CUDA")
     if model.fp8 and architecture and architecture.delta_net:
@@ -218,7 +225,8 @@ def warmup_conflicts(config: Config) -> Iterator[Finding]:
 
 
 def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
-    rollout, server = config.rollout, config.server
+    rollout = config.rollout
+    server = config.server
     if rollout.colocate:
         yield from colocation_conflicts(config)
     elif rollout.keep_cache and not rollout.max_staleness:
@@ -247,7 +255,8 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
 def server_size_conflicts(size: int, arguments: Arguments, model: Architecture | None) -> Iterator[Finding]:
     if model is None:
         return
-    replicas, experts = attention_replicas(arguments), expert_ranks(arguments)
+    replicas = attention_replicas(arguments)
+    experts = expert_ranks(arguments)
     if size % replicas or size % experts:
         yield Finding("server.args server.tensor", f"--attn-dp-size and --ep-size must divide server.tensor ({size})")
     elif experts > 1 and (not model.experts or model.experts.count % experts):

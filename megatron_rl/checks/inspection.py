@@ -104,7 +104,9 @@ def inspect_config(
 
 
 def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
-    name, overrides, config = inspection.config.model.path, inspection.config.model.overrides, None
+    name = inspection.config.model.path
+    overrides = inspection.config.model.overrides
+    config = None
     with inspection.checking("model.path"):
         try:
             config = read_config(folder := model_folder(name))
@@ -113,7 +115,8 @@ def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
         except HubUnavailable:
             if not hub_optional or name not in PUBLISHED_CONFIGS:
                 raise
-            config, inspection.has_model_files = PUBLISHED_CONFIGS[name], False
+            config = PUBLISHED_CONFIGS[name]
+            inspection.has_model_files = False
             inspection.architecture = None if overrides else parse_architecture(config)
             inspection.cautions.append(f"the hub did not give {name}: its known shape was checked, but no prompt")
     if overrides and config is not None:

@@ -74,7 +74,8 @@ def why_never_logged(name: str, config: Config, sources: LoggedSources) -> str |
 
 def _step_metrics(config: Config, sources: set[str]) -> Iterator[tuple[str, str | None]]:
     """Each name, with the setting that it needs if this job lacks that."""
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout = config.rollout
+    algorithm = config.algorithm
     is_live = config.trains_on_samples
     has_episodes = config.environment.name or config.environment.agent
     has_penalty = rollout.overlong_buffer_tokens or rollout.truncated == "penalize"

@@ -54,7 +54,8 @@ def _critic_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[
 
 
 def _distillation_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
-    settings, name = config.algorithm.distillation, "algorithm.distillation"
+    settings = config.algorithm.distillation
+    name = "algorithm.distillation"
     needs_teacher = settings.coef > 0 or "teacher_logprobs" in loss_inputs
     if settings.coef and "advantages" not in loss_inputs:
         yield Finding(f"{name}.coef algorithm.loss_fn", "changes the advantages, which this loss does not take")

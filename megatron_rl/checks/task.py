@@ -59,7 +59,8 @@ def sampling_cautions(config: Config) -> Iterator[str]:
 
 
 def _reward_conflicts(config: Config) -> Iterator[Finding]:
-    reward, environment = config.reward, config.environment
+    reward = config.reward
+    environment = config.environment
     keys = "reward.fn environment.name environment.agent rollout.replay reward.group_fn data.train data.eval"
     if sum(map(bool, (reward.fn, environment.name, environment.agent))) > 1:
         yield Finding(keys, "set either this, environment.name or environment.agent, and only one of them")
@@ -78,10 +79,8 @@ def _reward_conflicts(config: Config) -> Iterator[Finding]:
             if source.reward_args and not source.reward:
                 yield Finding(key, f"{source.path} has reward_args, which need a reward beside them")
     if not (environment.name or environment.agent):
-        names, needs = (
-            "args max_turns history timeout_seconds tool_call_format",
-            "environment.name or environment.agent",
-        )
+        names = "args max_turns history timeout_seconds tool_call_format"
+        needs = "environment.name or environment.agent"
         yield from unused("environment", environment, names, needs, "environment.name environment.agent")
     if not environment.agent:
         yield from unused("environment", environment, "workers host", "environment.agent", "environment.agent")
@@ -100,7 +99,8 @@ def _reward_conflicts(config: Config) -> Iterator[Finding]:
 
 
 def _group_conflicts(config: Config) -> Iterator[Finding]:
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout = config.rollout
+    algorithm = config.algorithm
     if rollout.truncated != "penalize":
         yield from unused("rollout", rollout, "truncation_penalty", "truncated: penalize", "rollout.truncated")
     if rollout.overlong_buffer_tokens is None:

@@ -9,7 +9,8 @@ STALE_WEIGHT_CAP = 2.0
 
 
 def with_dependent_defaults(config: Config) -> Config:
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout = config.rollout
+    algorithm = config.algorithm
     changes: dict[str, dict[str, Any]] = {}
     if config.eval.samples_per_prompt > 1 and "temperature" not in config.eval.model_fields_set:
         changes["eval"] = {"temperature": rollout.temperature}

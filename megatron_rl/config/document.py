@@ -12,7 +12,10 @@ from megatron_rl.config.porting import foreign_advice
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import remember_secrets
 
-MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_EXTENDS = 2**20, 32, 100_000, 16
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_NODES = 100_000
+MAX_EXTENDS = 16
 
 
 class _Loader(yaml.SafeLoader):

@@ -97,7 +97,8 @@ def _explain_source(problem: Any) -> str | None:
 
 
 def _explain(problem: Any, key: str, owner: type[Section]) -> str:
-    name, value = key.rpartition(".")[2], problem["input"]
+    name = key.rpartition(".")[2]
+    value = problem["input"]
     if problem["type"] == "missing":
         return "is required"
     if problem["type"] == "model_type":

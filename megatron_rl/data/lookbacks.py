@@ -23,7 +23,8 @@ class Lookback:
 
     def in_pieces(self, pieces: int, least_queries: int) -> "Lookback":
         """The same attention in more blocks: each one's queries are cut up, and every piece gets all of its keys."""
-        query_lengths, keys = [], []
+        query_lengths = []
+        keys = []
         for queries, own_keys in zip(self.query_lengths, np.split(self.key_rows, np.cumsum(self.key_lengths))):
             count = max(min(pieces, queries // least_queries), 1)
             query_lengths += [(queries + piece) // count for piece in range(count)]

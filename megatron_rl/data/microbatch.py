@@ -92,11 +92,9 @@ def build_microbatch(
     tokens_per_rank = round_up(max(*used_by_rank, 1), multiple)
     slots = _assign_slots(branches, segments_by_rank, tokens_per_rank, context_size * tokens_per_rank + kept_slots)
 
-    segments, used, first_slot = (
-        segments_by_rank[context_rank],
-        used_by_rank[context_rank],
-        context_rank * tokens_per_rank,
-    )
+    segments = segments_by_rank[context_rank]
+    used = used_by_rank[context_rank]
+    first_slot = context_rank * tokens_per_rank
     tokens = [sequences[segment.sequence].tokens[segment.start : segment.end] for segment in segments]
     positions = [np.arange(segment.start, segment.end) for segment in segments]
     visible = [slots[segment.sequence][: segment.end] for segment in segments]

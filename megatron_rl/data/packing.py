@@ -14,7 +14,8 @@ from megatron_rl.runtime.rounding import divide_up, round_up
 
 # How many keys of earlier tokens a microbatch may gather, in token budgets. Attention gathers a history once for all
 # who share it. A delta net runs over every sequence's whole history.
-KEYS_PER_BUDGET, DELTA_NET_KEYS_PER_BUDGET = 4, 8
+KEYS_PER_BUDGET = 4
+DELTA_NET_KEYS_PER_BUDGET = 8
 LEAST_SHARING = 0.05  # below this share of tokens, attending to prefixes separately costs more than it saves
 TOLERATED_IMBALANCE = 1.03  # the busiest replica's FLOPs over the mean, above which groups are split
 

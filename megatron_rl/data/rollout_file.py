@@ -27,7 +27,9 @@ class RolloutFile:
     """Checks every line at once, and keeps only where each step's lines start."""
 
     def __init__(self, path: Path, model: Architecture, with_routes: bool = False) -> None:
-        self.path, self.model, self.with_routes = path, model, with_routes
+        self.path = path
+        self.model = model
+        self.with_routes = with_routes
         self.has_unread_routes = False
         self.unread: dict[str, str] = {}  # a field that has no effect -> where it first is
         self.offsets: dict[int, list[int]] = defaultdict(list)

@@ -41,7 +41,8 @@ class Packing:
 
 
 def pack_in_rounds(sequences: list[Sequence], budget: int, model: Architecture) -> Packing:
-    packing, others = Packing(), []
+    packing = Packing()
+    others = []
     for group in split_by(sequences, lambda sequence: sequence.group):
         if sum(len(sequence.inputs) for sequence in group) <= budget:
             others += group

@@ -14,7 +14,8 @@ _STORED_TYPES = {"uint8": "u1", "int16": "<i2", "int32": "<i4"}
 
 def checked_routes(values: np.ndarray, name: str, model: Architecture) -> np.ndarray:
     """Gives them in the smallest type that holds them, with each token's experts sorted so that routes compare."""
-    experts, layers = model.experts, len(model.expert_layers)
+    experts = model.experts
+    layers = len(model.expert_layers)
     assert experts
     if values.dtype.kind not in "iu" or values.shape[1:] != (layers, experts.per_token):
         raise InputError(

@@ -39,7 +39,8 @@ def as_sequences(batch: abc.Iterable[Sample], model: Architecture) -> list[Seque
     for index, sample in enumerate(batch):
         sequence = _as_sequence(sample, f"batch[{index}]", model)
         prompt = sequence.tokens[~sequence.mask].tobytes()
-        sequence.trajectory, sequence.group = index, group_of_prompt.setdefault(prompt, len(group_of_prompt))
+        sequence.trajectory = index
+        sequence.group = group_of_prompt.setdefault(prompt, len(group_of_prompt))
         sequences.append(sequence)
     return sequences
 

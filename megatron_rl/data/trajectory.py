@@ -83,7 +83,8 @@ class Recorder:
         turn = Turn(reused, _without_first(reused, prompt), response, columns, reward)
         turn.input_columns = {name: _without_first(reused_inputs, rows) for name, rows in input_columns.items()}
         self.trajectory.turns.append(turn)
-        self.context, self.input_columns = np.concatenate([prompt, response]), input_columns
+        self.context = np.concatenate([prompt, response])
+        self.input_columns = input_columns
         return turn
 
 

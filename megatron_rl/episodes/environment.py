@@ -21,20 +21,25 @@ async def play_environment(
 
 
 async def _play(environment: GuardedEnvironment, row_tools: Tools | None, recorder: EpisodeRecorder) -> None:
-    settings, episode, parser = recorder.config.environment, recorder.episode, recorder.player.parser
+    settings = recorder.config.environment
+    episode = recorder.episode
+    parser = recorder.player.parser
     prompt, declared = await environment.start()
     if tools := tool_definitions(declared):
         parser.require_tools()
-    prompt, tools = checked_prompt(prompt, "the first prompt"), tools or row_tools
+    prompt = checked_prompt(prompt, "the first prompt")
+    tools = tools or row_tools
     conversation = Conversation(recorder.chat, prompt, settings.history == "template", tools)
     episode.transcript += conversation.messages
     while recorder.room(conversation) > 0:
         number = len(recorder.turns)
-        sampled, message = await recorder.sample(conversation, number), None
+        sampled = await recorder.sample(conversation, number)
+        message = None
         if tools and parser.supports_tools:
             text = recorder.text_to_parse(sampled)
             parsed = parser.parse(text, conversation.is_in_reasoning, tools, (recorder.seed, number))
-            sampled, message = sampled.with_calls(parsed.calls), parsed.as_message()
+            sampled = sampled.with_calls(parsed.calls)
+            message = parsed.as_message()
         turn = recorder.record(sampled)
         episode.transcript.append({"role": "assistant", "content": sampled.response.text})
         outcome = checked_outcome(await environment.step(sampled.response))

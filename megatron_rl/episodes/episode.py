@@ -16,7 +16,8 @@ from megatron_rl.runtime.errors import excerpt
 from megatron_rl.runtime.redaction import without_known_secrets
 
 MAX_TEXT_CHARACTERS = 8000  # of an error, an answer or a reward's text that is stored
-MAX_METRICS, MAX_METRIC_NAME = 1000, 200
+MAX_METRICS = 1000
+MAX_METRIC_NAME = 200
 
 
 def derive_seed(*parts: object) -> int:

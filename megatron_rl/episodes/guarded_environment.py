@@ -20,7 +20,9 @@ class EpisodeFailed(Exception):
 
 class GuardedEnvironment:
     def __init__(self, make: Callable[[], Environment], limit_seconds: float | None) -> None:
-        self.make, self.limit_seconds, self.seconds_spent = make, limit_seconds, 0.0
+        self.make = make
+        self.limit_seconds = limit_seconds
+        self.seconds_spent = 0.0
         self.environment: Environment | None = None
         self.is_closing = False
         self.stuck = asyncio.get_running_loop().create_future()  # settled when a call ignores its timeout
@@ -79,7 +81,8 @@ class GuardedEnvironment:
         await self._close()
 
     async def _close(self) -> None:
-        close, self.environment = getattr(self.environment, "close", None), None
+        close = getattr(self.environment, "close", None)
+        self.environment = None
         self.is_closing = True
 
         async def call() -> None:
@@ -93,7 +96,9 @@ class GuardedEnvironment:
             await self._close()
 
     async def _call(self, method: Callable[[], Awaitable[Any]], seconds: float | None) -> Any:
-        started, timeout, task = time.monotonic(), asyncio.timeout(seconds), asyncio.current_task()
+        started = time.monotonic()
+        timeout = asyncio.timeout(seconds)
+        task = asyncio.current_task()
         alarm = None if seconds is None else self.stuck.get_loop().call_later(seconds + GRACE_SECONDS, self._give_up)
         try:
             async with timeout:

@@ -79,14 +79,20 @@ class EpisodeRecorder:
     def __init__(
         self, player: Player, group: str, seed: int, affinity: Affinity, sampling: RolloutConfig | EvalConfig
     ) -> None:
-        self.player, self.config, self.chat = player, player.config, player.chat
-        self.group, self.seed, self.affinity, self.sampling = group, seed, affinity, sampling
+        self.player = player
+        self.config = player.config
+        self.chat = player.chat
+        self.group = group
+        self.seed = seed
+        self.affinity = affinity
+        self.sampling = sampling
         self.switch = AbortSwitch()
         self.start_over()
 
     def start_over(self) -> None:
         self.episode = Episode(Trajectory(self.group))
-        self.tokens, self.turns = Recorder(self.episode.trajectory), self.episode.trajectory.turns
+        self.tokens = Recorder(self.episode.trajectory)
+        self.turns = self.episode.trajectory.turns
 
     def room(self, conversation: Conversation) -> int:
         return self.player.context_tokens - len(conversation.tokens)
@@ -95,7 +101,8 @@ class EpisodeRecorder:
         self, conversation: Conversation, number: int, stops: Stops | None = None, most_tokens: int | None = None
     ) -> Sampled:
         """`number` tells the episode's turns apart, for their seeds. There must be room."""
-        sampling, room = self.sampling, self.room(conversation)
+        sampling = self.sampling
+        room = self.room(conversation)
         limit = sampling.max_new_tokens or self.config.rollout.max_new_tokens
         limit = min(limit, most_tokens or limit)
 
@@ -133,12 +140,16 @@ class EpisodeRecorder:
 
     def record(self, sampled: Sampled) -> Turn:
         """Its reward is 0 until it is given one."""
-        episode, response, generation = self.episode, sampled.response, sampled.generation
+        episode = self.episode
+        response = sampled.response
+        generation = sampled.generation
         episode.rerendered_turns += bool(self.turns) and not sampled.continues
         seen = np.array(response.prompt_tokens, dtype=np.int32)
         turn = self.tokens.record(seen, generation.tokens, generation.columns, 0.0, generation.input_columns)
-        turn.version, turn.truncated = generation.version, generation.truncated
-        episode.response, episode.first_server = response.text, episode.first_server or generation.server
+        turn.version = generation.version
+        turn.truncated = generation.truncated
+        episode.response = response.text
+        episode.first_server = episode.first_server or generation.server
         episode.conclusion = response.conclusion
         episode.last_response = response if self.config.reward.group_fn else None
         episode.context_full = sampled.filled_the_context

@@ -40,7 +40,8 @@ class Scoring:
 
     def play_for(self, pick: Pick) -> Play:
         """What plays one episode of this row."""
-        part, problem = pick.part, pick.problem
+        part = pick.part
+        problem = pick.problem
         if self.agents and not part.reward:
             return partial(self.agents.play, problem)
         tools = part.prompts.tools(problem.row)

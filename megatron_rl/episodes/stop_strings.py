@@ -60,7 +60,8 @@ async def generate_until(
 def _joined(first: Generation, second: Generation) -> Generation:
     """The second's input columns cover the first's tokens too, which were part of its prompt."""
     columns = {name: np.concatenate([values, second.columns[name]]) for name, values in first.columns.items()}
-    tokens, version = np.concatenate([first.tokens, second.tokens]), min(first.version, second.version)
+    tokens = np.concatenate([first.tokens, second.tokens])
+    version = min(first.version, second.version)
     return Generation(tokens, columns, second.truncated, version, first.server, second.input_columns)
 
 

@@ -28,7 +28,8 @@ log = logging.getLogger("megatron_rl")
 
 class Teacher:
     def __init__(self, config: Config, targets: list[str | Launch], admin_key: str, policy: Architecture) -> None:
-        self.config, self.settings = config, config.algorithm.distillation
+        self.config = config
+        self.settings = config.algorithm.distillation
         own_key = os.environ.pop(TEACHER_KEY_VARIABLE, "")  # so that no reward or its subprocess sees it
         # Someone else's server has no need of the key that can replace the policy's weights.
         self.fleet = Fleet(config, targets, own_key if self.settings.urls else admin_key, policy, self._check)

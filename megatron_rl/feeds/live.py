@@ -20,7 +20,9 @@ class LiveRollouts(Source):
         self, process: RolloutProcess, send_weights_again: Callable[[], None], while_waiting: Callable[[], None]
     ) -> None:
         self.while_waiting = while_waiting
-        self.process, self.service, self.send_weights_again = process, process.service, send_weights_again
+        self.process = process
+        self.service = process.service
+        self.send_weights_again = send_weights_again
 
     def collect(self, step: int) -> Batch | None:
         return self._sample(lambda: self.service.call(RolloutService.collect, step))

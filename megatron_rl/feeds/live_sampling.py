@@ -91,8 +91,13 @@ class ReplayWithEvaluation(Source):
     """A replay with `data.eval`. Its servers get weights only when they are about to evaluate."""
 
     def __init__(self, replay: Source, live: LiveSampling) -> None:
-        self.replay, self.live, self.version = replay, live, 0
-        self.source, self.weights, self.gpu_turns, self.gap = self, self, live.gpu_turns, NoServers()
+        self.replay = replay
+        self.live = live
+        self.version = 0
+        self.source = self
+        self.weights = self
+        self.gpu_turns = live.gpu_turns
+        self.gap = NoServers()
 
     def sync(self, version: int) -> None:
         self.version = version

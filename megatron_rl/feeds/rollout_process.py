@@ -28,7 +28,9 @@ class RolloutProcess:
         self, world: World, config: Config, folder: Path, plan: ServerPlan, task: Task | None, used: UsedPrompts
     ) -> None:
         """Returns while the servers load. Without a task they can be synced and probed, but sample no steps."""
-        self.world, self.config, self.plan = world, config, plan
+        self.world = world
+        self.config = config
+        self.plan = plan
         self.worker: Worker[RolloutService] | None = None
         if world.is_leader:
             logs = Path(config.run.dir, "logs")

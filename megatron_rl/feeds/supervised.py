@@ -41,7 +41,8 @@ class Demonstrations(Source):
         """Only rank 0 has the task. The worker starts now, while the trainer is still to be built."""
         self.worker = Worker(Renderer, "the worker that renders conversations") if task else None
         self.started = self.worker.call(Renderer.start, config, folder, task, used) if self.worker and task else None
-        self.world, self.renderer = world, LeadersWorker(world, self.worker)
+        self.world = world
+        self.renderer = LeadersWorker(world, self.worker)
         self.config = config
         self.sources = task.eval.names if task and task.eval else set()
 
@@ -101,7 +102,9 @@ def _sequences(trajectories: list[Trajectory]) -> list[Sequence]:
 
 class Renderer:
     async def start(self, config: Config, folder: Path, task: Task, used: UsedPrompts) -> None:
-        self.config, self.task, self.model = config, task, read_architecture(folder)
+        self.config = config
+        self.task = task
+        self.model = read_architecture(folder)
         self.chat = Chat(folder, config.data, today=task.template_date)
         self.screen = make_screen(config, self.model, self.chat)
         self.order = PromptOrder(used, task.train, self._try_row)
@@ -147,7 +150,8 @@ class Renderer:
 
     def _render(self, pick: Pick, name: str) -> Trajectory | None:
         """A row that the checks at the start have missed is passed over: every resume would stop at it again."""
-        problem, part = pick.problem, pick.part
+        problem = pick.problem
+        part = pick.part
         assert isinstance(problem.prompt, list)
         try:
             tools = part.prompts.tools(problem.row)
@@ -157,7 +161,8 @@ class Renderer:
         except InputError as error:
             log.warning(f"{part.source.path}: the row {excerpt(problem.row, 300)} is passed over: {error}")
             return None
-        trajectory.group, trajectory.notes = name, {"source": part.source_of(problem.row)}
+        trajectory.group = name
+        trajectory.notes = {"source": part.source_of(problem.row)}
         return trajectory
 
 

@@ -43,7 +43,8 @@ log = logging.getLogger("megatron_rl")
 class Job:
     def __init__(self, checked: Preflight, world: World) -> None:
         config = self.config = world.broadcast(checked.config)  # only rank 0 has counted the steps in run.epochs
-        self.world, self.path = world, Path(config.run.dir)
+        self.world = world
+        self.path = Path(config.run.dir)
         if not config.needs_servers:  # where there are servers, their plan decides
             world.keep_nccl_on_loopback()
         self.stop_requests = StopRequests(world, self.path)
@@ -162,7 +163,8 @@ class Job:
 
     def _start_sampling(self, checked: Preflight, folder: Path, used: UsedPrompts) -> "Callable[[Trainer], Sampling]":
         """Sets the servers loading, and returns what connects them to the trainer once that has loaded too."""
-        config, replay = self.config, Replay(checked.replay)
+        config = self.config
+        replay = Replay(checked.replay)
         if self._has_nothing_left() or (config.rollout.replay and not config.needs_servers):
             return lambda _: OfflineSampling(replay)
         task, checked.task = checked.task, None  # the child process keeps the only copy

@@ -35,7 +35,8 @@ def _train(job: Job) -> None:
 
 def run_steps(job: Job) -> str | None:
     """Returns the reason for stopping early, if there is one."""
-    config, sampling = job.config, job.sampling
+    config = job.config
+    sampling = job.sampling
     sampling.weights.sync(job.resumed_step)
     if job.lacks_its_evaluation():
         job.log_the_rest(job.resumed_step, {}, sampling.source.evaluate())

@@ -71,7 +71,9 @@ def preflight(
 ) -> Preflight:
     """Raises one InputError with every problem. With an allocation, it also judges whether the job fits there."""
     result = Preflight(inspect_config(path, overrides, hub_optional))
-    inspection, config, model = result.inspection, result.config, result.inspection.architecture
+    inspection = result.inspection
+    config = result.config
+    model = result.inspection.architecture
     cluster = Cluster.of(allocation, config, ranks) if allocation else None
     ranks = cluster.ranks if cluster else ranks or fewest_ranks(config.parallel)
     inspection.report_findings(rank_conflicts(config.parallel, ranks))
@@ -84,7 +86,8 @@ def preflight(
     result.facts.append(("layout", describe_layout(config.parallel, model, ranks)))
     if cluster:
         _inspect_cluster(result, cluster)
-    was_sound, place = not inspection.problems, len(result.facts)
+    was_sound = not inspection.problems
+    place = len(result.facts)
     if read_data:
         _inspect_files(result, try_reward)
     if result.task and result.task.train and config.run.epochs:
@@ -97,7 +100,9 @@ def preflight(
 
 
 def _inspect_cluster(result: Preflight, cluster: Cluster) -> None:
-    inspection, config, model = result.inspection, result.config, result.inspection.architecture
+    inspection = result.inspection
+    config = result.config
+    model = result.inspection.architecture
     result.facts.append(("cluster", str(cluster)))
     inspection.report_findings(placement_conflicts(config, cluster))
     inspection.cautions += placement_cautions(config, cluster)
@@ -112,7 +117,9 @@ def _inspect_cluster(result: Preflight, cluster: Cluster) -> None:
 
 
 def _inspect_files(result: Preflight, try_reward: bool) -> None:
-    inspection, config, model = result.inspection, result.config, result.inspection.architecture
+    inspection = result.inspection
+    config = result.config
+    model = result.inspection.architecture
     if model and any(Path(config.model.path).glob("*.safetensors")):
         with inspection.checking("model.path"):
             WeightFiles(Path(config.model.path), model)  # reads headers only
@@ -152,7 +159,8 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
                 file.require_columns(bind_loss(config.algorithm.loss_fn, config.algorithm.loss_fn_config).inputs)
             if config.algorithm.distillation.coef and "teacher_logprobs" not in file.columns:
                 raise InputError(f"algorithm.distillation needs teacher_logprobs, which {file.path} lacks in its turns")
-            lines, updates = sum(map(len, file.offsets.values())), config.algorithm.minibatches
+            lines = sum(map(len, file.offsets.values()))
+            updates = config.algorithm.minibatches
             result.facts.append(
                 ("batch", f"{lines:,} replayed trajectories in {len(file.offsets)} steps; updates a step: {updates}")
             )
@@ -160,7 +168,8 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
 
 def _inspect_prompt_room(inspection: Inspection, task: "Task") -> None:
     """Where the config sets no limit on prompts, only the data can say whether the servers' context is enough."""
-    config, model = inspection.config, inspection.architecture
+    config = inspection.config
+    model = inspection.architecture
     if inspection.problems or not model or not (cap := context_cap(config.server.args)):
         return
     if config.data.max_prompt_tokens or cap.tokens >= context_tokens(config, model):
@@ -185,7 +194,8 @@ def _inspect_prompt_room(inspection: Inspection, task: "Task") -> None:
 
 
 def _inspect_best_metric(inspection: Inspection, task: "Task | None") -> None:
-    config, sources = inspection.config, LoggedSources()
+    config = inspection.config
+    sources = LoggedSources()
     if not config.checkpoint.keep_best or inspection.refused:  # a refused key's default may log other metrics
         return
     if task and task.train:
@@ -212,7 +222,8 @@ def _inspect_loss(inspection: Inspection) -> None:
 
 def _count_steps(inspection: Inspection, rows: int) -> None:
     """Turns run.epochs into run.steps. The steps before a resume may have had another batch size."""
-    run, batch = inspection.config.run, inspection.config.rollout.prompts_per_step
+    run = inspection.config.run
+    batch = inspection.config.rollout.prompts_per_step
     done, trained = progress_so_far(inspection.config)
     left = max((run.epochs or 0) * rows - trained, 0)
     steps = max(done + math.ceil(round(left / batch, 6)), 1)
@@ -225,7 +236,8 @@ def _count_steps(inspection: Inspection, rows: int) -> None:
 
 def _describe_batch(inspection: Inspection, replicas: int) -> str:
     config = inspection.config
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout = config.rollout
+    algorithm = config.algorithm
     trajectories = rollout.prompts_per_step * rollout.samples_per_prompt
     share = trajectories / algorithm.minibatches / replicas
     if share < 1:

@@ -36,7 +36,9 @@ ONLY_OF_SAMPLES = (
 class TrainingStep:
     def __init__(self, trainer: "Trainer", config: Config) -> None:
         """Make it before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
-        self.trainer, self.world, self.config = trainer, trainer.world, config
+        self.trainer = trainer
+        self.world = trainer.world
+        self.config = config
         self.critic = None
         if config.algorithm.advantage == "gae":
             from megatron_rl.policy.update.critic import Critic  # imports Megatron, which the trainer has readied
@@ -46,7 +48,8 @@ class TrainingStep:
         self.told_of_sharing = False
 
     def __call__(self, step: int, batch: Batch | None) -> dict[str, float]:
-        config, started = self.config, time.perf_counter()
+        config = self.config
+        started = time.perf_counter()
         torch.manual_seed((config.run.seed + step * 1_000_003) % 2**63)  # a user's loss may draw random numbers
         trace_file = Path(config.run.dir, "profiles", f"step-{step}-rank-{self.world.rank}.json")
         with performance.trace(trace_file) if step in config.train.profile_steps else nullcontext():

@@ -33,7 +33,9 @@ def template_date(config: Config) -> datetime.date:
 
 def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task | None, Facts]:
     """Adds its problems to `inspection`. Also returns labelled facts for `megatron-rl check`."""
-    config, chat, today = inspection.config, None, datetime.date.today()
+    config = inspection.config
+    chat = None
+    today = datetime.date.today()
     with inspection.checking("data.template_date"):
         today = template_date(config)
     if inspection.architecture and inspection.has_model_files:

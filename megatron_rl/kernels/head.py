@@ -72,7 +72,9 @@ def fused_head(
     bounds = bounds or even_bounds(len(hidden), settings.rows_per_chunk(weight))
     first = (settings.group.rank() if settings.group else 0) * len(weight)
     width = max(0, min(len(weight), settings.vocab_size - first))  # padding never enters a product
-    weight, columns, scale = weight[:width], targets - first, 1 / settings.temperature
+    weight = weight[:width]
+    columns = targets - first
+    scale = 1 / settings.temperature
     exact = torch.promote_types(hidden.dtype, torch.float32)
     result = HeadResult(
         logprobs=hidden.new_empty(len(hidden), dtype=exact),
@@ -91,7 +93,8 @@ def fused_head(
 
     for rows in (slice(start, end) for start, end in pairwise(bounds) if end > start):
         x = hidden[rows]
-        logits, logits_grad = logits_buffer[: len(x), :width], grad_buffer[: len(x), :width]
+        logits = logits_buffer[: len(x), :width]
+        logits_grad = grad_buffer[: len(x), :width]
         product_into(logits, x, weight.T, scale)
         local = kernels.statistics(logits, columns[rows], entropy_grad) if width else _no_columns(len(x), logits)
         offset, result.logprobs[rows], result.entropy[rows] = _combine(local, settings.group)

@@ -35,7 +35,8 @@ def gradient(logits: Tensor, out: Tensor, columns: Tensor, row_state: Tensor, en
     _, offset, entropy, by_logprob, by_entropy = row_state[:, :, None]
     factor = -offset.exp()
     if entropy_grad:
-        constant, slope = factor * (by_logprob + by_entropy * (offset + entropy)), factor * by_entropy
+        constant = factor * (by_logprob + by_entropy * (offset + entropy))
+        slope = factor * by_entropy
         for rows, block, scratch in _blocks(logits):
             torch.exp(block, out=scratch)
             block.mul_(slope[rows]).add_(constant[rows]).mul_(scratch)

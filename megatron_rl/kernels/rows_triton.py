@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 4096, 8
+BLOCK = 4096
+WARPS = 8
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["columns"])
@@ -20,7 +21,9 @@ def statistics_kernel(
 ) -> None:
     row = tl.program_id(0)
     logits += row.to(tl.int64) * stride  # rows × vocabulary passes 2**31
-    peak, mass, moment = -1e30, 0.0, 0.0
+    peak = -1e30
+    mass = 0.0
+    moment = 0.0
     for start in range(0, width, BLOCK):
         column = start + tl.arange(0, BLOCK)
         z = tl.load(logits + column, mask=column < width, other=0.0).to(tl.float32)
@@ -53,9 +56,11 @@ def gradient_kernel(
     row = tl.program_id(0)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = row.to(tl.int64) * stride + column
-    peak, offset = tl.load(row_state + row), tl.load(row_state + rows + row)
+    peak = tl.load(row_state + row)
+    offset = tl.load(row_state + rows + row)
     entropy = tl.load(row_state + 2 * rows + row)
-    by_logprob, by_entropy = tl.load(row_state + 3 * rows + row), tl.load(row_state + 4 * rows + row)
+    by_logprob = tl.load(row_state + 3 * rows + row)
+    by_entropy = tl.load(row_state + 4 * rows + row)
     z = tl.load(logits + place, mask=column < width, other=0.0).to(tl.float32)
     logprob = tl.where(column < width, z - peak + offset, 0.0)
     grad = tl.where(column == tl.load(columns + row), by_logprob, 0.0)

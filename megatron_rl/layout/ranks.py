@@ -22,7 +22,8 @@ DIRECT_LAYER_KERNELS: tuple[KernelName, ...] = ("norm", "rotation", "swiglu")
 
 def layers_per_chunk(model: Architecture, parallel: ParallelConfig) -> list[int]:
     """In model order. The last chunk also runs the head, and so gives up some of its layers to the others."""
-    layers, others = len(model.layers), parallel.pipeline * parallel.virtual_pipeline - 1
+    layers = len(model.layers)
+    others = parallel.pipeline * parallel.virtual_pipeline - 1
     if not others:
         return [layers]
     head = HEAD_WEIGHT * layers * model.forward_flops(0, 0, scored_rows=1) / model.forward_flops(1, 0, scored_rows=0)
@@ -70,7 +71,8 @@ def gathers_tokens(expert_ranks: int, kind: Experts) -> bool:
 
 def with_default_overlap(parallel: ParallelConfig, ranks: int) -> ParallelConfig:
     """Overlap changes no result, and gains something wherever several ranks hold the same weights."""
-    reduce, gather = parallel.overlap_grad_reduce, parallel.overlap_param_gather
+    reduce = parallel.overlap_grad_reduce
+    gather = parallel.overlap_param_gather
     if reduce is None:
         reduce = bool(gather) or ranks > parallel.tensor * parallel.pipeline
     return parallel.model_copy(
@@ -142,7 +144,8 @@ def place_servers(config: Config, gpus: int, trainer_gpus: int) -> Placement:
         raise InputError(
             "the trainer leaves no GPU for the servers; add server nodes, use fewer ranks, or set rollout.colocate"
         )
-    tensor, nodes = config.server.tensor, 1
+    tensor = config.server.tensor
+    nodes = 1
     if isinstance(tensor, list):
         sizes = tensor
     else:

@@ -23,7 +23,8 @@ class Attention:
 
     @property
     def _rows(self) -> dict[str, int]:
-        query_rows, key_rows = self.heads * self.head_size * (1 + self.output_gate), self.kv_heads * self.head_size
+        query_rows = self.heads * self.head_size * (1 + self.output_gate)
+        key_rows = self.kv_heads * self.head_size
         return {"q_proj": query_rows, "k_proj": key_rows, "v_proj": key_rows}
 
     def rules(self, hidden: int) -> list[Rule]:
@@ -155,12 +156,14 @@ class DeltaNet:
     flops_per_pair = 0
 
     def rules(self, hidden: int) -> list[Rule]:
-        keys, values = self.key_heads * self.key_size, self.value_heads * self.value_size
+        keys = self.key_heads * self.key_size
+        values = self.value_heads * self.value_size
 
         def query_key_value(tensor: str) -> list[Rows]:
             return [Rows(tensor, 0, keys), Rows(tensor, keys, keys), Rows(tensor, 2 * keys, values)]
 
-        qkv, filters = "linear_attn.in_proj_qkv.weight", "linear_attn.conv1d.weight"
+        qkv = "linear_attn.in_proj_qkv.weight"
+        filters = "linear_attn.conv1d.weight"
         gates: dict[str, Shape] = {
             "linear_attn.in_proj_z.weight": (values, hidden),
             "linear_attn.in_proj_b.weight": (self.value_heads, hidden),

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.weight_rules import Rule, Shape, Split
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_MEGATRON_EMBEDDING, _MEGATRON_HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+_MEGATRON_EMBEDDING = "embedding.word_embeddings.weight"
+_MEGATRON_HEAD = "output_layer.weight"
 _IN_A_LAYER = re.compile(r"decoder\.layers\.(?P<layer>\d+)\.(?P<name>.+)")
 # All of a rank's experts in one weight, or with a number, one of Transformer Engine's.
 _EXPERTS = re.compile(r"mlp\.experts\.(?P<linear>\w+)(\.weight(?P<expert>\d+))?")
@@ -55,14 +57,16 @@ class Weight:
         pieces = []
         # Rows that pad the vocabulary lie past every piece of the whole weight, and so end up in none.
         for whole in self._unsharded_pieces(dim):
-            low, high = max(whole.offset, shard_start), min(whole.offset + whole.length, shard_end)
+            low = max(whole.offset, shard_start)
+            high = min(whole.offset + whole.length, shard_end)
             if low < high:
                 start = whole.start + (low - whole.offset)
                 pieces.append(Piece(whole.tensor, dim, start, length=high - low, offset=low - shard_start))
         return pieces
 
     def _unsharded_pieces(self, dim: int) -> Iterator[Piece]:
-        offset, one_after_the_other = 0, [(name, 0, shape[dim]) for name, shape in self.rule.tensors.items()]
+        offset = 0
+        one_after_the_other = [(name, 0, shape[dim]) for name, shape in self.rule.tensors.items()]
         for name, start, length in self.rule.order or one_after_the_other:
             yield Piece(self._full_name(name), dim, start, length, offset)
             offset += length
@@ -108,7 +112,8 @@ def locate(name: str, model: Architecture, first_layer: int = 0, first_expert: i
             name = _MEGATRON_EMBEDDING
         return Weight(_rule_named(name, _outer_rules(model)))
 
-    layer, name = first_layer + int(in_a_layer["layer"]), in_a_layer["name"]
+    layer = first_layer + int(in_a_layer["layer"])
+    name = in_a_layer["name"]
     rules = model.layers[layer].rules(model.hidden_size)
     if match := _EXPERTS.fullmatch(name):
         rule = _rule_named(f"mlp.experts.experts.{match['linear']}.weight", rules)

@@ -19,7 +19,8 @@ LONGEST_SIDE = 2**19
 def merged(name: str, weight: Tensor, a: Tensor, b: Tensor, scale: float, row: int = 0, column: int = 0) -> Tensor:
     """`weight` is the part of the named matrix that begins at `row` and `column`. The factors are whole."""
     rows, columns = weight.shape
-    own_a, own_b = a[:, column : column + columns], b[row : row + rows]
+    own_a = a[:, column : column + columns]
+    own_b = b[row : row + rows]
     exact = torch.addmm(weight.float(), own_b.float(), own_a.float(), alpha=scale)
     if weight.dtype != torch.bfloat16:
         return exact.to(weight.dtype)

@@ -12,9 +12,12 @@ from megatron_rl.models.mlp_kinds import Experts
 
 class Widths:
     def __init__(self, config: Config, model: Architecture, layer: Layer, recompute: Recompute) -> None:
-        parallel, tensor = config.parallel, config.parallel.tensor
+        parallel = config.parallel
+        tensor = config.parallel.tensor
         self.residual = residual_width(parallel, model)
-        self.ffn, self.routed, self.in_transit = layer.mlp.width / tensor, 0.0, 0.0
+        self.ffn = layer.mlp.width / tensor
+        self.routed = 0.0
+        self.in_transit = 0.0
         if isinstance(layer.mlp, Experts):
             self.ffn = self.ffn * layer.mlp.per_token + layer.mlp.shared_width / tensor
             self.routed = layer.mlp.per_token * model.hidden_size / (tensor if parallel.expert > 1 else 1)
@@ -28,7 +31,8 @@ class Widths:
             case DeltaNet() as kind:
                 self.attention = _delta_net(kind, tensor)
 
-        attention, recomputes = self.attention, recompute == "attention"
+        attention = self.attention
+        recomputes = recompute == "attention"
         around_a_norm = 2 * self.residual
         self.kept_by_attention = around_a_norm + attention.kept - recomputes * attention.recomputable
         self.kept_by_a_layer = self.kept_by_attention + around_a_norm + 3 * self.ffn + self.routed
@@ -70,7 +74,8 @@ class AttentionWidths(NamedTuple):
 
 
 def _plain(kind: Attention, tensor: int) -> AttentionWidths:
-    query, key = kind.heads / tensor * kind.head_size, max(kind.kv_heads / tensor, 1) * kind.head_size
+    query = kind.heads / tensor * kind.head_size
+    key = max(kind.kv_heads / tensor, 1) * kind.head_size
     gate = query * kind.output_gate
     projection = query + gate + 2 * key
     # The rotated query and key, the output before and after any gate, and the projection or else only its values.
@@ -82,7 +87,8 @@ def _plain(kind: Attention, tensor: int) -> AttentionWidths:
 
 
 def _latent(kind: LatentAttention, tensor: int, share_of_tokens: float) -> AttentionWidths:
-    padded, output = kind.heads / tensor * kind.head_size, kind.heads / tensor * kind.value_size
+    padded = kind.heads / tensor * kind.head_size
+    output = kind.heads / tensor * kind.value_size
     latents = 2 * (kind.query_rank + kind.kv_rank) * share_of_tokens  # before and after their norms
     kept = latents + 4 * padded + output * (output < padded)  # query, key, value and output, and that without padding
     projections = kind.heads / tensor * (kind.key_size + kind.plain_size + kind.value_size)
@@ -90,6 +96,7 @@ def _latent(kind: LatentAttention, tensor: int, share_of_tokens: float) -> Atten
 
 
 def _delta_net(kind: DeltaNet, tensor: int) -> AttentionWidths:
-    keys, values = kind.key_heads / tensor * kind.key_size, kind.value_heads / tensor * kind.value_size
+    keys = kind.key_heads / tensor * kind.key_size
+    values = kind.value_heads / tensor * kind.value_size
     qkv = 2 * keys + values
     return AttentionWidths(values, keys, qkv + 2 * values, 0, 4 * qkv, 8 * qkv)

@@ -108,8 +108,13 @@ def _servers_of_one_size(
     capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers, tensor: int
 ) -> None:
     memory = ServerMemory.of(config, model, cluster.card_gib, servers.colocated, tensor)
-    fraction, room, weights, state_ratio = memory.fraction, memory.room, memory.weights, memory.state_ratio
-    cache, cached_tokens, longest = memory.cache, memory.cached_tokens, layout.longest_sequence(config, model)
+    fraction = memory.fraction
+    room = memory.room
+    weights = memory.weights
+    state_ratio = memory.state_ratio
+    cache = memory.cache
+    cached_tokens = memory.cached_tokens
+    longest = layout.longest_sequence(config, model)
 
     count = counted(servers.tensor_sizes.count(tensor), "colocated server" if servers.colocated else "server")
     sizes = f"weights {weights / GIB:.1f} GiB and KV cache {cache / GIB:.1f} GiB a GPU, for {cached_tokens:,} tokens"
@@ -143,11 +148,10 @@ def _servers_of_one_size(
 def host_memory_gib(config: Config, model: Architecture, cluster: Cluster, colocated: bool) -> dict[str, float]:
     """For the node whose ranks hold the largest stage."""
     shards = [shard_of(config.parallel, model, cluster.ranks, stage) for stage in range(config.parallel.pipeline)]
-    shard, size = max(shards, key=lambda shard: shard.parameters), value_bytes(config)
-    trained, has_critic = (
-        trained_shard(config, model, cluster.ranks, shards.index(shard)),
-        config.algorithm.advantage == "gae",
-    )
+    shard = max(shards, key=lambda shard: shard.parameters)
+    size = value_bytes(config)
+    trained = trained_shard(config, model, cluster.ranks, shards.index(shard))
+    has_critic = config.algorithm.advantage == "gae"
     optimized = trained.optimized + has_critic * shard.optimized
     rank = {"processes": PROCESS_GIB * GIB * (1 + colocated), "checkpoints": optimized * (size + SAVED_OPTIMIZER_BYTES)}
     if colocated or (has_critic and config.critic.offload is not False):
@@ -171,7 +175,8 @@ def _serves_an_adapter(config: Config, model: Architecture) -> bool:
 
 def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers) -> None:
     node = host_memory_gib(config, model, cluster, servers.colocated)
-    total, terms = sum(node.values()), ", ".join(f"{name} {gib:.0f}" for name, gib in node.items())
+    total = sum(node.values())
+    terms = ", ".join(f"{name} {gib:.0f}" for name, gib in node.items())
     capacity.host_gib = total
     capacity.facts.append(("host memory", f"up to {total:.0f} GiB on a trainer node ({terms})"))
     if total > USABLE_SHARE * cluster.node_memory_gib:
@@ -200,7 +205,8 @@ def _disk(capacity: Capacity, config: Config, model: Architecture, checkpoints_o
     folder = Path(config.run.dir).absolute()
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     free = shutil.disk_usage(existing).free / GIB
-    needed, is_certain = total - checkpoints_on_disk * checkpoint, _job_runs_here(config)
+    needed = total - checkpoints_on_disk * checkpoint
+    is_certain = _job_runs_here(config)
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         details = f"{existing} is not a folder that can be written here; choose another run.dir"
         capacity.report_excess("run.dir", "the run's files", details, is_certain)

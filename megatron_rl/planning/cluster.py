@@ -94,9 +94,11 @@ def planned_servers(config: Config, cluster: Cluster) -> Servers:
     if not starts_servers(config):
         return Servers(False, [])
     if cluster.server_nodes:
-        placement, nodes = place_on_server_node(config, cluster.gpus_per_node), cluster.server_nodes
+        placement = place_on_server_node(config, cluster.gpus_per_node)
+        nodes = cluster.server_nodes
     else:
-        placement, nodes = place_servers(config, gpus, cluster.ranks_per_node), cluster.trainer_nodes
+        placement = place_servers(config, gpus, cluster.ranks_per_node)
+        nodes = cluster.trainer_nodes
     require_whole_servers(placement, nodes)
     sizes = [len(devices) * placement.nodes for devices in placement.devices]
     return Servers(placement.colocated, sizes * (nodes // placement.nodes))

@@ -27,7 +27,8 @@ def gather_seconds(whole_bytes: float, ranks: Sequence[int], gpus_per_node: int)
     """An all-gather or a reduce-scatter. An all-reduce is one of each."""
     if len(ranks) == 1:
         return 0.0
-    on_a_node, speed = _ranks_on_a_node(ranks, gpus_per_node), NVLINK_BYTES_A_SECOND
+    on_a_node = _ranks_on_a_node(ranks, gpus_per_node)
+    speed = NVLINK_BYTES_A_SECOND
     if on_a_node < len(ranks):  # rings leave a node through the adapters of all its ranks
         speed = min(speed, on_a_node * NETWORK_BYTES_A_SECOND)
     return COLLECTIVE_SECONDS + whole_bytes * (1 - 1 / len(ranks)) / speed
@@ -37,8 +38,10 @@ def exchange_seconds(own_bytes: float, ranks: Sequence[int], gpus_per_node: int)
     """An all-to-all, in which every rank gets an equal part."""
     if len(ranks) == 1:
         return 0.0
-    on_a_node, part = _ranks_on_a_node(ranks, gpus_per_node), own_bytes / len(ranks)
-    near, far = (on_a_node - 1) * part / NVLINK_BYTES_A_SECOND, (len(ranks) - on_a_node) * part / NETWORK_BYTES_A_SECOND
+    on_a_node = _ranks_on_a_node(ranks, gpus_per_node)
+    part = own_bytes / len(ranks)
+    near = (on_a_node - 1) * part / NVLINK_BYTES_A_SECOND
+    far = (len(ranks) - on_a_node) * part / NETWORK_BYTES_A_SECOND
     return COLLECTIVE_SECONDS + max(near, far)
 
 

@@ -79,11 +79,13 @@ def optimizer_bytes(config: Config) -> int:
 
 
 def shard_of(parallel: ParallelConfig, model: Architecture, ranks: int, stage: int) -> Shard:
-    tensor, expert_split = parallel.tensor, parallel.expert * layout.expert_tensor_size(parallel)
+    tensor = parallel.tensor
+    expert_split = parallel.expert * layout.expert_tensor_size(parallel)
     layers: Counter[Layer] = Counter()
     for layer, run in groupby(layout.layers_of_stage(model, parallel, stage)):  # a plan calls this very often
         layers[layer] += len(list(run))
-    first, last = stage == 0, stage == parallel.pipeline - 1
+    first = stage == 0
+    last = stage == parallel.pipeline - 1
     tables = (first or last) if model.tied_embeddings else first + last
     dense: float = tables * _vocabulary_rows(parallel, model) * model.hidden_size
     if last:
@@ -103,7 +105,8 @@ def trained_shard(config: Config, model: Architecture, ranks: int, stage: int) -
     shard = shard_of(parallel, model, ranks, stage)
     if not config.model.lora:
         return shard
-    share, stage_ranks = shard.layers.total() / len(model.layers), ranks // parallel.pipeline
+    share = shard.layers.total() / len(model.layers)
+    stage_ranks = ranks // parallel.pipeline
     dense, experts = (share * size for size in lora_for(config.model.lora, model).parameters)
     experts /= parallel.expert
     expert_replicas = stage_ranks // (parallel.expert * layout.expert_tensor_size(parallel))
@@ -140,8 +143,10 @@ def parameter_count(model: Architecture) -> float:
 
 def fullest_loads(config: Config, model: Architecture) -> list[Load]:
     """The most that packing can put into a microbatch or a round, whatever the lengths turn out to be."""
-    context, shares = config.parallel.context, config.train.share_prefixes
-    budget, longest = config.train.max_tokens_per_microbatch * context, layout.longest_sequence(config, model)
+    context = config.parallel.context
+    shares = config.train.share_prefixes
+    budget = config.train.max_tokens_per_microbatch * context
+    longest = layout.longest_sequence(config, model)
     prompt = min(config.data.max_prompt_tokens or 0, longest)
     limits = Limits.of(budget, model, prompt * shares, longest)
     whole_group = prompt + config.rollout.samples_per_prompt * config.environment.max_turns * (longest - prompt)
@@ -161,7 +166,8 @@ def fullest_loads(config: Config, model: Architecture) -> list[Load]:
 
 def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | None = None) -> list[RankMemory]:
     """For one rank of each pipeline stage."""
-    size, result = value_bytes(config), []
+    size = value_bytes(config)
+    result = []
     loads = [load] if load else fullest_loads(config, model)
     for stage in range(config.parallel.pipeline):
         shard = shard_of(config.parallel, model, ranks, stage)
@@ -181,7 +187,8 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
 
 def _peaks(config: Config, model: Architecture, loads: list[Load], stage: int) -> Iterator[tuple[float, float]]:
     """Activations and workspace, counted in values, at each moment that can be the peak."""
-    parallel, counts = config.parallel, layout.layers_by_recompute(config, model, stage)
+    parallel = config.parallel
+    counts = layout.layers_by_recompute(config, model, stage)
     layers = {Widths(config, model, *kind): count for kind, count in counts.items()}
     by_token = sum(count * own.kept_until_backward for own, count in layers.items())
     for_readers = sum(count * own.kept_for_readers for own, count in layers.items())

@@ -20,7 +20,8 @@ def rollout_seconds(
     tensor: int,
 ) -> float:
     """A step of decoding reads the weights once, and every running sequence's keys and values."""
-    rollout, (prompt, response) = config.rollout, workload
+    rollout = config.rollout
+    prompt, response = workload
     sequences = max(rollout.prompts_per_step * rollout.samples_per_prompt / servers, 1)
     own_tokens = response + prompt / rollout.samples_per_prompt  # a group's prompt is computed and cached once
     running = max(min(sequences, config.server.max_concurrent_requests, memory.cached_tokens / own_tokens), 1)

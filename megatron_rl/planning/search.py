@@ -153,7 +153,9 @@ class Search:
         """Their seconds for a step, and their settings. None if no size of server fits."""
         if not split.server_gpus:
             return 0.0, {}
-        config, model, card = self.config, self.model, self.machines.card
+        config = self.config
+        model = self.model
+        card = self.machines.card
         options: list[tuple[float, Settings]] = []
         on_a_node = min(split.server_gpus, self.machines.gpus_per_node)
         nodes = split.server_gpus // on_a_node
@@ -194,7 +196,9 @@ class Search:
         return (dict(zip(options, combination)) for combination in product(*values))
 
     def _plan(self, split: Split, settings: Settings, generating: float) -> Plan | None:
-        config, model, (_, gpus, card, _, _) = changed(self.config, settings), self.model, self.machines
+        config = changed(self.config, settings)
+        model = self.model
+        _, gpus, card, _, _ = self.machines
         if (memory_gib := self._fitting_gib(config, split.ranks)) is None:
             return None
         minibatch = Minibatch.of(config, model, self.workload, split.ranks // config.parallel.ranks_per_replica)

@@ -112,7 +112,8 @@ def _has_graphs(flags: Arguments, phase: str) -> bool:
 
 
 def _prefill_graphs(tokens: float) -> int:
-    count, start = 0, 0.0
+    count = 0
+    start = 0.0
     for stride, end in PREFILL_GRAPH_STRIDES:
         count += int(max(min(tokens, end) - start, 0) // stride)
         start = end

@@ -40,7 +40,8 @@ class UpdateTime(NamedTuple):
     optimizer: float  # with the reduction of gradients and the gathering of weights
 
     def of_a_step(self, config: Config) -> float:
-        algorithm, minibatches = config.algorithm, config.algorithm.minibatches
+        algorithm = config.algorithm
+        minibatches = config.algorithm.minibatches
         scored = minibatches * takes_reference(algorithm)
         if algorithm.old_logprobs == "trainer":  # see policy/update/stages.py
             adjusts = algorithm.kl_penalty_coef or algorithm.distillation.coef or algorithm.correction.rejects
@@ -60,7 +61,8 @@ class UpdateModel:
     minibatch: Minibatch
 
     def __post_init__(self) -> None:
-        self.parallel, self.size = self.config.parallel, value_bytes(self.config)
+        self.parallel = self.config.parallel
+        self.size = value_bytes(self.config)
         self.share = 1 / (self.minibatch.microbatches * self.parallel.context)  # a rank's, in one microbatch
         self.tokens = self.minibatch.tokens * self.share
         self.backward_products = 1 if self.config.model.lora else 2  # a frozen weight has no gradient to compute
@@ -76,7 +78,8 @@ class UpdateModel:
         stages += [Passes(*host_seconds(self.config, self.model, stage)) for stage in range(len(shards))]
         trained = [trained_shard(self.config, self.model, self.ranks, stage) for stage in range(len(shards))]
         turns = self.minibatch.microbatches + (self.parallel.pipeline - 1) / self.parallel.virtual_pipeline
-        scoring, passes = max(stage.forward for stage in stages), max(map(sum, stages))
+        scoring = max(stage.forward for stage in stages)
+        passes = max(map(sum, stages))
         return UpdateTime(turns * scoring, turns * passes, max(map(self._optimizer, trained)))
 
     def stage_passes(self, stage: int, shard: Shard) -> Passes:
@@ -102,9 +105,11 @@ class UpdateModel:
         forward, backward = (self._moving(self.tokens * values) for values in norms_and_swiglu)
 
         adapters = self._adapters(widths)
-        forward, backward = forward + adapters.forward, backward + adapters.backward
+        forward = forward + adapters.forward
+        backward = backward + adapters.backward
 
-        attention, dispatch = self._attention(layer, widths), self._dispatch(layer, widths)
+        attention = self._attention(layer, widths)
+        dispatch = self._dispatch(layer, widths)
         parallel_blocks = 1 + (not isinstance(layer.mlp, Experts) or layer.mlp.shared_width > 0)
         gather = parallel_blocks * hardware.gather_seconds(
             self.stream_bytes, range(self.parallel.tensor), self.gpus_per_node
@@ -130,11 +135,14 @@ class UpdateModel:
         return Passes(*(self._moving(self.tokens * n) for n in (inputs + 4 * outputs, 5 * inputs + 2 * outputs)))
 
     def _attention(self, layer: Layer, widths: Widths) -> Passes:
-        query, key, context = widths.attention.query, widths.attention.key, self.parallel.context
+        query = widths.attention.query
+        key = widths.attention.key
+        context = self.parallel.context
         neighbours = range(0, self.parallel.tensor * context, self.parallel.tensor)
         launches = SMALL_KERNELS_OF_ATTENTION * hardware.LAUNCH_SECONDS
         if isinstance(layer.attention, DeltaNet):  # each context rank runs over whole histories, and recomputes them
-            width, histories = query + 2 * key, self.minibatch.tokens_unshared / self.minibatch.microbatches
+            width = query + 2 * key
+            histories = self.minibatch.tokens_unshared / self.minibatch.microbatches
             forward = launches + self._moving(width * (9 * self.tokens + 14 * histories))
             forward += hardware.gather_seconds(
                 width * self.tokens * context * self.size, neighbours, self.gpus_per_node
@@ -158,7 +166,8 @@ class UpdateModel:
         """One way between the tokens and their experts."""
         if not isinstance(layer.mlp, Experts):
             return 0.0
-        expert, size = self.parallel.expert, self.tokens * widths.in_transit * self.size
+        expert = self.parallel.expert
+        size = self.tokens * widths.in_transit * self.size
         moved = widths.routed + max(widths.in_transit, widths.residual)
         if layout.gathers_tokens(expert, layer.mlp):
             link = hardware.gather_seconds(
@@ -178,7 +187,8 @@ class UpdateModel:
         return Passes(product + read + gather, self.backward_products * product + read + self._moving(logits) + gather)
 
     def _optimizer(self, shard: Shard) -> float:
-        parallel, stage_ranks = self.parallel, self.ranks // self.parallel.pipeline
+        parallel = self.parallel
+        stage_ranks = self.ranks // self.parallel.pipeline
         seconds = shard.optimized * OPTIMIZER_BYTES / self.card.bytes_a_second
         if self.config.optimizer.offload:
             seconds = shard.optimized * (HOST_OPTIMIZER_SECONDS + 8 / hardware.PCIE_BYTES_A_SECOND)

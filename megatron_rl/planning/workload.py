@@ -46,14 +46,17 @@ class Minibatch(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, model: Architecture, workload: Workload, replicas: int) -> "Minibatch":
-        rollout, parallel = config.rollout, config.parallel
+        rollout = config.rollout
+        parallel = config.parallel
         samples = rollout.samples_per_prompt
         sequences = divide_up(rollout.prompts_per_step * samples, config.algorithm.minibatches * replicas)
         packed = min(sequences, PACKED_GROUPS * samples)
-        budget, least = config.train.max_tokens_per_microbatch * parallel.context, 2 * parallel.pipeline - 1
+        budget = config.train.max_tokens_per_microbatch * parallel.context
+        least = 2 * parallel.pipeline - 1
         sharing = (config.train.share_prefixes, layout.packs_in_rounds(parallel, config.train))
         bundles, pieces, share = _packed(model, workload, packed, samples, budget, *sharing)
-        scale, tokens = sequences / packed, sum(bundle.tokens for bundle in bundles)
+        scale = sequences / packed
+        tokens = sum(bundle.tokens for bundle in bundles)
         scored_rows = packed * workload.response_tokens
         of_attention = sum(bundle.flops for bundle in bundles) - model.forward_flops(tokens, 0, scored_rows)
         pairs = of_attention / model.forward_flops(0, attention_pairs=1, scored_rows=0)
@@ -70,7 +73,8 @@ def _packed(
     sequences = []
     for number in range(count):
         group, sample = divmod(number, samples)
-        prompt, response = np.full(workload.prompt_tokens, group), np.full(workload.response_tokens, sample)
+        prompt = np.full(workload.prompt_tokens, group)
+        response = np.full(workload.response_tokens, sample)
         sequences.append(Sequence.of_one_turn(prompt, response))
         sequences[-1].group = group
     if in_rounds:

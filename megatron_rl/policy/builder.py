@@ -31,7 +31,8 @@ from megatron_rl.policy.weights.shards import Shard
 def transformer_config(
     model: Architecture, settings: ModelConfig, parallel: ParallelConfig, train: TrainConfig, backend: Backend
 ) -> TransformerConfig:
-    dtype, interleaved = getattr(torch, settings.dtype), parallel.virtual_pipeline > 1
+    dtype = getattr(torch, settings.dtype)
+    interleaved = parallel.virtual_pipeline > 1
     options: dict[str, Any] = {}
     if parallel.pipeline > 1:
         stages = [["decoder"] * count for count in layout.layers_per_chunk(model, parallel)]
@@ -168,7 +169,8 @@ def build_chunks(
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
             if config.gradient_accumulation_fusion:
                 # A tied embedding then adds into its gradient as the head does, and a norm's gradient stays float32.
-                parameter.zero_out_wgrad, parameter.grad_dtype = False, None
+                parameter.zero_out_wgrad = False
+                parameter.grad_dtype = None
         chunks.append(DistributedDataParallel(config, ddp_config, gpt))
     if parallel.overlap_grad_reduce:  # the schedule then reduces only during the last microbatch
         no_sync = [chunk.no_sync for chunk in chunks]

@@ -35,8 +35,10 @@ class HeadInputs:
         """The keywords are those of GPTModel's `output_processor`."""
         weight = output_layer.weight if output_weight is None else output_weight
         ensure_params_ready([weight])  # the layer's own forward hook would have awaited an overlapped gather
-        group, device = parallel_state.get_tensor_model_parallel_group(), hidden_states.device
-        hidden, rows = hidden_states.squeeze(1), on_device(microbatch.rows, device)
+        group = parallel_state.get_tensor_model_parallel_group()
+        device = hidden_states.device
+        hidden = hidden_states.squeeze(1)
+        rows = on_device(microbatch.rows, device)
         # Either way, the backward pass ends by summing the vocabulary shards' gradients. Were rows selected first, each
         # rank would add up a row that several targets share in its own order, and the ranks would drift apart.
         if config.sequence_parallel:
@@ -109,7 +111,8 @@ class LogprobHead:
         """The bounds of chunks that split no turn. None if context ranks split the turns, or one is too long."""
         if self.groups.context.size() > 1:
             return None
-        turn_bounds, limit = microbatch.turn_bounds, self.settings.rows_per_chunk(inputs.weight)
+        turn_bounds = microbatch.turn_bounds
+        limit = self.settings.rows_per_chunk(inputs.weight)
         bounds = [0]
         while bounds[-1] < turn_bounds[-1]:
             furthest = turn_bounds[bisect_right(turn_bounds, bounds[-1] + limit) - 1]
@@ -122,7 +125,8 @@ class LogprobHead:
 class _TurnMeans:
     def __init__(self, microbatch: Microbatch, old_logprobs: Tensor) -> None:
         lengths = np.diff(microbatch.turn_bounds)
-        self.old_logprobs, self.lengths = old_logprobs, on_device(lengths, old_logprobs.device)
+        self.old_logprobs = old_logprobs
+        self.lengths = on_device(lengths, old_logprobs.device)
         self.turns = on_device(np.repeat(np.arange(len(lengths)), lengths)[microbatch.held], old_logprobs.device)
 
     def __call__(self, rows: slice, logprobs: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -138,7 +142,9 @@ class _AttachGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, result: HeadResult, signal_ready: bool) -> Tensor:
-        ctx.hidden_grad, ctx.weight, ctx.signal_ready = result.hidden_grad, weight, signal_ready
+        ctx.hidden_grad = result.hidden_grad
+        ctx.weight = weight
+        ctx.signal_ready = signal_ready
         return result.loss.clone()
 
     @staticmethod

@@ -47,14 +47,13 @@ class Model:
         predicts_values: bool = False,
     ) -> None:
         """Without `read_weights` they hold nothing until a checkpoint is loaded. `seed` is for new adapters."""
-        self.groups, self.world, self.backend, self.folder, self.dtype = (
-            groups,
-            groups.world,
-            backend,
-            folder,
-            settings.dtype,
-        )
-        self.settings, self.train = settings, train
+        self.groups = groups
+        self.world = groups.world
+        self.backend = backend
+        self.folder = folder
+        self.dtype = settings.dtype
+        self.settings = settings
+        self.train = train
         self.architecture = architecture = read_architecture(folder)
         files = WeightFiles(folder, architecture)
         self.config = builder.transformer_config(architecture, settings, groups.parallel, train, backend)
@@ -166,7 +165,8 @@ class Model:
     def _layer_inputs(
         self, microbatch: Microbatch, most_tokens: int, prefixes: dict[Microbatch, Prefix], is_last: bool
     ) -> LayerInputs:
-        device, architecture = self.world.device, self.architecture
+        device = self.world.device
+        architecture = self.architecture
         segments = Segments(
             microbatch.query_lengths, microbatch.lookbacks, device, self.groups.context, microbatch.prefix_lookbacks
         )

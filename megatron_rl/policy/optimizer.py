@@ -62,7 +62,8 @@ class Optimizer:
         """Call after the weights are loaded: the float32 master copy is taken here."""
         megatron_norm.install()
         megatron_offload.install()
-        self.adam, self.updates = adam, 0
+        self.adam = adam
+        self.updates = 0
         self.offloaded = adam.offload and next(chunks[0].parameters()).device.type == "cuda"
         config = OptimizerConfig(
             lr=adam.lr,

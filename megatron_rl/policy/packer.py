@@ -42,7 +42,9 @@ class _Memory:
 
 class Packer:
     def __init__(self, model: "Model", train: TrainConfig) -> None:
-        self.groups, self.architecture, self.train = model.groups, model.architecture, train
+        self.groups = model.groups
+        self.architecture = model.architecture
+        self.train = train
         self.fp8 = bool(model.config.fp8)
         parallel = model.groups.parallel
         self.token_multiple = parallel.tensor if model.config.sequence_parallel else 1
@@ -132,5 +134,6 @@ class Packer:
 
     def take_work(self) -> Work:
         """The work since the last call."""
-        work, self.work = self.work, Work()
+        work = self.work
+        self.work = Work()
         return work

@@ -19,7 +19,8 @@ class ProcessGroups:
     """A replica is the set of ranks that hold one copy of a model and work on the same sequences."""
 
     def __init__(self, world: World, parallel: ParallelConfig) -> None:
-        self.world, self.parallel = world, parallel
+        self.world = world
+        self.parallel = parallel
         parallel_state.initialize_model_parallel(
             parallel.tensor,
             parallel.pipeline,

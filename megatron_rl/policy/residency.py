@@ -10,8 +10,10 @@ if TYPE_CHECKING:
 
 class Residency:
     def __init__(self, trainer: "Learner") -> None:
-        self.model, self.optimizer = trainer.model, trainer.optimizer
-        self.parked_state, self.parked_weights = Parking(), Parking()
+        self.model = trainer.model
+        self.optimizer = trainer.optimizer
+        self.parked_state = Parking()
+        self.parked_weights = Parking()
 
     def offload(self, keep_weights: bool = False) -> None:
         """Call between optimizer steps. With `keep_weights` the weights stay on the device, or come back to it."""

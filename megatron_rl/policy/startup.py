@@ -32,10 +32,8 @@ def start_trainer(
     seed: int = 0,
 ) -> "Trainer":
     """Also starts the process groups, which `trainer.groups.close()` ends."""
-    backend, parallel = (
-        prepare_backend(settings, world.device, adam.offload),
-        with_default_overlap(parallel, world.size),
-    )
+    backend = prepare_backend(settings, world.device, adam.offload)
+    parallel = with_default_overlap(parallel, world.size)
     from megatron_rl.policy.head import LogprobHead
     from megatron_rl.policy.model import Model
     from megatron_rl.policy.optimizer import Optimizer, check_optimizer

@@ -24,13 +24,16 @@ class Scorer:
     """Every method is collective, and takes this replica's share of the sequences."""
 
     def __init__(self, model: Model, packer: Packer) -> None:
-        self.model, self.packer = model, packer
-        self.groups, self.world = model.groups, model.world
+        self.model = model
+        self.packer = packer
+        self.groups = model.groups
+        self.world = model.world
 
     @torch.no_grad()
     def score(self, sequences: list[Sequence], head: Callable[[HeadInputs], Tensor]) -> list[np.ndarray]:
         """What `head` gives for each sequence's trained tokens, on every rank of the replica."""
-        microbatches, device = self.packer.microbatches(sequences, passes=1), self.world.device
+        microbatches = self.packer.microbatches(sequences, passes=1)
+        device = self.world.device
         values = torch.zeros(sum(sequence.target_count for sequence in sequences), device=device)
         parts = dict(zip(microbatches, values.split([microbatch.turn_bounds[-1] for microbatch in microbatches])))
 
@@ -50,7 +53,8 @@ class Scorer:
 class Learner(Scorer):
     def __init__(self, model: Model, packer: Packer, optimizer: Optimizer) -> None:
         super().__init__(model, packer)
-        self.optimizer, self.has_gradient = optimizer, False
+        self.optimizer = optimizer
+        self.has_gradient = False
 
     def add_gradient(self, sequences: list[Sequence], loss: HeadFunction) -> None:
         """Ranks combine their gradients in `optim_step`."""

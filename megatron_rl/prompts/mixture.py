@@ -46,7 +46,8 @@ class Pool:
     """Rows that are shuffled together, each taken once in an epoch."""
 
     def __init__(self, parts: list[Part]) -> None:
-        self.parts, self.starts = parts, [0, *accumulate(len(part.prompts) for part in parts)]
+        self.parts = parts
+        self.starts = [0, *accumulate(len(part.prompts) for part in parts)]
         self.orders: dict[tuple[int, ...], np.ndarray] = {}
 
     def __len__(self) -> int:
@@ -70,7 +71,8 @@ class Pool:
 class Mixture:
     def __init__(self, sources: list[list[Part]]) -> None:
         self.parts = [part for parts in sources for part in parts]
-        self.everything, self.by_source = Pool(self.parts), [Pool(parts) for parts in sources]
+        self.everything = Pool(self.parts)
+        self.by_source = [Pool(parts) for parts in sources]
         weights = [parts[0].source.weight for parts in sources]
         self.weights = [weight or 1.0 for weight in weights] if any(weights) and len(sources) > 1 else None
         names = {part.source.name or name or part.name for part in self.parts for name in part.prompts.data_sources}

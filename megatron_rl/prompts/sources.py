@@ -46,13 +46,21 @@ def fits(screen: PromptScreen, pick: Pick) -> bool:
 class SourceLoader:
     def __init__(self, inspection: Inspection, key: str, chat: Chat | None, needs: AnswerNeeds) -> None:
         """`key` is data.train or data.eval."""
-        self.inspection, self.config, self.model = inspection, inspection.config, inspection.architecture
-        self.key, self.chat, self.needs, self.for_training = key, chat, needs, key == "data.train"
+        self.inspection = inspection
+        self.config = inspection.config
+        self.model = inspection.architecture
+        self.key = key
+        self.chat = chat
+        self.needs = needs
+        self.for_training = key == "data.train"
         self.sources = as_sources(self.config.data.train if self.for_training else self.config.data.eval)
 
     def load(self, held_out: Mixture | None = None) -> Mixture | None:
         """Gives None after reporting a problem. No folder or glob sweeps in a file of `held_out`."""
-        files, parts, problems, cautions = [], [], len(self.inspection.problems), list[str]()
+        files = []
+        parts = []
+        problems = len(self.inspection.problems)
+        cautions = list[str]()
         others = as_sources(self.config.data.eval if self.for_training else self.config.data.train)
         kept_out = [part.prompts.path for part in held_out.parts] if held_out else []
         for source in self.sources:
@@ -114,7 +122,8 @@ class SourceLoader:
         screen: PromptScreen | None,
     ) -> dict[Path, PromptSet]:
         """Tokenising every row would take minutes, so only a sample goes through the screen."""
-        sets, fitting = {}, []
+        sets = {}
+        fitting = []
         for (prompts, examples), file in zip(read_shards(files, data, answer_use, sets_the_task), files):
             if prompts:
                 sets[file] = prompts

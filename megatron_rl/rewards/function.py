@@ -77,7 +77,8 @@ class RewardFunction:
         if ":" not in name and name not in BUILT_IN:
             raise InputError(f"{name!r} is neither math nor path/to/file.py:function{suggestion(name, BUILT_IN)}")
         self.function: Callable[..., Any] = import_object(BUILT_IN.get(name, name), config.import_seconds)
-        self.reward_key, self.timeout_seconds = config.args.get("reward_key"), config.timeout_seconds
+        self.reward_key = config.args.get("reward_key")
+        self.timeout_seconds = config.timeout_seconds
         self.settings = {key: value for key, value in config.args.items() if key != "reward_key"}
         self.parameters = inspect.signature(self.function).parameters
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
@@ -153,7 +154,8 @@ class RewardFunction:
         )
 
     def _arguments(self, call: RewardCall) -> tuple[list[Any], dict[str, Any]]:
-        problem, response = call.problem, call.response
+        problem = call.problem
+        response = call.response
         if self.name == "math":
             return [call.conclusion, problem.answer, min(self.timeout_seconds / 2, 10)], self.settings
         if self.convention == "slime":

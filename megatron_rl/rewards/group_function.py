@@ -51,7 +51,8 @@ class GroupRewardFunction(RewardFunction):
         return [], keywords | {name: [own[name][0] for _, own in each] for name in lists}
 
     def _own_arguments(self, call: GroupCall) -> dict[str, Any]:
-        problem, responses = call.calls[0].problem, [own.response for own in call.calls]
+        problem = call.calls[0].problem
+        responses = [own.response for own in call.calls]
         offered = {
             "prompt": call.calls[0].prompt,
             "answer": problem.answer,

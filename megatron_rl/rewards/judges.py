@@ -39,7 +39,8 @@ def environment_class(settings: EnvironmentConfig) -> Any:
 
 class Judges:
     def __init__(self, inspection: Inspection) -> None:
-        self.inspection, self.config = inspection, (config := inspection.config)
+        self.inspection = inspection
+        self.config = (config := inspection.config)
         self.rewards: dict[str, RewardFunction] = {}
         self.group_reward: GroupRewardFunction | None = None
         self.environment: Any = None
@@ -92,7 +93,8 @@ class Judges:
 
     def check_tools(self, chat: Chat) -> Facts:
         """An agent's tools show only in its requests, so for an agent a template without tools is no error yet."""
-        parser, cls = ResponseParser(chat, self.config.environment.tool_call_format), self.environment
+        parser = ResponseParser(chat, self.config.environment.tool_call_format)
+        cls = self.environment
         if parser.own_format:
             with self.inspection.checking("environment.tool_call_format"):
                 parser.require_tools()

@@ -62,7 +62,8 @@ class KernelGym:
     def __init__(self, problem: Problem, **settings: Any) -> None:
         in_row = [lookup(problem.row, key) for key in ("entry_point", "extra_info.entry_point")]
         entry_point = next(({"entry_point": name} for name in in_row if isinstance(name, str) and name), {})
-        self.problem, self.settings = problem, KernelGymSettings.model_validate(entry_point | settings)
+        self.problem = problem
+        self.settings = KernelGymSettings.model_validate(entry_point | settings)
         self.new_class = f"{self.settings.entry_point}New"
         self.speedups: list[float] = []  # by turn; 0 for a kernel that is not correct
 
@@ -83,7 +84,8 @@ class KernelGym:
 
     def _coverage(self, result: dict[str, Any]) -> float:
         """One profile may fail. With none at all, rejection would leave only the wrong kernels to train on."""
-        share, url = coverage(result), self.settings.url
+        share = coverage(result)
+        url = self.settings.url
         _unprofiled[url] = _unprofiled[url] + 1 if share is None else 0
         if self.settings.profiling_rejection and _unprofiled[url] > MOST_UNPROFILED:
             raise RunError(
@@ -93,18 +95,21 @@ class KernelGym:
         return share or 0.0
 
     def _outcome(self, result: dict[str, Any]) -> Outcome:
-        settings, decoy = self.settings, bool(result.get("decoy_kernel"))
+        settings = self.settings
+        decoy = bool(result.get("decoy_kernel"))
         correct = result["status"] == "completed" and result.get("correctness") is True and not decoy
         speedup = max(result["speedup"], 0) if correct and is_number(result.get("speedup")) else 0.0
         share = self._coverage(result) if correct else 0.0
-        reward, keep = 0.0, 1.0
+        reward = 0.0
+        keep = 1.0
         if correct:
             reward = 0.5 + 0.5 * min(speedup, settings.max_speedup) + settings.coverage_weight * share
         if correct and settings.profiling_rejection:
             keep = min(max((share - settings.rejection_threshold) / settings.rejection_width, 0.0), 1.0)
         self.speedups.append(speedup)
         metrics = {"correct": float(correct), "decoy": float(decoy)} | ({"coverage": share} if correct else {})
-        turn, best = len(self.speedups), max(self.speedups)
+        turn = len(self.speedups)
+        best = max(self.speedups)
         for p in FAST_AT:
             views = {f"turn_{turn}": speedup, "last": speedup, f"best_by_turn_{turn}": best, "best": best}
             metrics |= {f"fast@{p}/{view}": float(value >= p) for view, value in views.items()}
@@ -177,7 +182,8 @@ async def evaluate(settings: KernelGymSettings, reference: str, code: str) -> di
 
 
 def _own_fault(result: dict[str, Any]) -> str | None:
-    code, message = str(result.get("error_code")).upper(), str(result.get("error_message") or "")
+    code = str(result.get("error_code")).upper()
+    message = str(result.get("error_message") or "")
     if code in OWN_FAULTS or message.startswith("Reference "):
         return excerpt(message or code, 300)
     if OWN_FAULT_MESSAGES.search(message) and not KERNEL_CRASHES.search(message):

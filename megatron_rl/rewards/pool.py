@@ -24,7 +24,9 @@ class _Seat:
     """One worker, which is replaced when it has died."""
 
     def __init__(self, settings: RewardConfig, for_groups: bool) -> None:
-        self.settings, self.for_groups, self.last_reply = settings, for_groups, 0.0
+        self.settings = settings
+        self.for_groups = for_groups
+        self.last_reply = 0.0
         self.worker: Worker[RewardService] | None = None
 
     async def ready(self) -> tuple[Worker["RewardService"], bool]:
@@ -32,7 +34,8 @@ class _Seat:
         if self.worker is None or not self.worker.alive:
             self.worker = Worker(RewardService, "the reward's worker")
             self.loaded = asyncio.wrap_future(self.worker.call(RewardService.load, self.settings, self.for_groups))
-        worker, limit = self.worker, self.settings.import_seconds + KILL_GRACE_SECONDS + START_SECONDS
+        worker = self.worker
+        limit = self.settings.import_seconds + KILL_GRACE_SECONDS + START_SECONDS
         try:
             return worker, await asyncio.wait_for(asyncio.shield(self.loaded), limit)
         except TimeoutError:  # it is stuck where no signal reaches it
@@ -40,8 +43,10 @@ class _Seat:
             raise WorkerDied(f"importing {self.settings.fn} has not ended after {limit:g} s") from None
 
     async def score(self, call: Call) -> list[Outcome]:
-        worker, limit = (await self.ready())[0], self.settings.timeout_seconds
-        reply, started = asyncio.wrap_future(worker.call(RewardService.score, call)), time.monotonic()
+        worker = (await self.ready())[0]
+        limit = self.settings.timeout_seconds
+        reply = asyncio.wrap_future(worker.call(RewardService.score, call))
+        started = time.monotonic()
         # An async function that blocks makes calls queue, so only a worker that answers none is stuck.
         while not reply.done():
             if (left := max(started, self.last_reply) + limit + KILL_GRACE_SECONDS - time.monotonic()) <= 0:
@@ -56,7 +61,9 @@ class _Seat:
 class RewardPool:
     def __init__(self, settings: RewardConfig, episodes_per_step: int = 0, for_groups: bool = False) -> None:
         """With `for_groups` it runs `reward.group_fn`."""
-        self.settings, self.episodes_per_step, self.calls_per_worker = settings, episodes_per_step, 1
+        self.settings = settings
+        self.episodes_per_step = episodes_per_step
+        self.calls_per_worker = 1
         self.new_seat = functools.partial(_Seat, settings, for_groups)
         self.seats, self.spare = [self.new_seat() for _ in range(settings.workers or 2)], self.new_seat()
         self.free: asyncio.Queue[_Seat] = asyncio.Queue()
@@ -102,7 +109,9 @@ class RewardEnvironment:
 
     def __init__(self, problem: Problem, pool: RewardPool | None, answer_key: str | None) -> None:
         """Without a pool the reward is 0, until `reward.group_fn` has seen the group."""
-        self.problem, self.pool, self.answer_key = problem, pool, answer_key
+        self.problem = problem
+        self.pool = pool
+        self.answer_key = answer_key
 
     async def start(self) -> str | Messages:
         return self.problem.prompt
@@ -114,7 +123,8 @@ class RewardEnvironment:
 class RewardService:
     async def load(self, settings: RewardConfig, for_groups: bool) -> bool:
         kind = GroupRewardFunction if for_groups else RewardFunction
-        self.function, self.limit = await outside_the_loop(lambda: kind(settings)), settings.timeout_seconds
+        self.function = await outside_the_loop(lambda: kind(settings))
+        self.limit = settings.timeout_seconds
         return self.function.is_async
 
     async def score(self, call: Any) -> list[Outcome]:

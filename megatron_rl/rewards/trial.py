@@ -17,7 +17,8 @@ def try_reward_once(
     inspection: Inspection, reward: RewardFunction, conversation: Conversation, problem: Problem, answer_key: str | None
 ) -> str:
     """A failure is only a warning, since a judge or a sandbox may be out of this machine's reach."""
-    settings, answer = reward.config, problem.answer
+    settings = reward.config
+    answer = problem.answer
     text = ", ".join(map(str, answer)) if isinstance(answer, list) else "" if answer is None else str(answer)
     if reward.name == "math" and conversation.is_in_reasoning:
         text = conversation.chat.reasoning.closing + text

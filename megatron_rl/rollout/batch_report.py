@@ -19,7 +19,8 @@ log = logging.getLogger("megatron_rl")
 
 def make_batch(kept: list[Group], played: list[Group], chat: Chat, config: Config) -> Batch:
     """The trajectories come from the groups that are kept. Failures and metrics cover all that were played."""
-    failures, tie_key = tolerable_failures(played, config.reward.max_failure_rate), config.rollout.tie_key or "score"
+    failures = tolerable_failures(played, config.reward.max_failure_rate)
+    tie_key = config.rollout.tie_key or "score"
     episodes = [episode for group in played for episode in group.episodes]
     scored = [group.scored for group in played if group.scored]
     tied = [members for members in scored if all_tie(members, tie_key)]
@@ -65,7 +66,8 @@ def by_source(groups: list[Group]) -> dict[str, list[Group]]:
 
 def tolerable_failures(played: list[Group], max_failure_rate: float) -> list[dict[str, Any]]:
     """Raises if they are too many, or if nothing is left."""
-    episodes, any_scored = sum(len(group.episodes) for group in played), any(group.scored for group in played)
+    episodes = sum(len(group.episodes) for group in played)
+    any_scored = any(group.scored for group in played)
     if failures := _failures(played):
         judge_failures(failures, len(failures), episodes, max_failure_rate if any_scored else 0)
     if not any_scored:

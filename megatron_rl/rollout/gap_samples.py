@@ -13,7 +13,8 @@ async def fresh_samples(fleet: Fleet, first_turns: dict[str, list[Turn]], versio
 
     `first_turns` has, for each server, the first turns of the episodes that it began. Their `added` is their prompt.
     """
-    samples, stale_prompts = {}, {}
+    samples = {}
+    stale_prompts = {}
     for server, turns in first_turns.items():
         by_length = sorted(turns, key=lambda turn: len(turn.added))  # the cheapest to score
         if fresh := [turn for turn in by_length if turn.version == version]:
@@ -24,7 +25,8 @@ async def fresh_samples(fleet: Fleet, first_turns: dict[str, list[Turn]], versio
 
 
 def _first_tokens(turns: list[Turn]) -> list[Sequence]:
-    chosen, room = [], TOKENS
+    chosen = []
+    room = TOKENS
     for turn in turns[:MOST_TURNS]:
         columns = {name: values[:room] for name, values in turn.columns.items()}
         sample = Sequence.of_one_turn(turn.added, turn.response[:room], **columns)

@@ -15,7 +15,8 @@ CALLS_AT_ONCE = 3  # for each worker, so that its next reply is there when it ha
 
 class ReplyPool:
     def __init__(self, size: int, model: Architecture, load_chat: Callable[[], Chat]) -> None:
-        self.model, self.load_chat = model, load_chat
+        self.model = model
+        self.load_chat = load_chat
         self.workers = [Worker(ReplyService, "a worker for replies") for _ in range(size)]
         self.free: asyncio.Queue[Worker[ReplyService]] = asyncio.Queue()
 
@@ -43,7 +44,8 @@ class ReplyPool:
 
 class ReplyService:
     async def load(self, model: Architecture, load_chat: Callable[[], Chat]) -> None:
-        self.model, self.chat = model, load_chat()
+        self.model = model
+        self.chat = load_chat()
 
     async def read(self, reply: Reply) -> Generation:
         generation = read_reply(reply, self.model)

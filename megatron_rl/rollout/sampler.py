@@ -35,11 +35,15 @@ class SampledStep(NamedTuple):
 
 class Sampler:
     def __init__(self, groups: GroupPlayer, task: Task, used: UsedPrompts, screen: PromptScreen) -> None:
-        self.groups, self.config, self.chat, self.task = groups, groups.player.config, groups.player.chat, task
+        self.groups = groups
+        self.config = groups.player.config
+        self.chat = groups.player.chat
+        self.task = task
         self.screen = screen
         self.order = PromptOrder(used, task.train, self._is_usable)
         self.named_parts = {for_training: NamedParts(self.config, for_training) for for_training in (True, False)}
-        self.has_diagnosed, parts = False, task.train.parts if task.train else []
+        self.has_diagnosed = False
+        parts = task.train.parts if task.train else []
         self.has_rewards = bool(groups.scoring.group_pool) or all(map(groups.scoring.scores_each_episode, parts))
         self.surplus = SurplusWatch(self.config.reward.max_failure_rate)
 
@@ -163,7 +167,8 @@ class Sampler:
         return self._teaches(group) if self.config.rollout.drop_tied_groups else bool(group.trajectories)
 
     def _teaches(self, group: Group) -> bool:
-        algorithm, trajectories = self.config.algorithm, group.trajectories
+        algorithm = self.config.algorithm
+        trajectories = group.trajectories
         # A tie_key asks for a filter whatever else a group may teach, but it needs a score to filter by.
         is_filtered = self.config.rollout.tie_key is not None and self.groups.scoring.scores(group.reward)
         if (algorithm.learns_from_ties or algorithm.distillation.teacher) and not is_filtered:

@@ -54,7 +54,9 @@ class RolloutService:
         teachers: Sequence[str | Launch] = (),
     ) -> dict[str, str]:
         """Returns the reason for each server that the job begins without."""
-        self.config, self.folder, self.model = config, folder, read_architecture(folder)
+        self.config = config
+        self.folder = folder
+        self.model = read_architecture(folder)
         remember_secrets(config.model_dump(mode="json"))
         self.fleet = Fleet(config, targets, admin_key, self.model)
         self.receiver = WeightReceiver(self.fleet)

@@ -10,7 +10,9 @@ from megatron_rl.servers.fleet import Fleet
 
 class StepQueue:
     def __init__(self, sampler: Sampler, fleet: Fleet) -> None:
-        self.sampler, self.fleet, self.config = sampler, fleet, sampler.config
+        self.sampler = sampler
+        self.fleet = fleet
+        self.config = sampler.config
         self.started: dict[int, asyncio.Task[SampledStep]] = {}
         self.has_begun = False
 

@@ -42,7 +42,8 @@ class ChildProcess:
     ) -> None:
         """With `grace_seconds`, the group gets SIGTERM that long before SIGKILL. `scratch_files` end with it."""
         self.scratch_files = scratch_files
-        self.grace_seconds, self.stopping = grace_seconds, threading.Lock()
+        self.grace_seconds = grace_seconds
+        self.stopping = threading.Lock()
         self.guard = subprocess.Popen(
             ["sh", "-c", _GUARD, "megatron-rl-guard", str(grace_seconds), *scratch_files],
             stdin=subprocess.PIPE,

@@ -15,7 +15,8 @@ class StruckLog:
     def __init__(self, file: Path | None) -> None:
         """Give `inlet` to a child, and then close it. Without a file, its output goes to this process's stderr."""
         reading, writing = os.pipe()
-        self.outlet, self.inlet = os.fdopen(reading, encoding="utf-8", errors="replace"), os.fdopen(writing, "wb")
+        self.outlet = os.fdopen(reading, encoding="utf-8", errors="replace")
+        self.inlet = os.fdopen(writing, "wb")
         self.file = file.open("ab", buffering=0) if file else os.fdopen(os.dup(2), "wb", buffering=0)
         self.copying = threading.Thread(target=self._copy, daemon=True)
         self.copying.start()

@@ -45,7 +45,8 @@ def watch_peers(store: Any) -> None:
 def watch_progress(stacks_file: Path, timeout_seconds: float) -> None:
     global _stacks, _timeout_seconds
     # Collectives time out first, which gives a better message than this last resort.
-    _stacks, _timeout_seconds = stacks_file.open("a"), timeout_seconds * 1.2 + 5
+    _stacks = stacks_file.open("a")
+    _timeout_seconds = timeout_seconds * 1.2 + 5
     faulthandler.enable(_stacks)
     faulthandler.register(signal.SIGTERM, _stacks, chain=True)
     progress()

@@ -79,7 +79,8 @@ class Worker[Service](Remote[Service]):
             self.child = ChildProcess(command, child_environment(), output, pass_fds=[theirs.fileno()])
         self.alive = True
         self.waiting: dict[int, Future[Any]] = {}
-        self.numbers, self.sending = itertools.count(), threading.Lock()
+        self.numbers = itertools.count()
+        self.sending = threading.Lock()
         threading.Thread(target=self._read, daemon=True).start()
 
     def kill(self) -> None:
@@ -130,7 +131,8 @@ def serve(service: object) -> None:
     """The child's side, as its main program. Calls run concurrently on the main thread's event loop."""
     global _is_a_worker
     _is_a_worker = True
-    connection, sending = Connection(int(sys.argv[1])), threading.Lock()
+    connection = Connection(int(sys.argv[1]))
+    sending = threading.Lock()
     os.set_inheritable(connection.fileno(), False)
     allow_many_sockets()
     loop = asyncio.new_event_loop()

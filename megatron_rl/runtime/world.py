@@ -24,7 +24,8 @@ def choose_device(name: str) -> torch.device:
     if name == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Megatron uses any GPU that it can see
         return torch.device("cpu")
-    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus = torch.cuda.device_count()
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not gpus and name == "auto":
         return torch.device("cpu")
     if gpus and not torch.cuda.is_available():
@@ -51,7 +52,9 @@ class World:
 
     @classmethod
     def join(cls, device_name: str, timeout_seconds: float = 1800) -> "World":
-        device, timeout, store = choose_device(device_name), timedelta(seconds=timeout_seconds), None
+        device = choose_device(device_name)
+        timeout = timedelta(seconds=timeout_seconds)
+        store = None
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE"):
@@ -142,12 +145,15 @@ class World:
     def _on_leader(self, function: Callable[[], Any], shared_errors: tuple[type[Exception], ...]) -> Any:
         future = in_thread(function) if self.is_leader else None
         while True:
-            state, result = _Progress.RUNNING, None
+            state = _Progress.RUNNING
+            result = None
             if future and futures.wait([future], timeout=1).done:
                 try:
-                    state, result = _Progress.RETURNED, future.result()
+                    state = _Progress.RETURNED
+                    result = future.result()
                 except shared_errors as error:
-                    state, result = _Progress.RAISED, error
+                    state = _Progress.RAISED
+                    result = error
             state = _Progress(int(self.maximum(state)))  # the others say RUNNING, so this is rank 0's state
             if state == _Progress.RAISED:
                 raise self.broadcast(result)

@@ -41,7 +41,10 @@ def new_session() -> aiohttp.ClientSession:
 
 class Client:
     def __init__(self, name: str, url: str, session: aiohttp.ClientSession, admin_key: str) -> None:
-        self.name, self.url, self.session, self.admin_key = name, url.rstrip("/"), session, admin_key
+        self.name = name
+        self.url = url.rstrip("/")
+        self.session = session
+        self.admin_key = admin_key
         self.last_heard = self.last_generated = time.monotonic()  # when any request, and any generation, succeeded
 
     async def request(self, path: str, body: dict[str, Any] | None, timeout: float | None) -> bytes:
@@ -54,7 +57,8 @@ class Client:
                 headers={"Authorization": f"Bearer {self.admin_key}"} if self.admin_key else {},
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=30),
             ) as reply:
-                status, data = reply.status, await reply.read()
+                status = reply.status
+                data = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             failure = ServerSilent if isinstance(error, TimeoutError) else ServerDown
             raise failure(f"/{path} failed with {type(error).__name__}") from None

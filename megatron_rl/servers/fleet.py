@@ -54,7 +54,9 @@ class Fleet:
         check_teacher: Check | None = None,
     ) -> None:
         """With `check_teacher`, servers keep the weights that they have, and must pass it whenever they come up."""
-        self.config, self.model, self.is_teacher = config, model, check_teacher is not None
+        self.config = config
+        self.model = model
+        self.is_teacher = check_teacher is not None
         self.session = new_session()
         self.servers: list[Server] = []
         role = "teacher" if self.is_teacher else "server"
@@ -65,7 +67,8 @@ class Fleet:
         is_shared = not self.is_teacher and any(isinstance(target, str) for target in targets)
         self.claim = Claim(Path(config.run.dir, "logs") if is_shared else None)
         # It grows as servers first come up, or the early ones would get the requests of those that come late.
-        self.admission, self.admitted = asyncio.Semaphore(0), 0
+        self.admission = asyncio.Semaphore(0)
+        self.admitted = 0
         self.serving = asyncio.Event()
         self.context_tokens = 0
         self.unfinished_side_work: asyncio.Task[Any] | None = None
@@ -84,10 +87,12 @@ class Fleet:
 
     async def started(self) -> dict[str, str]:
         """Returns once a server is up and no other is worth waiting for, with the reason for each that is missing."""
-        arrived, give_up_at = 0, math.inf
+        arrived = 0
+        give_up_at = math.inf
         while awaited := [s for s in self.servers if not s.incarnation and not s.start_failure]:
             if (count := sum(server.incarnation > 0 for server in self.servers)) > arrived:
-                arrived, give_up_at = count, time.monotonic() + self.config.server.late_seconds
+                arrived = count
+                give_up_at = time.monotonic() + self.config.server.late_seconds
             # One of our own is either loading or has failed. Of an attached one, only time can tell.
             if time.monotonic() > give_up_at and not any(server.launch for server in awaited):
                 break
@@ -134,7 +139,8 @@ class Fleet:
 
     async def probe(self, prompts: dict[str, np.ndarray]) -> GapSamples:
         """A few tokens from each named server that is up, under its current weights. They pass the job's queue."""
-        samples, temperature = {}, self.config.rollout.temperature
+        samples = {}
+        temperature = self.config.rollout.temperature
 
         async def ask(server: Server, prompt: np.ndarray) -> None:
             length = min(PROBE_TOKENS, self.context_tokens - len(prompt))
@@ -207,7 +213,8 @@ class Fleet:
     async def _generate_on(
         self, server: Server, prompt: list[int], sampling: dict[str, Any], for_training: bool, affinity: Affinity
     ) -> Generation:
-        expected, adapters = server.version, server.adapters[-1:]
+        expected = server.version
+        adapters = server.adapters[-1:]
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
@@ -218,7 +225,8 @@ class Fleet:
         if adapters:  # without it the server would sample the frozen model
             body["lora_path"] = adapters[0]
         with self._judging_the_reply(server):
-            data, routed = await self._request(server, body), len(prompt) if wants_routes else None
+            data = await self._request(server, body)
+            routed = len(prompt) if wants_routes else None
             return await self.read(Reply(data, server.name, self.claim.label, expected, routed, bool(adapters)))
 
     @contextlib.contextmanager

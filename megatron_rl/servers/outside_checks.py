@@ -39,7 +39,8 @@ async def _until_unhealthy(
     settings = launch.config.server
     last_healthy = last_unready = time.monotonic()
     while process.running:
-        stuck_for, unready_for = time.monotonic() - max(last_healthy, last_unready), last_unready - last_healthy
+        stuck_for = time.monotonic() - max(last_healthy, last_unready)
+        unready_for = last_unready - last_healthy
         if stuck_for >= 2 * settings.hang_seconds or unready_for >= settings.start_timeout_seconds:
             break
         await asyncio.sleep(min(settings.hang_seconds / 4, 5))
@@ -72,7 +73,8 @@ async def _until_its_scheduler_is_stuck(
 
 async def health(url: str, admin_key: str, seconds: float) -> Literal["healthy", "starting or paused", "stuck"]:
     async with new_session() as session:
-        client, ready = Client(url, url, session, admin_key), True
+        client = Client(url, url, session, admin_key)
+        ready = True
         try:
             await client.request("ready", None, seconds)
         except ServerSilent:

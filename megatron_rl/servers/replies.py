@@ -56,7 +56,8 @@ def read_reply(reply: Reply, model: Architecture) -> Generation:
 
 
 def _generation(meta: dict[str, Any], reply: Reply, vocab_size: int) -> Generation:
-    rows, finish = meta.get("output_token_logprobs"), meta["finish_reason"]["type"]
+    rows = meta.get("output_token_logprobs")
+    finish = meta["finish_reason"]["type"]
     if finish not in ("stop", "length") or not rows:
         raise Aborted(f"{reply.server} aborted it")
     logprobs = np.array([row[0] for row in rows], dtype=np.float32)
@@ -93,7 +94,8 @@ def read_scores(data: bytes, tokens: list[int], vocab_size: int) -> np.ndarray:
         if meta["finish_reason"]["type"] == "abort":
             raise Aborted("the server aborted it")
         rows = meta["input_token_logprobs"][-len(tokens) :]
-        logprobs, scored = np.array([row[0] for row in rows], dtype=np.float32), [row[1] for row in rows]
+        logprobs = np.array([row[0] for row in rows], dtype=np.float32)
+        scored = [row[1] for row in rows]
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
         raise BadReply(f"its reply is not SGLang's: {excerpt(data)}") from None
     # SGLang scores the vocabulary's last id rightly, but names it 0, as it does the placeholders of images.

@@ -24,7 +24,9 @@ class Idleness:
     """Counts the time outside all of its `with` blocks."""
 
     def __init__(self) -> None:
-        self.open, self.seconds, self.since = 0, 0.0, time.monotonic()
+        self.open = 0
+        self.seconds = 0.0
+        self.since = time.monotonic()
 
     def __enter__(self) -> None:
         self._count()
@@ -37,7 +39,8 @@ class Idleness:
     def take_seconds(self) -> float:
         """Since the last call."""
         self._count()
-        seconds, self.seconds = self.seconds, 0.0
+        seconds = self.seconds
+        self.seconds = 0.0
         return seconds
 
     def _count(self) -> None:
@@ -49,7 +52,10 @@ class Idleness:
 class Server:
     def __init__(self, client: Client, launch: Launch | None, slots: int, on_change: Callable[[], None]) -> None:
         """`launch` is None for a server that someone else has started."""
-        self.client, self.name, self.launch, self.on_change = client, client.name, launch, on_change
+        self.client = client
+        self.name = client.name
+        self.launch = launch
+        self.on_change = on_change
         self.state: State = "down"
         self.incarnation = 0  # how many times it has come up
         self.version = -1  # of its weights
@@ -60,7 +66,9 @@ class Server:
         self.groups: list[str] = []  # the broadcast groups that it has joined
         # It reports these whenever it comes up.
         self.model_path: str | None = None
-        self.tensor_size, self.attention_replicas, self.context_tokens = 1, 1, 0
+        self.tensor_size = 1
+        self.attention_replicas = 1
+        self.context_tokens = 0
         self.nccl: str | None = None
         self.adapter_rank = 0  # the highest that it can serve
         self.adapters: list[str] = []  # the names of those that it has loaded. Requests name the last

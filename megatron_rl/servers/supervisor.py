@@ -57,7 +57,10 @@ class Supervisor:
     def __init__(
         self, server: Server, config: Config, may_start: asyncio.Event, claim: Claim, check_teacher: Check | None = None
     ) -> None:
-        self.server, self.client, self.name, self.settings = server, server.client, server.name, config.server
+        self.server = server
+        self.client = server.client
+        self.name = server.name
+        self.settings = config.server
         self.may_start = may_start
         self.claim = claim
         self.check_teacher = check_teacher
@@ -87,7 +90,8 @@ class Supervisor:
 
     async def _watch_one_life(self, process: Process | None) -> None:
         if process:
-            self.process, self.client.url = process, process.url
+            self.process = process
+            self.client.url = process.url
         if not await self._wait_until_up(process) or not await self._has_enough_context():
             return
         if self.check_teacher:
@@ -96,7 +100,8 @@ class Supervisor:
             weights = "" if self.check_teacher else ", and gets the current weights before any request"
             log.info(f"{self.name} is back{weights}")
         self.server.incarnation += 1
-        self.server.paused, self.client.last_generated = False, time.monotonic()
+        self.server.paused = False
+        self.client.last_generated = time.monotonic()
         self.server.become("stale")
         while self.server.state != "down":
             await asyncio.sleep(POLL_SECONDS)
@@ -132,7 +137,8 @@ class Supervisor:
 
     async def _has_enough_context(self) -> bool:
         """A server that comes late would refuse the longest requests, and that would end the run."""
-        has, needs = self.server.context_tokens, self.server.needed_context
+        has = self.server.context_tokens
+        needs = self.server.needed_context
         if has < needs:
             log.warning(f"{self.name} is left out: it takes {has} tokens of context, and the job uses {needs}")
             await asyncio.sleep(0 if self.server.launch else self.settings.hang_seconds)
@@ -163,7 +169,8 @@ class Supervisor:
         if info.get("quantization") and not self.check_teacher:
             raise RunError(f"{self.name} runs with --quantization, and so cannot take the trainer's weights; remove it")
         self.server.attention_replicas = info.get("attn_dp_size", 1)
-        self.server.tensor_size, self.server.context_tokens = info["tp_size"], info["max_req_input_len"]
+        self.server.tensor_size = info["tp_size"]
+        self.server.context_tokens = info["max_req_input_len"]
         takes_adapters = info.get("enable_lora") and self.server.attention_replicas == 1
         self.server.adapter_rank = (info.get("max_lora_rank") or 0) if takes_adapters else 0
         self.server.model_path = info.get("tokenizer_path") or info.get("model_path")
@@ -171,7 +178,8 @@ class Supervisor:
 
     async def _hangs(self) -> bool:
         """Whether it has been silent for long though it has requests, and fails a health check too."""
-        client, hang_seconds = self.client, self.settings.hang_seconds
+        client = self.client
+        hang_seconds = self.settings.hang_seconds
         if self.server.paused or not self.server.requests:  # it owes no answer, so its clocks start afresh
             client.last_heard = client.last_generated = time.monotonic()
         if time.monotonic() - client.last_heard <= hang_seconds:
@@ -182,7 +190,8 @@ class Supervisor:
 
     async def _has_lost_its_requests(self) -> bool:
         """Whether no generation has come back for long, and the server is not at work on any."""
-        since, patience = self.client.last_generated, 2 * self.settings.hang_seconds
+        since = self.client.last_generated
+        patience = 2 * self.settings.hang_seconds
         if self.server.state == "down" or time.monotonic() - since < patience:
             return False
         try:

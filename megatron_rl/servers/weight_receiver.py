@@ -42,7 +42,8 @@ class Announcement(NamedTuple):
 
 class WeightReceiver:
     def __init__(self, fleet: Fleet) -> None:
-        self.fleet, self.config = fleet, fleet.config
+        self.fleet = fleet
+        self.config = fleet.config
         self.members: dict[Server, int] = {}  # each with the incarnation that takes part
         self.calls: dict[Server, asyncio.Task[Any]] = {}
         self.unloading: set[asyncio.Task[None]] = set()
@@ -125,7 +126,8 @@ class WeightReceiver:
         kept = max(2, self.config.rollout.max_staleness + 1)
         await self._all("load_lora_adapter", {"lora_name": name, "lora_path": folder})
         for server in self.members:
-            server.adapters, server.version = [*server.adapters, name], version
+            server.adapters = [*server.adapters, name]
+            server.version = version
             if len(server.adapters) > kept:
                 # The server waits for the generations that use it, so nothing here may wait for the server.
                 self.unloading.add(task := asyncio.create_task(self._unload(server, server.adapters.pop(0))))
@@ -146,7 +148,8 @@ class WeightReceiver:
         await self._all("continue_generation", {})
         self.pause_limits.end()
         for server in self.members:
-            server.version, server.paused = version, False
+            server.version = version
+            server.paused = False
             if server.state != "down":
                 server.become("ready")
         self.fleet.may_start.set()

@@ -55,7 +55,8 @@ class Broadcast(Transport):
         self.connect(members)
         travelling: list[Future[Any]] = []
         for buckets in self.model.rounds(self.plan, buffers=2):
-            earlier, travelling = travelling, self.start_round(buckets, version)
+            earlier = travelling
+            travelling = self.start_round(buckets, version)
             # The next round takes the earlier one's memory. Its copies must also queue behind this round's broadcast
             # on every GPU, or with a single hardware queue two senders could each wait for the other.
             self.wait_for([*earlier, self.in_use.group.launched] if self.in_use and self.in_use.group else earlier)
@@ -67,7 +68,8 @@ class Broadcast(Transport):
 
     def start_round(self, buckets: list[Bucket], version: int) -> list[Future[Any]]:
         """Rank 0 tells the servers what comes, and from whom. The weights themselves do not pass through it."""
-        connection, work = self.in_use, []
+        connection = self.in_use
+        work = []
         assert connection
         if self.world.is_leader:
             announcements = [
@@ -113,10 +115,12 @@ class Broadcast(Transport):
         if self.in_use:
             return
         meeting, store = self.world.on_leader(lambda: self._open_meeting(members)) or (None, None)
-        meeting, senders = self.world.broadcast(meeting), self.senders
+        meeting = self.world.broadcast(meeting)
+        senders = self.senders
         names = list(map(meeting.group_name, senders))
         self._leave([connection for connection in self.connections if connection.is_replaced_by(members)])
-        group, work = None, []
+        group = None
+        work = []
         if self.world.is_leader:
             backend = "nccl" if self.on_gpu else "gloo"
             work.append(self.receiver.call(WeightReceiver.join_groups, meeting.address, meeting.port, names, backend))

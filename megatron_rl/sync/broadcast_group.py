@@ -36,7 +36,8 @@ def open_meeting(address: str, size: int, seconds: float) -> tuple[Meeting, dist
         listener = network.listen(address)  # TCPStore alone takes every interface
     except OSError as error:
         raise InputError(f"sync.address: cannot listen on {address} ({error}); give one of rank 0's") from None
-    port, timeout = listener.getsockname()[1], timedelta(seconds=seconds)
+    port = listener.getsockname()[1]
+    timeout = timedelta(seconds=seconds)
     store = dist.TCPStore(
         address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
@@ -47,7 +48,8 @@ class BroadcastGroup:
     """One sender's. Its work runs in threads, one piece after the other, and stops at the first failure."""
 
     def __init__(self, meeting: Meeting, sender: int, device: torch.device, seconds: float, senders: int = 1) -> None:
-        self.device, self.senders = device, senders
+        self.device = device
+        self.senders = senders
         self.backend: Any = None
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.latest = in_thread(lambda: self._join(meeting, meeting.group_name(sender), timedelta(seconds=seconds)))
@@ -55,7 +57,8 @@ class BroadcastGroup:
 
     def send(self, flat: torch.Tensor) -> Future[None]:
         """`flat` must stay as it is until the result is there."""
-        earlier, launched = self.latest, Future[None]()
+        earlier = self.latest
+        launched = Future[None]()
         filled = torch.cuda.current_stream().record_event() if self.stream else None
 
         def run() -> None:
@@ -73,7 +76,8 @@ class BroadcastGroup:
                 if not launched.done():  # the failure is the result's
                     launched.set_result(None)
 
-        self.launched, self.latest = launched, in_thread(run)
+        self.launched = launched
+        self.latest = in_thread(run)
         return self.latest
 
     def close(self) -> Future[None]:

@@ -16,7 +16,9 @@ class GapCheck:
     """Every rank calls every method."""
 
     def __init__(self, trainer: "Trainer", config: Config) -> None:
-        self.trainer, self.limit, self.dtype = trainer, config.logprob_gap_limit, config.model.dtype
+        self.trainer = trainer
+        self.limit = config.logprob_gap_limit
+        self.dtype = config.model.dtype
 
     def check_each_server(self, step: int, batch: Batch | None) -> None:
         """Comes before the update, which may skip all of a server's turns, and so the last step can still be saved."""
@@ -31,7 +33,8 @@ class GapCheck:
 
     def gaps(self, samples: GapSamples | None) -> dict[str, float]:
         """Each server's mean absolute difference from the trainer's logprobs. Only rank 0 passes samples."""
-        groups, world = self.trainer.groups, self.trainer.world
+        groups = self.trainer.groups
+        world = self.trainer.world
         by_server: GapSamples = world.broadcast(samples)
         own_servers = list(by_server)[groups.replica :: groups.replicas]
         sequences = [sequence for server in own_servers for sequence in by_server[server]]

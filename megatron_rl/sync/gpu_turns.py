@@ -18,7 +18,9 @@ class GpuTurns:
     """Every rank calls every method. Unless the servers are colocated, none does anything."""
 
     def __init__(self, residency: Residency, receiver: LeadersWorker[WeightReceiver], colocated: bool) -> None:
-        self.residency, self.receiver, self.colocated = residency, receiver, colocated
+        self.residency = residency
+        self.receiver = receiver
+        self.colocated = colocated
         self.trainers_turn = True
 
     def give_to_servers(self, keep_weights: bool) -> None:

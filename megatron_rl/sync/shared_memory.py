@@ -60,7 +60,10 @@ class Feed:
     """The ranks that share devices with one server. The first of them collects their handles and sends the request."""
 
     def __init__(self, world: World, member: Member, admin_key: str, seconds: float) -> None:
-        self.world, self.member, self.admin_key, self.seconds = world, member, admin_key, seconds
+        self.world = world
+        self.member = member
+        self.admin_key = admin_key
+        self.seconds = seconds
         self.first, *self.others = dict.fromkeys(member.ranks)
         self.loading: Future[None] | None = None
         self.bucket: Bucket | None = None  # kept until the server has read it
@@ -106,7 +109,8 @@ class Feed:
 
 def _payload(bucket: Bucket) -> str:
     """A CUDA IPC handle, or on CPU the values themselves."""
-    rows, start = [], 0
+    rows = []
+    start = 0
     for name, tensor in bucket.tensors().items():
         place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
         rows.append(SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, **place))

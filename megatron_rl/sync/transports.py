@@ -20,7 +20,10 @@ class Transport:
     needs_update_session = True  # whether SGLang must be told when the buckets begin and end
 
     def __init__(self, model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver]) -> None:
-        self.model, self.world, self.config, self.receiver = model, model.world, config, receiver
+        self.model = model
+        self.world = model.world
+        self.config = config
+        self.receiver = receiver
         self.on_gpu = model.world.device.type == "cuda"
         self.bucket_bytes = config.sync.bucket_bytes(self.on_gpu)
         self.folder = Path(config.run.dir).resolve() / "weights-in-transit"

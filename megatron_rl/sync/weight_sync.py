@@ -15,8 +15,10 @@ class WeightSync:
     """Every rank calls every method. Servers stay paused until an attempt succeeds, so none mixes two versions."""
 
     def __init__(self, transport: Transport, gpu_turns: GpuTurns) -> None:
-        self.transport, self.gpu_turns = transport, gpu_turns
-        self.world, self.receiver = transport.world, transport.receiver
+        self.transport = transport
+        self.gpu_turns = gpu_turns
+        self.world = transport.world
+        self.receiver = transport.receiver
         self.version = 0
         self.members: list[Member] = []  # the servers that were up at the latest attempt
 

@@ -56,7 +56,8 @@ class Comparison:
 
 
 def compare(run: Run, baselines: list[Run], options: Options | None = None) -> Comparison:
-    options, runs = options or Options(), [run, *baselines]
+    options = options or Options()
+    runs = [run, *baselines]
     metrics = [name for name in options.metrics or DEFAULT_METRICS if all(name in each.curves for each in runs)]
     if not metrics or (options.metrics and len(metrics) < len(options.metrics)):
         name = next(name for name in options.metrics or DEFAULT_METRICS if name not in metrics)
@@ -122,11 +123,13 @@ def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float,
     found = []
     largest_spike = np.abs(values[1:] - np.median(values[1:], 0)).max()
     for start, end, weight in WINDOWS:
-        first, last = round(start * len(steps)), round(end * len(steps))
+        first = round(start * len(steps))
+        last = round(end * len(steps))
         if first == last:
             continue
         means = values[:, first:last].mean(1)
-        own, centre = means[0], means[1:].mean()
+        own = means[0]
+        centre = means[1:].mean()
         room_for_spikes = SPIKES_ALLOWED.get(name, 0) * largest_spike / (last - first)
         allowed = max(_allowed_shift(name, means[1:], rate * weight, options), room_for_spikes)
         if abs(own - centre) > allowed:
@@ -138,7 +141,8 @@ def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float,
 
 def _allowed_shift(name: str, means: np.ndarray, rate: float, options: Options) -> float:
     """Half of a Student prediction interval for one more seed's mean."""
-    level, spread = abs(means.mean()), means.std(ddof=1) * math.sqrt(1 + 1 / len(means))
+    level = abs(means.mean())
+    spread = means.std(ddof=1) * math.sqrt(1 + 1 / len(means))
 
     def interval(seeds: int) -> float:
         return stdtrit(seeds - 1, 1 - rate / 2) * spread

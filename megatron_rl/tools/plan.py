@@ -51,7 +51,8 @@ def prepare_search(
         inspection.raise_problems()
     inspect_config(path, [*overrides, *neutral], hub_optional=True).raise_problems()
 
-    config, model = inspection.config, inspection.architecture
+    config = inspection.config
+    model = inspection.architecture
     assert model is not None
     fixed = {key: values[key] for key in given}
     _require_plannable(config, model, machines, fixed)
@@ -93,7 +94,8 @@ def _require_plannable(config: Config, model: Architecture, machines: Machines, 
             "algorithm.distillation.teacher: plan takes a teacher that the job serves only on a single node with GPUs "
             "to spare; serve it yourself, and give its URL"
         )
-    count, has_server_nodes = machines.server_nodes, machines.nodes > 1 and starts_servers(config)
+    count = machines.server_nodes
+    has_server_nodes = machines.nodes > 1 and starts_servers(config)
     if count and not has_server_nodes:
         raise InputError("--server-nodes needs several --nodes, and a job that starts its own servers; remove it")
     if count and config.rollout.colocate:
@@ -106,7 +108,8 @@ def _require_plannable(config: Config, model: Architecture, machines: Machines, 
 def best_plans(search: Search, count: int) -> list[Plan]:
     if plans := search.plans():
         return plans[:count]
-    machines, mend = search.machines, "Use more nodes or larger cards"
+    machines = search.machines
+    mend = "Use more nodes or larger cards"
     if search.fixed:
         mend += f", or leave {', '.join(search.fixed)} to the plan"
     if not search.servers_fit:
@@ -120,9 +123,13 @@ def best_plans(search: Search, count: int) -> list[Plan]:
         raise InputError(f"nothing fits: {problem}. {mend}, or attach to servers with rollout.servers")
     if search.least_host_gib == float("inf"):
         raise InputError(f"nothing fits: no parallel sizes divide both the model and the trainer's GPUs. {mend}")
-    needs, has, where = search.least_gib, machines.card.gib, "on a card"
+    needs = search.least_gib
+    has = machines.card.gib
+    where = "on a card"
     if needs == float("inf"):
-        needs, has, where = search.least_host_gib, machines.node_memory_gib, "of host memory (--node-memory-gib)"
+        needs = search.least_host_gib
+        has = machines.node_memory_gib
+        where = "of host memory (--node-memory-gib)"
     raise InputError(
         f"nothing fits: the smallest layout needs {needs:.0f} GiB {where}, "
         f"and a plan may take {USABLE_SHARE * has:.0f} of the {has:.0f}. {mend}"
@@ -143,7 +150,8 @@ def as_json(search: Search, plans: list[Plan]) -> str:
 
 
 def as_text(search: Search, plans: list[Plan], path: Path, overrides: Sequence[str]) -> str:
-    (prompt, response), rollout = search.workload, search.config.rollout
+    prompt, response = search.workload
+    rollout = search.config.rollout
     header = ["", "ranks", "data", *COLUMNS, "recompute", "servers", "GiB", "update s", "rollout s", "step s"]
     rows = [header, *(_row(place, plan) for place, plan in enumerate(plans, 1))]
     widths = [max(map(len, column)) for column in zip(*rows)]
@@ -164,7 +172,9 @@ def as_text(search: Search, plans: list[Plan], path: Path, overrides: Sequence[s
 
 
 def _row(place: int, plan: Plan) -> list[str]:
-    settings, split, servers = plan.settings, plan.split, "none"
+    settings = plan.settings
+    split = plan.split
+    servers = "none"
     data = split.ranks // (settings["parallel.tensor"] * settings["parallel.pipeline"] * settings["parallel.context"])
     if split.server_gpus:
         where = "colocated" if split.colocated else f"on {counted(split.server_gpus, 'GPU')}"
@@ -180,7 +190,8 @@ def _row(place: int, plan: Plan) -> list[str]:
 
 
 def _recompute(settings: Settings) -> str:
-    kind, layers = settings["train.recompute"], settings["train.recompute_layers"]
+    kind = settings["train.recompute"]
+    layers = settings["train.recompute_layers"]
     if kind == "none":
         return kind
     return kind + (f" in {layers}" if layers else "") + ("" if settings["train.keep_attention"] else ", attention too")

@@ -51,7 +51,8 @@ _ENDINGS = {
 
 def render_report(runs: list[Run], options: Options | None = None) -> str:
     """The first run is judged against the others."""
-    names, families = _names(runs), _families(runs)
+    names = _names(runs)
+    families = _families(runs)
     name_of = {id(run): name for run, name in zip(runs, names)}
     verdict, first_steps = _verdict(runs, names, options)
     metrics = dict.fromkeys([*(options.metrics if options else ()), *CHARTED, *_LOST_EPISODES])

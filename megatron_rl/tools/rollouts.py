@@ -94,7 +94,8 @@ def _from_records(records: list[Record]) -> list[Shown]:
 def _from_dump(dump: Path, choice: Choice, model: str | None) -> tuple[int, list[Shown]]:
     step = _chosen_step(choice, sorted({step for step, _, _ in _lines(dump)}), dump)
     folder = _tokenizer_folder(dump.parent, model)
-    chat, architecture = Chat(folder, DataConfig(chat_template=False)), read_architecture(folder)
+    chat = Chat(folder, DataConfig(chat_template=False))
+    architecture = read_architecture(folder)
     episodes: list[Shown] = []
     for _, where, line in (entry for entry in _lines(dump) if entry[0] == step):
         parsed = parse_object(line, where)
@@ -118,7 +119,8 @@ def _lines(dump: Path) -> Iterator[tuple[int, str, bytes]]:
     with dump.open("rb") as file:
         for number, line in enumerate(file, 1):
             if line.rstrip().endswith(b"}"):
-                where, found = f"{dump}:{number}", re.match(rb'\{"step": (\d+)', line)
+                where = f"{dump}:{number}"
+                found = re.match(rb'\{"step": (\d+)', line)
                 step = int(found[1]) if found else parse_object(line, where).get("step")
                 yield step if isinstance(step, int) else 0, where, line
 

@@ -28,7 +28,8 @@ class ScoredWeights:
     @classmethod
     def of(cls, config: Config, checkpoint: Path | None, adapter: Path | None, scratch: Path) -> "ScoredWeights":
         if checkpoint and (checkpoint / checkpoint_folder.ADAPTER).exists():
-            folder, adapter = _frozen_model(checkpoint, scratch), checkpoint / checkpoint_folder.ADAPTER
+            folder = _frozen_model(checkpoint, scratch)
+            adapter = checkpoint / checkpoint_folder.ADAPTER
         elif checkpoint:
             export_checkpoint(checkpoint, folder := scratch / "exported")
         else:
@@ -38,7 +39,8 @@ class ScoredWeights:
         if not adapter:
             return cls(folder, None, scratch)
         # A copy, since a running job may drop the checkpoint, and SGLang knows only some of PEFT's spellings.
-        lora, copy = lora_for(LoraConfig(init=str(adapter)), model), scratch / "adapter"
+        lora = lora_for(LoraConfig(init=str(adapter)), model)
+        copy = scratch / "adapter"
         write_adapter(copy, lora, read_factors(adapter, list(lora.shapes)), str(folder))
         sync = config.model.lora.sync if config.model.lora else "auto"
         return cls(folder, LoraConfig(init=str(copy), sync=sync), scratch)

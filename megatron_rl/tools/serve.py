@@ -52,13 +52,16 @@ def serve_forever(
     logs.mkdir(parents=True, exist_ok=True)
     on_gpu = gpus > 0 and config.run.device != "cpu"
     model = model_to_serve(config, on_gpu)
-    launches, urls, count = [], [], len(placement.devices)
+    launches = []
+    urls = []
+    count = len(placement.devices)
     for index, devices in enumerate(placement.devices):
         launch = ServerLaunch(config, model, on_gpu, devices, logs / f"server-{name}-{index}.log", host=host)
         launch.port = None if node_rank else first_port + index  # only the first node takes requests
         launch.has_remote_senders = True  # the job that attaches decides how it syncs
         if placement.nodes > 1:
-            launch.nodes, launch.node_rank = placement.nodes, node_rank
+            launch.nodes = placement.nodes
+            launch.node_rank = node_rank
             launch.meeting = network.host_and_port(first_host, first_port + count + index * MEETING_PORTS)
         launches.append(launch)
         urls.append(f"http://{network.host_and_port(first_host, first_port + index)}")

@@ -37,7 +37,8 @@ def show_log() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     logger = logging.getLogger("megatron_rl")
-    logger.handlers, logger.propagate = [_Lines()], False
+    logger.handlers = [_Lines()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
 
 
@@ -54,7 +55,8 @@ def sample_line(sample: dict[str, Any]) -> str:
 
 class StepDisplay:
     def __init__(self, steps: int, done: int) -> None:
-        self.steps, self.seconds = steps, 0.0
+        self.steps = steps
+        self.seconds = 0.0
         self.bar = None
         if sys.stdout.isatty():
             self.bar = Progress(BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))

@@ -21,7 +21,8 @@ type Some = tuple[Trajectory, ...]
 
 class Dump:
     def __init__(self, folder: "RunFolder", workers: int) -> None:
-        self.folder, self.workers = folder, [Worker(LineWriter, "a worker for rollout.dump") for _ in range(workers)]
+        self.folder = folder
+        self.workers = [Worker(LineWriter, "a worker for rollout.dump") for _ in range(workers)]
         self.pending: Future[None] | None = None
 
     def write(self, step: int, trajectories: list[Trajectory]) -> None:
@@ -35,7 +36,8 @@ class Dump:
 
     def wait(self) -> None:
         """Call before a checkpoint, which must never be on disk before its step's lines."""
-        pending, self.pending = self.pending, None
+        pending = self.pending
+        self.pending = None
         if pending:
             pending.result()
 

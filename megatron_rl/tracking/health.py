@@ -95,7 +95,8 @@ def truncated(history: History, config: Config) -> str | None:
 
 def rejected(history: History, config: Config) -> str | None:
     if share := _mostly(history, "train/rejected_fraction", steps=1):
-        correction, gap = config.algorithm.correction, history[-1].get("rollout/logprob_gap") or math.nan
+        correction = config.algorithm.correction
+        gap = history[-1].get("rollout/logprob_gap") or math.nan
         return (
             f"{share:.0%} of the tokens were rejected: the logprob gap is {gap:.3g}, with bounds "
             f"{correction.reject_low} to {correction.reject_high} and veto_below {correction.veto_below}. Widen "

@@ -12,13 +12,17 @@ MAX_STEPS_WITHOUT_UPDATE = 10
 
 class Progress:
     def __init__(self, optimizer: "Optimizer", resumed_step: int, last_step: int) -> None:
-        self.optimizer, self.resumed_step, self.last_step = optimizer, resumed_step, last_step
-        self.updates, self.last_step_that_updated = optimizer.updates, resumed_step
+        self.optimizer = optimizer
+        self.resumed_step = resumed_step
+        self.last_step = last_step
+        self.updates = optimizer.updates
+        self.last_step_that_updated = resumed_step
 
     def require(self, step: int) -> None:
         """Call after every step."""
         if self.optimizer.updates > self.updates:
-            self.updates, self.last_step_that_updated = self.optimizer.updates, step
+            self.updates = self.optimizer.updates
+            self.last_step_that_updated = step
         idle_steps = step - self.last_step_that_updated
         idle_since_launch = idle_steps > 0 and self.last_step_that_updated == self.resumed_step
         nothing_trained = self.updates == 0 or idle_since_launch

@@ -43,7 +43,9 @@ class RunFolder:
 
     def __init__(self, config: Config, model_fingerprint: str, template_date: datetime.date | None = None) -> None:
         """Locks the folder and checks that it is this run's. Changes nothing that it holds."""
-        self.path, self.config, self.fingerprint = Path(config.run.dir), config, model_fingerprint
+        self.path = Path(config.run.dir)
+        self.config = config
+        self.fingerprint = model_fingerprint
         self.replayed = Path(config.rollout.replay).resolve() if config.rollout.replay else None
         try:
             self.path.mkdir(parents=True, exist_ok=True)

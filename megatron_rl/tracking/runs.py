@@ -9,7 +9,8 @@ from typing import Any
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.runtime.files import is_locked, parse_object, read_mapping
 
-CONFIG_FILE, VERSIONS_FILE = "config.resolved.yaml", "versions.json"
+CONFIG_FILE = "config.resolved.yaml"
+VERSIONS_FILE = "versions.json"
 
 type Curve = dict[int, float]
 
@@ -66,7 +67,8 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(first: dict[str, Any], second: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    one, other = flatten(first), flatten(second)
+    one = flatten(first)
+    other = flatten(second)
     return {key: (one.get(key), other.get(key)) for key in one | other if one.get(key) != other.get(key)}
 
 

@@ -9,7 +9,9 @@ from megatron_rl.runtime.world import World
 class StopRequests:
     def __init__(self, world: World, run_folder: Path) -> None:
         """Catches SIGTERM from now on."""
-        self.world, self.stop_file, self.signalled = world, run_folder / "STOP", False
+        self.world = world
+        self.stop_file = run_folder / "STOP"
+        self.signalled = False
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def reason(self, from_tracking: str | None) -> str | None:

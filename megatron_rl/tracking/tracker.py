@@ -21,7 +21,8 @@ log = logging.getLogger("megatron_rl")
 
 class Tracker:
     def __init__(self, folder: RunFolder, resumed_step: int, facts: dict[str, Any]) -> None:
-        self.folder, self.config = folder, folder.config
+        self.folder = folder
+        self.config = folder.config
         self.history = folder.begin(resumed_step, facts)
         self.written_step = self.history[-1]["step"] if self.history else None
         self.unshown: dict[str, float] = {}  # of the update that awaits the rest of its step
@@ -41,7 +42,8 @@ class Tracker:
     def log_update(self, step: int, metrics: dict[str, float], batch: Batch | None) -> None:
         """The step's line of metrics waits for the rest, unless a checkpoint comes first."""
         self.history.append({"step": step} | metrics)
-        self.unshown, self.batch = metrics, batch
+        self.unshown = metrics
+        self.batch = batch
         if not batch:
             return
         if self.config.rollout.dump:
@@ -70,7 +72,8 @@ class Tracker:
             self._warn(step, self.history[-1], self.batch.diagnosis)
         if evaluation or not (self.config.checkpoint.keep_best or "").startswith("eval/"):
             self._require_best_metric(step, self.history[-1])
-        self.unshown, self.batch = {}, None
+        self.unshown = {}
+        self.batch = None
 
     def log_failures(self, failures: list[dict[str, Any]]) -> None:
         """Those that ended the run, before their step could be logged."""

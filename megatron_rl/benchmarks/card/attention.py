@@ -74,7 +74,8 @@ def candidates(setup: Setup) -> Iterator[Table]:
 
 
 def _compare(bench: Bench, case: Case, heads: int, key_heads: int, size: int) -> Table:
-    device, tokens = bench.world.device, sum(case.lengths)
+    device = bench.world.device
+    tokens = sum(case.lengths)
     random = partial(torch.randn, device=device, dtype=torch.bfloat16)
     leaves = [random(tokens, count, size).requires_grad_() for count in (heads, key_heads, key_heads)]
     grad = random(tokens, heads, size)

@@ -94,7 +94,8 @@ def gradients(setup: Setup) -> Iterator[Check]:
         reference.add_gradient(shape.sequences(), Setting(budget=shape.length, head="a plain head"))
         return {name: master.grad for name, master in reference.masters.items() if master.grad is not None}
 
-    exact, rounded = by_transformers(torch.float32), by_transformers(torch.bfloat16)
+    exact = by_transformers(torch.float32)
+    rounded = by_transformers(torch.bfloat16)
     yield compare_gradients(f"{shape} ({trainer.model.description})", _whole_gradients(trainer, exact), rounded, exact)
     trainer.groups.close()
 
@@ -115,7 +116,8 @@ def compare_gradients(
     def errors(gradients: dict[str, Tensor]) -> dict[str, float]:
         return {name: float((gradients[name] - value).norm() / value.norm()) for name, value in exact.items()}
 
-    own, theirs = errors(ours), errors(rounded)
+    own = errors(ours)
+    theirs = errors(rounded)
     faults = [
         f"{name} is off by {own[name]:.1e}, and in transformers by {theirs[name]:.1e}"
         for name in exact

@@ -34,8 +34,10 @@ def grouped(setup: Setup) -> Iterator[Table]:
 
 def _grouped_table(bench: Bench, rows: int, experts: int, inputs: int, outputs: int) -> Table:
     random = partial(torch.randn, device=bench.world.device, dtype=torch.bfloat16)
-    x, weights = random(rows, inputs).requires_grad_(), random(experts, outputs, inputs).requires_grad_()
-    one_weight, grad = random(outputs, inputs).requires_grad_(), random(rows, outputs)
+    x = random(rows, inputs).requires_grad_()
+    weights = random(experts, outputs, inputs).requires_grad_()
+    one_weight = random(outputs, inputs).requires_grad_()
+    grad = random(rows, outputs)
     rng = np.random.default_rng(0)
     loads = rng.multinomial(rows, rng.dirichlet(np.full(experts, 4.0)))
     ends = torch.tensor(loads.cumsum(), dtype=torch.int32, device=x.device)

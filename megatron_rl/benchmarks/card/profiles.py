@@ -29,7 +29,8 @@ class Profile:
     def __str__(self) -> str:
         if not self.launches:
             return f"{self.title}: the profiler saw no kernel, which it cannot without NVIDIA's CUPTI\n"
-        total, launches = sum(self.milliseconds.values()), sum(self.launches.values())
+        total = sum(self.milliseconds.values())
+        launches = sum(self.launches.values())
         lines = [f"{self.title}: the card is busy for {total:.0f} ms, in {launches:,} launches"]
         for name, milliseconds in list(self.milliseconds.items())[:PRINTED_KERNELS]:
             lines.append(f"{milliseconds:9.1f} ms {self.launches[name]:6} × {name[:90]}")
@@ -52,9 +53,11 @@ def budgets_of_the_update(setup: Setup) -> Iterator[Table | Profile]:
     _, model = read_recipe(setup, "qwen3-0.6b")
     shape = Shape(model, 4, 16, 8) if setup.small else Shape(model, 4, 1024, 896)
     trainer = random_trainer(bench, model, TrainConfig())
-    step, sequences = partial(fused_step, trainer, share=True), shape.sequences()
+    step = partial(fused_step, trainer, share=True)
+    sequences = shape.sequences()
     for budget in budgets(bench):  # a table each, since the last may not fit
-        name, setting = f"budget {budget:,}", Setting(budget)
+        name = f"budget {budget:,}"
+        setting = Setting(budget)
         title = f"update of Qwen3-0.6B: {shape}"
         table = time_steps(bench, shape, {name: (step, setting)}, title, {name: shape.flops(shares_prompts=True)})
         seconds = table.rows[name].median_seconds

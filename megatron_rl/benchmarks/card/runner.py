@@ -14,7 +14,8 @@ from megatron_rl.benchmarks.tables import Goal
 from megatron_rl.runtime.child_process import ChildProcess, tail
 
 KEPT_LINES = 80  # of a step's output, for the screen and the JSON. The log has all of it.
-PASSED, SKIPPED = "passed", "skipped"
+PASSED = "passed"
+SKIPPED = "skipped"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Runner:
         if started >= self.deadline:
             return {"status": "not started", "reason": f"the part ran out of time; run it with --only {step.name}"}
         with tempfile.TemporaryDirectory(prefix="step-") as scratch:
-            output, results = Path(scratch, "output"), Path(scratch, "results.json")
+            output = Path(scratch, "output")
+            results = Path(scratch, "results.json")
             command = step.command + ["--json", str(results)] * step.takes_json
             record = self._execute(command, output, min(started + self.patience * step.seconds, self.deadline))
             with self.log.open("ab") as log:

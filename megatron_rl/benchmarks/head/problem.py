@@ -9,7 +9,8 @@ from megatron_rl.algorithms.losses import ppo
 from megatron_rl.benchmarks.contest import Contender
 from megatron_rl.kernels.head import HeadSettings, fused_head
 
-TEMPERATURE, TURN_TOKENS = 0.7, 128
+TEMPERATURE = 0.7
+TURN_TOKENS = 128
 
 # From the hidden states and the weight to the loss and any entropy.
 type Forward = Callable[[Tensor, Tensor], tuple[Tensor, object]]
@@ -53,7 +54,8 @@ class Problem:
 
     def bare_products(self) -> Callable[[], None]:
         logits = self.hidden.new_zeros(len(self.hidden), len(self.weight))
-        hidden_grad, weight_grad = torch.zeros_like(self.hidden), torch.zeros_like(self.weight)
+        hidden_grad = torch.zeros_like(self.hidden)
+        weight_grad = torch.zeros_like(self.weight)
 
         def run() -> None:
             torch.mm(self.hidden, self.weight.T, out=logits)

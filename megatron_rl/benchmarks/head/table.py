@@ -14,7 +14,9 @@ from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.runtime.errors import InputError
 
 # Tokens, hidden size and vocabulary.
-GPU_SHAPE, CPU_SHAPE, SMALL_SHAPE = (8192, 4096, 151936), (2048, 576, 49152), (256, 128, 512)
+GPU_SHAPE = (8192, 4096, 151936)
+CPU_SHAPE = (2048, 576, 49152)
+SMALL_SHAPE = (256, 128, 512)
 GOAL_MILLISECONDS = 48
 
 

@@ -20,11 +20,15 @@ from megatron_rl.tracking.performance import peak_flops
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
 
-GOAL_SHAPE, GOAL_MFU_PERCENT = "qwen3-0.6b", 40
+GOAL_SHAPE = "qwen3-0.6b"
+GOAL_MFU_PERCENT = 40
 # A baseline may take any of them. Ours takes the middle one, which on a GPU is the recipe's.
-GPU_BUDGETS, CPU_BUDGETS, SMALL_BUDGETS = (8192, 16384, 32768), (1024, 2048, 4096), (48, 96, 192)
+GPU_BUDGETS = (8192, 16384, 32768)
+CPU_BUDGETS = (1024, 2048, 4096)
+SMALL_BUDGETS = (48, 96, 192)
 MOST_SHORTENING = 32
-FLAT, SHARED = "megatron-rl, packed flat", "megatron-rl, with shared prefixes"
+FLAT = "megatron-rl, packed flat"
+SHARED = "megatron-rl, with shared prefixes"
 
 type Step = Callable[[list[Sequence], Setting], list[float]]
 
@@ -65,7 +69,8 @@ def _compare(bench: Bench, trainer: "Trainer", shape: Shape, title: str) -> Tabl
 
 
 def _best_baselines(contest: Contest, trainer: "Trainer", shape: Shape) -> dict[str, tuple[Step, Setting]]:
-    bench, sequences = contest.bench, shape.sequences()
+    bench = contest.bench
+    sequences = shape.sequences()
     transformers = TransformersTrainer(trainer.model.folder, bench.world.device, getattr(torch, bench.dtype))
     compiled = [] if bench.small else ["a compiled head"]
     baselines: dict[str, tuple[Step, list[str]]] = {

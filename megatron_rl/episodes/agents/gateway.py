@@ -44,7 +44,8 @@ class Gateway:
 
     @contextlib.contextmanager
     def serving(self, session: Session) -> Iterator[Endpoint]:
-        name, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
+        name = secrets.token_hex(8)
+        key = f"sk-{secrets.token_hex(24)}"
         self.sessions[name] = key, session
         try:
             yield Endpoint(f"{self.url}/episodes/{name}/v1", key, MODEL_NAME)

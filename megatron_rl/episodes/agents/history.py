@@ -35,7 +35,8 @@ class Exchange:
 
 class History:
     def __init__(self, chat: Chat, follow_template: bool) -> None:
-        self.chat, self.follow_template = chat, follow_template
+        self.chat = chat
+        self.follow_template = follow_template
         self.exchanges: dict[tuple[bytes, str], list[Exchange]] = {}  # by the prompt's digest, and the reply
         self.parents: list[Context] = []  # the last that were continued
 

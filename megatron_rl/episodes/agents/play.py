@@ -19,7 +19,8 @@ LONE_WORKERS = 4  # at a time, for each shared one
 
 class Agents:
     def __init__(self, config: Config) -> None:
-        self.settings, self.gateway = config.environment, Gateway(config.environment.host)
+        self.settings = config.environment
+        self.gateway = Gateway(config.environment.host)
         count = self.settings.workers or plain_reward_workers(episodes_per_step(config))
         self.workers = [AgentWorker(self.settings) for _ in range(count)]
         self.lone_workers = asyncio.Semaphore(LONE_WORKERS * count)

@@ -25,7 +25,8 @@ class Completion:
 
     def events(self, with_usage: bool) -> Iterator[str]:
         """They are all sent at once, since only a whole response can be parsed and cut at a stop string."""
-        head, message = self._head("chat.completion.chunk"), self._message()
+        head = self._head("chat.completion.chunk")
+        message = self._message()
         deltas: list[dict[str, Any]] = [{"role": "assistant", "content": None if message["content"] is None else ""}]
         deltas += [{key: message[key]} for key in ("reasoning_content", "content") if message.get(key)]
         deltas += [

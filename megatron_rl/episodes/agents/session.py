@@ -41,7 +41,9 @@ class Call:
 
 class Session:
     def __init__(self, recorder: EpisodeRecorder) -> None:
-        self.recorder, self.settings, self.parser = recorder, recorder.config.environment, recorder.player.parser
+        self.recorder = recorder
+        self.settings = recorder.config.environment
+        self.parser = recorder.player.parser
         self.history = History(recorder.chat, self.settings.history == "template")
         self.calls: list[Call] = []
         self.started = 0
@@ -53,7 +55,8 @@ class Session:
     async def complete(self, data: bytes, is_retry: bool) -> tuple[ChatRequest, Completion]:
         """It is cancelled if the client hangs up. Send what it returns at once, for that now counts as delivered."""
         try:
-            request, digest = read_request(data, self.recorder.chat), hashlib.sha256(data)
+            request = read_request(data, self.recorder.chat)
+            digest = hashlib.sha256(data)
             call = self._earlier_attempt(digest.digest(), is_retry)
             if call is None or call.is_abandoned:
                 self._check_the_turn_limit(is_new=call is None)
@@ -85,7 +88,8 @@ class Session:
         return next((call for call in same if call.is_abandoned), same[-1] if same and is_retry else None)
 
     def _check_the_turn_limit(self, is_new: bool) -> None:
-        most, made = self.settings.max_turns, sum(not call.is_abandoned for call in self.calls)
+        most = self.settings.max_turns
+        made = sum(not call.is_abandoned for call in self.calls)
         if made >= most or (is_new and self.started >= MOST_ATTEMPTS * most):
             raise Refusal(
                 f"this episode has made all its {most} calls (environment.max_turns)", code="max_turns_exceeded"
@@ -114,7 +118,8 @@ class Session:
             raise Refusal(f"parallel_tool_calls = false is not supported: {why}", "parallel_tool_calls")
 
     def _context(self, request: ChatRequest) -> Context:
-        limit, context = self.recorder.player.context_tokens, None
+        limit = self.recorder.player.context_tokens
+        context = None
         if sum(len(message["content"]) for message in request.messages) <= LONGEST_TOKEN * limit:
             try:
                 context = self.history.context_for(request.messages, request.tools)
@@ -128,11 +133,13 @@ class Session:
         raise Refusal(message, "messages", "context_length_exceeded")
 
     async def _answer(self, request: ChatRequest, context: Context, number: int) -> Answer:
-        recorder, conversation = self.recorder, context.conversation
+        recorder = self.recorder
+        conversation = context.conversation
         assert conversation
         stops = Stops(request.stops, self.parser if request.one_call_only else None, conversation.is_in_reasoning)
         sampled = await recorder.sample(conversation, number, stops, request.most_tokens)
-        response, text = sampled.response, recorder.text_to_parse(sampled)
+        response = sampled.response
+        text = recorder.text_to_parse(sampled)
         stop = response.stop_string or ""
         withheld = stop if stop in request.stops and stop != self.parser.call_ending else ""  # as OpenAI does
         if stop:
@@ -141,14 +148,18 @@ class Session:
         parsed = self.parser.parse(text, conversation.is_in_reasoning, tools, (recorder.seed, number))
         message = parsed.as_message()
         reason = "length" if response.truncated else "tool_calls" if "tool_calls" in message else "stop"
-        name, counts = f"chatcmpl-{recorder.seed:08x}-{number}", (len(conversation.tokens), len(response.tokens))
+        name = f"chatcmpl-{recorder.seed:08x}-{number}"
+        counts = (len(conversation.tokens), len(response.tokens))
         completion = Completion(name, int(time.time()), MODEL_NAME, message, reason, *counts)
         return Answer(completion, withheld, (sampled.with_calls(parsed.calls), context))
 
     def _deliver(self, call: Call, messages: Messages) -> None:
-        answer, call.is_delivered, self.last_refusal = call.work.result(), True, None
+        answer = call.work.result()
+        call.is_delivered = True
+        self.last_refusal = None
         if answer.unrecorded:
-            (sampled, context), answer.unrecorded = answer.unrecorded, None
+            sampled, context = answer.unrecorded
+            answer.unrecorded = None
             self.recorder.record(sampled)
             self.history.remember(context, sampled.response, answer.completion.message, answer.withheld)
             self.recorder.episode.transcript = [*messages, {"role": "assistant", "content": sampled.response.text}]

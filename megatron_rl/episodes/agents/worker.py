@@ -32,7 +32,9 @@ class AgentWorker:
     """It is started again when it has died."""
 
     def __init__(self, settings: EnvironmentConfig) -> None:
-        self.settings, self.load, self.numbers = settings, 0, itertools.count()
+        self.settings = settings
+        self.load = 0
+        self.numbers = itertools.count()
         self.worker: Worker[AgentService] | None = None
 
     async def ready(self) -> Worker["AgentService"]:
@@ -51,7 +53,9 @@ class AgentWorker:
         """`take_own_seconds` gives the time since its last call in which the agent has waited for no generation."""
         self.load += 1
         try:
-            worker, number, left = await self.ready(), next(self.numbers), self.settings.timeout_seconds
+            worker = await self.ready()
+            number = next(self.numbers)
+            left = self.settings.timeout_seconds
             reply = asyncio.wrap_future(worker.call(AgentService.run, number, problem, endpoint))
             try:
                 take_own_seconds()
@@ -86,11 +90,13 @@ class AgentService:
         for name in ("NO_PROXY", "no_proxy"):  # clients would send even a loopback request through a proxy
             known = os.environ.get(name) or os.environ.get(name.swapcase())
             os.environ[name] = ",".join(filter(None, [known, settings.host])) if known != "*" else known
-        self.function, self.settings = await outside_the_loop(lambda: agent_function(settings)), settings
+        self.function = await outside_the_loop(lambda: agent_function(settings))
+        self.settings = settings
         self.running: dict[int, asyncio.Task[Any] | None] = {}
 
     async def run(self, number: int, problem: Problem, endpoint: Endpoint) -> Outcome:
-        self.running[number], arguments = asyncio.current_task(), self.settings.args
+        self.running[number] = asyncio.current_task()
+        arguments = self.settings.args
         try:
             if inspect.iscoroutinefunction(self.function):
                 result = await self.function(problem, endpoint, **arguments)

@@ -13,7 +13,8 @@ from megatron_rl.runtime.rounding import round_up
 
 aten = torch.ops.aten
 LEAST_QUERIES, LEAST_KEYS = 3072, 1024  # below these, one call for all blocks fills the card better
-SIZES_AN_OCTAVE, LEAST_STEP = 16, 128
+SIZES_AN_OCTAVE = 16
+LEAST_STEP = 128
 
 
 def can_run(head_size: int, device: torch.device) -> bool:
@@ -29,7 +30,8 @@ def keys_taken(queries: int, keys: int, causal: bool) -> int:
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Attended:
-    outs, log_sums = [], []
+    outs = []
+    log_sums = []
     for rows, keys in blocks:
         length = rows.stop - rows.start
         inputs = [_padded(query[rows]), *_keys(key[keys], value[keys], blocks.causal)]

@@ -26,7 +26,8 @@ def merge_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     vector = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)  # one head of one of the further tokens
-    further_token, head = vector // HEADS, vector % HEADS
+    further_token = vector // HEADS
+    head = vector % HEADS
     is_real = further_token < further_tokens
     token = tl.load(rows + further_token, mask=is_real, other=0)
     log_sum = tl.load(log_sums + head * tokens + token, mask=is_real, other=0.0)

@@ -48,7 +48,8 @@ class _SegmentAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, kept: Kept) -> Tensor:
         attended = attend(query, key, value, segments, kept)
         ctx.save_for_backward(query, key, value, *attended)
-        ctx.segments, ctx.kept = segments, kept
+        ctx.segments = segments
+        ctx.kept = kept
         return attended.out
 
     @staticmethod
@@ -59,7 +60,8 @@ class _SegmentAttention(torch.autograd.Function):
 
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, kept: Kept) -> Attended:
     if kept.output:
-        attended, kept.output = kept.output, None
+        attended = kept.output
+        kept.output = None
         return attended
     if kept.as_prefix:
         kept.as_prefix.key = key.detach()
@@ -88,13 +90,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, kept: 
 def gradients(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, attended: Attended, segments: Segments, kept: Kept
 ) -> Sequence[Tensor]:
-    plan, ring = segments.plan_for(query), segments.ring
+    plan = segments.plan_for(query)
+    ring = segments.ring
     grads = plan.own.backward(grad, query, key, value, attended)
     for index in range(3):  # one at a time, so that each narrow one is freed at once
         grads[index] = _widened(grads[index], plan.has_many_parts)
 
     def add_part(part: Part, keys: Tensor, values: Tensor, key_grads: Any) -> None:
-        rows, (read, calls) = part.rows, part.backward
+        rows = part.rows
+        read, calls = part.backward
         whole = Attended(rows.of(attended.out), rows.columns_of(attended.log_sums))
         own = calls.backward(rows.of(grad), rows.of(query), read.of(keys), read.of(values), whole)
         rows.add_to(grads[0], own[0])

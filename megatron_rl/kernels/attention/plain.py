@@ -51,6 +51,7 @@ def _cpu_gradients(inputs: tuple[Tensor, ...], out: Tensor, log_sums: Tensor, ca
 
 def _efficient_gradients(inputs: tuple[Tensor, ...], out: Tensor, log_sums: Tensor, causal: bool) -> Any:
     padded = F.pad(log_sums, (0, -log_sums.shape[-1] % 32), value=math.inf).contiguous()  # as its forward pass pads
-    unused_seed, wanted = torch.zeros((), dtype=torch.long), [True, True, True, False]
+    unused_seed = torch.zeros((), dtype=torch.long)
+    wanted = [True, True, True, False]
     gradients = aten._scaled_dot_product_efficient_attention_backward
     return gradients(*inputs, None, out, padded, unused_seed, unused_seed, 0.0, wanted, causal)[:3]

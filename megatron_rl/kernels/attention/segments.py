@@ -15,7 +15,8 @@ from megatron_rl.kernels.attention.dispatch import Calls, Choice
 from megatron_rl.kernels.attention.rows import Rows
 from megatron_rl.runtime.rounding import divide_up, round_up
 
-MULTIPROCESSORS, KEYS_PER_THREAD_BLOCK = 132, 128
+MULTIPROCESSORS = 132
+KEYS_PER_THREAD_BLOCK = 128
 LEAST_QUERIES = 256  # of a piece
 FULL_ENOUGH = 0.85
 
@@ -26,11 +27,13 @@ def filling_the_card(lookback: Lookback, heads: int) -> Lookback:
     So a short prompt leaves much of a card idle in its last wave. Pieces of the queries multiply the thread blocks, but
     each needs a copy of the keys, so this takes the fewest that fill the card.
     """
-    best, best_share = lookback, 0.0
+    best = lookback
+    best_share = 0.0
     for pieces in range(1, MULTIPROCESSORS + 1):
         cut = lookback.in_pieces(pieces, LEAST_QUERIES) if pieces > 1 else lookback
         if (share := busy_share(cut, heads)) > best_share:
-            best, best_share = cut, share
+            best = cut
+            best_share = share
         if best_share >= FULL_ENOUGH or (pieces + 1) * LEAST_QUERIES > max(lookback.query_lengths):
             break
     return best
@@ -148,7 +151,8 @@ class Ring:
 
     def shift(self, x: Tensor, distance: int) -> "_Incoming":
         """Starts to send `x` so many ranks on, and to receive from so many ranks back."""
-        sent, received = [0] * self.ranks, [0] * self.ranks
+        sent = [0] * self.ranks
+        received = [0] * self.ranks
         sent[(self.rank + distance) % self.ranks] = received[(self.rank - distance) % self.ranks] = len(x)
         buffer = torch.empty_like(x)
         return _Incoming(buffer, dist.all_to_all_single(buffer, x, received, sent, self.group, async_op=True))
@@ -156,7 +160,8 @@ class Ring:
 
 class _Incoming:
     def __init__(self, buffer: Tensor, work: Any) -> None:
-        self.buffer, self.work = buffer, work
+        self.buffer = buffer
+        self.work = work
 
     def wait(self) -> Tensor:
         self.work.wait()

@@ -35,7 +35,8 @@ def check_kernel(device: torch.device, dtype: torch.dtype, kernel: Kernel, shape
 
 def _both_passes(kernel: Kernel, tensors: list[Tensor], blocks: Blocks) -> list[Tensor]:
     grad, query, projection = tensors
-    key, value = projection[:, :, 0].contiguous(), projection[:, :, 1]
+    key = projection[:, :, 0].contiguous()
+    value = projection[:, :, 1]
     poison_free_memory(query.device, sum(x.nbytes for x in tensors))
     attended = kernel.forward(query, key, value, blocks)
     # As after a merge, so that a kernel which did not take these two as given would show.
@@ -45,7 +46,8 @@ def _both_passes(kernel: Kernel, tensors: list[Tensor], blocks: Blocks) -> list[
 
 def check_attention(device: torch.device, dtype: torch.dtype, shape: HeadShape, looks_back: bool) -> None:
     """Flat; with two responses to a prompt of 150 tokens; with a third, which shares more; and merged in float32."""
-    lengths, prompt = [200, 60, 41, 39], np.arange(150)
+    lengths = [200, 60, 41, 39]
+    prompt = np.arange(150)
     responses = [History(range(200, 260), prompt, 150), History(range(260, 301), prompt, 150)]
     late = [History(range(301, 340), np.arange(160), 155)]
     one_part, two_parts = (lookbacks(histories, 1, sum(lengths)) for histories in (responses, responses + late))

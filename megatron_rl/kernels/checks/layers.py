@@ -37,7 +37,8 @@ def _check_norm_that_copies(device: torch.device, dtype: torch.dtype, width: int
     from megatron_rl.kernels.layers import norm_triton
 
     rows = torch.randn(1 + TOKENS, width, generator=torch.Generator().manual_seed(0)).to(dtype)
-    weight, x = rows[0], rows[1:]
+    weight = rows[0]
+    x = rows[1:]
     copy = torch.full(x.shape, torch.nan, dtype=dtype, device=device)
     normed = norm_triton.forward(x.to(device), None, Norm(weight.to(device), 1e-6, zero_centred), total=copy)
     expected = plain_norm(x.float(), Norm(weight.float(), 1e-6, zero_centred))

@@ -61,7 +61,8 @@ def convolve(x: Tensor, filters: Tensor, bounds: Bounds) -> Tensor:
     """A causal convolution of each channel, then SiLU. `x` is [tokens, channels], and `filters` [channels, window]."""
     if _takes_fused_kernels(x):
         return fused_kernels().convolution(x[None], weight=filters, activation="silu", **bounds.keywords)[0][0]
-    window, outputs = filters.shape[1], []
+    window = filters.shape[1]
+    outputs = []
     for sequence in x.float().split(bounds.lengths):
         windows = F.pad(sequence, (0, 0, window - 1, 0)).unfold(0, window, 1)
         outputs.append((windows * filters.float()).sum(-1))
@@ -89,7 +90,8 @@ def _unit_length(x: Tensor) -> Tensor:
 def _one_sequence(*parts: Tensor) -> Tensor:
     """Takes a chunk of tokens at a time. All tensors are [heads, tokens, size or 1]."""
     heads, _, key_size = parts[1].shape
-    state, outputs = parts[1].new_zeros(heads, key_size, parts[2].shape[-1]), []
+    state = parts[1].new_zeros(heads, key_size, parts[2].shape[-1])
+    outputs = []
     for query, key, value, log_decay, strength in zip(*(x.split(CHUNK_TOKENS, dim=1) for x in parts)):
         total = log_decay.cumsum(1)
         state_left = total.exp()  # at each token, of the state that the chunk began with

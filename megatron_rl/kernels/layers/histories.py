@@ -15,7 +15,8 @@ from megatron_rl.kernels.upload import on_device
 class Histories:
     def __init__(self, microbatch: Microbatch, is_flat: bool, device: torch.device) -> None:
         lengths = list(map(len, microbatch.visible))
-        self.bounds, self.is_flat = Bounds(lengths, device), is_flat
+        self.bounds = Bounds(lengths, device)
+        self.is_flat = is_flat
         if not is_flat:
             own = [np.arange(end - own, end) for end, own in zip(accumulate(lengths), microbatch.query_lengths)]
             self.slots = on_device(np.concatenate(microbatch.visible), device)
@@ -35,7 +36,8 @@ class _GatherRows(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.shape, ctx.index = x.shape, index
+        ctx.shape = x.shape
+        ctx.index = index
         return x.index_select(0, index)
 
     @staticmethod
@@ -71,7 +73,8 @@ class _Leave(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        of_readers, ctx.kept.grad = ctx.kept.grad, None
+        of_readers = ctx.kept.grad
+        ctx.kept.grad = None
         return grad if of_readers is None else of_readers.add_(grad).to(grad.dtype), None
 
 

@@ -30,7 +30,8 @@ def norm_gradients(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of the input, and each row's part of the weight's."""
     scale = inverse_rms(x, eps, WIDTH)
-    unit, unit_grad = x * scale, grad * gain
+    unit = x * scale
+    unit_grad = grad * gain
     return scale * (unit_grad - unit * (tl.sum(unit_grad * unit, 1) / WIDTH)[:, None]), grad * unit
 
 
@@ -50,7 +51,8 @@ def norm_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    place = row * WIDTH + column
+    mask = (row < rows) & (column < WIDTH)
     values = tl.load(x + place, mask=mask, other=0.0).to(tl.float32)
     if branch is not None:  # rounded first, so that both passes see the same sum
         values += tl.load(branch + place, mask=mask, other=0.0).to(tl.float32)
@@ -82,7 +84,8 @@ def norm_backward_kernel(
     weight_grad = tl.zeros([ROWS, BLOCK], tl.float32)
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+        place = row * WIDTH + column
+        mask = (row < rows) & (column < WIDTH)
         upstream = tl.load(grad + place, mask=mask, other=0.0).to(tl.float32)
         values = tl.load(total + place, mask=mask, other=0.0).to(tl.float32)
         result, by_row = norm_gradients(upstream, values, gain, eps, WIDTH)

@@ -41,7 +41,8 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, placement: Placement, spreads: bool) -> Tensor:
-        ctx.placement, ctx.spreads = placement, spreads
+        ctx.placement = placement
+        ctx.spreads = spreads
         return _move(x, placement, spreads)
 
     @staticmethod
@@ -50,7 +51,8 @@ class _Move(torch.autograd.Function):
 
 
 def _move(x: Tensor, placement: Placement, spreads: bool) -> Tensor:
-    places, order = placement.places, placement.order
+    places = placement.places
+    order = placement.order
     if choices.takes("placement", x):
         from megatron_rl.kernels.layers import placement_triton
 

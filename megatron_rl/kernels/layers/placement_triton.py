@@ -23,7 +23,8 @@ def spread_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + token * WIDTH + column, mask=column < WIDTH)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + token * CHOICES + choice).to(tl.int64)
@@ -40,7 +41,8 @@ def collect_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + token * CHOICES + choice).to(tl.int64)
@@ -59,7 +61,8 @@ def collect(x: Tensor, places: Tensor) -> Tensor:
 
 
 def _launch(kernel: Any, x: Tensor, places: Tensor, out: Tensor, rows: int) -> Tensor:
-    (tokens, choices), width = places.shape, x.shape[1]
+    tokens, choices = places.shape
+    width = x.shape[1]
     if not rows:
         return out.zero_()
     launch = _launcher(kernel, choices, width)

@@ -28,7 +28,8 @@ def split_heads(qkv: Tensor, gated: bool, norms: HeadNorms, rotary: RotaryTable)
         return qkv_triton.split_heads(qkv, gated, norms, rotary)
     query, gate, key, value = (part.flatten(1, 2) for part in slots(qkv, gated))
     if norms:
-        query, key = plain_norm(query, norms[0]), plain_norm(key, norms[1])
+        query = plain_norm(query, norms[0])
+        key = plain_norm(key, norms[1])
     return Heads(rotate(query, *rotary), rotate(key, *rotary), value.contiguous(), gate if gated else None)
 
 

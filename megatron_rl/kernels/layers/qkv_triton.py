@@ -40,7 +40,8 @@ def tile_columns(
 def load_turn(
     cos: tl.tensor, signed_sin: tl.tensor, token: tl.tensor, column: tl.tensor, mask: tl.tensor, ROTARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    place, turns = token * ROTARY + column, mask & (column < ROTARY)
+    place = token * ROTARY + column
+    turns = mask & (column < ROTARY)
     by_self = tl.load(cos + place, mask=turns, other=1.0).to(tl.float32)
     return by_self, tl.load(signed_sin + place, mask=turns, other=0.0).to(tl.float32)
 
@@ -67,7 +68,8 @@ def rotate_tile(
 ) -> None:
     row = number.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column, partner = tile_columns(ROTARY, RUN, ROWS, BLOCK)
-    slot, mask = row // OWN_SLOTS * SLOTS + row % OWN_SLOTS, (row < rows) & (column < WIDTH)
+    slot = row // OWN_SLOTS * SLOTS + row % OWN_SLOTS
+    mask = (row < rows) & (column < WIDTH)
     own = tl.load(x + slot * WIDTH + column, mask=mask, other=0.0).to(tl.float32)
     other = tl.load(x + slot * WIDTH + partner, mask=mask, other=0.0).to(tl.float32)
     if weight is not None:
@@ -141,7 +143,8 @@ def unrotate_tiles(
     weight_grad = tl.zeros([ROWS, BLOCK], tl.float32)
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        slot, mask = row // OWN_SLOTS * SLOTS + row % OWN_SLOTS, (row < rows) & (column < WIDTH)
+        slot = row // OWN_SLOTS * SLOTS + row % OWN_SLOTS
+        mask = (row < rows) & (column < WIDTH)
         own = tl.load(grad + row * WIDTH + column, mask=mask, other=0.0).to(tl.float32)
         other = tl.load(grad + row * WIDTH + partner, mask=mask, other=0.0).to(tl.float32)
         by_self, by_partner = load_turn(cos, signed_sin, row // HEADS, column, mask, ROTARY)

@@ -29,9 +29,11 @@ def _yarn_frequencies(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
         """The place among the frequencies of one that turns so often over the original context."""
         return len(frequencies) * math.log(yarn.original_positions / (2 * math.pi * times)) / math.log(theta)
 
-    first, last = index_that_turns(yarn.beta_fast), index_that_turns(yarn.beta_slow)
+    first = index_that_turns(yarn.beta_fast)
+    last = index_that_turns(yarn.beta_slow)
     if yarn.truncate:
-        first, last = math.floor(first), math.ceil(last)
+        first = math.floor(first)
+        last = math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)  # the bounds that transformers and SGLang use
     scaled_share = ((torch.arange(len(frequencies)) - first) / (last - first or 0.001)).clamp(0, 1)
     return scaled_share * frequencies / yarn.factor + (1 - scaled_share) * frequencies
@@ -40,7 +42,8 @@ def _yarn_frequencies(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
 def rotary_table(frequencies: Tensor, positions: Tensor, dtype: torch.dtype, magnitude: float = 1.0) -> RotaryTable:
     """Cosines and signed sines, [tokens, 1, rotary size]."""
     angles = positions[:, None, None].float() * frequencies
-    cos, sin = (magnitude * angles.cos()).to(dtype), (magnitude * angles.sin()).to(dtype)
+    cos = (magnitude * angles.cos()).to(dtype)
+    sin = (magnitude * angles.sin()).to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 

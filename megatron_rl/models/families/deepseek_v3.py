@@ -43,6 +43,7 @@ class DeepseekV3(SigmoidExperts):
         # In these two cases transformers and SGLang would compute different models.
         if self.rope["rope_type"] == "llama3":
             yield "rope_type 'llama3' with latent attention"
-        mscale, for_all = self.rope.get("mscale"), self.rope.get("mscale_all_dim")
+        mscale = self.rope.get("mscale")
+        for_all = self.rope.get("mscale_all_dim")
         if (mscale is None) != (for_all is None) and mscale != 1:
             yield "only one of YaRN's mscale and mscale_all_dim"

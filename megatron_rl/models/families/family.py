@@ -60,7 +60,8 @@ class Family:
 
     def unsupported(self) -> Iterator[str]:
         """Names each setting of this config that is not implemented."""
-        config, rope = self.config, self.rope
+        config = self.config
+        rope = self.rope
         if set(config.get("layer_types") or []) - set(self.layer_types):
             yield f"layer_types {sorted(set(config['layer_types']))}"
         if config.get("quantization_config") and not block_shape(config):
@@ -121,7 +122,8 @@ class Family:
         return float(_positive(self.config, key, int, float))
 
     def list_by_layer(self, key: str) -> list[Any]:
-        values, layers = self.config[key], self.whole_number("num_hidden_layers")
+        values = self.config[key]
+        layers = self.whole_number("num_hidden_layers")
         if not isinstance(values, list) or len(values) != layers:
             raise InputError(f"{key} must be a list with one entry for each of the {layers} layers")
         return values

@@ -22,5 +22,6 @@ class Glm4Moe(SigmoidExperts):
     rotates_part_of_a_head = True
 
     def attention(self, layer: int) -> Attention:
-        qkv_bias, qk_norm = bool(self.config.get("attention_bias")), bool(self.config.get("use_qk_norm"))
+        qkv_bias = bool(self.config.get("attention_bias"))
+        qk_norm = bool(self.config.get("use_qk_norm"))
         return replace(self.plain_attention(), qkv_bias=qkv_bias, qk_norm=qk_norm)

@@ -24,7 +24,8 @@ class Glm4MoeLite(DeepseekV3):
 
     def unsupported(self) -> Iterator[str]:
         yield from super().unsupported()
-        dense, types = self.dense_layers(), self.config.get("mlp_layer_types") or []
+        dense = self.dense_layers()
+        types = self.config.get("mlp_layer_types") or []
         if any(name != "sparse" for name in types[dense:]):
             yield "mlp_layer_types other than dense ones followed by sparse ones"
         # transformers reads only mlp_layer_types, and SGLang only this key.

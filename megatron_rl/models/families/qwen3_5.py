@@ -14,7 +14,8 @@ from megatron_rl.models.layer_kinds import AttentionKind
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.runtime.errors import InputError
 
-_FULL, _LINEAR = "full_attention", "linear_attention"
+_FULL = "full_attention"
+_LINEAR = "linear_attention"
 
 
 class Qwen35(Family):
@@ -52,7 +53,8 @@ class Qwen35(Family):
     def attention(self, layer: int) -> AttentionKind:
         if self.has_attention(layer):
             return replace(self.plain_attention(), qk_norm=True, output_gate=True)
-        key_heads, value_heads = self.whole_number("linear_num_key_heads"), self.whole_number("linear_num_value_heads")
+        key_heads = self.whole_number("linear_num_key_heads")
+        value_heads = self.whole_number("linear_num_value_heads")
         if value_heads % key_heads:
             raise InputError(f"linear_num_key_heads ({key_heads}) must divide linear_num_value_heads ({value_heads})")
         return DeltaNet(

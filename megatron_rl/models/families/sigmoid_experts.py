@@ -21,9 +21,11 @@ class SigmoidExperts(Family):
     def mlp(self, layer: int) -> MLPKind:
         if layer < self.dense_layers():
             return super().mlp(layer)
-        width, count = self.whole_number("moe_intermediate_size"), self.whole_number("n_routed_experts")
+        width = self.whole_number("moe_intermediate_size")
+        count = self.whole_number("n_routed_experts")
         per_token = self.whole_number("num_experts_per_tok")
-        groups, groups_per_token = self.whole_number("n_group"), self.whole_number("topk_group")
+        groups = self.whole_number("n_group")
+        groups_per_token = self.whole_number("topk_group")
         if count % groups or count < 2 * groups:
             raise InputError(f"n_group ({groups}) must divide the {count} experts into groups of two or more")
         if not per_token <= groups_per_token * (count // groups) <= count:

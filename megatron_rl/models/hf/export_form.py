@@ -20,9 +20,11 @@ from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.hf.stored_tensors import StoredTensor, stored_tensors
 from megatron_rl.models.hf.writer import EXPORT_BYTES, write_weights
 
-_PLAIN_PREFIX, _MULTIMODAL_PREFIX = "model.", "model.language_model."
+_PLAIN_PREFIX = "model."
+_MULTIMODAL_PREFIX = "model.language_model."
 _ONE_EXPERT = re.compile(r"(?P<module>.*\.mlp\.experts)\.(?P<expert>\d+)\.(?P<part>gate|up|down)_proj\.weight")
-_FORM_FILE, _UNTRAINED_FOLDER = "form.json", "untrained"
+_FORM_FILE = "form.json"
+_UNTRAINED_FOLDER = "untrained"
 
 type Tensors = dict[str, Tensor]
 

@@ -56,7 +56,8 @@ def overridden_architecture(config: dict[str, Any], overrides: dict[str, Any]) -
     model = parse_architecture(overridden(config, overrides))
     in_the_file = list(config)
     if model.multimodal:
-        in_the_file, overrides = [*config, *config["text_config"]], _unnested(overrides)
+        in_the_file = [*config, *config["text_config"]]
+        overrides = _unnested(overrides)
     for key in [key for key in overrides if key not in (*in_the_file, *_ROPE_SPELLINGS, "rope_theta")]:
         others = {name: value for name, value in overrides.items() if name != key}
         try:

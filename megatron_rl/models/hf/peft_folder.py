@@ -20,7 +20,9 @@ from megatron_rl.runtime.files import read_mapping
 if TYPE_CHECKING:
     from megatron_rl.models.lora import Lora
 
-CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
 UNSUPPORTED = (
     "use_rslora",
     "use_dora",
@@ -141,8 +143,10 @@ def _fused_patterns(rank: int, alpha: float) -> dict[str, Any]:
 
 def _stacked_factors(folder: Path, only: set[str] | None) -> Factors:
     """Of the experts whose adapters are stored together. Without `only`, it gives all, as shapes with no values."""
-    settings, result = read_mapping(folder / CONFIG), dict[str, tuple[Tensor, Tensor]]()
-    targets, wanted = tuple(settings.get("target_parameters") or ()), set(map(stack_of, only or ()))
+    settings = read_mapping(folder / CONFIG)
+    result = dict[str, tuple[Tensor, Tensor]]()
+    targets = tuple(settings.get("target_parameters") or ())
+    wanted = set(map(stack_of, only or ()))
     with _opened(folder) as file:
         for key in file.keys():  # noqa: SIM118
             if not (match := _STACKED.fullmatch(_plain_key(key))) or match[3] == "B":

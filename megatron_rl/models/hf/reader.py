@@ -37,7 +37,9 @@ class WeightFiles:
     """The safetensors files of a folder, checked against the architecture before they are read."""
 
     def __init__(self, folder: Path, model: Architecture) -> None:
-        self.folder, self.model, self.shapes = folder, model, tensor_shapes(model)
+        self.folder = folder
+        self.model = model
+        self.shapes = tensor_shapes(model)
         self.places: dict[str, Place] = {}
         self.form = FolderForm(model, fused_experts=False, untrained=[])
         for stored in stored_tensors(folder):
@@ -74,7 +76,8 @@ class WeightFiles:
 
     def verify(self, world: World) -> str:
         """Reads every weight, each rank a share, and returns a digest of them all. Any fault raises on every rank."""
-        checksums, problem = {}, None
+        checksums = {}
+        problem = None
         try:
             for name in sorted(self.shapes)[world.rank :: world.size]:
                 checksums[name] = self._checksum(name)
@@ -106,7 +109,8 @@ class WeightFiles:
         return digest.hexdigest()[:16]
 
     def _register(self, stored: StoredTensor) -> None:
-        name, where = plain_name(stored.name), f"{stored.file}: {stored.name}"
+        name = plain_name(stored.name)
+        where = f"{stored.file}: {stored.name}"
         if name.endswith("rotary_emb.inv_freq"):  # a derived buffer, which some writers store
             return
         if name.startswith(self.model.untrained):
@@ -157,7 +161,8 @@ class WeightFiles:
         return checksum
 
     def _require_tied(self, rows: range) -> None:
-        embedding, head = self._read(EMBEDDING, rows), self._read(HEAD, rows)
+        embedding = self._read(EMBEDDING, rows)
+        head = self._read(HEAD, rows)
         narrower = min(embedding.dtype, head.dtype, key=lambda dtype: dtype.itemsize)
         if not embedding.to(narrower).allclose(head.to(narrower), rtol=0, atol=0, equal_nan=True):
             raise InputError(

@@ -30,14 +30,16 @@ def wrapper_name(module: str, parameter: str, has_down: bool) -> str:
 
 def stacked(factors: dict[str, Pair]) -> dict[str, Pair]:
     """Any other matrix keeps its own pair."""
-    result, stacks = {}, defaultdict(list)
+    result = {}
+    stacks = defaultdict(list)
     for name, pair in factors.items():
         if stack := stack_of(name):
             stacks[stack].append(name)
         else:
             result[name] = pair
     for (module, parameter), names in stacks.items():
-        parts, unadapted = PARTS[parameter], tuple(map(torch.zeros_like, factors[names[0]]))
+        parts = PARTS[parameter]
+        unadapted = tuple(map(torch.zeros_like, factors[names[0]]))
         count = len({name.split(".")[-3] for name in names})
         experts = [[factors.get(f"{module}.{i}.{part}.weight", unadapted) for part in parts] for i in range(count)]
         a = torch.cat([own for pairs in experts for own, _ in pairs])
@@ -50,7 +52,8 @@ def unstacked(module: str, parameter: str, pair: Pair, rank: int) -> dict[str, P
     """Raises ValueError if the pair is not that of separate adapters."""
     parts = PARTS[parameter]
     count = len(pair[0]) // (len(parts) * rank)
-    a, b = pair[0].unflatten(0, (count, len(parts), rank)), pair[1].unflatten(1, (len(parts), rank, count))
+    a = pair[0].unflatten(0, (count, len(parts), rank))
+    b = pair[1].unflatten(1, (len(parts), rank, count))
     b = b.unflatten(0, (len(parts), -1))  # part, row, part, rank, expert
     if len(parts) == 2 and (b[0, :, 1].any() or b[1, :, 0].any()):
         raise ValueError("gate_proj and up_proj share their factors")

@@ -59,7 +59,8 @@ def stored_tensors(folder: Path) -> list[StoredTensor]:
 
 
 def _with_scales(tensor: StoredTensor, scales: StoredTensor | None, block: tuple[int, int] | None) -> StoredTensor:
-    where, scales_name = f"{tensor.file}: {tensor.name} is in FP8", tensor.name + block_fp8.SCALES_SUFFIX
+    where = f"{tensor.file}: {tensor.name} is in FP8"
+    scales_name = tensor.name + block_fp8.SCALES_SUFFIX
     if block is None:
         raise InputError(
             f"{where}, but config.json has no quantization_config with its weight_block_size; restore that"

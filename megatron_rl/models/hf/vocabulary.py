@@ -8,7 +8,8 @@ from megatron_rl.runtime.errors import InputError
 
 def require_same_vocabulary(other: Path, policy: Path) -> None:
     """Ids that only one of them has are allowed, as a chat model adds some to its base. It needs tokenizer.json."""
-    theirs, ours = _tokens(other), _tokens(policy)
+    theirs = _tokens(other)
+    ours = _tokens(policy)
     for token_id in sorted(theirs.keys() & ours.keys()):
         if theirs[token_id] != ours[token_id]:
             raise InputError(

@@ -32,7 +32,9 @@ class Adapter(torch.nn.Module):
     def __init__(self, weight: Weight, shard: Tensor, pieces: list[Piece], lora: Lora) -> None:
         """For experts, `weight` and `pieces` are the first one's, and `shard` has a matrix for each."""
         super().__init__()
-        self.weight_of, self.scale, self.is_on = weight, lora.scale, True
+        self.weight_of = weight
+        self.scale = lora.scale
+        self.is_on = True
         self.is_served_merged = False
         adapted = [name for name in weight.tensors if name in lora.shapes]
         starts = [0, *accumulate(lora.shapes[name][0] for name in adapted)]
@@ -46,14 +48,13 @@ class Adapter(torch.nn.Module):
                 self.places[name] = expert, slice(i * lora.rank, (i + 1) * lora.rank), slice(starts[i], starts[i + 1])
 
         # For each row of the shard: its row in `b`, and which of the adapted matrices it belongs to, if any.
-        rows, owners = torch.zeros(shard.shape[-2], dtype=torch.long), torch.zeros(shard.shape[-2], len(adapted), 1)
+        rows = torch.zeros(shard.shape[-2], dtype=torch.long)
+        owners = torch.zeros(shard.shape[-2], len(adapted), 1)
         self.columns = slice(None)
         for piece in (piece for piece in pieces if piece.tensor in adapted):
             if piece.dim == 1:
-                self.columns, piece = (
-                    slice(piece.start, piece.start + piece.length),
-                    Piece(piece.tensor, 0, 0, len(rows), 0),
-                )
+                self.columns = slice(piece.start, piece.start + piece.length)
+                piece = Piece(piece.tensor, 0, 0, len(rows), 0)
             place = slice(piece.offset, piece.offset + piece.length)
             rows[place] = starts[adapted.index(piece.tensor)] + piece.start + torch.arange(piece.length)
             owners[place, adapted.index(piece.tensor)] = 1
@@ -94,7 +95,9 @@ class Adapter(torch.nn.Module):
 
 class LinearAdapter(Adapter):
     def attach_to(self, linear: Any, config: Any, group: Any) -> None:
-        self.config, self.group, self.split = config, group, self.weight_of.rule.split
+        self.config = config
+        self.group = group
+        self.split = self.weight_of.rule.split
         by_sequence = config.sequence_parallel  # then a rank sees only its own tokens on one side or on both
         self.a.sum_gradients_across_tp_domain = by_sequence or self.split == Split.COLUMNS  # type: ignore[attr-defined]
         by_rows = self.split in (Split.ROWS, Split.ROWS_OF_EACH)

@@ -35,7 +35,8 @@ class Linears(NamedTuple):
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float | None = None) -> None:
         super().__init__()
-        self.eps, self.zero_centred = eps or config.layernorm_epsilon, config.layernorm_zero_centered_gamma
+        self.eps = eps or config.layernorm_epsilon
+        self.zero_centred = config.layernorm_zero_centered_gamma
         self.weight = torch.nn.Parameter(torch.empty(hidden_size))
         # Megatron sums a replicated weight's gradient over tensor ranks only if this is set.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]

@@ -51,11 +51,14 @@ class DecoderLayer(MegatronModule):
         **_: Any,
     ) -> None:
         super().__init__(config)
-        model, train = settings.model, settings.train
+        model = settings.model
+        train = settings.train
         self.layer_number = layer_number + get_transformer_layer_offset(config, vp_stage)  # Megatron counts from 1
-        self.kinds, self.tp_group = model.layers[self.layer_number - 1], pg_collection.tp
+        self.kinds = model.layers[self.layer_number - 1]
+        self.tp_group = pg_collection.tp
         attention, mlp = self.kinds
-        linears, hidden = Linears.of(config), config.hidden_size
+        linears = Linears.of(config)
+        hidden = config.hidden_size
 
         # DDP's buckets follow the order of the modules, and overlap works best if that is the order of their use.
         attention_layer = ATTENTION_LAYERS[type(attention)](config, attention, pg_collection)
@@ -78,7 +81,8 @@ class DecoderLayer(MegatronModule):
     def _direct_layer(self) -> "DirectLayer | None":
         from megatron_rl.policy.layers.direct import Block, DirectLayer, SelfAttention, SwiGLU  # which import Triton
 
-        attention, mlp = self.self_attention, self.mlp
+        attention = self.self_attention
+        mlp = self.mlp
         ranks = TensorRanks(self.tp_group, self.config.sequence_parallel)
         if attention.recomputes or not runs_as_one_function(self.kinds, ranks.size):
             return None
@@ -93,7 +97,8 @@ class DecoderLayer(MegatronModule):
     def forward(self, hidden_states: Tensor, *, packed_seq_params: LayerInputs, **_: Any) -> tuple[Tensor, None]:
         inputs = packed_seq_params
         if self.direct:
-            residual, attended = self.direct(hidden_states, inputs), None
+            residual = self.direct(hidden_states, inputs)
+            attended = None
             if not isinstance(self.mlp, ExpertsLayer):
                 return residual, None
         else:

@@ -21,7 +21,8 @@ class DeltaNetLayer(AttentionLayer):
 
     def __init__(self, config: Any, kind: DeltaNet, pg_collection: Any) -> None:
         super().__init__(config, pg_collection)
-        self.kind, self.key_heads = kind, kind.key_heads // self.tp_group.size()
+        self.kind = kind
+        self.key_heads = kind.key_heads // self.tp_group.size()
         group = kind.value_heads // kind.key_heads
         # For one key head: its query, key and values; then its output gates, write strengths and decay steps.
         self.qkv_sizes = [kind.key_size, kind.key_size, group * kind.value_size]
@@ -46,7 +47,8 @@ class DeltaNetLayer(AttentionLayer):
 
     def _mix(self, by_head: Tensor, inputs: LayerInputs) -> Tensor:
         """Runs over each segment's whole history, and keeps the segment's own tokens."""
-        kind, histories = self.kind, inputs.histories
+        kind = self.kind
+        histories = inputs.histories
         assert histories is not None
 
         def of_all_ranks(x: Tensor) -> Tensor:

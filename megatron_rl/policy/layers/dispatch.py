@@ -24,14 +24,16 @@ def dispatch_for(
     experts: Tensor, kind: Experts, pg_collection: Any, most_tokens: int, traffic: np.ndarray | None
 ) -> "Dispatch":
     """Collective. `experts` is [tokens, experts per token], and `traffic` the rows from each expert rank to each."""
-    group, slices = pg_collection.ep, pg_collection.expt_tp
+    group = pg_collection.ep
+    slices = pg_collection.expt_tp
     if slices.size() > 1:  # each tensor rank holds a slice of every expert
         return _Gather(experts, kind, slices, range(kind.count), len(experts), experts.numel() * slices.size())
     if group.size() == 1:
         return Dispatch(experts, _sorted_by(experts, kind.count))
     if not gathers_tokens(group.size(), kind):
         return _Exchange(experts, kind, group, traffic)
-    rank, held = group.rank(), kind.count // group.size()
+    rank = group.rank()
+    held = kind.count // group.size()
     rows = None if traffic is None else int(traffic[:, rank].sum())
     return _Gather(experts, kind, group, range(held * rank, held * (rank + 1)), most_tokens, rows)
 
@@ -40,7 +42,8 @@ class Dispatch:
     """To this rank's own experts, among which `placement.ends` divides the rows."""
 
     def __init__(self, experts: Tensor, placement: Placement) -> None:
-        self.experts, self.placement = experts, placement
+        self.experts = experts
+        self.placement = placement
 
     def send(self, x: Tensor) -> Tensor:
         """From a row for each token to the rows for this rank's experts. Call it before the other methods."""
@@ -75,7 +78,8 @@ class _Gather(Dispatch):
     def __init__(
         self, experts: Tensor, kind: Experts, group: Any, held: range, tokens_per_rank: int, rows: int | None
     ) -> None:
-        self.group, self.padding = group, tokens_per_rank - len(experts)
+        self.group = group
+        self.padding = tokens_per_rank - len(experts)
         everyones = self._gathered(experts.int(), padding_value=kind.count)
         # Counted from this rank's first expert, all others come after its last, and so does the padding.
         super().__init__(experts, _sorted_by((everyones - held.start) % (kind.count + 1), len(held)))
@@ -106,7 +110,9 @@ class _Exchange(Dispatch):
     """Each choice travels only to the rank that holds its expert. The rows from all ranks are sorted again there."""
 
     def __init__(self, experts: Tensor, kind: Experts, group: Any, traffic: np.ndarray | None) -> None:
-        self.experts, self.group, self.outgoing = experts, group, _sorted_by(experts, kind.count)
+        self.experts = experts
+        self.group = group
+        self.outgoing = _sorted_by(experts, kind.count)
         sent = run_lengths(self.outgoing.ends).view(group.size(), -1)
         self.received = torch.empty_like(sent)  # rows, by the rank that sends them and by this rank's experts
         dist.all_to_all_single(self.received, sent, group=group)
@@ -130,7 +136,9 @@ class _Exchange(Dispatch):
         return self.outgoing.collect(tensor_parallel.all_to_all(self.group, by_sender, self.rows_to, self.rows_from))
 
     def _expect(self, rows_to: list[int], rows_from: list[int]) -> None:
-        self.rows_to, self.rows_from, (ranks, held) = rows_to, rows_from, self.received.shape
+        self.rows_to = rows_to
+        self.rows_from = rows_from
+        ranks, held = self.received.shape
         runs = torch.arange(held, dtype=torch.int32, device=self.received.device).repeat(ranks)
         experts = runs.repeat_interleave(self.received.flatten(), output_size=sum(rows_from))
         self.placement = _sorted_by(experts[:, None], held)

@@ -40,7 +40,8 @@ class StackedNetworks(torch.nn.Module):
 
     def __init__(self, config: Any, kind: Experts, held: int, pg_collection: Any) -> None:
         super().__init__()
-        self.kind, self.groups = kind, pg_collection
+        self.kind = kind
+        self.groups = pg_collection
         width = kind.width // pg_collection.expt_tp.size()
         placement: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
         self.linear_fc1 = torch.nn.Parameter(torch.empty(held, 2 * width, config.hidden_size, **placement))
@@ -70,7 +71,8 @@ class StackedNetworks(torch.nn.Module):
 
     def _shards(self, key: str, weight: Any, parts: int) -> ShardedTensorFactory:
         """A shard for each expert and each of its `parts`: a checkpoint has all of the gate's rows before the up's."""
-        first_expert, slices = self.groups.ep.rank() * len(weight), self.groups.expt_tp
+        first_expert = self.groups.ep.rank() * len(weight)
+        slices = self.groups.expt_tp
 
         @torch.no_grad()
         def split(key: str, values: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:

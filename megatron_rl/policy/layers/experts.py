@@ -35,7 +35,10 @@ class ExpertsLayer(MegatronModule):
 
     def __init__(self, config: Any, kind: Experts, expert_layer: int, pg_collection: Any) -> None:
         super().__init__(config)
-        self.kind, self.expert_layer, self.groups, self.tp_group = kind, expert_layer, pg_collection, pg_collection.tp
+        self.kind = kind
+        self.expert_layer = expert_layer
+        self.groups = pg_collection
+        self.tp_group = pg_collection.tp
         self.router = Router(config, kind)
         self.experts = expert_networks(config, kind, pg_collection)
         self.shared_experts = None
@@ -59,7 +62,8 @@ class ExpertsLayer(MegatronModule):
         return out if self.shared_experts is None else out + self.shared_experts(hidden_states)
 
     def _dispatch(self, logits: Tensor, inputs: LayerInputs) -> Dispatch:
-        experts, traffic = best_experts(logits, self.router.expert_bias, self.kind), None
+        experts = best_experts(logits, self.router.expert_bias, self.kind)
+        traffic = None
         if routes := inputs.routes:
             experts = routes.in_place_of(experts, self.expert_layer)
             traffic = None if routes.traffic is None else routes.traffic[self.expert_layer]

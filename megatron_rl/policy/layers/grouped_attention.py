@@ -18,13 +18,15 @@ class GroupedAttentionLayer(AttentionLayer):
 
     def __init__(self, config: Any, kind: Attention, pg_collection: Any) -> None:
         super().__init__(config, pg_collection)
-        self.kind, self.norms_its_input = kind, self.linears.normed_column is not None
+        self.kind = kind
+        self.norms_its_input = self.linears.normed_column is not None
         self.slots = kind.heads // kind.kv_heads * (1 + kind.output_gate) + 2  # for each key head
         rows = kind.kv_heads * self.slots * kind.head_size
         self.linear_proj = self.linear_from_heads(kind.heads * kind.head_size, config.hidden_size)
         self.linear_qkv = self.linear_to_heads(config.hidden_size, rows, kind.qkv_bias)
         if kind.qk_norm:  # by these names, Megatron sums their gradients over the tensor ranks
-            self.q_layernorm, self.k_layernorm = RMSNorm(config, kind.head_size), RMSNorm(config, kind.head_size)
+            self.q_layernorm = RMSNorm(config, kind.head_size)
+            self.k_layernorm = RMSNorm(config, kind.head_size)
 
     def forward(self, hidden_states: Tensor, inputs: LayerInputs) -> Tensor:
         qkv = self._own_heads(self.linear_qkv(hidden_states)[0])
@@ -33,7 +35,8 @@ class GroupedAttentionLayer(AttentionLayer):
 
     def _own_heads(self, qkv: Tensor) -> Tensor:
         """To [tokens, key heads, slots, head size]."""
-        kind, ranks_per_key_head = self.kind, self.tp_group.size() // self.kind.kv_heads
+        kind = self.kind
+        ranks_per_key_head = self.tp_group.size() // self.kind.kv_heads
         if ranks_per_key_head <= 1:
             return qkv.view(len(qkv), -1, self.slots, kind.head_size)
         # A rank has then computed a part of one key head's slots, and needs some of its queries and all of the rest.

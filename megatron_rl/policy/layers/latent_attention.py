@@ -24,7 +24,8 @@ class LatentAttentionLayer(AttentionLayer):
 
     def __init__(self, config: Any, kind: LatentAttention, pg_collection: Any) -> None:
         super().__init__(config, pg_collection)
-        self.kind, hidden = kind, config.hidden_size
+        self.kind = kind
+        hidden = config.hidden_size
         self.latent_sizes = [kind.query_rank, kind.kv_rank, kind.rotary_size]
         placement = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
         self.to_latents = torch.nn.Linear(hidden, sum(self.latent_sizes), bias=False, **placement)
@@ -44,8 +45,10 @@ class LatentAttentionLayer(AttentionLayer):
         return self.to_output(out)[0]
 
     def _attend(self, queries: Tensor, keys_and_values: Tensor, rotary_key: Tensor, inputs: LayerInputs) -> Tensor:
-        kind, rotary = self.kind, inputs.rotary
-        tokens, heads = len(queries), kind.heads // self.tp_group.size()
+        kind = self.kind
+        rotary = inputs.rotary
+        tokens = len(queries)
+        heads = kind.heads // self.tp_group.size()
         plain_query, rotary_query = queries.view(tokens, heads, -1).split([kind.plain_size, kind.rotary_size], -1)
         plain_key, value = keys_and_values.view(tokens, heads, -1).split([kind.plain_size, kind.value_size], -1)
         rotary_key = self._rotate(rotary_key, rotary).expand(-1, heads, -1)

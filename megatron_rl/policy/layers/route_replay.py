@@ -44,14 +44,18 @@ class RouteReplay:
     """A microbatch without routes is routed by the model itself."""
 
     def __init__(self, model: Architecture, groups: "ProcessGroups") -> None:
-        self.model, self.groups, self.device = model, groups, groups.world.device
+        self.model = model
+        self.groups = groups
+        self.device = groups.world.device
         self.counts: list[Counts] = []  # of the microbatches of the latest pass
         self.traffic: dict[Microbatch, np.ndarray] = {}
 
     def begin_pass(self, microbatches: list[Microbatch]) -> None:
         """Collective. Routes that are known beforehand spare the layers their wait for the experts' row counts."""
-        self.counts, self.traffic = [], {}
-        group, kind = self.groups.expert, self.model.experts
+        self.counts = []
+        self.traffic = {}
+        group = self.groups.expert
+        kind = self.model.experts
         if not kind or group.size() == 1:
             return
         replays = [ROUTES in microbatch.input_columns for microbatch in microbatches]

@@ -71,7 +71,8 @@ def check_swiglu(device: torch.device, dtype: torch.dtype, width: int, weighted:
 
 
 def _check_without_autograd(device: torch.device, dtype: torch.dtype, width: int) -> None:
-    generator, kernels = torch.Generator().manual_seed(0), SwiGLUKernels(width)
+    generator = torch.Generator().manual_seed(0)
+    kernels = SwiGLUKernels(width)
     x, grad = (torch.randn(ROW_COUNTS[-1], size, generator=generator).to(dtype) for size in (2 * width, width))
     actual = (kernels.forward(x.to(device)), kernels.backward(grad.to(device), x.to(device)))
     require_agreement(actual, torch.autograd.functional.vjp(_plain_swiglu, x.float(), grad.float()), LIMITS[dtype])

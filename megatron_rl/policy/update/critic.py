@@ -32,7 +32,9 @@ class Critic(Stage):
 
     def __init__(self, trainer: Trainer, config: Config) -> None:
         super().__init__(trainer)
-        self.config, policy, world = config, trainer.model, trainer.world
+        self.config = config
+        policy = trainer.model
+        world = trainer.world
         self.takes_turns = bool(config.critic.offload)
         if world.device.type == "cuda":
             card_gib = torch.cuda.get_device_properties(world.device).total_memory / GIB
@@ -57,7 +59,8 @@ class Critic(Stage):
             self.residencies[0].onload()
 
     def begin_step(self, step: int) -> None:
-        optimizer, rate = self.config.optimizer, self.config.critic.lr
+        optimizer = self.config.optimizer
+        rate = self.config.critic.lr
         own = optimizer.model_copy(update={"lr": rate, "min_lr": optimizer.min_lr * rate / (optimizer.lr or 1)})
         self.lr = learning_rate(own, step, self.config.run.steps)
         self.holds_the_policy = step <= self.config.critic.warmup_steps
@@ -78,7 +81,8 @@ class Critic(Stage):
         }
         if self.config.algorithm.whiten:
             advantages = [sequence["advantages"] for sequence in sequences]
-            mean, deviation = self.token_mean(advantages), math.sqrt(self._variance(advantages))
+            mean = self.token_mean(advantages)
+            deviation = math.sqrt(self._variance(advantages))
             for sequence in sequences:
                 sequence["advantages"] = (sequence["advantages"] - mean) / (deviation + 1e-6)
         return metrics
@@ -100,7 +104,8 @@ class Critic(Stage):
                 )
 
     def _train(self, sequences: list[Sequence]) -> dict[str, float]:
-        world, norms = self.trainer.world, []
+        world = self.trainer.world
+        norms = []
         minibatches = 1 + int(world.maximum(max((sequence.minibatch for sequence in sequences), default=0)))
         total = torch.zeros((), dtype=torch.float64, device=world.device)
 

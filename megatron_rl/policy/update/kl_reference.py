@@ -38,7 +38,8 @@ class StartingWeights:
 
     def __init__(self, trainer: "Trainer") -> None:
         """Copies the parameters that the model has now. Its buffers never change, and so need no copy."""
-        self.trainer, self.model = trainer, trainer.model
+        self.trainer = trainer
+        self.model = trainer.model
         self.frozen = [HostCopy(buffer.param_data) for buffer in self.model.flat_buffers]
 
     def logprobs(self, sequences: list[Sequence]) -> list[np.ndarray]:

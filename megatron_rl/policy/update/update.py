@@ -48,7 +48,8 @@ class Update:
             shares = [(share, minibatches) for share in self.deal(sequences)]
         own, minibatches = self.trainer.groups.scatter(shares)
 
-        statistics, norms = Statistics(self.trainer.world), []
+        statistics = Statistics(self.trainer.world)
+        norms = []
         for stage in self.stages:
             stage.begin_step(step)
         with self.trainer.packer.remembering():

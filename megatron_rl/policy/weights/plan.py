@@ -64,7 +64,8 @@ class WeightPlanner:
                 self.tensors[name] = torch.empty(
                     shape, dtype=torch.float32 if weight.rule.float32 else dtype, device="meta"
                 )
-                self.homes[name], self.layer_of[name] = home, weight.layer
+                self.homes[name] = home
+                self.layer_of[name] = weight.layer
 
     def to_rank_0(self, bucket_bytes: float) -> Plan:
         return self._rounds(dict.fromkeys(self.tensors, 0), bucket_bytes)
@@ -124,7 +125,8 @@ class WeightPlanner:
 
 def _lowest_holders(holdings: list[Holding]) -> dict[str, list[tuple[int, Piece]]]:
     """For each tensor, its pieces, each with the lowest rank that holds it."""
-    sources, seen = defaultdict(list), set()
+    sources = defaultdict(list)
+    seen = set()
     for rank, holding in enumerate(holdings):
         for piece in holding.pieces:
             if (piece.tensor, piece.start) not in seen:

@@ -48,7 +48,10 @@ class Bucket:
 
 class ShardedWeights:
     def __init__(self, world: World, model: Architecture, held: list[Shard], dtype: torch.dtype, stage: int) -> None:
-        self.world, self.model, self.held, self.dtype = world, model, held, dtype
+        self.world = world
+        self.model = model
+        self.held = held
+        self.dtype = dtype
         self.outgoing: Callable[[Piece, Tensor], Tensor] = lambda _, values: values  # which adds any adapter
         self.kept_pools: dict[int, list[Tensor]] = {}  # CUDA's allocator keeps freed memory by itself
         self.shard_with = {piece: shard.values for shard in held for piece in shard.pieces}

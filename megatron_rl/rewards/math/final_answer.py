@@ -95,7 +95,8 @@ def marked_answer(text: str) -> Final | None:
     marks |= {match.start(): final_answer(match[1]) or Final("", None) for match in _TAG.finditer(text)}
     in_passing = {}
     for match in (*_HASHES.finditer(text), *_PHRASE.finditer(text)):
-        statement, values = match[1], math_in(match[1])
+        statement = match[1]
+        values = math_in(match[1])
         final = Final(statement, values[0].text if values else None)
         # "The answer is about 1.4" and "the answer is correct" only comment on an earlier mark.
         if values:

@@ -201,14 +201,17 @@ def _without_words(text: str) -> str:
 
 
 def _repeating_decimal(match: re.Match[str]) -> str:
-    start, places, period = sympy.Rational(f"0{match[1]}0"), len(match[2]), match[3]
+    start = sympy.Rational(f"0{match[1]}0")
+    places = len(match[2])
+    period = match[3]
     return sympy.latex(start + sympy.Rational(int(period), 10**places * (10 ** len(period) - 1)))
 
 
 def _equal(expected: Any, given: Any) -> bool:
     if _too_large(expected) or _too_large(given):
         return expected == given
-    ours, theirs = _numbers(expected), _numbers(given)
+    ours = _numbers(expected)
+    theirs = _numbers(given)
     if ours and theirs and len(ours) == len(theirs):
         worst = max(abs(one - other) / (max(abs(one), abs(other)) or 1) for one, other in zip(ours, theirs))
         rounded = expected.has(sympy.Float) or given.has(sympy.Float)

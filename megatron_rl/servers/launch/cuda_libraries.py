@@ -12,7 +12,8 @@ def nccl_version() -> str:
     import torch
 
     try:
-        library, code = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD), ctypes.c_int()
+        library = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
+        code = ctypes.c_int()
     except OSError:  # it is linked into torch
         return ".".join(map(str, torch.cuda.nccl.version()[:3]))
     library.ncclGetVersion(ctypes.byref(code))

@@ -20,9 +20,11 @@ class Keeper:
     """
 
     def __init__(self, launches: list[ServerLaunch], address: str, admin_key: str) -> None:
-        self.launches, self.admin_key = launches, admin_key
+        self.launches = launches
+        self.admin_key = admin_key
         self.processes: dict[int, ServerProcess] = {}
-        self.listener, self.closed = network.listen(address), threading.Event()
+        self.listener = network.listen(address)
+        self.closed = threading.Event()
         self.url = f"http://{network.host_and_port(address, self.listener.getsockname()[1])}"
         self.thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
         self.thread.start()
@@ -46,8 +48,10 @@ class Keeper:
         offered = request.headers.get("Authorization", "").encode(errors="replace")
         if not secrets.compare_digest(offered, f"Bearer {self.admin_key}".encode(errors="replace")):
             raise web.HTTPUnauthorized
-        body, action = await request.json(), request.match_info["action"]
-        index, process = body["index"], self.processes.get(body["index"])
+        body = await request.json()
+        action = request.match_info["action"]
+        index = body["index"]
+        process = self.processes.get(body["index"])
         while action == "wait" and process and process.running:
             await asyncio.sleep(POLL_SECONDS)
         if action != "wait" and process:

@@ -43,7 +43,8 @@ def plan_servers(world: World, config: Config, folder: Path, starts_teacher: boo
     plan = _plan_policy_servers(world, config, folder)
     if not (teacher := config.algorithm.distillation.model) or not starts_teacher:
         return plan
-    on_gpu, run_folder = world.device.type == "cuda", Path(config.run.dir)
+    on_gpu = world.device.type == "cuda"
+    run_folder = Path(config.run.dir)
     devices = teacher_devices(config, torch.cuda.device_count() if on_gpu else 0, len(world.nodes()[0]))
     if not (teacher_folder := world.on_leader(lambda: download_model(teacher))):
         return plan
@@ -63,8 +64,10 @@ def _plan_policy_servers(world: World, config: Config, folder: Path) -> ServerPl
     admin_key = os.environ.get(ADMIN_KEY_VARIABLE, "")
     if config.rollout.servers:
         return ServerPlan(list(config.rollout.servers), False, admin_key)
-    admin_key, nodes = world.broadcast(admin_key or secrets.token_hex(32)), world.nodes()
-    address, placement = world.node_address(), _agreed_placement(world, config, nodes)
+    admin_key = world.broadcast(admin_key or secrets.token_hex(32))
+    nodes = world.nodes()
+    address = world.node_address()
+    placement = _agreed_placement(world, config, nodes)
     addresses = world.all_gather(address)
     node = next(index for index, ranks in enumerate(nodes) if world.rank in ranks)
     leads_node = world.rank == nodes[node][0]
@@ -107,8 +110,10 @@ def _launches(
     addresses: list[str],
 ) -> list[ServerLaunch]:
     """This node's servers, or its parts of them. `addresses` has each rank's."""
-    on_gpu, run_folder = world.device.type == "cuda", Path(config.run.dir)
-    model, (block, node_rank) = served_model(folder, run_folder, on_gpu), divmod(node, placement.nodes)
+    on_gpu = world.device.type == "cuda"
+    run_folder = Path(config.run.dir)
+    model = served_model(folder, run_folder, on_gpu)
+    block, node_rank = divmod(node, placement.nodes)
     spanned = nodes[node - node_rank : node - node_rank + placement.nodes]
     launches = []
     for index, devices in enumerate(placement.devices):

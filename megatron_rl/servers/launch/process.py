@@ -99,11 +99,13 @@ class ServerLaunch:
 class ServerProcess(ChildProcess):
     def __init__(self, launch: ServerLaunch, admin_key: str) -> None:
         port = launch.port or free_port(launch.host)
-        self.url, self.meeting = f"http://{host_and_port(launch.host, port)}", launch.meeting
+        self.url = f"http://{host_and_port(launch.host, port)}"
+        self.meeting = launch.meeting
         if not self.meeting and (launch.nodes > 1 or attention_replicas(launch.config.server.args) > 1):
             host = launch.host if launch.nodes > 1 else LOOPBACK  # these ports take pickles, and ask for no key
             self.meeting = host_and_port(host, free_port(host, MEETING_PORTS))
-        command, self.log_file = launch.command(port, self.meeting), launch.log_file
+        command = launch.command(port, self.meeting)
+        self.log_file = launch.log_file
         grace_seconds = 5 if launch.config.server.command else 0  # a container runtime must pass the signal on
         store_file = scratch_file(".store")
         key_file = scratch_file(".yaml")

@@ -36,10 +36,13 @@ class KeptServer:
     """It runs only as long as all of its parts do."""
 
     def __init__(self, launch: KeptLaunch, admin_key: str) -> None:
-        self.index, self.session, self.url = launch.index, new_session(), ""
+        self.index = launch.index
+        self.session = new_session()
+        self.url = ""
         self.keepers = [Client(f"the node at {url}", url, self.session, admin_key) for url in launch.keepers]
         self.endings: list[asyncio.Task[Any]] = []
-        self.log_files, self.ended_parts = launch.log_files, list[int]()
+        self.log_files = launch.log_files
+        self.ended_parts = list[int]()
 
     @property
     def running(self) -> bool:
@@ -58,7 +61,8 @@ class KeptServer:
             )
             if "error" in reply:
                 raise RunError(f"on {keeper.name}: {reply['error']}")
-            self.url, meeting = self.url or reply["url"], reply["meeting"]
+            self.url = self.url or reply["url"]
+            meeting = reply["meeting"]
             self.endings.append(asyncio.create_task(self._wait_for(part)))
 
     async def end(self) -> None:

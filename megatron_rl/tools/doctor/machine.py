@@ -77,7 +77,8 @@ def _against_transformers(scratch: Path, batch: list[Sample], logprobs: torch.Te
         (-sample.advantage * scored[-1].sum() / len(logprobs)).backward()  # type: ignore[operator]
     before, after = (torch.cat([p.detach().flatten() for p in each.parameters()]) for each in (model, trained))
     gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-    change, expected = -ADAM["lr"] * gradient / (gradient.abs() + ADAM["eps"]), torch.cat(scored).detach()
+    change = -ADAM["lr"] * gradient / (gradient.abs() + ADAM["eps"])
+    expected = torch.cat(scored).detach()
     return {
         "logprobs": float((logprobs - expected).norm() / expected.norm()),
         "gradient norm": abs(norm / float(gradient.norm()) - 1),

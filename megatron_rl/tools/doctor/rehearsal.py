@@ -65,7 +65,8 @@ def main(config_file: Path, overrides: Sequence[str]) -> None:
 
 def check_on_this_node(config_file: Path, overrides: Sequence[str]) -> Preflight:
     """`megatron-rl check` against the trainer's nodes as they are."""
-    ranks, leads = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    leads = os.environ.get("RANK", "0") == "0"
     with _step("config"):
         config = preflight(config_file, overrides, None, read_data=False).config
         order_kernel_launches(config.parallel)  # before CUDA starts
@@ -127,8 +128,10 @@ class Rehearsal:
     """Every rank takes every step. Each step returns a line for the user, or raises."""
 
     def __init__(self, world: World, checked: Preflight) -> None:
-        self.world, self.on_gpu = world, world.device.type == "cuda"
-        self.config, self.host_gib_needed = rehearsal_config(checked.config), checked.host_gib
+        self.world = world
+        self.on_gpu = world.device.type == "cuda"
+        self.config = rehearsal_config(checked.config)
+        self.host_gib_needed = checked.host_gib
         self.folder = Path(self.config.run.dir)
         self.servers: RolloutProcess | None = None
         self.sampling: LiveSampling | None = None  # once the trainer is connected to them
@@ -153,7 +156,8 @@ class Rehearsal:
             dist.all_reduce(values)
             return values.mean().item()
 
-        seconds, result = self.config.run.timeout_seconds / 2, in_thread(total)
+        seconds = self.config.run.timeout_seconds / 2
+        result = in_thread(total)
         try:
             problem = None if result.result(seconds) == self.world.size else "the sum is wrong"
         except futures.TimeoutError:
@@ -261,7 +265,8 @@ class Rehearsal:
 
         root = self.folder / "checkpoints"
         checkpoints = Checkpoints(self.trainer, root, self.config.checkpoint)
-        updates, dtype = self.trainer.optimizer.updates, self.config.model.dtype
+        updates = self.trainer.optimizer.updates
+        dtype = self.config.model.dtype
         checkpoints.save(checkpoint_folder.Manifest(1, updates, prompts_taken=0, seed=0, model="", dtype=dtype))
         checkpoints.wait()
         saved = checkpoint_folder.folder_for(root, 1)

@@ -19,7 +19,8 @@ from megatron_rl.tools.doctor.small_model import SERVER_SEED, rehearsal_config, 
 
 def prepare_server_node(config: Config, on_gpu: bool, host: str, first_port: int) -> Config:
     """Checks this node, leaves a report for the doctor, and returns the config that serves the small model."""
-    rehearsal, node = rehearsal_config(config), inspect_node(on_gpu)
+    rehearsal = rehearsal_config(config)
+    node = inspect_node(on_gpu)
     if node.problems:
         raise RunError("\n".join(f"{node.name}: {problem}" for problem in node.problems))
     folder = small_model(rehearsal, SERVER_SEED)

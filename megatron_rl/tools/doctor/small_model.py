@@ -45,7 +45,8 @@ def small_model(rehearsal: Config, seed: int) -> Path:
     """Writes the model unless it is there. Any number of nodes may call this at once."""
     shape = shrunken_shape(rehearsal)
     digest = hashlib.sha256(json.dumps([shape, rehearsal.model.dtype, seed]).encode()).hexdigest()[:8]
-    folder, dtype = Path(rehearsal.run.dir).resolve() / "models" / digest, getattr(torch, rehearsal.model.dtype)
+    folder = Path(rehearsal.run.dir).resolve() / "models" / digest
+    dtype = getattr(torch, rehearsal.model.dtype)
     return folder_made_once(folder, lambda draft: write_random_model(draft, shape, dtype, seed))
 
 
@@ -60,7 +61,8 @@ def shrunken_shape(config: Config) -> dict[str, Any]:
     The hidden size and the heads stay, since they decide which kernels run and which layouts are possible. So does any
     quantization_config, so that servers start as they will in the job, although the small weights are not in FP8.
     """
-    folder, parallel = model_folder(config.model.path), config.parallel
+    folder = model_folder(config.model.path)
+    parallel = config.parallel
     shape = overridden(read_config(folder), config.model.overrides)
     model = parse_architecture(shape)
     server_sizes = config.server.tensor if isinstance(config.server.tensor, list) else [config.server.tensor]
