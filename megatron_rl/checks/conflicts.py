@@ -55,7 +55,7 @@ def cautions(config: Config) -> Iterator[str]:
     yield from _train_cautions(config.train)
     if config.needs_servers:
         yield from sampling_cautions(config)
-    if not config.trains_on_samples:
+    if not config.kind.samples:
         return
     if config.run.epochs and (rollout.drop_tied_groups or rollout.oversample):
         yield "run.epochs counts only the prompts that are trained, so with dropped ones the data is passed more often"

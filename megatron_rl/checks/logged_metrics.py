@@ -60,7 +60,7 @@ def why_never_logged(name: str, config: Config, sources: LoggedSources) -> str |
         return metrics[name] and f"{name} is logged only with {metrics[name]}; set that, or name another metric"
     if section == "eval" and (why := _why_not_evaluated(config, source, figure, eval_names)):
         return f"{name} is never logged, since {why}"
-    if section == "reward" and figure == "mean" and source and config.trains_on_samples:
+    if section == "reward" and figure == "mean" and source and config.kind.samples:
         if len(train_names) < 2:
             return f"{name} is never logged, since data.train has no sources that are logged apart; use reward/mean"
         return f"{name} is never logged, since the sources of data.train are {_listed(train_names)}"
@@ -76,7 +76,7 @@ def _step_metrics(config: Config, sources: set[str]) -> Iterator[tuple[str, str 
     """Each name, with the setting that it needs if this job lacks that."""
     rollout = config.rollout
     algorithm = config.algorithm
-    is_live = config.trains_on_samples
+    is_live = config.kind.samples
     has_episodes = config.environment.name or config.environment.agent
     has_penalty = rollout.overlong_buffer_tokens or rollout.truncated == "penalize"
     groups: list[tuple[dict[str, str], object, str]] = [

@@ -30,7 +30,7 @@ def task_conflicts(config: Config, model: Architecture | None) -> Iterator[Findi
         yield Finding("rollout.max_context_tokens", f"must not exceed the model's {model.max_positions} positions")
     if not config.data.chat_template:
         yield from unused("data", config.data, "chat_template_args system_prompt", "data.chat_template", "")
-    if config.trains_on_samples:
+    if config.kind.samples:
         yield from _group_conflicts(config)
 
 

@@ -25,7 +25,7 @@ def with_dependent_defaults(config: Config) -> Config:
 
 def keeps_cache_for_routes(config: Config) -> bool:
     """A request that is prefilled again after a sync would get the new weights' routes for its earlier tokens."""
-    return config.trains_on_samples and config.rollout.max_staleness > 0 and config.algorithm.replay_routes
+    return config.kind.samples and config.rollout.max_staleness > 0 and config.algorithm.replay_routes
 
 
 def leaves_staleness_uncorrected(config: Config) -> bool:

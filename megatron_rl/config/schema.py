@@ -1,8 +1,11 @@
 """Every config key. docs/config.md is generated from the descriptions here."""
 
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from megatron_rl.config.kinds import LIVE, OTHER_KINDS, JobKind
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
@@ -630,13 +633,13 @@ class Config(Section):
         return self.rollout.max_logprob_gap or usual
 
     @property
-    def trains_on_samples(self) -> bool:
-        """Whether the job samples what it trains on."""
-        return self.rollout.replay is None and not self.data.supervised
+    def kind(self) -> JobKind:
+        return next((kind for kind in OTHER_KINDS if attrgetter(str(kind.key))(self)), LIVE)
 
     @property
     def needs_servers(self) -> bool:
-        return not self.data.supervised and (self.rollout.replay is None or self.data.eval is not None)
+        """A replay needs them only to evaluate."""
+        return self.kind.samples or (self.kind.has_sampler and self.data.eval is not None)
 
     @property
     def tie_key(self) -> str:

@@ -1,8 +1,11 @@
 """Work in a thread of its own."""
 
+import asyncio
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent import futures
+from typing import Any
 
 
 def in_thread[T](function: Callable[[], T]) -> futures.Future[T]:
@@ -17,3 +20,15 @@ def in_thread[T](function: Callable[[], T]) -> futures.Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def on_background_loop[T](coroutine: Coroutine[Any, Any, T]) -> futures.Future[T]:
+    """For a process that has no event loop of its own. Coroutines start in the order of these calls."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _background_loop())
+
+
+@functools.cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
