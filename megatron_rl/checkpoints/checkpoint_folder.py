@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.runtime.files import unused_path
+from megatron_rl.runtime.files import draft_of, unused_path
 
 FORMAT_VERSION = 3
 PLAIN_FORMAT_VERSION = 2  # without adapters or a critic, so that the releases before them can still read it
@@ -154,7 +154,8 @@ def publish(root: Path, manifest: Manifest, keep: int, is_best: bool = False) ->
 
 
 def link_best(root: Path, step: int) -> None:
-    (link := root / f".{BEST}.partial").unlink(missing_ok=True)
+    link = draft_of(root / BEST)
+    link.unlink(missing_ok=True)
     link.symlink_to(folder_for(root, step).name)
     if (root / BEST).is_dir() and not (root / BEST).is_symlink():  # a copy of the run has followed the link
         (root / BEST).rename(unused_path(root / f"{BEST}-before-step-{step}"))

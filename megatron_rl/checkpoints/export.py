@@ -19,12 +19,12 @@ from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf.export_form import FolderForm
 from megatron_rl.models.hf.hub import download_model
-from megatron_rl.models.hf.peft_folder import CONFIG, read_factors, write_adapter
+from megatron_rl.models.hf.peft_folder import CONFIG, read_factors
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.writer import (
     EXPORT_BYTES,
-    begin_folder,
-    finish_folder,
+    copy_companions,
+    name_and_index,
     require_empty,
     write_files,
     write_folder,
@@ -32,7 +32,7 @@ from megatron_rl.models.hf.writer import (
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.merging import merged
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.runtime.files import read_mapping
+from megatron_rl.runtime.files import begin_folder, read_mapping, replace_folder
 from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
@@ -44,17 +44,20 @@ def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTE
     world = model.world
     planner = model.weights.planner
     form = model.folder_form
-    draft = world.broadcast(begin_folder(target.absolute(), model.folder, model.dtype) if world.is_leader else None)
+    draft = world.broadcast(begin_folder(target.absolute()) if world.is_leader else None)
+    if world.is_leader:
+        copy_companions(model.folder, draft, model.dtype)
     plan = planner.for_export(bucket_bytes) if _all_ranks_see(draft, world) else planner.to_rank_0(bucket_bytes)
     # A rank that writes nothing goes through the rounds too, since that is what sends its pieces.
-    own: Iterator[dict[str, Tensor]] = (
+    to_write: Iterator[dict[str, Tensor]] = (
         bucket.tensors() for buckets in model.rounds(plan) for bucket in buckets if bucket.owner == world.rank
     )
     if not plain:
-        own = form.exported(own, model.dtype, bucket_bytes) if world.is_leader else form.converted(own)
-    files = world.all_gather(write_files(draft, own, world.rank))
+        to_write = form.exported(to_write, model.dtype, bucket_bytes) if world.is_leader else form.converted(to_write)
+    files = world.all_gather(write_files(draft, to_write, world.rank))
     if world.is_leader:
-        finish_folder(target, [file for own_files in files for file in own_files])
+        name_and_index(draft, [file for of_a_rank in files for file in of_a_rank])
+        replace_folder(target)
     world.barrier()
 
 
@@ -65,7 +68,7 @@ def export_adapter(model: "Model", target: Path) -> None:
     factors = model.adapters.gather(model.world)
     base = model.settings.path
     if model.world.is_leader:
-        write_adapter(target, model.adapters.lora, factors, str(Path(base).resolve()) if Path(base).is_dir() else base)
+        model.adapters.lora.save(target, factors, str(Path(base).resolve()) if Path(base).is_dir() else base)
     model.world.barrier()
 
 

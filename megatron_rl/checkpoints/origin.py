@@ -12,7 +12,7 @@ from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.config.load import resume_classes
 from megatron_rl.config.schema import Config
 from megatron_rl.data.rollout_file import RolloutFile
-from megatron_rl.runtime.files import read_mapping
+from megatron_rl.runtime.files import read_mapping, replace_file
 
 LAST_CONFIG = "config.resolved.yaml"
 SCORING = "scoring.json"  # how steps are scored, if that has changed since the newest checkpoint
@@ -53,8 +53,7 @@ class Origin:
             classes = resume_classes()
             scoring = {name: now[name] for name in ("held_out", "scored_alike_since")} | {"of": _identity(manifest)}
             scoring["settings"] = {key: value for key, value in now["settings"].items() if classes[key] == "best"}
-            (draft := Path(self.config.run.dir, f".{SCORING}.partial")).write_text(json.dumps(scoring, indent=1))
-            draft.rename(draft.with_name(SCORING))
+            replace_file(Path(self.config.run.dir, SCORING), json.dumps(scoring, indent=1))
 
 
 def _identity(manifest: Manifest) -> int:

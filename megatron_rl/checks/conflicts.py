@@ -14,8 +14,7 @@ from megatron_rl.config.load import Finding, unused
 from megatron_rl.config.schema import AdamConfig, Config, ParallelConfig, TrainConfig
 from megatron_rl.config.server_flags import Arguments, attention_replicas, expert_ranks
 from megatron_rl.layout.ranks import expert_tensor_size
-from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.layer_kinds import Kind
+from megatron_rl.models.architecture import Architecture, Kind
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.runtime.errors import counted
 

@@ -18,10 +18,10 @@ from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.runtime.errors import InputError, RunError
-from megatron_rl.servers.client import WrongKey
+from megatron_rl.servers.client import TEACHER_KEY_VARIABLE, WrongKey
 from megatron_rl.servers.fleet import Affinity, Fleet
-from megatron_rl.servers.launch.variables import TEACHER_KEY_VARIABLE
-from megatron_rl.servers.server import Launch, Server
+from megatron_rl.servers.launch.keeper import Launch
+from megatron_rl.servers.server import Server
 
 log = logging.getLogger("megatron_rl")
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from megatron_rl.config.schema import Config, KernelName, ParallelConfig, Recompute, TrainConfig
 from megatron_rl.config.server_flags import MEETING_FLAGS, flag_value
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture import Architecture, Layer
 from megatron_rl.models.attention_kinds import Attention
-from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.runtime.rounding import divide_up, round_up

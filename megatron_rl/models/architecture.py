@@ -1,18 +1,34 @@
-"""A model's shape, layer by layer, with nothing of Megatron or of any one family in it."""
+"""A model's shape, layer by layer, with nothing of Megatron or of any one family in it.
+
+A new field, here or in a kind, needs a default that means what models did before it: see models/fingerprint.py.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
-from megatron_rl.models.layer_kinds import Kind, Layer
-from megatron_rl.models.mlp_kinds import Experts
+from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.models.rope import Llama3Rope, Yarn
+from megatron_rl.models.weight_rules import Rule
+
+type AttentionKind = Attention | LatentAttention | DeltaNet
+type MLPKind = DenseMLP | Experts
+type Kind = AttentionKind | MLPKind
+
+
+class Layer(NamedTuple):
+    """policy/builder.py builds each kind."""
+
+    attention: AttentionKind
+    mlp: MLPKind
+
+    def rules(self, hidden: int) -> list[Rule]:
+        return self.attention.rules(hidden) + self.mlp.rules(hidden)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A new field needs a default that means what models did before it: see models/fingerprint.py."""
-
     family: str
     vocab_size: int
     hidden_size: int

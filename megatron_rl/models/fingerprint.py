@@ -8,9 +8,8 @@ default, so adding one changes nothing for the models that do not use it.
 import dataclasses
 from typing import Any
 
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture import Architecture, Kind
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
-from megatron_rl.models.layer_kinds import Kind
 
 _COVERED = ("qkv_bias", "qk_norm")  # these have defaults, and yet are among the first release's values
 

@@ -62,6 +62,11 @@ class Lora:
             return "it needs q_proj and v_proj together"
         return "it needs gate_proj and up_proj together" if len(targets & {"gate_proj", "up_proj"}) == 1 else None
 
+    def save(self, target: Path, factors: peft_folder.Factors, base_model: str) -> None:
+        alpha = int(self.alpha) if self.alpha.is_integer() else self.alpha
+        settings = {"base_model_name_or_path": base_model, "r": self.rank, "lora_alpha": alpha}
+        peft_folder.write_adapter(target, settings | {"target_modules": self.targets}, factors, self.model.multimodal)
+
 
 def with_initial_settings(settings: LoraConfig) -> LoraConfig:
     """Takes the rank and alpha that are not set from `init`, and refuses any that differ from its own."""

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from megatron_rl.config.schema import Config, ParallelConfig, Recompute
 from megatron_rl.layout import ranks as layout
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture import Architecture, Layer
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
-from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
 
 

@@ -11,8 +11,7 @@ from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.data.packing import Limits
 from megatron_rl.kernels.head import HEAD_CHUNK_ROWS
 from megatron_rl.layout import ranks as layout
-from megatron_rl.models.architecture import Architecture
-from megatron_rl.models.layer_kinds import Layer
+from megatron_rl.models.architecture import Architecture, Layer
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.weight_rules import Split
 from megatron_rl.planning.activations import Widths, residual_width

@@ -10,9 +10,8 @@ from typing import NamedTuple
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.schema import Config, Recompute
 from megatron_rl.layout import ranks as layout
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture import Architecture, Layer
 from megatron_rl.models.attention_kinds import DeltaNet
-from megatron_rl.models.layer_kinds import Layer
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.planning import hardware
 from megatron_rl.planning.activations import Widths, residual_width

@@ -16,9 +16,8 @@ from megatron_rl.config.schema import ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.kernels import choices
 from megatron_rl.layout import ranks as layout
 from megatron_rl.models import mapping
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture import Architecture, Kind
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
-from megatron_rl.models.layer_kinds import Kind
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.layers.adapter import Adapter

@@ -29,9 +29,9 @@ from megatron_rl.rollout.step_queue import StepQueue
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import remember_secrets
 from megatron_rl.runtime.workers import serve
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.server import Launch
+from megatron_rl.servers.launch.keeper import Launch
 from megatron_rl.servers.weight_receiver import WeightReceiver
 
 log = logging.getLogger("megatron_rl")

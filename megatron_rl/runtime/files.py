@@ -1,9 +1,14 @@
-"""JSON lines and small JSON or YAML files, with errors that say where the fault is; and names and locks for files."""
+"""JSON lines and small JSON or YAML files, with errors that say where the fault is; writing by rename; and locks.
+
+Whatever must never be seen half-written is written as a draft and then renamed. A crash leaves only the draft, which
+the next write replaces. Run folders may hold the drafts of earlier launches, so their names must stay.
+"""
 
 import fcntl
 import itertools
 import json
 import math
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -28,9 +33,8 @@ def parse_object(line: str | bytes, where: str) -> dict[str, Any]:
 def json_problem(error: Exception) -> str:
     if type(error) is ValueError:
         return f"an integer has more than {sys.get_int_max_str_digits():,} digits, and so must stand in quotes"
-    return (
-        f"not valid JSON ({'nested too deeply' if isinstance(error, RecursionError) else getattr(error, 'msg', error)})"
-    )
+    cause = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
+    return f"not valid JSON ({cause})"
 
 
 def require_object(value: Any, where: str) -> dict[str, Any]:
@@ -61,12 +65,41 @@ def read_mapping(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is damaged; restore or remove it") from None
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def replace_file(file: Path, text: str) -> None:
+    draft_of(file).write_text(text, encoding="utf-8")
+    draft_of(file).rename(file)
+
+
+def begin_folder(folder: Path) -> Path:
+    """Returns an empty draft to write into. `folder` stays as it is until `replace_folder`."""
+    for leftover in (draft_of(folder), _previous(folder)):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft_of(folder).mkdir(parents=True, exist_ok=True)
+    return draft_of(folder)
+
+
+def replace_folder(folder: Path) -> None:
+    if folder.exists():  # no rename replaces a folder that holds files
+        folder.rename(_previous(folder))
+    draft_of(folder).rename(folder)
+    shutil.rmtree(_previous(folder), ignore_errors=True)
+
+
+def _previous(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.previous")
+
+
 def folder_made_once(folder: Path, write: Callable[[Path], None]) -> Path:
     """Has `write` make the folder unless it is there. It appears whole, however many processes call this at once."""
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            write(draft := Path(scratch, "draft"))
+            draft = Path(scratch, "draft")
+            write(draft)
             try:
                 draft.rename(folder)
             except OSError:
@@ -78,7 +111,7 @@ def folder_made_once(folder: Path, write: Callable[[Path], None]) -> Path:
 def unused_path(path: Path) -> Path:
     """`path`, or if that is taken, the same with a number after it."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
-    return next(own for own in itertools.chain([path], numbered) if not own.exists(follow_symlinks=False))
+    return next(name for name in itertools.chain([path], numbered) if not name.exists(follow_symlinks=False))
 
 
 def lock(file: Path) -> IO[str]:

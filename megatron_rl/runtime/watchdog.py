@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from megatron_rl.runtime.errors import InputError, RunError, printable
+from megatron_rl.runtime.files import replace_file
 
 _stacks: IO[str] | None = None
 _timeout_seconds = 0.0
@@ -109,8 +110,7 @@ def _end(cause: str, code: int, show: bool) -> NoReturn:
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun prints this last
         report = {"message": cause, "extraInfo": {"py_callstack": cause, "timestamp": str(int(time.time()))}}
         with suppress(OSError):
-            Path(f"{error_file}.partial").write_text(json.dumps({"message": report}))
-            os.replace(f"{error_file}.partial", error_file)  # torchrun fails on an empty one
+            replace_file(Path(error_file), json.dumps({"message": report}))  # torchrun fails on an empty one
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(code)  # a clean shutdown would wait for collectives that never finish

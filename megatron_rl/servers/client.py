@@ -7,7 +7,10 @@ from typing import Any
 import aiohttp
 
 from megatron_rl.runtime.errors import RunError, excerpt
-from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
+
+ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+TEACHER_KEY_VARIABLE = "MEGATRON_RL_TEACHER_KEY"
+POLL_SECONDS = 0.25
 
 
 class ServerDown(RunError):

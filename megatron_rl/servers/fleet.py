@@ -22,9 +22,10 @@ from megatron_rl.data.values import token_ids
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.claims import FREE, Claim, name_weights
-from megatron_rl.servers.client import Client, ServerBusy, ServerDown, new_session
+from megatron_rl.servers.client import POLL_SECONDS, Client, ServerBusy, ServerDown, new_session
+from megatron_rl.servers.launch.keeper import Launch
 from megatron_rl.servers.replies import Aborted, BadReply, Generation, Reply, read_reply, read_scores
-from megatron_rl.servers.server import POLL_SECONDS, Launch, Server
+from megatron_rl.servers.server import Server
 from megatron_rl.servers.supervisor import Check, OutOfRestarts, Supervisor
 
 log = logging.getLogger("megatron_rl")

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from megatron_rl.servers.client import ServerDown
+from megatron_rl.servers.client import POLL_SECONDS, ServerDown
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.server import POLL_SECONDS, Server
+from megatron_rl.servers.server import Server
 
 log = logging.getLogger("megatron_rl")
 

@@ -7,10 +7,17 @@ import time
 from typing import Any, Literal
 
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.servers.client import Client, ServerDown, ServerRefused, ServerSilent, WrongKey, new_session
+from megatron_rl.servers.client import (
+    ADMIN_KEY_VARIABLE,
+    Client,
+    ServerDown,
+    ServerRefused,
+    ServerSilent,
+    WrongKey,
+    new_session,
+)
+from megatron_rl.servers.launch.keeper import Process
 from megatron_rl.servers.launch.process import ServerLaunch
-from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.server import Process
 
 log = logging.getLogger("megatron_rl")
 

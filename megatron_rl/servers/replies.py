@@ -1,16 +1,18 @@
 """Reads a server's reply to a request for a generation. It needs no connection, so any process can do it."""
 
+import base64
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic_core import from_json
 
-from megatron_rl.data.routes import ROUTES
+from megatron_rl.data.routes import ROUTES, checked_routes
 from megatron_rl.data.values import LOGPROB_ROUNDING, token_ids
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, RunError, excerpt
-from megatron_rl.servers.route_replies import read_routes
+
+RETURN_ROUTES_FLAG = "--enable-return-routed-experts"
 
 
 class Aborted(RunError):
@@ -64,11 +66,9 @@ def _generation(meta: dict[str, Any], reply: Reply, vocab_size: int) -> Generati
     _require_logprobs(logprobs)
     tokens = token_ids([row[1] for row in rows], "its reply", vocab_size)
     names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
-    version = (
-        reply.oldest_version
-        if reply.is_of_an_adapter
-        else min(_version_named(str(name), reply.label) for name in names)
-    )
+    version = reply.oldest_version
+    if not reply.is_of_an_adapter:
+        version = min(_version_named(str(name), reply.label) for name in names)
     if version < reply.oldest_version:
         raise InputError(f"it answered from other weights than version '{reply.label}-{reply.oldest_version}'")
     return Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", version, reply.server)
@@ -104,3 +104,24 @@ def read_scores(data: bytes, tokens: list[int], vocab_size: int) -> np.ndarray:
         raise BadReply("its logprobs are those of other tokens")
     _require_logprobs(logprobs)
     return logprobs
+
+
+def read_routes(meta: dict[str, Any], positions: int, model: Architecture, server: str) -> np.ndarray:
+    """The experts that it chose. A fault here lies in how the server was started, and so ends the run."""
+    if not meta.get("routed_experts"):
+        raise RunError(
+            f"{server} returns no routed experts, which algorithm.replay_routes needs. Start it with "
+            f"{RETURN_ROUTES_FLAG}, as `megatron-rl serve` does for this config, "
+            "or set algorithm.replay_routes to false"
+        )
+    try:
+        values = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
+        by_layer = values.reshape(positions, len(model.layers), -1)
+        if len(model.expert_layers) < len(model.layers):  # SGLang fills the dense layers' rows with zeros
+            by_layer = by_layer[:, model.expert_layers]
+        return checked_routes(by_layer, "its reply", model)
+    except (TypeError, ValueError) as error:
+        raise RunError(
+            f"{server} returns routed experts that do not fit model.path ({error}). Check that it serves this model, "
+            "and that its --moe-runner-backend records the experts, or set algorithm.replay_routes to false"
+        ) from None

@@ -8,16 +8,12 @@ from typing import Any, Literal
 
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import Client, ServerDown
-from megatron_rl.servers.launch.process import ServerLaunch, ServerProcess
-from megatron_rl.servers.launch.remote_process import KeptLaunch, KeptServer
+from megatron_rl.servers.launch.keeper import Launch
 
 log = logging.getLogger("megatron_rl")
-POLL_SECONDS = 0.25
 
 # A stale server answers but lacks the current weights: it has just started, or has given its memory to the trainer.
 type State = Literal["down", "stale", "ready"]
-type Launch = ServerLaunch | KeptLaunch
-type Process = ServerProcess | KeptServer
 
 
 class Idleness:

@@ -12,10 +12,11 @@ from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import NO_PIPELINE, NO_REPLICAS
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.claims import Claim, unload_left_adapters
-from megatron_rl.servers.client import NotSGLang, ServerDown, ServerRefused
+from megatron_rl.servers.client import POLL_SECONDS, NotSGLang, ServerDown, ServerRefused
 from megatron_rl.servers.launch.failure_log import explain_log
+from megatron_rl.servers.launch.keeper import Launch, Process
 from megatron_rl.servers.launch.process import reported_nccl
-from megatron_rl.servers.server import POLL_SECONDS, Launch, Process, Server
+from megatron_rl.servers.server import Server
 
 log = logging.getLogger("megatron_rl")
 TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.hang_seconds

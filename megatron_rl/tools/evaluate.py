@@ -25,12 +25,12 @@ from megatron_rl.prompts.task import Task
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import is_locked, json_lines, read_mapping, unused_path
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.fleet import NeedsWeights
 from megatron_rl.servers.launch.checks import inspect_server_launch
+from megatron_rl.servers.launch.keeper import Launch
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import served_model
-from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.server import Launch
 from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.tools.scored_weights import ScoredWeights
 from megatron_rl.tracking.runs import CONFIG_FILE

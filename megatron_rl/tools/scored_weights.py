@@ -12,7 +12,7 @@ from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture, read_config
 from megatron_rl.models.hf.hub import download_model
 from megatron_rl.models.hf.overrides import folder_with_config, folder_with_overrides
-from megatron_rl.models.hf.peft_folder import read_factors, write_adapter
+from megatron_rl.models.hf.peft_folder import read_factors
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.writer import EXPORT_BYTES, write_folder
 from megatron_rl.models.lora import lora_for
@@ -41,7 +41,7 @@ class ScoredWeights:
         # A copy, since a running job may drop the checkpoint, and SGLang knows only some of PEFT's spellings.
         lora = lora_for(LoraConfig(init=str(adapter)), model)
         copy = scratch / "adapter"
-        write_adapter(copy, lora, read_factors(adapter, list(lora.shapes)), str(folder))
+        lora.save(copy, read_factors(adapter, list(lora.shapes)), str(folder))
         sync = config.model.lora.sync if config.model.lora else "auto"
         return cls(folder, LoraConfig(init=str(copy), sync=sync), scratch)
 

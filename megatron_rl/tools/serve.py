@@ -12,12 +12,12 @@ from megatron_rl.models.hf.overrides import folder_with_overrides
 from megatron_rl.planning.cluster import place_on_server_node
 from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import InputError, RunError, counted
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.launch.failure_log import explain_log
 from megatron_rl.servers.launch.interpreter import require_server_program
 from megatron_rl.servers.launch.process import MEETING_PORTS, ServerLaunch
 from megatron_rl.servers.launch.roll_call import RollCall
 from megatron_rl.servers.launch.served_model import ServedModel, served_model
-from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.outside_checks import watch_from_outside
 from megatron_rl.servers.supervisor import keep_running
 

@@ -20,7 +20,7 @@ import yaml
 from megatron_rl import __version__
 from megatron_rl.config.schema import Config
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.runtime.files import json_lines, lock, read_lines, read_mapping, unused_path
+from megatron_rl.runtime.files import json_lines, lock, read_lines, read_mapping, replace_file, unused_path
 from megatron_rl.runtime.redaction import config_without_secrets
 from megatron_rl.tracking.runs import CONFIG_FILE, VERSIONS_FILE, differences
 
@@ -82,8 +82,8 @@ class RunFolder:
         (self.path / "logs").mkdir(exist_ok=True)
         self._set_export_aside(resumed_step)
         self.set_status("running")
-        self._replace(CONFIG_FILE, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
-        self._replace(VERSIONS_FILE, json.dumps(package_versions() | facts, indent=1) + "\n")
+        replace_file(self.path / CONFIG_FILE, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        replace_file(self.path / VERSIONS_FILE, json.dumps(package_versions() | facts, indent=1) + "\n")
         for file in self._step_logs():
             self._rewind(file, resumed_step or -1)
         for file in (self.path / EVALUATIONS).glob("step-*.jsonl"):
@@ -122,9 +122,8 @@ class RunFolder:
 
     def set_status(self, status: str) -> None:
         date = {"template_date": self.template_date} if self.template_date else {}
-        self._replace(
-            "run.json", json.dumps({"model": self.fingerprint, "status": status, "id": self.run_id} | date) + "\n"
-        )
+        identity = {"model": self.fingerprint, "status": status, "id": self.run_id} | date
+        replace_file(self.path / "run.json", json.dumps(identity) + "\n")
 
     def _set_export_aside(self, resumed_step: int) -> None:
         """`hf/` and `adapter/` stand for the end of the run as it is configured now. Older ones get their step."""
@@ -142,10 +141,6 @@ class RunFolder:
 
     def _step_logs(self) -> list[Path]:
         return [self.path / name for name in STEP_LOGS if (self.path / name).resolve() != self.replayed]
-
-    def _replace(self, name: str, text: str) -> None:
-        (partial := self.path / f".{name}.partial").write_text(text, encoding="utf-8")
-        partial.rename(self.path / name)
 
     def _rewind(self, file: Path, step: int) -> None:
         """Moves the lines after `step`, and any torn one, into logs/. Reads from the end: rollout files are large."""

@@ -13,7 +13,6 @@ from megatron_rl.cli import main
 from megatron_rl.config.schema import Config, LoraConfig
 from megatron_rl.feeds.live_sampling import choose_transport
 from megatron_rl.models.families import read_architecture
-from megatron_rl.models.hf.peft_folder import write_adapter
 from megatron_rl.models.lora import lora_for
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.fleet import Fleet
@@ -34,7 +33,7 @@ def test_a_bfloat16_export_keeps_a_small_update_alike_in_every_layout(
         name: ((0.008 * torch.randn(1, columns).sign()).bfloat16(), (0.008 * torch.randn(rows, 1).sign()).bfloat16())
         for name, (rows, columns) in lora.shapes.items()
     }
-    write_adapter(tmp_path / "start", lora, factors, str(model(family)))
+    lora.save(tmp_path / "start", factors, str(model(family)))
     settings = {"dtype": "bfloat16", "lora": {"init": tmp_path / "start"}}
     config = replay_config({"model": settings, "optimizer": {"lr": 0.0}, "checkpoint": {"every": 1}}, family, steps=1)
     assert ranks(2).run(train_here, config, f"parallel.{layout}") == [None] * 2

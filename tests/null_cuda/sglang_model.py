@@ -28,8 +28,8 @@ from megatron_rl.models.buckets import in_buckets  # noqa: E402
 from megatron_rl.models.families import read_architecture  # noqa: E402
 from megatron_rl.models.hf.export_form import FolderForm  # noqa: E402
 from megatron_rl.models.hf.reader import WeightFiles  # noqa: E402
+from megatron_rl.servers.launch.process import STORE_VARIABLE  # noqa: E402
 from megatron_rl.servers.launch.served_model import served_model  # noqa: E402
-from megatron_rl.servers.launch.variables import STORE_VARIABLE  # noqa: E402
 from tests.null_cuda import flash_attention  # noqa: E402
 from tests.null_cuda.host_memory import host  # noqa: E402
 from tests.null_cuda.host_values import HostValues  # noqa: E402

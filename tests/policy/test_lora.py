@@ -12,7 +12,7 @@ from megatron_rl import InputError, Policy
 from megatron_rl.checkpoints.export import export_merged
 from megatron_rl.config.schema import LoraConfig
 from megatron_rl.models.families import parse_architecture, read_architecture
-from megatron_rl.models.hf.peft_folder import read_factors, write_adapter
+from megatron_rl.models.hf.peft_folder import read_factors
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.mapping import tensor_shapes
@@ -72,7 +72,7 @@ def write_random_adapter(base, folder, targets=None):
         name: tuple((0.1 * torch.randn(shape)).bfloat16().float() for shape in ((RANK, columns), (rows, RANK)))
         for name, (rows, columns) in lora.shapes.items()
     }
-    write_adapter(folder, lora, factors, str(base))
+    lora.save(folder, factors, str(base))
     return factors
 
 

@@ -105,7 +105,7 @@ with watchdog.ending_the_process():
     print("a line that waits in the buffer")
     Path("/dev/full").write_text("a checkpoint")
 """
-    (tmp_path / "error.json.partial").symlink_to("/dev/full")
+    (tmp_path / ".error.json.partial").symlink_to("/dev/full")
     environment = os.environ | {"TORCHELASTIC_ERROR_FILE": str(tmp_path / "error.json")}
     with open("/dev/full", "w") as full:
         result = subprocess.run([sys.executable, "-c", program], stdout=full, stderr=subprocess.PIPE, env=environment)

@@ -24,9 +24,8 @@ from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.cuda_libraries import nccl_version
 from megatron_rl.servers.launch.failure_log import explain_log
 from megatron_rl.servers.launch.interpreter import server_python
-from megatron_rl.servers.launch.process import ServerLaunch, ServerProcess
+from megatron_rl.servers.launch.process import ServerLaunch, ServerProcess, server_environment
 from megatron_rl.servers.launch.served_model import ServedModel
-from megatron_rl.servers.launch.variables import server_environment
 from megatron_rl.servers.outside_checks import health
 from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, running_sglang, wait_until, write_script
@@ -89,7 +88,7 @@ def test_a_colocated_server_frees_its_cuda_graphs():
 
 def test_only_a_server_that_spans_nodes_needs_an_interface_and_meets_outside_loopback(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
-    monkeypatch.setattr("megatron_rl.servers.launch.variables.own_name_is_reachable", lambda: False)
+    monkeypatch.setattr("megatron_rl.servers.launch.process.own_name_is_reachable", lambda: False)
     server = {"command": ["true"], "tensor": 2, "args": ["--attn-dp-size", 2]}
     config = Config.model_validate({"model": {"path": "any"}, "server": server})
     for nodes, interface, meeting in ((1, None, "127.0.0.1:"), (2, "lo", "127.0.0.2:")):

@@ -15,9 +15,8 @@ from megatron_rl.models.families import parse_architecture
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import free_port
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.launch.keeper import Keeper
+from megatron_rl.servers.launch.keeper import Keeper, KeptLaunch
 from megatron_rl.servers.launch.process import ServerLaunch
-from megatron_rl.servers.launch.remote_process import KeptLaunch
 from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.supervisor import keep_running
 from megatron_rl.servers.weight_receiver import WeightReceiver

@@ -22,9 +22,8 @@ from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.network import free_port
 from megatron_rl.runtime.world import World
 from megatron_rl.servers.launch.plan import plan_servers
-from megatron_rl.servers.launch.process import MEETING_PORTS, ServerLaunch, ServerProcess
+from megatron_rl.servers.launch.process import MEETING_PORTS, ServerLaunch, ServerProcess, server_environment
 from megatron_rl.servers.launch.served_model import ServedModel
-from megatron_rl.servers.launch.variables import server_environment
 from megatron_rl.tools.serve import serve_forever
 from tests.helpers import support
 from tests.helpers.ranks import world

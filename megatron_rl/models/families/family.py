@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture import Architecture, AttentionKind, Layer, MLPKind
 from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.models.block_fp8 import block_shape
-from megatron_rl.models.layer_kinds import AttentionKind, Layer, MLPKind
 from megatron_rl.models.mlp_kinds import DenseMLP
 from megatron_rl.models.rope import read_llama3, read_yarn, unsupported_in_yarn
 from megatron_rl.runtime.errors import InputError

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.architecture import Architecture, AttentionKind
 from megatron_rl.models.attention_kinds import DeltaNet
 from megatron_rl.models.families.family import Family
-from megatron_rl.models.layer_kinds import AttentionKind
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.runtime.errors import InputError
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_rl.models.architecture import MLPKind
 from megatron_rl.models.families.family import MAX_LAYERS, Family
-from megatron_rl.models.layer_kinds import MLPKind
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.runtime.errors import InputError
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.hf.stored_tensors import StoredTensor, stored_tensors
-from megatron_rl.models.hf.writer import EXPORT_BYTES, write_weights
+from megatron_rl.models.hf.writer import EXPORT_BYTES, name_and_index, write_files
 
 _PLAIN_PREFIX = "model."
 _MULTIMODAL_PREFIX = "model.language_model."
@@ -31,6 +31,10 @@ type Tensors = dict[str, Tensor]
 
 def plain_name(name: str) -> str:
     return name.replace(_MULTIMODAL_PREFIX, _PLAIN_PREFIX, 1)
+
+
+def folder_name(name: str, multimodal: bool) -> str:
+    return name.replace(_PLAIN_PREFIX, _MULTIMODAL_PREFIX, 1) if multimodal else name
 
 
 @dataclass
@@ -48,17 +52,17 @@ class FolderForm:
         """The buckets must have all of a layer's experts, or none."""
         if self.fused_experts:
             buckets = self._fused(buckets)
-        prefix = _MULTIMODAL_PREFIX if self.model.multimodal else _PLAIN_PREFIX
         for bucket in buckets:
-            yield {name.replace(_PLAIN_PREFIX, prefix, 1): tensor for name, tensor in bucket.items()}
+            yield {folder_name(name, self.model.multimodal): tensor for name, tensor in bucket.items()}
 
     def save(self, folder: Path, dtype: str) -> None:
         """Into a checkpoint, which can then be exported without the model's own folder."""
         if self.fused_experts:
             (folder / _FORM_FILE).write_text(json.dumps({"fused_experts": True}) + "\n")
         if self.untrained:
-            (folder / _UNTRAINED_FOLDER).mkdir()
-            write_weights(folder / _UNTRAINED_FOLDER, self._untrained_buckets(dtype, EXPORT_BYTES))
+            untrained = folder / _UNTRAINED_FOLDER
+            untrained.mkdir()
+            name_and_index(untrained, write_files(untrained, self._untrained_buckets(dtype, EXPORT_BYTES)))
 
     @classmethod
     def load(cls, folder: Path, model: Architecture) -> "FolderForm":

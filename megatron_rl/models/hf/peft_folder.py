@@ -1,24 +1,26 @@
-"""Reads and writes adapters as PEFT stores them."""
+"""Reads and writes adapters as PEFT stores them.
+
+Experts' adapters may be stacked: one pair of factors for all of a layer's `gate_up_proj` or `down_proj`. A then holds
+the experts' rows in turn. B's columns go through the experts fastest, and then through the rank. In `gate_up_proj`
+the rank is doubled, and B is block diagonal if gate_proj and up_proj have adapters of their own.
+"""
 
 import json
 import re
-import shutil
 import sys
+from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_rl.models.hf.export_form import plain_name
-from megatron_rl.models.hf.stacked_adapters import stack_of, stacked, unstacked
+from megatron_rl.models.hf.export_form import folder_name, plain_name
+from megatron_rl.models.hf.writer import write_tensors
 from megatron_rl.models.weight_rules import Shape
 from megatron_rl.runtime.errors import InputError, excerpt
-from megatron_rl.runtime.files import read_mapping
-
-if TYPE_CHECKING:
-    from megatron_rl.models.lora import Lora
+from megatron_rl.runtime.files import begin_folder, read_mapping, replace_folder
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -34,29 +36,33 @@ UNSUPPORTED = (
 )
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, change the frozen weights
 _STACKED = re.compile(r"(.+\.experts)(\.base_layer)?\.lora_([AB])\.weight")
+PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(\w+)\.weight")
 
-type Factors = dict[str, tuple[Tensor, Tensor]]  # A and B, by the name of their matrix
+type Pair = tuple[Tensor, Tensor]  # A and B
+type Factors = dict[str, Pair]  # by the name of their matrix
 
 
 def read_rank_and_alpha(folder: Path) -> tuple[int, float]:
     settings = read_mapping(folder / CONFIG)
     if type(settings.get("r")) is not int or not isinstance(settings.get("lora_alpha"), int | float):
         raise InputError(f"{folder} has no {CONFIG} with r and lora_alpha; give a folder that PEFT has saved a LoRA in")
-    if isinstance(alpha := settings["lora_alpha"], bool) or not 0 < alpha <= sys.float_info.max:
+    alpha = settings["lora_alpha"]
+    if isinstance(alpha, bool) or not 0 < alpha <= sys.float_info.max:
         raise InputError(
             f"{folder / CONFIG} has lora_alpha {excerpt(alpha)}, and an adapter needs a finite alpha above 0 to have "
             "an effect and a gradient; write there the alpha that it was trained with"
         )
     if settings["r"] < 1:
         raise InputError(f"{folder / CONFIG} has r {settings['r']}; write there the rank that it was trained with")
-    patterns = _fused_patterns(settings["r"], settings["lora_alpha"])
+    patterns = _fused_patterns(settings["r"], alpha)
     used = [key for key in UNSUPPORTED if settings.get(key)]
     used += [key for key, pattern in patterns.items() if settings.get(key) and settings[key] != pattern]
     if (start := settings.get("init_lora_weights", True)) not in PLAIN_STARTS:
         used.append(f"init_lora_weights to {excerpt(start)}")
     if used:
         raise InputError(f"{folder / CONFIG} sets {used[0]}, which is not implemented; merge that adapter with PEFT")
-    return settings["r"], float(settings["lora_alpha"])
+    return settings["r"], float(alpha)
 
 
 def adapted_matrices(folder: Path, rank: int, adaptable: dict[str, Shape]) -> dict[str, Shape]:
@@ -106,34 +112,26 @@ def require_trainable(folder: Path, names: list[str]) -> None:
             )
 
 
-def write_adapter(target: Path, lora: "Lora", factors: Factors, base_model: str) -> None:
-    """`target` is replaced when the new folder is complete."""
-    draft = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    inner = "model.language_model." if lora.model.multimodal else "model."
-    if lora.model.multimodal:  # for which PEFT does not stack the experts' adapters itself
-        factors = stacked(factors)
+def write_adapter(target: Path, settings: dict[str, Any], factors: Factors, multimodal: bool) -> None:
+    """`settings` are the adapter's, by PEFT's names. `target` is replaced when the new folder is complete."""
+    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | settings
+    # transformers holds a layer's experts in two tensors. Unless those are named, PEFT leaves Qwen3.5's unadapted.
+    fused = {".".join(stack).removeprefix("model.") for stack in map(_stack_of, factors) if stack}
+    if fused:
+        settings["target_parameters"] = sorted(fused)
+    if any("gate_up" in name for name in fused):
+        settings |= _fused_patterns(settings["r"], settings["lora_alpha"])
+    if multimodal:  # for which PEFT does not stack the experts' adapters itself
+        factors = _stacked(factors)
     tensors = {
-        PREFIX + key.replace("model.", inner, 1): factor.contiguous()
+        PREFIX + folder_name(key, multimodal): factor.contiguous()
         for name, pair in factors.items()
         for key, factor in zip(_keys(name), pair)
     }
-    save_file(tensors, draft / WEIGHTS, {"format": "pt"})
-    (draft / WEIGHTS).chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask
-    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_model}
-    (draft / CONFIG).write_text(json.dumps(settings | _adapter_settings(lora), indent=2) + "\n")
-    shutil.rmtree(target, ignore_errors=True)
-    draft.rename(target)
-
-
-def _adapter_settings(lora: "Lora") -> dict[str, Any]:
-    alpha = int(lora.alpha) if lora.alpha.is_integer() else lora.alpha
-    settings = {"r": lora.rank, "lora_alpha": alpha, "target_modules": lora.targets}
-    # transformers holds a layer's experts in two tensors. Unless those are named, PEFT leaves Qwen3.5's unadapted.
-    fused = {".".join(stack).removeprefix("model.") for name in lora.shapes if (stack := stack_of(name))}
-    settings |= {"target_parameters": sorted(fused)} if fused else {}
-    return settings | (_fused_patterns(lora.rank, alpha) if any("gate_up" in name for name in fused) else {})
+    draft = begin_folder(target)
+    write_tensors(draft / WEIGHTS, tensors)
+    (draft / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+    replace_folder(target)
 
 
 def _fused_patterns(rank: int, alpha: float) -> dict[str, Any]:
@@ -144,9 +142,9 @@ def _fused_patterns(rank: int, alpha: float) -> dict[str, Any]:
 def _stacked_factors(folder: Path, only: set[str] | None) -> Factors:
     """Of the experts whose adapters are stored together. Without `only`, it gives all, as shapes with no values."""
     settings = read_mapping(folder / CONFIG)
-    result = dict[str, tuple[Tensor, Tensor]]()
+    result: Factors = {}
     targets = tuple(settings.get("target_parameters") or ())
-    wanted = set(map(stack_of, only or ()))
+    wanted = set(map(_stack_of, only or ()))
     with _opened(folder) as file:
         for key in file.keys():  # noqa: SIM118
             if not (match := _STACKED.fullmatch(_plain_key(key))) or match[3] == "B":
@@ -158,9 +156,8 @@ def _stacked_factors(folder: Path, only: set[str] | None) -> Factors:
             try:
                 if not is_down and not settings.get("rank_pattern"):
                     raise ValueError("gate_proj and up_proj share their factors")
-                pairs = unstacked(
-                    *stack, (file.get_tensor(key), file.get_tensor(key.replace("lora_A", "lora_B"))), settings["r"]
-                )
+                pair = file.get_tensor(key), file.get_tensor(key.replace("lora_A", "lora_B"))
+                pairs = _unstacked(*stack, pair, settings["r"])
             except (ValueError, RuntimeError, SafetensorError) as error:
                 raise InputError(
                     f"{folder / WEIGHTS}: {key} cannot be split by expert ({error}); merge that adapter with PEFT"
@@ -185,3 +182,48 @@ def _opened(folder: Path) -> Any:
         return safe_open(folder / WEIGHTS, "pt")
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {folder / WEIGHTS} ({error}); save the adapter as safetensors") from None
+
+
+def _stack_of(matrix: str) -> tuple[str, str] | None:
+    """The module and the parameter in which transformers holds an expert's matrix."""
+    if not (match := _EXPERT.fullmatch(matrix)):
+        return None
+    return match[1], next(parameter for parameter, parts in PARTS.items() if match[2] in parts)
+
+
+def _stacked(factors: Factors) -> Factors:
+    """Any other matrix keeps its own pair."""
+    result = {}
+    stacks = defaultdict(list)
+    for name, pair in factors.items():
+        if stack := _stack_of(name):
+            stacks[stack].append(name)
+        else:
+            result[name] = pair
+    for (module, parameter), names in stacks.items():
+        parts = PARTS[parameter]
+        unadapted = tuple(map(torch.zeros_like, factors[names[0]]))
+        count = len({name.split(".")[-3] for name in names})
+        experts = [[factors.get(f"{module}.{i}.{part}.weight", unadapted) for part in parts] for i in range(count)]
+        a = torch.cat([factor for pairs in experts for factor, _ in pairs])
+        b = torch.stack([torch.block_diag(*(factor for _, factor in pairs)) for pairs in experts], dim=-1).flatten(1)
+        # PEFT wraps the module once for each parameter, and down_proj last.
+        is_wrapped = parameter != "down_proj" and (module, "down_proj") in stacks
+        result[f"{module}.base_layer.weight" if is_wrapped else f"{module}.weight"] = a, b
+    return result
+
+
+def _unstacked(module: str, parameter: str, pair: Pair, rank: int) -> Factors:
+    """Raises ValueError if the pair is not that of separate adapters."""
+    parts = PARTS[parameter]
+    count = len(pair[0]) // (len(parts) * rank)
+    a = pair[0].unflatten(0, (count, len(parts), rank))
+    b = pair[1].unflatten(1, (len(parts), rank, count))
+    b = b.unflatten(0, (len(parts), -1))  # part, row, part, rank, expert
+    if len(parts) == 2 and (b[0, :, 1].any() or b[1, :, 0].any()):
+        raise ValueError("gate_proj and up_proj share their factors")
+    return {
+        f"{module}.{expert}.{part}.weight": (a[expert, index], b[index, :, index, :, expert])
+        for expert in range(count)
+        for index, part in enumerate(parts)
+    }

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.files import begin_folder, replace_folder
 
 INDEX = "model.safetensors.index.json"
 MODEL_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py")  # which config.json may name; never run here
@@ -40,16 +41,10 @@ class WrittenFile(NamedTuple):
 
 
 def write_folder(target: Path, source: Path, dtype: str, buckets: Iterable[dict[str, Tensor]]) -> None:
-    draft = begin_folder(target, source, dtype)
-    finish_folder(target, write_files(draft, buckets))
-
-
-def begin_folder(target: Path, source: Path, dtype: str) -> Path:
-    """Returns the folder to write into. `target` is replaced only by `finish_folder`."""
-    for leftover in _neighbours(target):
-        shutil.rmtree(leftover, ignore_errors=True)
-    copy_companions(source, draft := _neighbours(target)[0], dtype)
-    return draft
+    draft = begin_folder(target)
+    copy_companions(source, draft, dtype)
+    name_and_index(draft, write_files(draft, buckets))
+    replace_folder(target)
 
 
 def write_files(folder: Path, buckets: Iterable[dict[str, Tensor]], writer: int = 0) -> list[WrittenFile]:
@@ -57,24 +52,15 @@ def write_files(folder: Path, buckets: Iterable[dict[str, Tensor]], writer: int 
     written = []
     for number, tensors in enumerate(buckets):
         file = folder / f"shard-{writer}-{number}"
-        save_file({name: tensor.cpu() for name, tensor in tensors.items()}, file, {"format": "pt"})
-        file.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+        write_tensors(file, {name: tensor.cpu() for name, tensor in tensors.items()})
         watchdog.progress()
         written.append(WrittenFile(file.name, list(tensors), sum(tensor.nbytes for tensor in tensors.values())))
     return written
 
 
-def finish_folder(target: Path, files: list[WrittenFile]) -> None:
-    draft, previous = _neighbours(target)
-    _name_and_index(draft, files)
-    if target.exists():
-        target.rename(previous)
-    draft.rename(target)
-    shutil.rmtree(previous, ignore_errors=True)
-
-
-def write_weights(folder: Path, buckets: Iterable[dict[str, Tensor]]) -> None:
-    _name_and_index(folder, write_files(folder, buckets))
+def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    save_file(tensors, file, {"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def require_empty(target: Path) -> None:
@@ -84,11 +70,7 @@ def require_empty(target: Path) -> None:
         raise InputError(f"{target} exists and is not an empty folder; choose a new one")
 
 
-def _neighbours(target: Path) -> list[Path]:
-    return [target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "previous")]
-
-
-def _name_and_index(folder: Path, files: list[WrittenFile]) -> None:
+def name_and_index(folder: Path, files: list[WrittenFile]) -> None:
     weight_map: dict[str, str] = {}
     for number, (file, names, _) in enumerate(files, 1):
         final = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"

@@ -20,13 +20,11 @@ from megatron_rl.layout.ranks import (
 from megatron_rl.models.hf.hub import download_model
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.launch.interpreter import require_same_nccl
-from megatron_rl.servers.launch.keeper import Keeper
+from megatron_rl.servers.launch.keeper import Keeper, KeptLaunch, Launch
 from megatron_rl.servers.launch.process import ServerLaunch
-from megatron_rl.servers.launch.remote_process import KeptLaunch
 from megatron_rl.servers.launch.served_model import served_model, served_teacher
-from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.server import Launch
 
 
 class ServerPlan(NamedTuple):

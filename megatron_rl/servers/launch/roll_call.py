@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 
 ANSWER_SECONDS = 1
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from megatron_rl.config.schema import Config
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.servers.launch.variables import ADMIN_KEY_VARIABLE
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.outside_checks import wait_for_server_info
 from megatron_rl.tools.doctor.nodes import Node, inspect_node
 from megatron_rl.tools.doctor.small_model import SERVER_SEED, rehearsal_config, small_model
