@@ -140,8 +140,9 @@ class Policy:
             require_tokens_apart(loss, trainer.world.device)
             self._probed = [*self._probed[-7:], loss]
         normalise(sequences, aggregation)
-        statistics = self._accumulate_or_discard(sequences, _Unfailing(loss, entropy_coef))
-        return {name.removeprefix("train/"): value for name, value in statistics.metrics().items()}
+        objective = _Unfailing(loss, entropy_coef)
+        statistics = self._accumulate_or_discard(sequences, objective)
+        return {name.removeprefix("train/"): value for name, value in statistics.metrics(objective).items()}
 
     def optim_step(self, lr: float | None = None) -> dict[str, float]:
         """Takes one clipped AdamW step and clears the gradient. A non-finite gradient is `skipped`."""

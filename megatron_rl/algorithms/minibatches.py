@@ -10,7 +10,7 @@ from megatron_rl.data.trajectory import Trajectory, by_group
 
 
 def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfig) -> list[Sequence]:
-    """Gives them in the order of their minibatches, with the columns `advantages`, `weights` and `scales`."""
+    """In the order of their minibatches, with the columns `advantages`, `loss_mask`, `weights`, `scales`."""
     groups = by_group(trajectories)
     minibatches = min(algorithm.minibatches, len(groups))  # failed episodes can leave a live step short of groups
     sequences: list[Sequence] = []
@@ -31,15 +31,15 @@ def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfi
 
 
 def _turn_columns(algorithm: AlgorithmConfig, trajectory: Trajectory) -> dict[str, list[float]]:
-    columns = {"weights": [float(turn.keep) for turn in trajectory.turns]}
-    if algorithm.advantage == "gae":
+    columns = {"loss_mask": [float(turn.keep) for turn in trajectory.turns], "weights": [1.0] * len(trajectory.turns)}
+    if algorithm.has_critic:
         columns["rewards"] = [turn.reward for turn in trajectory.turns]
         columns["turn_numbers"] = list(range(len(trajectory.turns)))
     return columns
 
 
 def _advantages(algorithm: AlgorithmConfig, group: list[Trajectory], step_rewards: np.ndarray) -> list[list[float]]:
-    if algorithm.advantage == "gae":  # the critic's stage sets them
+    if algorithm.has_critic:  # the critic's stage sets them
         return [[0.0] * len(trajectory.turns) for trajectory in group]
     if algorithm.advantage not in ESTIMATORS:
         return own_advantages(algorithm, group, step_rewards)

@@ -46,7 +46,7 @@ def without_idle_turns(sequences: list[Sequence], objective: Objective, needs: N
 
 def _has_gradient(sequence: Sequence, objective: Objective) -> np.ndarray:
     """Says for each turn whether it can add to the gradient."""
-    weighted = sequence.nonzero_turns("weights")
+    trained = sequence.nonzero_turns("loss_mask")
     if objective.loss.vanishes_without_advantage and not objective.entropy_coef:
-        return weighted & sequence.nonzero_turns("advantages")
-    return weighted
+        return trained & sequence.nonzero_turns("advantages")
+    return trained

@@ -35,7 +35,7 @@ def run(bench: Bench) -> Iterator[Table]:
         episode, memory_bytes = _episode_with_its_size(turns, tokens_per_turn)
         train(episode)
         tokens = episode.turns[-1].length
-        computed = trainer.packer.take_work().tokens
+        computed = trainer.packer.work.tokens
         contenders[f"{turns} turns, {tokens:,} tokens"] = functools.partial(train, episode)
         notes.append(
             f"{turns} turns: computes {computed / tokens:.3f} times its tokens; for each token, "

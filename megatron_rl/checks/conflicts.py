@@ -216,7 +216,7 @@ def warmup_conflicts(config: Config) -> Iterator[Finding]:
     if optimizer.schedule != "constant" and optimizer.warmup_steps >= (optimizer.decay_steps or config.run.steps):
         keys = "optimizer.warmup_steps optimizer.decay_steps run.steps"
         yield Finding(keys, f"must be below optimizer.decay_steps, which is run.steps ({config.run.steps}) by default")
-    if config.algorithm.advantage == "gae" and config.critic.warmup_steps >= config.run.steps:
+    if config.algorithm.has_critic and config.critic.warmup_steps >= config.run.steps:
         steps = counted(config.run.steps, "step")
         yield Finding(
             "critic.warmup_steps run.steps", f"must be below the run's {steps}, or the policy is never trained"

@@ -84,7 +84,7 @@ def _step_metrics(config: Config, sources: set[str]) -> Iterator[tuple[str, str 
         (OF_REWARDED_STEPS, not config.data.supervised, "data.supervised: false"),
         (OF_SAMPLED_STEPS, is_live, "rollouts that the job samples"),
         (OF_EPISODES, is_live and has_episodes, "environment.name or environment.agent"),
-        (OF_A_CRITIC, algorithm.advantage == "gae", "algorithm.advantage: gae"),
+        (OF_A_CRITIC, algorithm.has_critic, "algorithm.advantage: gae"),
         ({"rollout": "epoch skipped_episodes"}, rollout.replay is None, "rollout.replay: null"),
         ({"rollout": "dropped_groups", "reward": "mean_sampled"}, rollout.drop_tied_groups, "rollout.drop_tied_groups"),
         ({"rollout": "aborted_groups"}, is_live and rollout.oversample, "rollout.oversample"),

@@ -44,7 +44,7 @@ def lora_conflicts(settings: ModelConfig, parallel: ParallelConfig, model: Archi
 
 
 def _critic_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
-    if config.algorithm.advantage != "gae":
+    if not config.algorithm.has_critic:
         needs = ("algorithm.advantage: gae", "algorithm.advantage")
         yield from unused("algorithm", config.algorithm, "lam whiten", *needs)
         yield from unused("critic", config.critic, " ".join(type(config.critic).model_fields), *needs)

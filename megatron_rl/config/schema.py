@@ -509,8 +509,12 @@ class AlgorithmConfig(Section):
     distillation: DistillationConfig = DistillationConfig()
 
     @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
     def learns_from_ties(self) -> bool:
-        return self.advantage == "gae" or self.distillation.coef > 0 or self.loss_fn == "cross_entropy"
+        return self.has_critic or self.distillation.coef > 0 or self.loss_fn == "cross_entropy"
 
 
 class TrainConfig(Section):

@@ -64,7 +64,8 @@ def _as_sequence(sample: Sample, where: str, model: Architecture) -> Sequence:
             sequence[column] = np.broadcast_to(values, response.shape)
     if not np.all(sequence["weights"] >= 0):
         raise InputError(f"{where}.weight must be 0 or more; put the sign in the advantage")
-    if "old_logprobs" in sequence and not np.isfinite(sequence["old_logprobs"][sequence["weights"] > 0]).all():
+    sequence["loss_mask"] = sequence["weights"] > 0
+    if "old_logprobs" in sequence and not np.isfinite(sequence["old_logprobs"][sequence["loss_mask"]]).all():
         raise InputError(f"{where}.old_logprobs must be finite wherever the weight is above 0")
     return sequence
 

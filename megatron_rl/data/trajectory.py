@@ -18,7 +18,7 @@ class Turn:
     response: np.ndarray  # int32
     columns: dict[str, np.ndarray]  # one value for each response token; "sampler_logprobs" is always there
     reward: float
-    keep: bool = True  # a dropped turn has weight 0 and still counts in baselines and divisors
+    keep: bool = True  # a dropped turn is masked in the loss, and still counts in baselines and divisors
     truncated: bool = False
     version: int | None = None  # the oldest weights behind the response, in completed steps
     # One row for each token that the model read, which is all but the last. The first `reused_inputs` are left out.

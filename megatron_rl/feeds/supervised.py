@@ -65,7 +65,6 @@ class Demonstrations(Source):
             (sequence.trajectory, -float(logprobs.sum(dtype=np.float64)), len(logprobs))
             for sequence, logprobs in zip(own, trainer.logprobs(own))
         ]
-        trainer.packer.take_work()  # which is no part of an update's
         everyones = self.world.all_gather(losses if trainer.groups.leads_replica else [])
         if not self.world.is_leader:
             return None

@@ -40,7 +40,7 @@ class TrainingStep:
         self.world = trainer.world
         self.config = config
         self.critic = None
-        if config.algorithm.advantage == "gae":
+        if config.algorithm.has_critic:
             from megatron_rl.policy.update.critic import Critic  # imports Megatron, which the trainer has readied
 
             self.critic = Critic(trainer, config)

@@ -151,7 +151,7 @@ def host_memory_gib(config: Config, model: Architecture, cluster: Cluster, coloc
     shard = max(shards, key=lambda shard: shard.parameters)
     size = value_bytes(config)
     trained = trained_shard(config, model, cluster.ranks, shards.index(shard))
-    has_critic = config.algorithm.advantage == "gae"
+    has_critic = config.algorithm.has_critic
     optimized = trained.optimized + has_critic * shard.optimized
     rank = {"processes": PROCESS_GIB * GIB * (1 + colocated), "checkpoints": optimized * (size + SAVED_OPTIMIZER_BYTES)}
     if colocated or (has_critic and config.critic.offload is not False):
@@ -193,7 +193,7 @@ def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Clus
 def _disk(capacity: Capacity, config: Config, model: Architecture, checkpoints_on_disk: int) -> None:
     export = parameter_count(model) * value_bytes(config) / GIB
     trained = sum(lora_for(config.model.lora, model).parameters) if config.model.lora else parameter_count(model)
-    trained += parameter_count(model) if config.algorithm.advantage == "gae" else 0
+    trained += parameter_count(model) if config.algorithm.has_critic else 0
     checkpoint = trained * (value_bytes(config) + SAVED_OPTIMIZER_BYTES) / GIB
     saves = config.run.steps // config.checkpoint.every + 1 if config.checkpoint.every else 0
     at_once = min(saves, config.checkpoint.keep + 1) + bool(

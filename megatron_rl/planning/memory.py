@@ -174,7 +174,7 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
         trained = trained_shard(config, model, ranks, stage)
         held = shard.parameters + (trained.parameters if config.model.lora else 0)
         resting = [(held * size, trained.parameters * 4, trained.optimized * optimizer_bytes(config))]
-        if config.algorithm.advantage == "gae":
+        if config.algorithm.has_critic:
             resting.append((shard.parameters * size, shard.parameters * 4, shard.optimized * optimizer_bytes(config)))
         # Unless it is told not to, a critic takes turns with the policy wherever both would not fit.
         weights, gradients, optimizer = (

@@ -45,7 +45,7 @@ class UpdateTime(NamedTuple):
         if algorithm.old_logprobs == "trainer":  # see policy/update/stages.py
             adjusts = algorithm.kl_penalty_coef or algorithm.distillation.coef or algorithm.correction.rejects
             scored += minibatches - (not adjusts and algorithm.passes == 1)
-        models = 1 + (algorithm.advantage == "gae")  # a critic costs about what the policy does, and a pass for values
+        models = 1 + algorithm.has_critic  # a critic costs about what the policy does, and a pass for values
         scored += (models - 1) * minibatches
         return scored * self.scoring + models * algorithm.passes * minibatches * (self.passes + self.optimizer)
 

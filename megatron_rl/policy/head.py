@@ -1,6 +1,7 @@
 """Runs the fused head on the last stage's hidden states, in place of Megatron's output layer."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,11 @@ class HeadInputs:
             hidden = copy_to_tensor_model_parallel_region(hidden, group=group)
         return cls(hidden.index_select(0, rows), weight, on_device(microbatch.targets, device))
 
+    def columns(self, microbatch: Microbatch, names: Iterable[str]) -> Columns:
+        """All in one copy to the device."""
+        columns = {name: microbatch.column(name) for name in names}
+        return dict(zip(columns, on_device(np.stack(list(columns.values())), self.hidden.device)))
+
 
 class LogprobHead:
     """Scores tokens with the model's own vocabulary head, and never holds more than a chunk of logits."""
@@ -63,8 +69,7 @@ class LogprobHead:
 
     def loss(self, microbatch: Microbatch, inputs: HeadInputs, objective: Objective, statistics: Statistics) -> Tensor:
         """The microbatch's loss. The gradient of the head's weight goes straight into its `main_grad`."""
-        names = filter(microbatch.has_column, objective.columns)
-        columns = {name: on_device(microbatch.column(name), inputs.hidden.device) for name in names}
+        columns = inputs.columns(microbatch, filter(microbatch.has_column, objective.columns))
         result, turn_log_ratio = self._loss_and_gradients(microbatch, inputs, columns, objective, statistics)
         if self.groups.tensor.rank() == 0 and len(inputs.targets):  # the other tensor ranks have the same values
             starting_logprobs = result.logprobs if statistics.before_any_update else columns.get("trainer_logprobs")

@@ -36,6 +36,7 @@ class Work:
 
 @dataclass
 class _Memory:
+    work: Work = field(default_factory=Work)
     packings: dict[tuple[Minibatch, bool], Packing] = field(default_factory=dict)
     microbatches: dict[tuple[Bundle, Microbatch | None], Microbatch] = field(default_factory=dict)
 
@@ -54,7 +55,7 @@ class Packer:
             parallel.pipeline if parallel.virtual_pipeline > 1 else 1
         )  # the interleaved schedule's rule
         self.remembered: _Memory | None = None
-        self.work = Work()
+        self.work = Work()  # of the latest update
 
     def deal(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         """One share for each replica."""
@@ -66,9 +67,9 @@ class Packer:
         packing = self._packing(
             [tuple(own) for _, own in groupby(sorted(sequences, key=_minibatch), _minibatch)], memory
         )
-        self.work.flops += passes * sum(bundle.flops for bundle in packing.bundles)
-        self.work.tokens += sum(bundle.tokens for bundle in packing.bundles)
-        self.work.tokens_unshared += sum(sequence.inputs_turn_by_turn for sequence in sequences)
+        memory.work.flops += passes * sum(bundle.flops for bundle in packing.bundles)
+        memory.work.tokens += sum(bundle.tokens for bundle in packing.bundles)
+        memory.work.tokens_unshared += sum(sequence.inputs_turn_by_turn for sequence in sequences)
 
         # In FP8, the microbatch whose forward pass comes first overwrites the weights' gradients. A prefix must not.
         microbatches = [self._build(Bundle(), memory)] if self.fp8 and packing.rounds else []
@@ -83,9 +84,13 @@ class Packer:
         return microbatches + [self._build(Bundle(), memory) for _ in range(count - len(microbatches))]
 
     @contextmanager
-    def remembering(self) -> Iterator[None]:
-        """Within this, all passes over the same sequences use the same microbatches. Only columns may change."""
+    def one_update(self) -> Iterator[None]:
+        """Within this, work is counted, and passes over the same sequences use the same microbatches.
+
+        Only the sequences' columns may change meanwhile.
+        """
         self.remembered = _Memory()
+        self.work = self.remembered.work
         try:
             yield
         finally:
@@ -131,9 +136,3 @@ class Packer:
             built = build_microbatch(bundle.sequences, bundle.shares, *placement, prefix, is_prefix)
             memory.microbatches[bundle, prefix] = built
         return memory.microbatches[bundle, prefix]
-
-    def take_work(self) -> Work:
-        """The work since the last call."""
-        work = self.work
-        self.work = Work()
-        return work

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.algorithms.objective import MAXIMA, SUMS, summarise
+from megatron_rl.algorithms.objective import MAXIMA, SUMS, Objective
 from megatron_rl.runtime.world import World
 
 
@@ -31,14 +31,14 @@ class Statistics:
     def add_route_counts(self, counts: Tensor) -> None:
         self.route_counts += counts
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self, objective: Objective) -> dict[str, float]:
         sums, route_counts = self.world.reduce(torch.cat([self.sums, self.route_counts])).split([len(SUMS), 2])
         of_the_loss: dict[str, float] = defaultdict(float)
         if self.world.any(bool(self.of_the_loss)):  # only the ranks that ran the head know the names
             for own in self.world.all_gather({name: total.item() for name, total in self.of_the_loss.items()}):
                 for name, total in own.items():
                     of_the_loss[name] += total
-        metrics = summarise(sums, self.world.reduce(self.maxima, dist.ReduceOp.MAX), of_the_loss)
+        metrics = objective.summarise(sums, self.world.reduce(self.maxima, dist.ReduceOp.MAX), of_the_loss)
         changed, routes = route_counts.tolist()
         if routes:
             metrics["train/changed_route_fraction"] = changed / routes

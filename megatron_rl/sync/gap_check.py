@@ -40,7 +40,6 @@ class GapCheck:
         sequences = [sequence for server in own_servers for sequence in by_server[server]]
         for sequence, logprobs in zip(sequences, self.trainer.logprobs(sequences)):
             sequence["gap"] = np.abs(logprobs - sequence["sampler_logprobs"])
-        self.trainer.packer.take_work()  # which is no part of an update's
         own = {server: float(np.concatenate([s["gap"] for s in by_server[server]]).mean()) for server in own_servers}
         return {server: gap for part in world.all_gather(own) for server, gap in part.items()}
 

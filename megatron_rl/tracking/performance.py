@@ -28,9 +28,9 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 def update_performance(trainer: "Trainer", seconds: float) -> dict[str, float]:
-    """Every rank calls this. It covers the trainer's work since the last call."""
+    """Every rank calls this. It covers the trainer's latest update."""
     world = trainer.world
-    work = trainer.packer.take_work()
+    work = trainer.packer.work
     flops, tokens, unshared = trainer.groups.sum_over_replicas(work.flops, work.tokens, work.tokens_unshared)
     metrics = {"perf/tflops": flops / seconds / 1e12, "perf/shared_token_fraction": 1 - tokens / max(unshared, 1)}
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -11,7 +11,7 @@ import torch
 from megatron_rl.algorithms.advantages import group_advantages
 from megatron_rl.algorithms.corrections import accepted_tokens, kl_adjustment
 from megatron_rl.algorithms.loss_config import bind_loss
-from megatron_rl.algorithms.objective import Objective, summarise
+from megatron_rl.algorithms.objective import Objective
 from megatron_rl.algorithms.schedule import learning_rate
 from megatron_rl.config.schema import CorrectionConfig, OptimizerConfig
 
@@ -19,7 +19,8 @@ GOLDEN = json.loads(Path(__file__).with_name("golden_objectives.json").read_text
 
 
 def columns(*values):
-    return dict(zip(("advantages", "weights", "scales", "old_logprobs", "sampler_logprobs"), values))
+    given = dict(zip(("advantages", "loss_mask", "scales", "old_logprobs", "sampler_logprobs"), values))
+    return given | {"weights": torch.ones_like(given["scales"])}
 
 
 @pytest.mark.parametrize("case", GOLDEN["losses"], ids=lambda case: f"{case['loss_fn']} by {case['computed_by']}")
@@ -68,11 +69,33 @@ def test_nan_under_the_mask_reaches_neither_loss_nor_gradient():
     assert (loss.item(), torch.autograd.grad(loss, new)[0].tolist()) == (-0.5, [-0.5, 0.0])
 
 
+@pytest.mark.parametrize("max_weight", [None, 2.0])
+def test_a_negative_weight_negates_the_gradient(max_weight):
+    old = torch.tensor([-0.5, -1.0, -2.0])
+    inputs = columns(torch.tensor([1.0, -2.0, 3.0]), torch.tensor([1.0, 1.0, 0.0]), torch.ones(3), old, old)
+    objective = Objective(bind_loss("ppo", {}), max_weight=max_weight)
+
+    def gradient(weight):
+        new = old.clone().requires_grad_()
+        loss = objective(inputs | {"weights": torch.full((3,), weight)}, slice(None), new, 0 * old, 0 * old)
+        return torch.autograd.grad(loss, new)[0].tolist()
+
+    assert gradient(0.5) == [-0.5, 1.0, 0.0]
+    assert gradient(-0.5) == [0.5, -1.0, 0.0]
+
+
+def test_without_a_sampler_no_ratio_or_gap_is_reported():
+    ones = torch.ones(2)
+    objective = Objective(bind_loss("cross_entropy", {}), has_sampler=False)
+    sums = objective.statistics(columns(ones, ones, ones, -ones, -ones), ones.sum(), -ones, 3 * ones, 0 * ones, -ones)
+    assert objective.summarise(*sums, {}) == {"train/loss": 2, "train/entropy": 3, "train/scored_tokens": 2}
+
+
 def test_clip_fractions_count_tokens_that_lost_their_gradient():
     ratios, advantages = torch.tensor([0.5, 0.5, 1.5, 1.5, 4.0, 9.0]), torch.tensor([-1.0, 1, 1, -1, -1, 1])
     inputs = columns(advantages, torch.tensor([1.0, 1, 1, 1, 1, 0]), torch.ones(6), torch.zeros(6))
-    sums = Objective(bind_loss("dual_clip", {})).statistics(inputs, ratios[0], ratios.log(), ratios, ratios, None)
-    got = summarise(*sums, {})
+    objective = Objective(bind_loss("dual_clip", {}))
+    got = objective.summarise(*objective.statistics(inputs, ratios[0], ratios.log(), ratios, ratios, None), {})
     assert [got[f"train/clip_fraction{side}"] for side in ("_low", "_high", "_dual", "")] == [0.2, 0.2, 0.2, 0.6]
     assert [got[f"train/ratio_{name}"] for name in ("min", "mean", "max")] == pytest.approx([0.5, 1.6, 4.0])
 

@@ -56,7 +56,7 @@ def counted_work(name):
         work = []
         for share in (False, True):
             steps.fused_step(trainer, SHAPES[name].sequences(), steps.Setting(budget=96), share)
-            work.append(trainer.packer.take_work().flops)
+            work.append(trainer.packer.work.flops)
         trainer.groups.close()
     return work
 

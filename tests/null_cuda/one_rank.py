@@ -65,7 +65,7 @@ def even_groups(groups, samples, prompt_tokens, response_tokens):
     for group, sample in itertools.product(range(groups), range(samples)):
         sequences.append(Sequence.of_one_turn(np.full(prompt_tokens, group), np.full(response_tokens, sample)))
         sequences[-1].group = group
-        for column in ("advantages", "weights", "scales"):
+        for column in ("advantages", "loss_mask", "weights", "scales"):
             sequences[-1].set_by_turn(column, [1.0])
     return sequences
 

@@ -119,10 +119,11 @@ def test_in_fp8_a_prefix_does_not_overwrite_its_readers_gradients(model, cuda_ra
 def tokens_computed(folder, parallel, groups):
     train = {"max_tokens_per_microbatch": 512 // parallel.get("context", 1)}
     policy = Policy(folder, dtype="float32", device="cpu", parallel=parallel, train=train)
-    policy.forward_backward(
-        [Sample([group] * 256, [own + 9] * 200, 1.0) for group in range(groups) for own in range(8)]
-    )
-    tokens = policy._trainer.packer.take_work().tokens
+    batch = [Sample([group] * 256, [sample + 9] * 200, 1.0) for group in range(groups) for sample in range(8)]
+    with policy._trainer.packer.one_update():
+        policy.forward_backward(batch)
+    policy.logprobs(batch[:1])  # which is no part of the update
+    tokens = policy._trainer.packer.work.tokens
     policy.close()
     return tokens
 

@@ -70,6 +70,7 @@ class Shape:
                 sequence.group = group
                 sequence.trajectory = len(sequences)
                 sequence.set_by_turn("advantages", rng.standard_normal(self.turns))
+                sequence.set_by_turn("loss_mask", np.ones(self.turns))
                 sequence.set_by_turn("weights", np.ones(self.turns))
                 sequences.append(sequence)
         normalise(sequences, "token_mean")

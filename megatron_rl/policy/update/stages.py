@@ -1,7 +1,6 @@
 """The stages of an update. Each adds or changes a column of the sequences before any gradient is taken."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,9 +40,9 @@ class Stage:
         return total / count
 
 
-def stages_for(algorithm: AlgorithmConfig, trainer: "Trainer", first: Iterable[Stage] = ()) -> list[Stage]:
+def stages_for(algorithm: AlgorithmConfig, trainer: "Trainer", critic: Stage | None) -> list[Stage]:
     """Call before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
-    stages = list(first)
+    stages = [critic] if critic else []
     if takes_reference(algorithm):
         stages.append(ReferenceLogprobs(trainer, algorithm.reference))
     if algorithm.kl_penalty_coef:
@@ -132,7 +131,7 @@ class Distillation(Stage):
 
 
 class Rejection(Stage):
-    """Sets the weight to 0 where the trainer and the sampler disagree too much."""
+    """Masks the tokens on which the trainer and the sampler disagree too much."""
 
     reads_old_logprobs = True
 
@@ -158,6 +157,6 @@ class Rejection(Stage):
         rejected = []
         for sequence in trajectory:
             accepted = np.concatenate([next(accepted_by_turn) for _ in sequence.turn_lengths])
-            sequence["weights"] = sequence["weights"] * accepted
+            sequence["loss_mask"] = sequence["loss_mask"] * accepted
             rejected.append(~accepted)
         return rejected

@@ -28,17 +28,16 @@ class Update:
 
     @classmethod
     def of(
-        cls, trainer: "Trainer", algorithm: AlgorithmConfig, skips_idle_turns: bool, critic: Stage | None = None
+        cls,
+        trainer: "Trainer",
+        algorithm: AlgorithmConfig,
+        skips_idle_turns: bool,
+        critic: Stage | None = None,
+        has_sampler: bool = True,
     ) -> "Update":
         loss = bind_loss(algorithm.loss_fn, algorithm.loss_fn_config)
-        objective = Objective(loss, algorithm.entropy_coef, algorithm.correction.max_weight)
-        return cls(
-            trainer,
-            objective,
-            stages_for(algorithm, trainer, filter(None, [critic])),
-            skips_idle_turns,
-            algorithm.passes,
-        )
+        objective = Objective(loss, algorithm.entropy_coef, algorithm.correction.max_weight, has_sampler)
+        return cls(trainer, objective, stages_for(algorithm, trainer, critic), skips_idle_turns, algorithm.passes)
 
     def train(self, sequences: list[Sequence] | None, lr: float, step: int = 1) -> dict[str, float]:
         """Takes one optimizer step for each minibatch of each pass. Only rank 0 passes sequences."""
@@ -52,7 +51,7 @@ class Update:
         norms = []
         for stage in self.stages:
             stage.begin_step(step)
-        with self.trainer.packer.remembering():
+        with self.trainer.packer.one_update():
             stage_metrics = self.run_stages(own)
             if any(stage.holds_the_policy for stage in self.stages):
                 return stage_metrics | dict.fromkeys(("train/loss", "train/grad_norm", "train/lr"), 0.0)
@@ -60,7 +59,10 @@ class Update:
                 self.accumulate([sequence for sequence in own if sequence.minibatch == minibatch], statistics)
                 norms.append(self.trainer.optim_step(lr))
                 statistics.before_any_update = False
-        metrics = statistics.metrics() | {"train/rejected_fraction": 0.0} | stage_metrics
+        metrics = statistics.metrics(self.objective)
+        if self.objective.has_sampler:
+            metrics["train/rejected_fraction"] = 0.0
+        metrics |= stage_metrics
         return metrics | {
             "train/loss": metrics["train/loss"] / len(norms),
             "train/grad_norm": sum(norms) / len(norms),
