@@ -84,7 +84,7 @@ class Policy:
         )
         layout = parse_section(ParallelConfig, "parallel", parallel or {})
         if layout.overlap_grad_reduce is None and not layout.overlap_param_gather:  # it would forbid accumulating calls
-            layout = layout.model_copy(update={"overlap_grad_reduce": False})
+            layout = layout.changed({"overlap_grad_reduce": False})
         adam = parse_section(AdamConfig, "optimizer", optimizer or {})
         settings = parse_section(TrainConfig, "train", train or {})
         if not 0 < temperature < math.inf:

@@ -188,13 +188,13 @@ def bench(arguments: Namespace) -> None:
 def serve(arguments: Namespace) -> None:
     import torch
 
-    from megatron_rl.planning.cluster import place_on_server_node
+    from megatron_rl.layout.servers import place_servers
     from megatron_rl.tools.serve import model_to_serve, serve_forever
 
     config = _config_alone(arguments)
     gpus = torch.cuda.device_count()
     if arguments.count or arguments.span:
-        placement = place_on_server_node(config, gpus)
+        placement = place_servers(config, gpus)
         print(*[len(placement.devices)] * arguments.count, *[placement.nodes] * arguments.span, sep="\n")
         return
     if arguments.rehearsal:

@@ -12,9 +12,9 @@ from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.checkpoints.checkpoint_folder import Manifest, folder_for
 from megatron_rl.config.schema import AdamConfig, CheckpointConfig, ModelConfig, ParallelConfig, TrainConfig
+from megatron_rl.layout.ranks import parameter_count
 from megatron_rl.models.families import read_architecture
 from megatron_rl.planning.capacity import SAVED_OPTIMIZER_BYTES
-from megatron_rl.planning.memory import parameter_count
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import LOOPBACK, free_port

@@ -83,17 +83,19 @@ def inspect_config(
     if inspection.sound("model.path"):
         _inspect_model(inspection, hub_optional)
     if only_evaluation:
-        inspection.config = inspection.config.changed(data={"train": None}, rollout={"replay": None, "colocate": None})
+        inspection.config = inspection.config.changed(
+            {"data.train": None, "rollout.replay": None, "rollout.colocate": None}
+        )
         inspection.config = with_dependent_defaults(inspection.config)
         inspection.cautions += sampling_cautions(inspection.config)
         inspection.report_findings(evaluation_conflicts(inspection.config, inspection.architecture))
         return inspection
     if lora := inspection.config.model.lora:
         with contextlib.suppress(InputError):  # which `conflicts` reports
-            inspection.config = inspection.config.changed(model={"lora": with_initial_settings(lora)})
+            inspection.config = inspection.config.changed({"model.lora": with_initial_settings(lora)})
     if inspection.config.rollout.replay:  # whose file has the teacher's logprobs
         distillation = DistillationConfig(coef=inspection.config.algorithm.distillation.coef)
-        inspection.config = inspection.config.changed(algorithm={"distillation": distillation})
+        inspection.config = inspection.config.changed({"algorithm.distillation": distillation})
     if inspection.config.data.supervised:
         inspection.cautions += ignored_when_supervised(inspection.config)
         inspection.config = for_supervised_training(inspection.config)

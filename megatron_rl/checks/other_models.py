@@ -4,12 +4,12 @@ from pathlib import Path
 
 from megatron_rl.checks.conflicts import layout_conflicts
 from megatron_rl.config.schema import Config
+from megatron_rl.layout.ranks import parameter_count
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.vocabulary import require_same_vocabulary
-from megatron_rl.planning.memory import parameter_count
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import read_mapping
 

@@ -50,7 +50,7 @@ def for_supervised_training(config: Config) -> Config:
     changes["rollout"]["samples_per_prompt"] = 1
     if "loss_fn" not in config.algorithm.model_fields_set:
         changes["algorithm"] |= {"loss_fn": "cross_entropy", "loss_fn_config": {}}
-    return config.changed(**changes)
+    return config.changed({f"{name}.{key}": changes[name][key] for name in changes for key in changes[name]})
 
 
 def supervised_conflicts(config: Config) -> Iterator[Finding]:

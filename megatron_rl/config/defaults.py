@@ -1,7 +1,5 @@
 """The defaults that depend on other keys. A key that the user has set keeps its value."""
 
-from typing import Any
-
 from megatron_rl.config.schema import Config
 
 AGENT_CALLS = 100
@@ -9,18 +7,16 @@ STALE_WEIGHT_CAP = 2.0
 
 
 def with_dependent_defaults(config: Config) -> Config:
-    rollout = config.rollout
-    algorithm = config.algorithm
-    changes: dict[str, dict[str, Any]] = {}
+    changes: dict[str, object] = {}
     if config.eval.samples_per_prompt > 1 and "temperature" not in config.eval.model_fields_set:
-        changes["eval"] = {"temperature": rollout.temperature}
+        changes["eval.temperature"] = config.rollout.temperature
     if config.environment.agent and "max_turns" not in config.environment.model_fields_set:
-        changes["environment"] = {"max_turns": AGENT_CALLS}
-    if keeps_cache_for_routes(config) and "keep_cache" not in rollout.model_fields_set:
-        changes["rollout"] = {"keep_cache": True}
-    if leaves_staleness_uncorrected(config) and "max_weight" not in algorithm.correction.model_fields_set:
-        changes["algorithm"] = {"correction": algorithm.correction.model_copy(update={"max_weight": STALE_WEIGHT_CAP})}
-    return config.changed(**changes)
+        changes["environment.max_turns"] = AGENT_CALLS
+    if keeps_cache_for_routes(config) and "keep_cache" not in config.rollout.model_fields_set:
+        changes["rollout.keep_cache"] = True
+    if leaves_staleness_uncorrected(config) and "max_weight" not in config.algorithm.correction.model_fields_set:
+        changes["algorithm.correction.max_weight"] = STALE_WEIGHT_CAP
+    return config.changed(changes)
 
 
 def keeps_cache_for_routes(config: Config) -> bool:

@@ -10,15 +10,21 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class JobKind:
     name: str  # of its module in feeds/
-    key: str | None  # the setting that chooses it
+    key: str  # the setting that chooses it, which is empty or false by default
+    reads: str  # its input, as a message names it
     samples: bool  # whether the job's own servers sample what it trains on
-    reads_data_train: bool
     has_sampler: bool  # whether its trajectories were sampled and rewarded, by this job or an earlier one
 
+    @property
+    def reads_data_train(self) -> bool:
+        return self.reads == "data.train"
 
-LIVE = JobKind("live", None, samples=True, reads_data_train=True, has_sampler=True)
-SUPERVISED = JobKind("supervised", "data.supervised", samples=False, reads_data_train=True, has_sampler=False)
-REPLAY = JobKind("replay", "rollout.replay", samples=False, reads_data_train=False, has_sampler=True)
+
+LIVE = JobKind("live", "", "data.train", samples=True, has_sampler=True)
+SUPERVISED = JobKind("supervised", "data.supervised", "data.train", samples=False, has_sampler=False)
+REPLAY = JobKind("replay", "rollout.replay", "a file", samples=False, has_sampler=True)
 
 # A job is live unless it sets the key of one of these.
 OTHER_KINDS = (SUPERVISED, REPLAY)
+# Where one of these keys was refused, the kind is unknown, and so is whatever follows from it.
+KIND_KEYS = " ".join(kind.key for kind in OTHER_KINDS)

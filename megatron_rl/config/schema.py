@@ -1,7 +1,8 @@
 """Every config key. docs/config.md is generated from the descriptions here."""
 
+from collections.abc import Mapping
 from operator import attrgetter
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -50,6 +51,19 @@ class Section(BaseModel):
     )
     # Every key is free to change on a resume, or can never change, or needs this word in run.accept_changes.
     on_resume: ClassVar[dict[OnResume, str]] = {}
+
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        """A copy with other values for these dotted keys. They are not validated, and count as set by the user."""
+        update = {}
+        inside: dict[str, dict[str, Any]] = {}
+        for key, value in values.items():
+            name, _, rest = key.partition(".")
+            if rest:
+                inside.setdefault(name, {})[rest] = value
+            else:
+                update[name] = value
+        update |= {name: getattr(self, name).changed(inner) for name, inner in inside.items()}
+        return self.model_copy(update=update)
 
 
 class RunConfig(Section):
@@ -160,8 +174,8 @@ Sources = Text | SourceConfig | Annotated[list[Text | SourceConfig], Field(min_l
 
 
 def as_sources(given: Sources | None) -> list[SourceConfig]:
-    entries = given if isinstance(given, list) else [given] if given else []
-    return [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in entries]
+    entries = given if isinstance(given, list) else [given]
+    return [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in entries if entry]
 
 
 class DataConfig(Section):
@@ -443,8 +457,9 @@ class DistillationConfig(Section):
 
     @property
     def urls(self) -> list[str]:
-        given = self.teacher if isinstance(self.teacher, list) else [self.teacher] if self.teacher else []
-        return given if isinstance(self.teacher, list) or "://" in str(self.teacher) else []
+        if isinstance(self.teacher, list):
+            return self.teacher
+        return [self.teacher] if self.teacher and "://" in self.teacher else []
 
     @property
     def model(self) -> str | None:
@@ -633,17 +648,21 @@ class Config(Section):
 
     @property
     def logprob_gap_limit(self) -> float:
-        usual = 0.4 if self.model.fp8 else 0.2 if self.model.dtype == "bfloat16" else 0.01
-        return self.rollout.max_logprob_gap or usual
+        usual = 0.2 if self.model.dtype == "bfloat16" else 0.01
+        return self.rollout.max_logprob_gap or (0.4 if self.model.fp8 else usual)
 
     @property
     def kind(self) -> JobKind:
-        return next((kind for kind in OTHER_KINDS if attrgetter(str(kind.key))(self)), LIVE)
+        return next((kind for kind in OTHER_KINDS if attrgetter(kind.key)(self)), LIVE)
 
     @property
     def needs_servers(self) -> bool:
         """A replay needs them only to evaluate."""
         return self.kind.samples or (self.kind.has_sampler and self.data.eval is not None)
+
+    @property
+    def starts_servers(self) -> bool:
+        return self.needs_servers and not self.rollout.servers
 
     @property
     def tie_key(self) -> str:
@@ -656,7 +675,7 @@ class Config(Section):
     def reward_of(self, source: SourceConfig) -> RewardConfig | None:
         """None where the environment judges the source, or only `reward.group_fn`."""
         if source.reward:
-            return self.reward.model_copy(update={"fn": source.reward, "args": source.reward_args})
+            return self.reward.changed({"fn": source.reward, "args": source.reward_args})
         return self.reward if self.reward.fn else None
 
     def evaluates_after(self, step: int) -> bool:
@@ -664,8 +683,3 @@ class Config(Section):
             return self.data.eval is not None and self.eval.before_training
         due = step == self.run.steps or (self.eval.every is not None and step % self.eval.every == 0)
         return due and self.data.eval is not None
-
-    def changed(self, **sections: dict[str, Any]) -> "Config":
-        """A copy with other values for some keys of those sections."""
-        copies = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
-        return self.model_copy(update=copies)

@@ -15,7 +15,7 @@ from megatron_rl.policy.residency import Residency
 from megatron_rl.prompts.task import Task
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.world import World
-from megatron_rl.servers.launch.plan import plan_servers
+from megatron_rl.servers.launch.job_servers import prepare_servers
 from megatron_rl.servers.launch.served_model import serves_adapter
 from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.sync.broadcast import Broadcast
@@ -35,7 +35,7 @@ def start_servers(
     world: World, config: Config, folder: Path, task: Task | None, used: UsedPrompts, starts_teacher: bool = True
 ) -> RolloutProcess:
     """Call before the trainer is built, which then loads while the servers do. Only rank 0 has the task."""
-    plan = plan_servers(world, config, folder, starts_teacher)
+    plan = prepare_servers(world, config, folder, starts_teacher)
     if plan.colocated and world.device.type == "cuda":
         allocate_shareably()
     process = RolloutProcess(world, config, folder, plan, task, used)

@@ -11,7 +11,7 @@ from megatron_rl.runtime.errors import counted
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.workers import Worker
 from megatron_rl.runtime.world import World
-from megatron_rl.servers.launch.plan import ServerPlan
+from megatron_rl.servers.launch.job_servers import JobServers
 
 log = logging.getLogger("megatron_rl")
 
@@ -25,7 +25,7 @@ class RolloutProcess:
     """Every rank calls every method, though only rank 0 has the process."""
 
     def __init__(
-        self, world: World, config: Config, folder: Path, plan: ServerPlan, task: Task | None, used: UsedPrompts
+        self, world: World, config: Config, folder: Path, plan: JobServers, task: Task | None, used: UsedPrompts
     ) -> None:
         """Returns while the servers load. Without a task they can be synced and probed, but sample no steps."""
         self.world = world

@@ -18,23 +18,16 @@ from megatron_rl.checks.inspection import Inspection, inspect_config
 from megatron_rl.checks.logged_metrics import LoggedSources, why_never_logged
 from megatron_rl.checks.other_models import inspect_reference, inspect_teacher
 from megatron_rl.checks.server_flags import context_cap, longest_turn
+from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.schema import Config
 from megatron_rl.data.rollout_file import RolloutFile
-from megatron_rl.layout.ranks import context_tokens, describe_layout, fewest_ranks
+from megatron_rl.layout.ranks import context_tokens, describe_layout, fewest_ranks, parameter_count
 from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.models.hf.peft_folder import require_trainable
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.lora import lora_for
 from megatron_rl.planning.capacity import estimate_capacity
-from megatron_rl.planning.cluster import (
-    Allocation,
-    Cluster,
-    placement_cautions,
-    placement_conflicts,
-    planned_servers,
-    starts_servers,
-)
-from megatron_rl.planning.memory import parameter_count
+from megatron_rl.planning.cluster import Allocation, Cluster, placement_cautions, placement_conflicts, planned_servers
 from megatron_rl.runtime.errors import InputError, counted, excerpt
 from megatron_rl.servers.launch.checks import inspect_server_launch
 
@@ -93,7 +86,7 @@ def preflight(
     if result.task and result.task.train and config.run.epochs:
         _count_steps(inspection, len(result.task.train))
     _inspect_best_metric(inspection, result.task)
-    if config.rollout.replay is None and was_sound:
+    if config.kind.reads_data_train and was_sound:
         result.facts.insert(place, ("batch", _describe_batch(inspection, ranks // config.parallel.ranks_per_replica)))
     inspection.raise_problems()
     return result
@@ -129,18 +122,19 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
         _inspect_loss(inspection)
     if config.tracking.wandb_project and not importlib.util.find_spec("wandb"):
         inspection.report("tracking.wandb_project", "needs the wandb package; install the wandb extra")
-    if starts_servers(config) and inspection.sound("rollout.replay rollout.servers server.command"):
+    if config.starts_servers and inspection.sound(f"{KIND_KEYS} rollout.servers server.command"):
         inspect_server_launch(inspection)
     if model and config.model.lora and config.model.lora.init and not inspection.problems:
         with inspection.checking("model.lora"):
             require_trainable(Path(config.model.lora.init), list(lora_for(config.model.lora, model).shapes))
-    if (teacher := config.algorithm.distillation.model) and model and inspection.has_model_files:
+    teacher = config.algorithm.distillation.model
+    if teacher and model and inspection.has_model_files:
         with inspection.checking("algorithm.distillation.teacher"):
             inspection.cautions += inspect_teacher(model_folder(teacher, TOKENIZER_FILES), config, model)
     if config.algorithm.reference and model:
         with inspection.checking("algorithm.reference"):
             result.facts.append(("reference", inspect_reference(config, model)))
-    if (config.needs_servers or config.data.supervised) and inspection.sound("rollout.replay"):
+    if (config.needs_servers or config.kind.reads_data_train) and inspection.sound(KIND_KEYS):
         from megatron_rl.job.task_loading import inspect_task
 
         result.task, facts = inspect_task(inspection, try_reward)
@@ -170,7 +164,8 @@ def _inspect_prompt_room(inspection: Inspection, task: "Task") -> None:
     """Where the config sets no limit on prompts, only the data can say whether the servers' context is enough."""
     config = inspection.config
     model = inspection.architecture
-    if inspection.problems or not model or not (cap := context_cap(config.server.args)):
+    cap = context_cap(config.server.args)
+    if inspection.problems or not model or not cap:
         return
     if config.data.max_prompt_tokens or cap.tokens >= context_tokens(config, model):
         return
@@ -230,7 +225,7 @@ def _count_steps(inspection: Inspection, rows: int) -> None:
     if "steps" in run.model_fields_set and run.steps < steps:
         inspection.cautions.append(f"run.steps ends the run after {run.steps} of the {steps} steps of run.epochs")
     else:
-        inspection.config = inspection.config.changed(run={"steps": steps})
+        inspection.config = inspection.config.changed({"run.steps": steps})
     inspection.report_findings(warmup_conflicts(inspection.config))
 
 
@@ -246,7 +241,8 @@ def _describe_batch(inspection: Inspection, replicas: int) -> str:
             "raise rollout.prompts_per_step, lower algorithm.minibatches, or use fewer ranks"
         )
     size = f"{rollout.prompts_per_step} prompts × {rollout.samples_per_prompt} samples = {trajectories} trajectories"
-    size = f"{trajectories} conversations" if config.data.supervised else size
+    if not config.kind.has_sampler:
+        size = f"{trajectories} conversations"
     return (
         f"{size} a step, for {config.run.steps} steps\n"
         f"{counted(algorithm.minibatches * algorithm.passes, 'update')} a step, each with about {share:.3g} "

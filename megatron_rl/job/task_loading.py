@@ -8,6 +8,7 @@ from megatron_rl.chat.demonstrations import demonstrated
 from megatron_rl.chat.marked_text import MARKS, marked_text
 from megatron_rl.chat.template import Chat
 from megatron_rl.checks.inspection import Inspection
+from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.schema import Config
 from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.prompts.held_out import HeldOutProblem, held_out_problems
@@ -45,13 +46,13 @@ def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task
     judges = Judges(inspection)
 
     def load(key: str, is_wanted: object, held_out: Mixture | None = None) -> Mixture | None:
-        keys = "data.map data.prompt_template data.prompt_key data.answer_key data.supervised"
+        keys = f"data.map data.prompt_template data.prompt_key data.answer_key {KIND_KEYS}"
         if is_wanted and inspection.sound(keys):
             return SourceLoader(inspection, key, chat, judges.answer_needs).load(held_out)
         return None
 
     held_out = load("data.eval", config.data.eval)
-    train = load("data.train", config.data.train and not config.rollout.replay, held_out)
+    train = load("data.train", config.data.train and config.kind.reads_data_train, held_out)
     task = Task(train, held_out, today, chat.digest() if chat else "")
     facts = [("data.train", describe(train, judges.row_use, with_shares=True))] if train else []
     if held_out:
@@ -65,7 +66,7 @@ def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task
                 assert chat
                 refuse_solved_prefills(part.prompts, chat, judges.function(part.reward))
     facts += judges.check_calls(task.parts) + (judges.check_tools(chat) if chat else [])
-    if chat and task.parts and config.data.supervised:
+    if chat and task.parts and not config.kind.has_sampler:
         facts += _first_conversation(config, chat, task.parts[0])
     elif chat and task.parts:
         facts += _first_problem(

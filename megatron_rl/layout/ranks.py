@@ -1,19 +1,19 @@
-"""How a model and its servers are laid over ranks and GPUs."""
+"""How a model is laid over a trainer's ranks. The trainer and the estimates both ask here, and so cannot differ."""
 
+import functools
 import math
 from collections import Counter
+from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple
 
 from megatron_rl.config.schema import Config, KernelName, ParallelConfig, Recompute, TrainConfig
-from megatron_rl.config.server_flags import MEETING_FLAGS, flag_value
 from megatron_rl.models.architecture import Architecture, Layer
 from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.models.mlp_kinds import Experts
-from megatron_rl.runtime.errors import InputError, counted
+from megatron_rl.models.weight_rules import Split
+from megatron_rl.runtime.errors import counted
 from megatron_rl.runtime.rounding import divide_up, round_up
 
-COLOCATED_MEMORY_FRACTION = 0.6  # of a card, for a colocated server's weights and cache
 # What one of the head's FLOPs costs beside one of a layer's products, which bring attention and collectives with them.
 HEAD_WEIGHT = 0.5
 DIRECT_LAYER_KERNELS: tuple[KernelName, ...] = ("norm", "rotation", "swiglu")
@@ -74,9 +74,9 @@ def with_default_overlap(parallel: ParallelConfig, ranks: int) -> ParallelConfig
     gather = parallel.overlap_param_gather
     if reduce is None:
         reduce = bool(gather) or ranks > parallel.tensor * parallel.pipeline
-    return parallel.model_copy(
-        update={"overlap_grad_reduce": reduce, "overlap_param_gather": reduce if gather is None else gather}
-    )
+    if gather is None:
+        gather = reduce
+    return parallel.changed({"overlap_grad_reduce": reduce, "overlap_param_gather": gather})
 
 
 def runs_as_one_function(layer: Layer, tensor: int) -> bool:
@@ -103,7 +103,7 @@ def context_tokens(config: Config, architecture: Architecture) -> int:
 
 
 def may_fill_the_context(config: Config) -> bool:
-    return config.environment.max_turns > 1 or config.data.supervised
+    return config.environment.max_turns > 1 or not config.kind.has_sampler
 
 
 def longest_sequence(config: Config, architecture: Architecture) -> int:
@@ -117,7 +117,9 @@ def longest_sequence(config: Config, architecture: Architecture) -> int:
 def describe_layout(parallel: ParallelConfig, architecture: Architecture | None, ranks: int) -> str:
     data = ranks // parallel.ranks_per_replica
     text = f"tensor {parallel.tensor} × pipeline {parallel.pipeline} × context {parallel.context} × data {data}"
-    text += f" = {ranks} rank{'s' * (ranks > 1)}" + (f", expert {parallel.expert}" if parallel.expert > 1 else "")
+    text += f" = {counted(ranks, 'rank')}"
+    if parallel.expert > 1:
+        text += f", expert {parallel.expert}"
     if architecture and uses_sequence_parallel(parallel, architecture):
         text += ", sequence parallel"
     if architecture and parallel.pipeline > 1:
@@ -125,65 +127,59 @@ def describe_layout(parallel: ParallelConfig, architecture: Architecture | None,
     return text
 
 
-class Placement(NamedTuple):
-    """Where servers run. Every node has the same."""
+@dataclass
+class StageShard:
+    """The parameters on one rank of a pipeline stage."""
 
-    colocated: bool
-    devices: list[range]  # of each server, or of this node's part of it
-    nodes: int = 1  # that one server spans
+    layers: Counter[Layer]
+    dense: float
+    experts: float
+    optimized: float  # the share of both for which this rank keeps the optimizer's state
 
-
-def place_servers(config: Config, gpus: int, trainer_gpus: int) -> Placement:
-    """On CPU, `gpus` is 0 and only the lengths of the devices matter."""
-    colocate = config.rollout.colocate
-    if colocate is None:
-        colocate = 0 < gpus <= trainer_gpus
-    first, free = (0, trainer_gpus) if colocate else (trainer_gpus, gpus - trainer_gpus)
-    if gpus and not free:
-        raise InputError(
-            "the trainer leaves no GPU for the servers; add server nodes, use fewer ranks, or set rollout.colocate"
-        )
-    tensor = config.server.tensor
-    nodes = 1
-    if isinstance(tensor, list):
-        sizes = tensor
-    else:
-        nodes = config.server.nodes or (divide_up(tensor, free) if gpus else 1)
-        if tensor % nodes:
-            raise InputError(
-                f"server.tensor ({tensor}) must divide evenly over the {nodes} nodes of a server; "
-                "change it, or set server.nodes"
-            )
-        if nodes > 1 and (given := [f for f in MEETING_FLAGS if flag_value(config.server.args, f) is not None]):
-            raise InputError(f"with this server.tensor the job sets {given[0]} itself; remove it from server.args")
-        sizes = [tensor // nodes] * (config.server.count or max(free * nodes // tensor if gpus else 1, 1))
-    if gpus and sum(sizes) > free:
-        raise InputError(
-            f"server.count and server.tensor ask for {sum(sizes)} GPUs, but the node has {free} for servers; "
-            "lower them, change rollout.colocate, or attach to other nodes with rollout.servers"
-        )
-    starts = [first + sum(sizes[:index]) for index in range(len(sizes))]
-    return Placement(colocate, [range(start, start + size) for start, size in zip(starts, sizes)], nodes)
+    @property
+    def parameters(self) -> float:
+        return self.dense + self.experts
 
 
-def require_whole_servers(placement: Placement, nodes: int) -> None:
-    if nodes % placement.nodes:
-        raise InputError(
-            f"a server of this server.tensor spans {placement.nodes} nodes, and servers have {counted(nodes, 'node')}; "
-            f"give them a multiple of {placement.nodes}, or lower server.tensor"
-        )
+def shard_of(parallel: ParallelConfig, model: Architecture, ranks: int, stage: int) -> StageShard:
+    tensor = parallel.tensor
+    expert_split = parallel.expert * expert_tensor_size(parallel)
+    layers: Counter[Layer] = Counter()
+    for layer, run in groupby(layers_of_stage(model, parallel, stage)):  # a plan calls this very often
+        layers[layer] += len(list(run))
+    first = stage == 0
+    last = stage == parallel.pipeline - 1
+    tables = (first or last) if model.tied_embeddings else first + last
+    dense: float = tables * vocabulary_rows(parallel, model) * model.hidden_size
+    if last:
+        dense += model.hidden_size  # the final norm
+    experts = 0.0
+    for layer, count in layers.items():
+        whole, split, of_experts = _parameters_of(layer, model.hidden_size)
+        dense += count * (whole + split / tensor)
+        experts += count * of_experts / expert_split
+    stage_ranks = ranks // parallel.pipeline
+    return StageShard(layers, dense, experts, dense / (stage_ranks // tensor) + experts / (stage_ranks // expert_split))
 
 
-def teacher_devices(config: Config, gpus: int, trainer_gpus: int) -> range:
-    """For a teacher that the job serves. On CPU only its length matters."""
-    size = config.algorithm.distillation.tensor
-    if gpus and trainer_gpus + size > gpus:
-        raise InputError(
-            f"algorithm.distillation.teacher needs {counted(size, 'GPU')} beside the {trainer_gpus} ranks of a node, "
-            f"which has {gpus}; use fewer ranks, or serve the teacher elsewhere and give its URL"
-        )
-    return range(gpus - size, gpus) if gpus else range(size)
+@functools.cache
+def _parameters_of(layer: Layer, hidden: int) -> tuple[int, int, int]:
+    """Those that every tensor rank holds whole, those that they split, and the experts'."""
+    whole = split = of_experts = 0
+    for rule in layer.rules(hidden):
+        size = sum(map(math.prod, rule.tensors.values()))
+        if rule.experts:
+            of_experts += rule.experts * size
+        elif rule.split == Split.NONE:
+            whole += size
+        else:
+            split += size
+    return whole, split, of_experts
 
 
-def gpus_beside_the_teacher(config: Config, gpus: int, trainer_gpus: int) -> int:
-    return teacher_devices(config, gpus, trainer_gpus).start if config.algorithm.distillation.model else gpus
+def parameter_count(model: Architecture) -> float:
+    return shard_of(ParallelConfig(), model, ranks=1, stage=0).parameters
+
+
+def vocabulary_rows(parallel: ParallelConfig, model: Architecture) -> int:
+    return padded_vocab_size(model.vocab_size, parallel.tensor) // parallel.tensor

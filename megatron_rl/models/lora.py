@@ -78,7 +78,7 @@ def with_initial_settings(settings: LoraConfig) -> LoraConfig:
             raise InputError(
                 f"{key} is {getattr(settings, key):g}, but {own[key]:g} in {settings.init}; remove the key"
             )
-    return settings.model_copy(update=own)
+    return settings.changed(own)
 
 
 def lora_for(settings: LoraConfig, model: Architecture) -> Lora:

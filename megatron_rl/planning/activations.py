@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from megatron_rl.config.schema import Config, ParallelConfig, Recompute
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import gathers_tokens, uses_sequence_parallel
 from megatron_rl.models.architecture import Architecture, Layer
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
 from megatron_rl.models.mlp_kinds import Experts
@@ -53,14 +53,14 @@ class Widths:
 
 
 def residual_width(parallel: ParallelConfig, model: Architecture) -> float:
-    return model.hidden_size / (parallel.tensor if layout.uses_sequence_parallel(parallel, model) else 1)
+    return model.hidden_size / (parallel.tensor if uses_sequence_parallel(parallel, model) else 1)
 
 
 def _rows_in_transit(parallel: ParallelConfig, kind: Experts) -> int:
     """How many rows a rank receives for each token that it routes, before it sorts them by expert."""
     if parallel.expert == 1:
         return parallel.tensor if parallel.tensor > 1 else 0
-    return parallel.expert if layout.gathers_tokens(parallel.expert, kind) else kind.per_token
+    return parallel.expert if gathers_tokens(parallel.expert, kind) else kind.per_token
 
 
 class AttentionWidths(NamedTuple):

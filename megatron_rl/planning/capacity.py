@@ -9,20 +9,12 @@ from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config, TrainConfig
 from megatron_rl.config.server_flags import attention_replicas, flag_number
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import longest_sequence, may_fill_the_context, parameter_count, shard_of
+from megatron_rl.layout.servers import ServerPlacement
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.lora import lora_for
-from megatron_rl.planning.cluster import Cluster, Servers
-from megatron_rl.planning.memory import (
-    GIB,
-    USABLE_SHARE,
-    optimizer_bytes,
-    parameter_count,
-    shard_of,
-    stage_memory,
-    trained_shard,
-    value_bytes,
-)
+from megatron_rl.planning.cluster import Cluster
+from megatron_rl.planning.memory import GIB, USABLE_SHARE, optimizer_bytes, stage_memory, trained_shard, value_bytes
 from megatron_rl.planning.server_memory import ServerMemory, weight_bytes
 from megatron_rl.runtime.errors import counted
 
@@ -51,7 +43,7 @@ class Capacity:
 
 
 def estimate_capacity(
-    config: Config, model: Architecture, cluster: Cluster, servers: Servers, checkpoints_on_disk: int
+    config: Config, model: Architecture, cluster: Cluster, servers: ServerPlacement, checkpoints_on_disk: int
 ) -> Capacity:
     capacity = Capacity()
     if cluster.gpus_per_node:
@@ -85,7 +77,7 @@ def _ranks(capacity: Capacity, config: Config, model: Architecture, cluster: Clu
         f"about {most:.0f} GiB on a rank, and a card has {cluster.card_gib:.0f}. Use more ranks (--ranks) or more "
         f"parallelism, {_further_recompute(config.train)}{offload}or a lower train.max_tokens_per_microbatch"
     )
-    longest = layout.longest_sequence(config, model)
+    longest = longest_sequence(config, model)
     if longest > config.train.max_tokens_per_microbatch * config.parallel.context:
         details += f". If no sequence reaches {longest:,} tokens, lower {_length_key(config)}"
     details += "; `megatron-rl plan` finds a layout that fits"
@@ -94,18 +86,18 @@ def _ranks(capacity: Capacity, config: Config, model: Architecture, cluster: Clu
 
 def _with_stated_lengths(config: Config, model: Architecture) -> Config:
     """Episodes and conversations may fill the model's whole context, but unless the config says so they seldom do."""
-    if config.rollout.max_context_tokens or not layout.may_fill_the_context(config):
+    if config.rollout.max_context_tokens or not may_fill_the_context(config):
         return config
     one_turn = (config.data.max_prompt_tokens or 0) + config.rollout.max_new_tokens
-    return config.changed(rollout={"max_context_tokens": min(one_turn, model.max_positions)})
+    return config.changed({"rollout.max_context_tokens": min(one_turn, model.max_positions)})
 
 
 def _length_key(config: Config) -> str:
-    return "rollout.max_context_tokens" if layout.may_fill_the_context(config) else "rollout.max_new_tokens"
+    return "rollout.max_context_tokens" if may_fill_the_context(config) else "rollout.max_new_tokens"
 
 
 def _servers_of_one_size(
-    capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers, tensor: int
+    capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: ServerPlacement, tensor: int
 ) -> None:
     memory = ServerMemory.of(config, model, cluster.card_gib, servers.colocated, tensor)
     fraction = memory.fraction
@@ -114,7 +106,7 @@ def _servers_of_one_size(
     state_ratio = memory.state_ratio
     cache = memory.cache
     cached_tokens = memory.cached_tokens
-    longest = layout.longest_sequence(config, model)
+    longest = longest_sequence(config, model)
 
     count = counted(servers.tensor_sizes.count(tensor), "colocated server" if servers.colocated else "server")
     sizes = f"weights {weights / GIB:.1f} GiB and KV cache {cache / GIB:.1f} GiB a GPU, for {cached_tokens:,} tokens"
@@ -136,7 +128,7 @@ def _servers_of_one_size(
             f"beside its weights, {server} has room for a sequence of {memory.tokens_of_a_replica:,} tokens, and would "
             f"cut off those of up to {longest:,}. {mend}; or lower {_length_key(config)}"
         )
-        is_certain = memory.tokens_of_a_replica < layout.longest_sequence(_with_stated_lengths(config, model), model)
+        is_certain = memory.tokens_of_a_replica < longest_sequence(_with_stated_lengths(config, model), model)
         capacity.report_excess("server.tensor", "the KV cache", details, is_certain)
     elif cached_tokens < FEW_SEQUENCES * longest:
         capacity.cautions.append(
@@ -173,7 +165,7 @@ def _serves_an_adapter(config: Config, model: Architecture) -> bool:
     return lora_for(lora, model).why_not_served is None
 
 
-def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: Servers) -> None:
+def _host(capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: ServerPlacement) -> None:
     node = host_memory_gib(config, model, cluster, servers.colocated)
     total = sum(node.values())
     terms = ", ".join(f"{name} {gib:.0f}" for name, gib in node.items())

@@ -5,18 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_rl.checks.conflicts import colocation_conflicts
+from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import flag_value
-from megatron_rl.layout.ranks import (
-    Placement,
-    fewest_ranks,
-    gpus_beside_the_teacher,
-    place_servers,
-    require_whole_servers,
-)
+from megatron_rl.layout.ranks import fewest_ranks
+from megatron_rl.layout.servers import TEACHER_KEY, ServerPlacement, gpus_beside_the_teacher, place_servers
 from megatron_rl.planning.hardware import CARDS
-from megatron_rl.runtime.errors import InputError, counted
+from megatron_rl.runtime.errors import InputError, SettingError, counted
 
 NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu"
 
@@ -49,7 +45,7 @@ class Cluster:
         is_assumed = not ranks and not allocation.nodes
         if allocation.nodes:
             if server_nodes is None:  # as launch/slurm/train.sbatch divides them
-                server_nodes = allocation.nodes // 2 if starts_servers(config) and not config.rollout.colocate else 0
+                server_nodes = allocation.nodes // 2 if config.starts_servers and not config.rollout.colocate else 0
             trainer_nodes = allocation.nodes - server_nodes
             if trainer_nodes < 1:
                 raise InputError(f"--server-nodes {server_nodes} leaves none of the {allocation.nodes} nodes to train")
@@ -58,7 +54,7 @@ class Cluster:
             ranks = ranks or fewest_ranks(config.parallel)
             trainer_nodes = math.ceil(ranks / gpus) if gpus else 1
             if server_nodes is None:
-                needs_nodes = starts_servers(config) and config.rollout.colocate is False and 0 < gpus <= ranks
+                needs_nodes = config.starts_servers and config.rollout.colocate is False and 0 < gpus <= ranks
                 server_nodes = trainer_nodes if needs_nodes else 0
         return cls(
             ranks, trainer_nodes, server_nodes, gpus, allocation.card_gib, allocation.node_memory_gib, is_assumed
@@ -76,38 +72,14 @@ class Cluster:
         return f"{nodes}; a node has {gpus} and {self.node_memory_gib:.0f} GiB of host memory"
 
 
-@dataclass(frozen=True)
-class Servers:
-    """The servers that a job would start."""
-
-    colocated: bool
-    tensor_sizes: list[int]
-
-
-def starts_servers(config: Config) -> bool:
-    return config.needs_servers and not config.rollout.servers
-
-
-def planned_servers(config: Config, cluster: Cluster) -> Servers:
-    """Raises an InputError if they do not fit on the GPUs."""
-    gpus = gpus_beside_the_teacher(config, cluster.gpus_per_node, cluster.ranks_per_node)
-    if not starts_servers(config):
-        return Servers(False, [])
+def planned_servers(config: Config, cluster: Cluster) -> ServerPlacement:
+    """Those that the job would start. Raises a SettingError if they or a teacher do not fit on the GPUs."""
+    gpus_beside_the_teacher(config, cluster.gpus_per_node, cluster.ranks_per_node)
+    if not config.starts_servers:
+        return ServerPlacement(colocated=False, devices=[])
     if cluster.server_nodes:
-        placement = place_on_server_node(config, cluster.gpus_per_node)
-        nodes = cluster.server_nodes
-    else:
-        placement = place_servers(config, gpus, cluster.ranks_per_node)
-        nodes = cluster.trainer_nodes
-    require_whole_servers(placement, nodes)
-    sizes = [len(devices) * placement.nodes for devices in placement.devices]
-    return Servers(placement.colocated, sizes * (nodes // placement.nodes))
-
-
-def place_on_server_node(config: Config, gpus: int) -> Placement:
-    """On a node where nothing else runs."""
-    apart = config.model_copy(update={"rollout": config.rollout.model_copy(update={"colocate": False})})
-    return place_servers(apart, 0 if config.run.device == "cpu" else gpus, 0)
+        return place_servers(config, cluster.gpus_per_node, nodes=cluster.server_nodes)
+    return place_servers(config, cluster.gpus_per_node, cluster.ranks_per_node, cluster.trainer_nodes)
 
 
 def placement_conflicts(config: Config, cluster: Cluster) -> Iterator[Finding]:
@@ -118,27 +90,25 @@ def placement_conflicts(config: Config, cluster: Cluster) -> Iterator[Finding]:
         nodes = counted(cluster.trainer_nodes, "trainer node")
         yield Finding("--ranks", f"{cluster.ranks} ranks need a GPU each, on {nodes} of {gpus} GPUs; lower it")
         return
-    if gpus and starts_servers(config) and config.run.device == "cuda" and lacks_gpu_attention(config):
+    if gpus and config.starts_servers and config.run.device == "cuda" and lacks_gpu_attention(config):
         yield Finding("model.dtype", NO_FLOAT32_ON_GPU)
     if cluster.server_nodes and config.rollout.colocate:
         yield Finding("rollout.colocate", "is true, but the servers have nodes of their own; set it to false")
     try:
         servers = planned_servers(config, cluster)
-    except InputError as error:
-        if (message := str(error)).startswith(key := "algorithm.distillation.teacher"):
-            yield Finding(key, message.removeprefix(key).strip())
-            return
-        key = "server.tensor" if "server.tensor" in str(error) else "rollout.colocate"
-        yield Finding(f"{key} server rollout.colocate rollout.servers", str(error))
+    except SettingError as error:
+        rests_on = "" if error.key == TEACHER_KEY else "server rollout.colocate rollout.servers"
+        yield Finding(f"{error.key} {rests_on}", error.message)
         return
     if servers.colocated and config.rollout.colocate is None:  # when it is set, these need no cluster to be found
         yield from colocation_conflicts(config)
 
 
 def placement_cautions(config: Config, cluster: Cluster) -> Iterator[str]:
-    if cluster.server_nodes and not starts_servers(config):
-        yield "the server nodes would stand idle, since rollout.replay, rollout.servers or data.supervised is set"
-    if cluster.gpus_per_node and starts_servers(config) and lacks_gpu_attention(config):
+    if cluster.server_nodes and not config.starts_servers:
+        first, *others = KIND_KEYS.split()
+        yield f"the server nodes would stand idle, since {', '.join(others)}, rollout.servers or {first} is set"
+    if cluster.gpus_per_node and config.starts_servers and lacks_gpu_attention(config):
         yield f"model.dtype: this job will be refused on a node with GPUs, since {NO_FLOAT32_ON_GPU}"
 
 

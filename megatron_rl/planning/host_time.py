@@ -4,7 +4,7 @@ The figures are from `trace.py --host-time`, by the method in docs/performance.m
 """
 
 from megatron_rl.config.schema import Config
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import DIRECT_LAYER_KERNELS, layers_by_recompute, runs_as_one_function
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.mlp_kinds import Experts
 
@@ -22,10 +22,10 @@ FORWARD_SHARE = 0.42
 def host_seconds(config: Config, model: Architecture, stage: int) -> tuple[float, float]:
     """Of the forward pass, and of the backward pass with any recompute."""
     tensor = config.parallel.tensor
-    may_be_direct = not config.model.lora and set(config.train.avoid_kernels).isdisjoint(layout.DIRECT_LAYER_KERNELS)
+    may_be_direct = not config.model.lora and set(config.train.avoid_kernels).isdisjoint(DIRECT_LAYER_KERNELS)
     forward = backward = 0.0
-    for (layer, recompute), count in layout.layers_by_recompute(config, model, stage).items():
-        is_direct = layout.runs_as_one_function(layer, tensor) and may_be_direct and recompute != "attention"
+    for (layer, recompute), count in layers_by_recompute(config, model, stage).items():
+        is_direct = runs_as_one_function(layer, tensor) and may_be_direct and recompute != "attention"
         if config.model.layers == "transformer_engine" or config.model.fp8:
             seconds = TRANSFORMER_ENGINE_LAYER
         elif is_direct:

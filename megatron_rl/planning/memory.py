@@ -1,19 +1,22 @@
 """Estimates a trainer rank's GPU memory. tests/planning/test_memory.py holds it to traces of the real allocator."""
 
-import functools
-import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
-from megatron_rl.config.schema import Config, ParallelConfig
+from megatron_rl.config.schema import Config
 from megatron_rl.data.packing import Limits
 from megatron_rl.kernels.head import HEAD_CHUNK_ROWS
-from megatron_rl.layout import ranks as layout
-from megatron_rl.models.architecture import Architecture, Layer
+from megatron_rl.layout.ranks import (
+    StageShard,
+    expert_tensor_size,
+    layers_by_recompute,
+    longest_sequence,
+    packs_in_rounds,
+    shard_of,
+    vocabulary_rows,
+)
+from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.lora import lora_for
-from megatron_rl.models.weight_rules import Split
 from megatron_rl.planning.activations import Widths, residual_width
 from megatron_rl.planning.workload import USUAL_PROMPT_TOKENS
 
@@ -52,20 +55,6 @@ class Load:
     prefix: float = 0  # tokens of a prefix that waits for its backward pass meanwhile
 
 
-@dataclass
-class Shard:
-    """The parameters on one rank of a pipeline stage."""
-
-    layers: Counter[Layer]
-    dense: float
-    experts: float
-    optimized: float  # the share of both for which this rank keeps the optimizer's state
-
-    @property
-    def parameters(self) -> float:
-        return self.dense + self.experts
-
-
 def value_bytes(config: Config) -> int:
     return 2 if config.model.dtype == "bfloat16" else 4
 
@@ -77,28 +66,7 @@ def optimizer_bytes(config: Config) -> int:
     return (4 if config.optimizer.moments_dtype == "bfloat16" else 8) + (4 if value_bytes(config) == 2 else 0)
 
 
-def shard_of(parallel: ParallelConfig, model: Architecture, ranks: int, stage: int) -> Shard:
-    tensor = parallel.tensor
-    expert_split = parallel.expert * layout.expert_tensor_size(parallel)
-    layers: Counter[Layer] = Counter()
-    for layer, run in groupby(layout.layers_of_stage(model, parallel, stage)):  # a plan calls this very often
-        layers[layer] += len(list(run))
-    first = stage == 0
-    last = stage == parallel.pipeline - 1
-    tables = (first or last) if model.tied_embeddings else first + last
-    dense: float = tables * _vocabulary_rows(parallel, model) * model.hidden_size
-    if last:
-        dense += model.hidden_size  # the final norm
-    experts = 0.0
-    for layer, count in layers.items():
-        whole, split, of_experts = _parameters_of(layer, model.hidden_size)
-        dense += count * (whole + split / tensor)
-        experts += count * of_experts / expert_split
-    stage_ranks = ranks // parallel.pipeline
-    return Shard(layers, dense, experts, dense / (stage_ranks // tensor) + experts / (stage_ranks // expert_split))
-
-
-def trained_shard(config: Config, model: Architecture, ranks: int, stage: int) -> Shard:
+def trained_shard(config: Config, model: Architecture, ranks: int, stage: int) -> StageShard:
     """The parameters that have gradients and optimizer state. Tensor ranks hold adapters whole."""
     parallel = config.parallel
     shard = shard_of(parallel, model, ranks, stage)
@@ -108,36 +76,19 @@ def trained_shard(config: Config, model: Architecture, ranks: int, stage: int) -
     stage_ranks = ranks // parallel.pipeline
     dense, experts = (share * size for size in lora_for(config.model.lora, model).parameters)
     experts /= parallel.expert
-    expert_replicas = stage_ranks // (parallel.expert * layout.expert_tensor_size(parallel))
-    return Shard(shard.layers, dense, experts, dense / (stage_ranks // parallel.tensor) + experts / expert_replicas)
+    expert_replicas = stage_ranks // (parallel.expert * expert_tensor_size(parallel))
+    return StageShard(
+        shard.layers, dense, experts, dense / (stage_ranks // parallel.tensor) + experts / expert_replicas
+    )
 
 
 def critic_takes_turns(config: Config, model: Architecture, ranks: int, card_gib: float) -> bool:
     if config.critic.offload is not None:
         return config.critic.offload
-    if config.needs_servers and not config.rollout.servers and config.rollout.colocate is not False:
+    if config.starts_servers and config.rollout.colocate is not False:
         return True  # servers may need the room
-    together = stage_memory(config.changed(critic={"offload": False}), model, ranks)
+    together = stage_memory(config.changed({"critic.offload": False}), model, ranks)
     return max(stage.total_gib for stage in together) > USABLE_SHARE * card_gib
-
-
-@functools.cache
-def _parameters_of(layer: Layer, hidden: int) -> tuple[int, int, int]:
-    """Those that every tensor rank holds whole, those that they split, and the experts'."""
-    whole = split = of_experts = 0
-    for rule in layer.rules(hidden):
-        size = sum(map(math.prod, rule.tensors.values()))
-        if rule.experts:
-            of_experts += rule.experts * size
-        elif rule.split == Split.NONE:
-            whole += size
-        else:
-            split += size
-    return whole, split, of_experts
-
-
-def parameter_count(model: Architecture) -> float:
-    return shard_of(ParallelConfig(), model, ranks=1, stage=0).parameters
 
 
 def fullest_loads(config: Config, model: Architecture) -> list[Load]:
@@ -145,7 +96,7 @@ def fullest_loads(config: Config, model: Architecture) -> list[Load]:
     context = config.parallel.context
     shares = config.train.share_prefixes
     budget = config.train.max_tokens_per_microbatch * context
-    longest = layout.longest_sequence(config, model)
+    longest = longest_sequence(config, model)
     prompt = min(config.data.max_prompt_tokens or 0, longest)
     limits = Limits.of(budget, model, prompt * shares, longest)
     whole_group = prompt + config.rollout.samples_per_prompt * config.environment.max_turns * (longest - prompt)
@@ -156,7 +107,7 @@ def fullest_loads(config: Config, model: Architecture) -> list[Load]:
     elif shares:
         keys = max(keys, limits.keys / context)
     loads = [Load(tokens, keys, scored_rows=tokens)]
-    if layout.packs_in_rounds(config.parallel, config.train) and (whole_group > limits.tokens or not prompt):
+    if packs_in_rounds(config.parallel, config.train) and (whole_group > limits.tokens or not prompt):
         prefix = (prompt or USUAL_PROMPT_TOKENS) / context
         rest = max(tokens - prefix, 0)
         loads.append(Load(rest, keys, scored_rows=rest, prefix=min(prefix, tokens)))
@@ -187,7 +138,7 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
 def _peaks(config: Config, model: Architecture, loads: list[Load], stage: int) -> Iterator[tuple[float, float]]:
     """Activations and workspace, counted in values, at each moment that can be the peak."""
     parallel = config.parallel
-    counts = layout.layers_by_recompute(config, model, stage)
+    counts = layers_by_recompute(config, model, stage)
     layers = {Widths(config, model, *kind): count for kind, count in counts.items()}
     by_token = sum(count * own.kept_until_backward for own, count in layers.items())
     for_readers = sum(count * own.kept_for_readers for own, count in layers.items())
@@ -207,8 +158,4 @@ def _peaks(config: Config, model: Architecture, loads: list[Load], stage: int) -
             chunk = min(config.train.head_chunk_tokens or HEAD_CHUNK_ROWS, load.scored_rows)
             copies = 3 if config.train.logits_dtype == "float32" and value_bytes(config) == 2 else 1
             hidden_states = 2 * (load.scored_rows * model.hidden_size + load.tokens * residual_width(parallel, model))
-            yield kept, chunk * _vocabulary_rows(parallel, model) * copies + hidden_states
-
-
-def _vocabulary_rows(parallel: ParallelConfig, model: Architecture) -> int:
-    return layout.padded_vocab_size(model.vocab_size, parallel.tensor) // parallel.tensor
+            yield kept, chunk * vocabulary_rows(parallel, model) * copies + hidden_states

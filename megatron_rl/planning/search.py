@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from megatron_rl.checks.conflicts import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.config.schema import Config
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import layers_per_chunk, longest_sequence, shard_of
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware
 from megatron_rl.planning.capacity import FEW_SEQUENCES, host_memory_gib
-from megatron_rl.planning.cluster import Cluster, starts_servers
-from megatron_rl.planning.memory import USABLE_SHARE, optimizer_bytes, shard_of, stage_memory, value_bytes
+from megatron_rl.planning.cluster import Cluster
+from megatron_rl.planning.memory import USABLE_SHARE, optimizer_bytes, stage_memory, value_bytes
 from megatron_rl.planning.rollout_time import rollout_seconds
 from megatron_rl.planning.server_memory import ServerMemory
 from megatron_rl.planning.update_time import UpdateModel, UpdateTime
@@ -81,7 +81,7 @@ class Search:
         nodes, gpus, _, _, server_nodes = self.machines
         if self.config.algorithm.distillation.model and self.config.rollout.replay is None:
             gpus -= self.config.algorithm.distillation.tensor  # plan takes such a teacher only on a single node
-        if not starts_servers(self.config):
+        if not self.config.starts_servers:
             yield Split(nodes * gpus, 0, 0, False)
             return
         if nodes > 1 and (self.config.rollout.colocate or server_nodes == 0):  # across nodes, only if the user asks
@@ -102,7 +102,7 @@ class Search:
         self.servers_fit = True
         generating, server_settings = servers
         for sizes in self._parallel_sizes(split.ranks):
-            if not self._fits_the_hosts(changed(self.config, sizes | server_settings | further), split):
+            if not self._fits_the_hosts(self.config.changed(sizes | server_settings | further), split):
                 continue
             budgets = self._combinations({"train.max_tokens_per_microbatch": BUDGETS})
             choices = [own for budget in budgets for own in self._with_recompute(sizes | budget, further, split.ranks)]
@@ -120,13 +120,13 @@ class Search:
             return settings | {key: self.fixed.get(key, value) for key, value in own.items()}
 
         def fits(choice: Settings) -> bool:
-            return self._fitting_gib(changed(self.config, choice | further), ranks) is not None
+            return self._fitting_gib(self.config.changed(choice | further), ranks) is not None
 
         wants_recompute = "train.recompute" in self.fixed or self.fixed.get("train.recompute_layers")
         if not wants_recompute and fits(chosen("none")):
             yield chosen("none")
             return
-        most = max(layout.layers_per_chunk(self.model, changed(self.config, settings).parallel))
+        most = max(layers_per_chunk(self.model, self.config.changed(settings).parallel))
         for kind in [self.fixed["train.recompute"]] if "train.recompute" in self.fixed else RECOMPUTE:
             if not fits(chosen(kind)):
                 yield chosen(kind, keeps_attention=kind != "full")  # the last resort
@@ -159,7 +159,7 @@ class Search:
         options: list[tuple[float, Settings]] = []
         on_a_node = min(split.server_gpus, self.machines.gpus_per_node)
         nodes = split.server_gpus // on_a_node
-        longest = layout.longest_sequence(config, model)
+        longest = longest_sequence(config, model)
         wanted_tokens = FEW_SEQUENCES * longest
         for settings in self._combinations({"server.tensor": POWERS}):
             tensor = settings["server.tensor"]
@@ -187,7 +187,7 @@ class Search:
         }
         for sizes in self._combinations(options):
             sizes["parallel.sequence"] = self.fixed.get("parallel.sequence", sizes["parallel.tensor"] > 1)
-            parallel = changed(self.config, sizes).parallel
+            parallel = self.config.changed(sizes).parallel
             if not any(rank_conflicts(parallel, ranks)) and not any(layout_conflicts(parallel, self.model)):
                 yield sizes
 
@@ -196,7 +196,7 @@ class Search:
         return (dict(zip(options, combination)) for combination in product(*values))
 
     def _plan(self, split: Split, settings: Settings, generating: float) -> Plan | None:
-        config = changed(self.config, settings)
+        config = self.config.changed(settings)
         model = self.model
         _, gpus, card, _, _ = self.machines
         if (memory_gib := self._fitting_gib(config, split.ranks)) is None:
@@ -211,13 +211,3 @@ class Search:
             state = shard.parameters * value_bytes(config) + shard.optimized * optimizer_bytes(config)
             step += 2 * state / hardware.PCIE_BYTES_A_SECOND
         return Plan(settings, split, memory_gib, minibatch, time, updating, generating, step)
-
-
-def changed(config: Config, settings: Settings) -> Config:
-    sections: dict[str, Settings] = {}
-    for key, value in settings.items():
-        section, name = key.split(".")
-        sections.setdefault(section, {})[name] = value
-    return config.model_copy(
-        update={name: getattr(config, name).model_copy(update=own) for name, own in sections.items()}
-    )

@@ -12,10 +12,11 @@ from megatron_rl.config.server_flags import (
     flag_number,
     flag_value,
 )
-from megatron_rl.layout.ranks import COLOCATED_MEMORY_FRACTION
+from megatron_rl.layout.ranks import parameter_count
+from megatron_rl.layout.servers import COLOCATED_MEMORY_FRACTION
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import LatentAttention
-from megatron_rl.planning.memory import GIB, parameter_count, value_bytes
+from megatron_rl.planning.memory import GIB, value_bytes
 
 STATE_RATIO = 0.9  # SGLang's default for the memory of delta nets' states over that of keys and values
 # SGLang captures a prefill graph at every so many tokens, up to each of these lengths.

@@ -9,14 +9,21 @@ from typing import NamedTuple
 
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.schema import Config, Recompute
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import (
+    StageShard,
+    expert_tensor_size,
+    gathers_tokens,
+    layers_by_recompute,
+    shard_of,
+    uses_sequence_parallel,
+)
 from megatron_rl.models.architecture import Architecture, Layer
 from megatron_rl.models.attention_kinds import DeltaNet
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.planning import hardware
 from megatron_rl.planning.activations import Widths, residual_width
 from megatron_rl.planning.host_time import host_seconds
-from megatron_rl.planning.memory import Shard, shard_of, trained_shard, value_bytes
+from megatron_rl.planning.memory import trained_shard, value_bytes
 from megatron_rl.planning.workload import Minibatch
 
 SMALL_KERNELS_OF_ATTENTION, SMALL_KERNELS_OF_EXPERTS = 8, 20  # in one pass through a layer
@@ -81,9 +88,9 @@ class UpdateModel:
         passes = max(map(sum, stages))
         return UpdateTime(turns * scoring, turns * passes, max(map(self._optimizer, trained)))
 
-    def stage_passes(self, stage: int, shard: Shard) -> Passes:
+    def stage_passes(self, stage: int, shard: StageShard) -> Passes:
         """On the card, for one microbatch."""
-        layers = layout.layers_by_recompute(self.config, self.model, stage)
+        layers = layers_by_recompute(self.config, self.model, stage)
         parts = [(count, self._layer(*kind)) for kind, count in layers.items()]
         if stage == self.parallel.pipeline - 1:
             parts.append((1, self._head()))
@@ -114,7 +121,7 @@ class UpdateModel:
             self.stream_bytes, range(self.parallel.tensor), self.gpus_per_node
         )
         forward += products + attention.forward + 2 * gather + 2 * dispatch
-        gathers_again = layout.uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
+        gathers_again = uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
         backward += self.backward_products * products + attention.backward + (2 + gathers_again) * gather + 2 * dispatch
         is_delta_net = isinstance(layer.attention, DeltaNet)
         again = {"none": 0, "attention": attention.forward * (not is_delta_net), "full": forward - dispatch}[recompute]
@@ -168,7 +175,7 @@ class UpdateModel:
         expert = self.parallel.expert
         size = self.tokens * widths.in_transit * self.size
         moved = widths.routed + max(widths.in_transit, widths.residual)
-        if layout.gathers_tokens(expert, layer.mlp):
+        if gathers_tokens(expert, layer.mlp):
             link = hardware.gather_seconds(
                 size, range(expert if expert > 1 else self.parallel.tensor), self.gpus_per_node
             )
@@ -185,13 +192,13 @@ class UpdateModel:
         gather = hardware.gather_seconds(self.stream_bytes, range(self.parallel.tensor), self.gpus_per_node)
         return Passes(product + read + gather, self.backward_products * product + read + self._moving(logits) + gather)
 
-    def _optimizer(self, shard: Shard) -> float:
+    def _optimizer(self, shard: StageShard) -> float:
         parallel = self.parallel
         stage_ranks = self.ranks // self.parallel.pipeline
         seconds = shard.optimized * OPTIMIZER_BYTES / self.card.bytes_a_second
         if self.config.optimizer.offload:
             seconds = shard.optimized * (HOST_OPTIMIZER_SECONDS + 8 / hardware.PCIE_BYTES_A_SECOND)
-        expert_split = parallel.expert * layout.expert_tensor_size(parallel)
+        expert_split = parallel.expert * expert_tensor_size(parallel)
         for parameters, split in ((shard.dense, parallel.tensor), (shard.experts, expert_split)):
             holders = range(0, stage_ranks, split)
             seconds += hardware.gather_seconds(parameters * (4 + self.size), holders, self.gpus_per_node)

@@ -9,7 +9,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.data.packing import Bundle, pack
 from megatron_rl.data.rounds import pack_in_rounds
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import context_tokens, packs_in_rounds
 from megatron_rl.layout.workers import usual_response_limit
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.rounding import divide_up
@@ -26,7 +26,7 @@ class Workload(NamedTuple):
     def of(cls, config: Config, model: Architecture, prompt: int | None, response: int | None) -> "Workload":
         """By default, half of what the config allows, or of a usual prompt if it sets no limit."""
         prompt = prompt or divide_up(config.data.max_prompt_tokens or USUAL_PROMPT_TOKENS, 2)
-        room = max(layout.context_tokens(config, model) - prompt, 1)
+        room = max(context_tokens(config, model) - prompt, 1)
         return cls(prompt, response or divide_up(min(usual_response_limit(config), room), 2))
 
 
@@ -53,7 +53,7 @@ class Minibatch(NamedTuple):
         packed = min(sequences, PACKED_GROUPS * samples)
         budget = config.train.max_tokens_per_microbatch * parallel.context
         least = 2 * parallel.pipeline - 1
-        sharing = (config.train.share_prefixes, layout.packs_in_rounds(parallel, config.train))
+        sharing = (config.train.share_prefixes, packs_in_rounds(parallel, config.train))
         bundles, pieces, share = _packed(model, workload, packed, samples, budget, *sharing)
         scale = sequences / packed
         tokens = sum(bundle.tokens for bundle in bundles)

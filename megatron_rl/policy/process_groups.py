@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_rl.config.schema import ParallelConfig
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import expert_tensor_size
 from megatron_rl.runtime.world import World
 
 SHARES_AT_ONCE = 8
@@ -27,7 +27,7 @@ class ProcessGroups:
             parallel.virtual_pipeline if parallel.virtual_pipeline > 1 else None,
             context_parallel_size=parallel.context,
             expert_model_parallel_size=parallel.expert,
-            expert_tensor_parallel_size=layout.expert_tensor_size(parallel),
+            expert_tensor_parallel_size=expert_tensor_size(parallel),
             distributed_timeout_minutes=world.timeout.total_seconds() / 60,
         )
         with torch.random.fork_rng(devices=[]):

@@ -164,7 +164,7 @@ def _settings_for(source: SourceConfig, data: DataConfig, usual_for_missing_answ
     if chooser.prompt_key and chooser.prompt_template:
         raise InputError("both prompt_key and prompt_template say what the prompt is; keep one")
     own |= {"prompt_key": chooser.prompt_key, "prompt_template": chooser.prompt_template}
-    return data.model_copy(update=own | {"missing_answers": data.missing_answers or usual_for_missing_answers})
+    return data.changed(own | {"missing_answers": data.missing_answers or usual_for_missing_answers})
 
 
 def _distinct_names(files: list[SourceFile]) -> dict[SourceFile, str]:

@@ -20,7 +20,7 @@ class GroupRewardFunction(RewardFunction):
     """Takes a GroupCall where a reward takes a RewardCall. The other trainers' lists then hold the whole group."""
 
     def __init__(self, config: RewardConfig) -> None:
-        super().__init__(config.model_copy(update={"fn": config.group_fn, "args": config.group_args}))
+        super().__init__(config.changed({"fn": config.group_fn, "args": config.group_args}))
 
     def outcomes(self, result: Any, call: GroupCall) -> list[Outcome]:
         result = result.tolist() if hasattr(result, "tolist") else result

@@ -45,7 +45,7 @@ def try_reward_once(
 
 
 async def _score(settings: RewardConfig, call: RewardCall) -> Outcome:
-    pool = RewardPool(settings.model_copy(update={"workers": 1}))
+    pool = RewardPool(settings.changed({"workers": 1}))
     try:
         await pool.start()
         return await asyncio.wait_for(pool.score(call), LONGEST_TRIAL_SECONDS)

@@ -97,7 +97,7 @@ class Sampler:
                 changes["temperature"] = self.config.rollout.temperature
             else:
                 changes["samples_per_prompt"] = 1
-        recorders = self.groups.recorders(f"eval{problem.index}", settings.model_copy(update=changes))
+        recorders = self.groups.recorders(f"eval{problem.index}", settings.changed(changes))
         return await self.groups.play(problem.copies, recorders, is_overlong=not fits(self.screen, problem.copies[0]))
 
     async def _play_until_full(self, first: list[int]) -> tuple[dict[int, Group], list[int]]:

@@ -12,6 +12,19 @@ class InputError(ValueError):
     """A config, file or argument is wrong. The message names the place and the mend."""
 
 
+class SettingError(InputError):
+    """A check reports `message` under `key`. Shown alone, it begins with the key only if that is its subject."""
+
+    def __init__(self, key: str, message: str, key_is_subject: bool = False) -> None:
+        super().__init__(key, message, key_is_subject)  # all of them, so that it can be pickled
+        self.key = key
+        self.message = message
+        self.key_is_subject = key_is_subject
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.message}" if self.key_is_subject else self.message
+
+
 class RunError(RuntimeError):
     """The run cannot go on, for a reason that the message diagnoses."""
 

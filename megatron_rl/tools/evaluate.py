@@ -18,9 +18,9 @@ from megatron_rl.config.schema import Config, DistillationConfig
 from megatron_rl.data.batch import Evaluation, UsedPrompts
 from megatron_rl.feeds.rollout_process import start_rollout_worker
 from megatron_rl.job.task_loading import inspect_task
+from megatron_rl.layout.servers import place_servers
 from megatron_rl.models.hf import peft_folder
 from megatron_rl.models.hf.writer import require_empty
-from megatron_rl.planning.cluster import place_on_server_node
 from megatron_rl.prompts.task import Task
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import InputError
@@ -57,7 +57,7 @@ def evaluate(config_file: Path, overrides: Sequence[str], model: str | None, out
     log.info(f"scoring {scored}; logs are in {output / 'logs'}")
     with tempfile.TemporaryDirectory(prefix="weights-", dir=output) as scratch:
         weights = ScoredWeights.of(config, checkpoint, adapter, Path(scratch))
-        config = config.changed(run={"dir": str(output)}, model={"lora": weights.lora})
+        config = config.changed({"run.dir": str(output), "model.lora": weights.lora})
         evaluation = _sample(config, task, weights)
     with (output / "responses.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json_lines(evaluation.responses))
@@ -77,8 +77,8 @@ def _inspect(config_file: Path, overrides: Sequence[str], model: str | None) -> 
         log.warning(caution)
     assert task
     # Only a trainer has a use for routes and a teacher.
-    algorithm = {"replay_routes": False, "distillation": DistillationConfig()}
-    return inspection.config.changed(algorithm=algorithm), task
+    untrained = {"algorithm.replay_routes": False, "algorithm.distillation": DistillationConfig()}
+    return inspection.config.changed(untrained), task
 
 
 def _new_folder(parent: Path, scored: Path) -> Path:
@@ -126,7 +126,7 @@ def _sample(config: Config, task: Task, weights: ScoredWeights) -> Evaluation:
 
 def _launches(config: Config, weights: ScoredWeights, logs: Path) -> Iterator[ServerLaunch]:
     gpus = 0 if config.run.device == "cpu" else torch.cuda.device_count()
-    placement = place_on_server_node(config, gpus)
+    placement = place_servers(config, gpus)
     model = served_model(weights.folder, weights.scratch, gpus > 0)
     if placement.nodes > 1:
         raise InputError(

@@ -13,9 +13,8 @@ from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.config.server_flags import attention_replicas, expert_ranks
 from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.models.architecture import Architecture
-from megatron_rl.planning.cluster import starts_servers
 from megatron_rl.planning.memory import USABLE_SHARE
-from megatron_rl.planning.search import Machines, Plan, Search, Settings, changed
+from megatron_rl.planning.search import Machines, Plan, Search, Settings
 from megatron_rl.planning.workload import Workload, longest_response
 from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.tracking.runs import flatten
@@ -57,7 +56,7 @@ def prepare_search(
     fixed = {key: values[key] for key in given}
     _require_plannable(config, model, machines, fixed)
     if prompt_tokens and not config.data.max_prompt_tokens:  # or the memory would be that of a short prompt
-        config = changed(config, {"data.max_prompt_tokens": prompt_tokens})
+        config = config.changed({"data.max_prompt_tokens": prompt_tokens})
     workload = Workload.of(config, model, prompt_tokens, response_tokens)
     _require_within_limits(workload, config, model)
     return Search(config, model, machines, workload, fixed)
@@ -78,7 +77,7 @@ def _require_within_limits(workload: Workload, config: Config, model: Architectu
 def _require_plannable(config: Config, model: Architecture, machines: Machines, fixed: Settings) -> None:
     # Sizes that the plan will choose stand at 2 here, so that they conflict with nothing.
     open_sizes = {"parallel.tensor": 2, "parallel.pipeline": 2} | fixed
-    neutral = changed(config.model_copy(update={"parallel": ParallelConfig()}), open_sizes).parallel
+    neutral = config.changed({"parallel": ParallelConfig()}).changed(open_sizes).parallel
     for keys, message in layout_conflicts(neutral, model):
         if (key := keys.split()[0]) in fixed:
             raise InputError(f"{key}: {message}")
@@ -95,7 +94,7 @@ def _require_plannable(config: Config, model: Architecture, machines: Machines, 
             "to spare; serve it yourself, and give its URL"
         )
     count = machines.server_nodes
-    has_server_nodes = machines.nodes > 1 and starts_servers(config)
+    has_server_nodes = machines.nodes > 1 and config.starts_servers
     if count and not has_server_nodes:
         raise InputError("--server-nodes needs several --nodes, and a job that starts its own servers; remove it")
     if count and config.rollout.colocate:

@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 
 from megatron_rl.config.schema import Config
+from megatron_rl.layout.servers import place_servers
 from megatron_rl.models.hf.hub import download_model
 from megatron_rl.models.hf.overrides import folder_with_overrides
-from megatron_rl.planning.cluster import place_on_server_node
 from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
@@ -37,7 +37,7 @@ def serve_forever(
 
     All nodes of a server that spans several get the same `first_port`, which is one on `first_host`.
     """
-    placement = place_on_server_node(config, gpus)
+    placement = place_servers(config, gpus)
     if node_rank >= placement.nodes:
         raise InputError(f"--node-rank must be below the {counted(placement.nodes, 'node')} that a server spans")
     if node_rank and not first_host:

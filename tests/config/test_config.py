@@ -13,7 +13,7 @@ from megatron_rl.config import porting
 from megatron_rl.config.load import schema_keys
 from megatron_rl.config.reference import render_reference
 from megatron_rl.job.preflight import preflight
-from megatron_rl.layout.ranks import gpus_beside_the_teacher, place_servers, teacher_devices
+from megatron_rl.layout.servers import place_servers, teacher_devices
 from megatron_rl.runtime.redaction import without_secrets
 from tests.helpers.support import REAL_MODEL, ROOT
 
@@ -192,11 +192,11 @@ def test_servers_take_free_gpus_or_share_the_trainers(live_config):
     def place(gpus, ranks, *overrides):
         return place_servers(preflight(live_config(), overrides, 1, read_data=False).config, gpus, ranks)
 
-    assert place(1, 1) == (True, [range(1)], 1)
-    assert place(8, 4, "server.tensor=2") == (False, [range(4, 6), range(6, 8)], 1)
-    assert place(8, 4, "server.tensor=[1,2]") == (False, [range(4, 5), range(5, 7)], 1)
-    assert place(2, 2, "server.tensor=4") == (True, [range(2)], 2)
-    assert place(8, 4, "server.tensor=4", "server.nodes=2") == (False, [range(4, 6), range(6, 8)], 2)
+    assert place(1, 1) == (True, [range(1)], 1, 1)
+    assert place(8, 4, "server.tensor=2") == (False, [range(4, 6), range(6, 8)], 1, 1)
+    assert place(8, 4, "server.tensor=[1,2]") == (False, [range(4, 5), range(5, 7)], 1, 1)
+    assert place(2, 2, "server.tensor=4") == (True, [range(2)], 2, 1)
+    assert place(8, 4, "server.tensor=4", "server.nodes=2") == (False, [range(4, 6), range(6, 8)], 2, 1)
     with pytest.raises(InputError, match="ask for 5 GPUs"):
         place(8, 4, "server.count=5")
 
@@ -204,11 +204,11 @@ def test_servers_take_free_gpus_or_share_the_trainers(live_config):
 def test_a_served_teacher_takes_the_last_gpus_and_the_servers_keep_off_them(live_config, model):
     teacher = {"algorithm": {"distillation": {"coef": 1.0, "teacher": model("qwen3"), "tensor": 2}}}
     config = preflight(live_config(teacher), [], 1, read_data=False).config
-    assert teacher_devices(config, 8, 4) == range(6, 8)
-    assert place_servers(config, gpus_beside_the_teacher(config, 8, 4), 4) == (False, [range(4, 5), range(5, 6)], 1)
-    assert place_servers(config, gpus_beside_the_teacher(config, 4, 2), 2) == (True, [range(1), range(1, 2)], 1)
+    assert teacher_devices(2, 8, 4) == range(6, 8)
+    assert place_servers(config, 8, 4) == (False, [range(4, 5), range(5, 6)], 1, 1)
+    assert place_servers(config, 4, 2) == (True, [range(1), range(1, 2)], 1, 1)
     with pytest.raises(InputError, match="needs 2 GPUs beside the 7 ranks"):
-        teacher_devices(config, 8, 7)
+        place_servers(config, 8, 7)
 
 
 def test_secrets_are_hidden_and_token_counts_are_not():

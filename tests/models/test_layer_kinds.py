@@ -10,12 +10,12 @@ import torch
 from megatron_rl import Policy
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.cli import main
+from megatron_rl.layout.ranks import parameter_count
 from megatron_rl.models.architecture import Layer
 from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import parse_architecture, read_architecture
 from megatron_rl.models.fingerprint import shape_description
-from megatron_rl.planning.memory import parameter_count
 from megatron_rl.servers.replies import read_routes
 from tests.helpers.ranks import train_here, world
 from tests.helpers.support import assert_same_weights, weights

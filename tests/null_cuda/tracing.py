@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from megatron_rl.layout.ranks import shard_of
 from megatron_rl.planning.hardware import CARDS
-from megatron_rl.planning.memory import GIB, RUNTIME_GIB, Load, shard_of, stage_memory
-from megatron_rl.planning.search import changed
+from megatron_rl.planning.memory import GIB, RUNTIME_GIB, Load, stage_memory
 from megatron_rl.planning.update_time import UpdateModel
 from megatron_rl.planning.workload import Minibatch, Workload
 from megatron_rl.policy.residency import Residency
@@ -117,7 +117,7 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
     prefix = len(largest.prefix.tokens) if largest.prefix else 0
     load = Load(len(largest.tokens), gathered_keys, len(largest.targets), len(microbatches), prefix)
     layers = "transformer_engine" if trainer.model.backend.transformer_engine else "local"
-    as_run = config.model_copy(update={"model": config.model.model_copy(update={"layers": layers})})
+    as_run = config.changed({"model.layers": layers})
 
     def estimate(load):
         return stage_memory(as_run, architecture, ranks, load)[stage].total_gib - RUNTIME_GIB
@@ -146,7 +146,7 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
 
 
 def planned_seconds(config, model, ranks, stage, workload, groups):
-    config = changed(config, {"rollout.prompts_per_step": groups, "algorithm.minibatches": 1})
+    config = config.changed({"rollout.prompts_per_step": groups, "algorithm.minibatches": 1})
     minibatch = Minibatch.of(config, model, workload, replicas=1)
     update = UpdateModel(config, model, ranks, CARDS["H100"], GPUS_PER_NODE, minibatch)
     return minibatch.microbatches * sum(update.stage_passes(stage, shard_of(config.parallel, model, ranks, stage)))

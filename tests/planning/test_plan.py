@@ -13,13 +13,13 @@ import pytest
 from megatron_rl.checks import inspection
 from megatron_rl.cli import main
 from megatron_rl.config.schema import ParallelConfig
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import layers_per_chunk, with_default_overlap
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.hf.hub import HubUnavailable
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.hardware import CARDS
 from megatron_rl.planning.memory import RUNTIME_GIB
-from megatron_rl.planning.search import Machines, changed
+from megatron_rl.planning.search import Machines
 from megatron_rl.planning.update_time import UpdateTime
 from megatron_rl.tools.plan import best_plans, overrides_of, prepare_search
 from tests.helpers.support import ROOT, traced
@@ -145,7 +145,7 @@ def test_refusals(line, message, command):
 )
 def test_the_last_chunk_gives_up_layers_for_the_head(name, sizes, layers):
     model = parse_architecture(PUBLISHED_CONFIGS[f"Qwen/{name}"])
-    assert layout.layers_per_chunk(model, ParallelConfig(**sizes)) == layers
+    assert layers_per_chunk(model, ParallelConfig(**sizes)) == layers
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_the_last_chunk_gives_up_layers_for_the_head(name, sizes, layers):
     ],
 )
 def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
-    parallel = layout.with_default_overlap(ParallelConfig(**settings), ranks)
+    parallel = with_default_overlap(ParallelConfig(**settings), ranks)
     assert (parallel.overlap_grad_reduce, parallel.overlap_param_gather) == expected
 
 
@@ -196,7 +196,7 @@ def by_the_trace(recipe, search, plan):
 
     A trace takes a few groups, and is scaled to the replica's share.
     """
-    config, ranks = changed(search.config, plan.settings), plan.split.ranks
+    config, ranks = search.config.changed(plan.settings), plan.split.ranks
     parallel, (prompt, response) = config.parallel, search.workload
     in_a_minibatch = (
         config.rollout.prompts_per_step / config.algorithm.minibatches / (ranks // parallel.ranks_per_replica)

@@ -78,7 +78,7 @@ def one_step(folder, scratch, settings):
     """With an offload before the step, and a checkpoint's round trip after it."""
 
     def start(world, folder, model, *rest):  # Policy has no FP8 argument
-        return start_trainer(world, folder, model.model_copy(update={"fp8": dtype == "fp8"}), *rest)
+        return start_trainer(world, folder, model.changed({"fp8": dtype == "fp8"}), *rest)
 
     world()
     dtype, train = settings["dtype"], {"max_tokens_per_microbatch": 128} | settings["train"]

@@ -95,7 +95,7 @@ def error_of_adding_two_rounds_in_fp8(folder):
     """FP8 is too coarse to compare with transformers, but it rounds each microbatch alike in any pass."""
 
     def start(world, folder, model, *rest):  # Policy has no FP8 argument
-        return start_trainer(world, folder, model.model_copy(update={"fp8": True}), *rest)
+        return start_trainer(world, folder, model.changed({"fp8": True}), *rest)
 
     def gradient(*prompts):
         policy.forward_backward([Sample([own] * 30, [9 + n] * 20, 1.0) for own in prompts for n in range(2)], SMOOTH)

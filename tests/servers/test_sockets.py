@@ -21,7 +21,7 @@ from megatron_rl.models.families import read_architecture
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.network import free_port
 from megatron_rl.runtime.world import World
-from megatron_rl.servers.launch.plan import plan_servers
+from megatron_rl.servers.launch.job_servers import prepare_servers
 from megatron_rl.servers.launch.process import MEETING_PORTS, ServerLaunch, ServerProcess, server_environment
 from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.tools.serve import serve_forever
@@ -117,7 +117,7 @@ def planned_environment(config):
         mock.patch.object(World, "node_address", lambda self: f"127.0.0.{2 + self.rank}"),
     ):
         config = preflight(config, [], world().size, read_data=False).config
-        keeper = plan_servers(world(), config, Path(config.model.path)).keeper
+        keeper = prepare_servers(world(), config, Path(config.model.path)).keeper
         keeper.close()
         return server_environment(keeper.launches[0], KEY)
 
@@ -134,7 +134,7 @@ def nccl_interface(config):
     config = preflight(config, [], 1, read_data=False).config
     with mock.patch.dict(os.environ):
         os.environ.pop("NCCL_SOCKET_IFNAME", None)
-        plan_servers(world(), config, Path(config.model.path))
+        prepare_servers(world(), config, Path(config.model.path))
         return os.environ.get("NCCL_SOCKET_IFNAME")
 
 

@@ -15,7 +15,7 @@ from megatron_rl import Policy
 from megatron_rl.checks import inspection
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import ParallelConfig
-from megatron_rl.layout import ranks as layout
+from megatron_rl.layout.ranks import expert_tensor_size, layers_per_chunk, padded_vocab_size
 from megatron_rl.models import mapping
 from megatron_rl.models.families import parse_architecture, read_architecture
 from megatron_rl.models.hf.hub import HubUnavailable
@@ -28,18 +28,18 @@ from tests.helpers.support import ROOT, running_sglang
 
 def holdings(model, parallel, ranks):
     """What Megatron gives each rank. Replicas that repeat a lower rank are left empty, since they never send."""
-    per_stage, chunks = ranks // parallel.pipeline, layout.layers_per_chunk(model, parallel)
+    per_stage, chunks = ranks // parallel.pipeline, layers_per_chunk(model, parallel)
     stage_of_layer = [chunk % parallel.pipeline for chunk, count in enumerate(chunks) for _ in range(count)]
     pieces = defaultdict(list)
     for weight in mapping.weights(model):
         outer_stage = 0 if weight.rule.name.startswith("embedding") else parallel.pipeline - 1
         first = per_stage * (outer_stage if weight.layer is None else stage_of_layer[weight.layer])
-        slices = parallel.tensor if weight.expert is None else layout.expert_tensor_size(parallel)
+        slices = parallel.tensor if weight.expert is None else expert_tensor_size(parallel)
         first += slices * ((weight.expert or 0) // (model.experts.count // parallel.expert))
         shapes = list(weight.tensors.values())
         shape = [sum(each[0] for each in shapes), *shapes[0][1:]]
         if weight.layer is None and weight.rule.split == Split.ROWS:
-            shape[0] = layout.padded_vocab_size(shape[0], slices)
+            shape[0] = padded_vocab_size(shape[0], slices)
         if weight.rule.split != Split.NONE:
             shape[weight.rule.split == Split.COLUMNS] //= slices
         for index in range(slices):

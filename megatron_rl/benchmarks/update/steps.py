@@ -90,7 +90,7 @@ def unfused_step(trainer: "Trainer", sequences: list[Sequence], setting: Setting
 
 def configure(trainer: "Trainer", setting: Setting, share: bool) -> None:
     changes = {"max_tokens_per_microbatch": setting.budget // setting.shortening, "share_prefixes": share}
-    trainer.packer.train = trainer.packer.train.model_copy(update=changes)
+    trainer.packer.train = trainer.packer.train.changed(changes)
     usual_rows = HeadSettings(vocab_size=0).rows_per_chunk(trainer.model.weight_tensors[0])
     trainer.head.settings = dataclasses.replace(trainer.head.settings, chunk_rows=usual_rows // setting.shortening)
 

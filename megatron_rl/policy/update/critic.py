@@ -41,7 +41,7 @@ class Critic(Stage):
             self.takes_turns = world.any(critic_takes_turns(config, policy.architecture, world.size, card_gib))
         self.residencies = [Residency(trainer)]
         with self.on_the_device():
-            settings = policy.settings.model_copy(update={"lora": None})
+            settings = policy.settings.changed({"lora": None})
             model = Model(policy.groups, policy.backend, policy.folder, settings, policy.train, predicts_values=True)
             self.learner = Learner(model, trainer.packer, Optimizer(model.chunks, config.optimizer))
             self.residencies.append(Residency(self.learner))
@@ -61,7 +61,7 @@ class Critic(Stage):
     def begin_step(self, step: int) -> None:
         optimizer = self.config.optimizer
         rate = self.config.critic.lr
-        own = optimizer.model_copy(update={"lr": rate, "min_lr": optimizer.min_lr * rate / (optimizer.lr or 1)})
+        own = optimizer.changed({"lr": rate, "min_lr": optimizer.min_lr * rate / (optimizer.lr or 1)})
         self.lr = learning_rate(own, step, self.config.run.steps)
         self.holds_the_policy = step <= self.config.critic.warmup_steps
 

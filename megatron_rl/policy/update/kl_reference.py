@@ -77,7 +77,7 @@ class OtherModel:
                 policy.groups,
                 policy.backend,
                 download_model(path),
-                policy.settings.model_copy(update={"lora": None}),
+                policy.settings.changed({"lora": None}),
                 policy.train,
             )
             model.settle_weights()

@@ -12,7 +12,7 @@ from typing import Any
 from megatron_rl.config.cuda_settings import ALLOCATOR_VARIABLES, MAX_CONNECTIONS, without_expandable_segments
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import attention_replicas
-from megatron_rl.layout.ranks import COLOCATED_MEMORY_FRACTION
+from megatron_rl.layout.servers import COLOCATED_MEMORY_FRACTION
 from megatron_rl.planning.cluster import NO_FLOAT32_ON_GPU, lacks_gpu_attention
 from megatron_rl.runtime.child_process import ChildProcess, child_environment
 from megatron_rl.runtime.errors import InputError, RunError

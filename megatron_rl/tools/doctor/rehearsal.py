@@ -35,7 +35,7 @@ from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl.runtime.world import World, choose_device
 from megatron_rl.servers.launch.interpreter import require_same_nccl
-from megatron_rl.servers.launch.plan import restrict_nccl
+from megatron_rl.servers.launch.job_servers import restrict_nccl
 from megatron_rl.servers.launch.process import reported_nccl
 from megatron_rl.tools.doctor import server_nodes
 from megatron_rl.tools.doctor.nodes import Node, inspect_trainer_node, node_name, own_allocation, version_differences

@@ -27,8 +27,7 @@ def prepare_server_node(config: Config, on_gpu: bool, host: str, first_port: int
     report = _report_file(rehearsal, host, first_port)
     report.parent.mkdir(exist_ok=True)
     report.write_text(json.dumps(dataclasses.asdict(node)))
-    model = rehearsal.model.model_copy(update={"path": str(folder), "overrides": {}})  # the folder has them already
-    return rehearsal.model_copy(update={"model": model})
+    return rehearsal.changed({"model.path": str(folder), "model.overrides": {}})  # the folder has them already
 
 
 def reported_nodes(rehearsal: Config) -> list[Node]:
