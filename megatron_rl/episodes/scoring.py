@@ -11,7 +11,7 @@ from megatron_rl.episodes.environment import play_environment
 from megatron_rl.episodes.recorder import Play
 from megatron_rl.layout.workers import episodes_per_step
 from megatron_rl.prompts.mixture import Part, Pick
-from megatron_rl.rewards.judges import environment_class
+from megatron_rl.rewards.environments import environment_class
 from megatron_rl.rewards.pool import RewardEnvironment, RewardPool
 
 

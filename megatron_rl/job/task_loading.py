@@ -16,9 +16,7 @@ from megatron_rl.prompts.mixture import Mixture, Part
 from megatron_rl.prompts.sources import SourceLoader
 from megatron_rl.prompts.summary import describe, overlap
 from megatron_rl.prompts.task import Task
-from megatron_rl.rewards.judges import Facts, Judges
-from megatron_rl.rewards.prefills import refuse_solved_prefills
-from megatron_rl.rewards.trial import try_reward_once
+from megatron_rl.rewards.preflight import Facts, RewardChecks, refuse_solved_prefills, try_reward_once
 from megatron_rl.runtime.errors import InputError, counted, excerpt
 from megatron_rl.runtime.files import read_mapping
 
@@ -43,34 +41,34 @@ def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task
         with inspection.checking("model.path"):
             folder = model_folder(config.model.path, TOKENIZER_FILES)
             chat = Chat(folder, config.data, config.rollout.stop_tokens, today)
-    judges = Judges(inspection)
+    rewards = RewardChecks(inspection)
 
     def load(key: str, is_wanted: object, held_out: Mixture | None = None) -> Mixture | None:
         keys = f"data.map data.prompt_template data.prompt_key data.answer_key {KIND_KEYS}"
         if is_wanted and inspection.sound(keys):
-            return SourceLoader(inspection, key, chat, judges.answer_needs).load(held_out)
+            return SourceLoader(inspection, key, chat, rewards.answer_needs).load(held_out)
         return None
 
     held_out = load("data.eval", config.data.eval)
     train = load("data.train", config.data.train and config.kind.reads_data_train, held_out)
     task = Task(train, held_out, today, chat.digest() if chat else "")
-    facts = [("data.train", describe(train, judges.row_use, with_shares=True))] if train else []
+    facts = [("data.train", describe(train, rewards.row_use, with_shares=True))] if train else []
     if held_out:
-        task.held_out = held_out_problems(held_out, config.eval.max_prompts, judges.row_use)
-        facts.append(("data.eval", describe(held_out, judges.row_use, with_shares=False) + _repeats(task.held_out)))
+        task.held_out = held_out_problems(held_out, config.eval.max_prompts, rewards.row_use)
+        facts.append(("data.eval", describe(held_out, rewards.row_use, with_shares=False) + _repeats(task.held_out)))
     if train and held_out and (shared := overlap(train, held_out)):
         inspection.cautions.append(f"data.eval: {shared}")
     for key, mixture in (("data.train", train), ("data.eval", held_out)):
         with inspection.checking(key):
             for part in mixture.parts if mixture and chat else ():
                 assert chat
-                refuse_solved_prefills(part.prompts, chat, judges.function(part.reward))
-    facts += judges.check_calls(task.parts) + (judges.check_tools(chat) if chat else [])
+                refuse_solved_prefills(part.prompts, chat, rewards.function(part.reward))
+    facts += rewards.check_calls(task.parts) + (rewards.check_tools(chat) if chat else [])
     if chat and task.parts and not config.kind.has_sampler:
         facts += _first_conversation(config, chat, task.parts[0])
     elif chat and task.parts:
         facts += _first_problem(
-            inspection, chat, task.parts, judges if try_reward and not inspection.problems else None
+            inspection, chat, task.parts, rewards if try_reward and not inspection.problems else None
         )
     return task if task.parts else None, facts
 
@@ -80,21 +78,21 @@ def _repeats(problems: list[HeldOutProblem]) -> str:
     return f"\n{rows:,} rows are copies of {counted(len(problems), 'problem')}" if rows > len(problems) else ""
 
 
-def _first_problem(inspection: Inspection, chat: Chat, parts: list[Part], judges: Judges | None) -> Facts:
+def _first_problem(inspection: Inspection, chat: Chat, parts: list[Part], rewards: RewardChecks | None) -> Facts:
     """Each further reward is tried on a row of its own too, though only its warnings are shown."""
     first_of_each_reward: dict[str, Part] = {}
     for part in parts:
         first_of_each_reward.setdefault(repr(part.reward), part)
-    trials = [_try_first_row(inspection, chat, part, judges) for part in first_of_each_reward.values()]
+    trials = [_try_first_row(inspection, chat, part, rewards) for part in first_of_each_reward.values()]
     return trials[0]
 
 
-def _try_first_row(inspection: Inspection, chat: Chat, part: Part, judges: Judges | None) -> Facts:
+def _try_first_row(inspection: Inspection, chat: Chat, part: Part, rewards: RewardChecks | None) -> Facts:
     prompts = part.prompts
     problem = prompts.first_usable
     conversation = Conversation(chat, problem.prompt, tools=prompts.tools(problem.row))
     facts = [("first answer", excerpt(problem.answer, 200))]
-    if judges and (reward := judges.function(part.reward)):
+    if rewards and (reward := rewards.function(part.reward)):
         answer_key = prompts.answer_key(problem.row)
         facts.append(("its reward", try_reward_once(inspection, reward, conversation, problem, answer_key)))
     return [*facts, ("first prompt", f"{len(conversation.tokens)} tokens\n{conversation.text}")]

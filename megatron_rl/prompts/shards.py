@@ -1,50 +1,44 @@
 """Reads a large source's shards side by side. As a program, this is one worker."""
 
+import contextlib
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from megatron_rl.chat.tools import Tools
-from megatron_rl.config.schema import DataConfig
 from megatron_rl.data.environment import Messages
-from megatron_rl.prompts.answers import AnswerUse
-from megatron_rl.prompts.loading import NoRows, load_prompts
+from megatron_rl.prompts.loading import NoRows
 from megatron_rl.prompts.prompt_set import PromptSet
 from megatron_rl.prompts.screening import shape_of
-from megatron_rl.runtime.workers import Worker, serve
+from megatron_rl.runtime.pool import WorkerPool
+from megatron_rl.runtime.threads import on_background_loop
+from megatron_rl.runtime.workers import serve
 
 LARGE_BYTES = 2**22  # of all shards together. Below it, starting workers costs more than it saves
 MOST_WORKERS = 32
 ONE_ROW_IN = 500  # is set aside for the checks that need the tokenizer, as is the first of each shape
 
 type Example = tuple[str, str | Messages, Tools | None]  # a row's place, its prompt and its tools
-type Shard = tuple[PromptSet | None, list[Example]]  # None for an empty one
+type ShardRows = tuple[PromptSet | None, list[Example]]  # None for an empty one
+type Load = Callable[..., PromptSet]  # `load_prompts`, with a source's settings
 
 
 def are_large(files: list[Path]) -> bool:
     return len(files) > 1 and sum(file.stat().st_size for file in files if file.is_file()) > LARGE_BYTES
 
 
-def read_shards(files: list[Path], data: DataConfig, answer_use: AnswerUse, sets_the_task: bool) -> Iterator[Shard]:
+def read_shards(files: list[Path], load: Load, in_one_process: bool) -> Iterator[ShardRows]:
     """Checks the form of every row, but tokenises none."""
-    count = min(len(os.sched_getaffinity(0)), MOST_WORKERS, len(files))
-    if data.map:  # which may keep state, as to drop repeats, and must not depend on the number of cores
-        count = 1
-    workers = [Worker(ShardReader, "a worker that reads data") for _ in range(count)]
-    try:
-        calls = [
-            workers[number % count].call(ShardReader.read, file, data, answer_use, sets_the_task)
-            for number, file in enumerate(files)
-        ]
+    size = 1 if in_one_process else min(len(os.sched_getaffinity(0)), MOST_WORKERS, len(files))
+    with contextlib.closing(WorkerPool(ShardReader, "a worker that reads data")) as pool:
+        on_background_loop(pool.start(size)).result()
+        calls = [on_background_loop(pool.call(ShardReader.read, file, load)) for file in files]
         yield from (call.result() for call in calls)
-    finally:
-        for worker in workers:
-            worker.kill()
 
 
 class ShardReader:
-    async def read(self, file: Path, data: DataConfig, answer_use: AnswerUse, sets_the_task: bool) -> Shard:
+    async def read(self, file: Path, load: Load) -> ShardRows:
         examples: list[Example] = []
         shapes = set()
         seen = 0
@@ -59,7 +53,7 @@ class ShardReader:
             return True
 
         try:
-            return load_prompts(file, data, answer_use, set_aside, sets_the_task), examples
+            return load(file, screen=set_aside), examples
         except NoRows:
             return None, []
 

@@ -1,6 +1,7 @@
 """Loads `data.train` or `data.eval`, and says what was found and what was left out."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ from megatron_rl.prompts.loading import NoRows, load_prompts, place_in
 from megatron_rl.prompts.mixture import Mixture, Part, Pick
 from megatron_rl.prompts.prompt_set import MOST_SOURCES, PromptSet
 from megatron_rl.prompts.screening import ConversationScreen, PromptScreen
-from megatron_rl.prompts.shards import are_large, read_shards
+from megatron_rl.prompts.shards import Load, are_large, read_shards
 from megatron_rl.runtime.errors import InputError
 
 MOST_CAUTIONS = 5  # for one source, whose shards would all say the same
@@ -86,8 +87,14 @@ class SourceLoader:
         sets_the_task = bool(environment.name or environment.agent) and not (source.reward or data.supervised)
         screen = make_screen(self.config, self.model, self.chat) if self.chat and self.model else None
         is_large = are_large(list(names)) and data.overlong == "drop"
-        read = self._read_side_by_side if is_large else self._read_in_turn
-        sets = read(list(names), data, answer_use, sets_the_task, screen)
+        load = functools.partial(load_prompts, data=data, answer_use=answer_use, sets_the_task=sets_the_task)
+        if is_large:
+            sets = self._read_side_by_side(list(names), load, data, screen)
+        else:
+            sets = {}
+            for file in names:
+                with contextlib.suppress(NoRows):
+                    sets[file] = load(file, screen=screen, keep_overlong=not self.for_training)
         if not sets:
             raise InputError(f"{source.path} has no rows" + (" for which data.map returns one" if data.map else ""))
         self._warn([caution for prompts in sets.values() for caution in prompts.cautions][:MOST_CAUTIONS])
@@ -99,32 +106,14 @@ class SourceLoader:
         reward = self.config.reward_of(source)
         return [Part(prompts, names[file], source, reward, not is_large) for file, prompts in sets.items() if prompts]
 
-    def _read_in_turn(
-        self,
-        files: list[Path],
-        data: DataConfig,
-        answer_use: AnswerUse,
-        sets_the_task: bool,
-        screen: PromptScreen | None,
-    ) -> dict[Path, PromptSet]:
-        sets = {}
-        for file in files:
-            with contextlib.suppress(NoRows):
-                sets[file] = load_prompts(file, data, answer_use, screen, sets_the_task, not self.for_training)
-        return sets
-
     def _read_side_by_side(
-        self,
-        files: list[Path],
-        data: DataConfig,
-        answer_use: AnswerUse,
-        sets_the_task: bool,
-        screen: PromptScreen | None,
+        self, files: list[Path], load: Load, data: DataConfig, screen: PromptScreen | None
     ) -> dict[Path, PromptSet]:
         """Tokenising every row would take minutes, so only a sample goes through the screen."""
         sets = {}
         fitting = []
-        for (prompts, examples), file in zip(read_shards(files, data, answer_use, sets_the_task), files):
+        # A map may keep state, as to drop repeats, and must not depend on the number of cores.
+        for (prompts, examples), file in zip(read_shards(files, load, in_one_process=bool(data.map)), files):
             if prompts:
                 sets[file] = prompts
             for where, prompt, tools in examples:

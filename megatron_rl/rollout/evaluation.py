@@ -14,7 +14,7 @@ from megatron_rl.data.batch import Evaluation
 from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.group import Group
 from megatron_rl.episodes.rightness import is_verdict, tells_right_from_wrong
-from megatron_rl.rewards.math.given_answer import given_answer
+from megatron_rl.rewards.math.normal_form import given_answer
 from megatron_rl.rollout.batch_report import tolerable_failures
 from megatron_rl.rollout.source_metrics import source_metrics
 

@@ -10,7 +10,7 @@ from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.group import Group
 from megatron_rl.episodes.scores import all_tie
 from megatron_rl.prompts.columns import as_text
-from megatron_rl.rewards.math.given_answer import given_answer, stored_answer
+from megatron_rl.rewards.math.normal_form import given_answer, stored_answer
 from megatron_rl.rollout.batch_report import by_source
 from megatron_rl.runtime.errors import excerpt
 

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 from megatron_rl.data.rollout_format import write_line
 from megatron_rl.data.trajectory import Trajectory
+from megatron_rl.runtime.pool import WorkerPool
 from megatron_rl.runtime.redaction import without_known_secrets
-from megatron_rl.runtime.threads import in_thread
-from megatron_rl.runtime.workers import Worker, WorkerDied, serve
+from megatron_rl.runtime.threads import in_thread, on_background_loop
+from megatron_rl.runtime.workers import WorkerDied, serve
 
 if TYPE_CHECKING:
     from megatron_rl.tracking.run_folder import RunFolder
 
 TRAJECTORIES_A_CALL = 16
+CALLS_AT_ONCE = 2  # for each worker
 
 type Some = tuple[Trajectory, ...]
 
@@ -22,14 +24,15 @@ type Some = tuple[Trajectory, ...]
 class Dump:
     def __init__(self, folder: "RunFolder", workers: int) -> None:
         self.folder = folder
-        self.workers = [Worker(LineWriter, "a worker for rollout.dump") for _ in range(workers)]
+        self.pool = WorkerPool(LineWriter, "a worker for rollout.dump")
+        on_background_loop(self.pool.start(workers, CALLS_AT_ONCE)).result()
         self.pending: Future[None] | None = None
 
     def write(self, step: int, trajectories: list[Trajectory]) -> None:
         self.wait()  # so that lines stay in order, and steps cannot pile up in memory
-        for trajectory, notes in zip(trajectories, without_known_secrets([own.notes for own in trajectories])):
+        for trajectory, notes in zip(trajectories, without_known_secrets([each.notes for each in trajectories])):
             trajectory.notes = notes
-        if self.workers:
+        if self.pool.size:
             self.pending = in_thread(lambda: self.folder.append("rollouts.jsonl", self._lines(step, trajectories)))
         else:
             self.folder.append("rollouts.jsonl", (write_line(trajectory, step) for trajectory in trajectories))
@@ -43,14 +46,13 @@ class Dump:
 
     def close(self) -> None:
         self.wait()
-        for worker in self.workers:
-            worker.kill()
+        self.pool.close()
 
     def _lines(self, step: int, trajectories: list[Trajectory]) -> Iterator[str]:
         calls: list[tuple[Future[str], int, Some]] = []
-        for worker, some in zip(itertools.cycle(self.workers), itertools.batched(trajectories, TRAJECTORIES_A_CALL)):
-            calls.append((worker.call(LineWriter.lines, step, some), step, some))
-            if len(calls) > 2 * len(self.workers):
+        for some in itertools.batched(trajectories, TRAJECTORIES_A_CALL):
+            calls.append((on_background_loop(self.pool.call(LineWriter.lines, step, some)), step, some))
+            if len(calls) > CALLS_AT_ONCE * self.pool.size:  # or the lines would pile up in memory
                 yield _result(*calls.pop(0))
         yield from itertools.starmap(_result, calls)
 

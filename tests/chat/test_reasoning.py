@@ -16,7 +16,7 @@ from megatron_rl.chat.tool_calls import ResponseParser
 from megatron_rl.config.schema import DataConfig, RewardConfig
 from megatron_rl.models.hf.writer import copy_companions
 from megatron_rl.rewards.function import RewardCall, RewardFunction
-from megatron_rl.rewards.math.given_answer import given_answer
+from megatron_rl.rewards.math.normal_form import given_answer
 from tests.helpers import templates
 
 BRACKETS = ["[THINK]", "[/THINK]"]

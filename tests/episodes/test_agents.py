@@ -22,13 +22,13 @@ from megatron_rl.chat.conversation import Conversation
 from megatron_rl.chat.demonstrations import demonstrated
 from megatron_rl.chat.marked_text import marked_text
 from megatron_rl.chat.template import Chat
-from megatron_rl.config.schema import AlgorithmConfig, DataConfig, EnvironmentConfig
+from megatron_rl.config.schema import AlgorithmConfig, Config, DataConfig
 from megatron_rl.data.sequence import merge_turns
 from megatron_rl.episodes import stop_strings
 from megatron_rl.episodes.agents.gateway import Gateway
+from megatron_rl.episodes.agents.play import Agents
 from megatron_rl.episodes.agents.requests import read_request
 from megatron_rl.episodes.agents.session import Session
-from megatron_rl.episodes.agents.worker import AgentWorker
 from megatron_rl.episodes.recorder import EpisodeRecorder
 from megatron_rl.runtime.errors import printable
 from megatron_rl.runtime.network import allow_many_sockets, free_port
@@ -452,14 +452,15 @@ def test_a_failing_agent_costs_only_its_own_episode(with_service, changes, tmp_p
 
 def test_a_worker_whose_agent_failed_to_load_tries_again(tmp_path):
     async def load_twice():
-        worker = AgentWorker(EnvironmentConfig(agent=f"{file}:solve"))
+        agents = Agents(Config.model_validate({"model": {"path": "any"}, "environment": environment}))
         with pytest.raises(Exception, match="half written"):
-            await worker.ready()
+            await agents.pool.start(1)
         file.write_text("def solve(problem, endpoint):\n    return 1\n")
-        assert (await worker.ready()).alive
-        worker.kill()
+        assert (await agents.pool.run(lambda worker: asyncio.sleep(0, worker))).alive
+        agents.pool.close()
 
     (file := tmp_path / "agent.py").write_text("raise OSError('half written')")
+    environment = {"agent": f"{file}:solve"}
     asyncio.run(load_twice())
 
 

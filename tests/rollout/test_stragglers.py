@@ -128,7 +128,7 @@ def test_workers_read_the_same_replies_even_when_one_dies(with_service):
         servers[0].faults = [{"output_token_logprobs": [[None, 1, None]]}]
         batches = [await collect(service)]
         if service.replies:
-            service.replies.workers[0].child.process.kill()
+            service.replies.pool.workers[0].child.process.kill()
         await sync(service, 1)
         batches.append(await collect(service, 2))
         return [write_line(trajectory, 1) for batch in batches for trajectory in batch.trajectories]
@@ -142,7 +142,7 @@ def test_workers_dump_the_same_lines_in_order_even_when_one_dies():
     for step in (1, 2):
         dump.write(step, trajectories)
         dump.wait()
-        dump.workers[0].child.process.kill()
+        dump.pool.workers[0].child.process.kill()
     dump.close()
     assert "".join(lines) == "".join(write_line(each, step) for step in (1, 2) for each in trajectories)
 
@@ -162,7 +162,7 @@ def test_only_a_plain_reward_gets_more_workers(function, workers, monkeypatch):
     pool = RewardPool(RewardConfig(fn=f"{USER_CODE}:{function}"), episodes_per_step=1024)
     try:
         asyncio.run(pool.start())
-        assert sum(seat.worker.alive for seat in pool.seats) == workers
+        assert sum(worker.alive for worker in pool.pool.workers) == workers
     finally:
         pool.close()
 

@@ -1,61 +1,61 @@
 """Plays one episode of an agent: it gets an endpoint and a worker, and its result is its last call's reward."""
 
 import asyncio
+import sys
 
 from megatron_rl.config.schema import Config
 from megatron_rl.data.environment import Outcome, Problem
 from megatron_rl.episodes.agents.gateway import Gateway
 from megatron_rl.episodes.agents.session import Session
-from megatron_rl.episodes.agents.worker import AgentWorker
+from megatron_rl.episodes.agents.worker import AgentService, run_agent
 from megatron_rl.episodes.episode import checked_outcome
 from megatron_rl.episodes.guarded_environment import EpisodeFailed
 from megatron_rl.episodes.recorder import EpisodeRecorder
 from megatron_rl.layout.workers import episodes_per_step, plain_reward_workers
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.pool import PoolWorker, WorkerPool
 from megatron_rl.runtime.workers import WorkerDied
 
-LONE_WORKERS = 4  # at a time, for each shared one
+SPARES = 4  # workers for second tries, for each shared one
 
 
 class Agents:
     def __init__(self, config: Config) -> None:
         self.settings = config.environment
-        self.gateway = Gateway(config.environment.host)
-        count = self.settings.workers or plain_reward_workers(episodes_per_step(config))
-        self.workers = [AgentWorker(self.settings) for _ in range(count)]
-        self.lone_workers = asyncio.Semaphore(LONE_WORKERS * count)
+        self.gateway = Gateway(self.settings.host)
+        self.size = self.settings.workers or plain_reward_workers(episodes_per_step(config))
+        self.pool = WorkerPool(
+            AgentService,
+            "the agent's worker",
+            load=lambda worker: worker.call(AgentService.load, self.settings),
+            spares=SPARES * self.size,
+        )
 
     async def start(self) -> None:
-        await asyncio.gather(self.gateway.start(), *(worker.ready() for worker in self.workers))
+        await asyncio.gather(self.gateway.start(), self.pool.start(self.size, calls_per_worker=sys.maxsize))
 
     async def close(self) -> None:
-        for worker in self.workers:
-            worker.kill()
+        self.pool.close()
         await self.gateway.close()
 
     async def play(self, problem: Problem, recorder: EpisodeRecorder) -> None:
-        try:
-            return await self._play_on(min(self.workers, key=lambda worker: worker.load), problem, recorder)
-        except WorkerDied as error:
+        def start_over(error: WorkerDied) -> None:
             if recorder.switch.is_thrown:  # its step is over, so it can no longer clear itself
-                raise EpisodeFailed(str(error)) from None
-        # Another agent may have been the cause, so this one starts over with a worker to itself.
-        recorder.start_over()
-        recorder.switch.is_spared = True  # or oversampling would abort every second try, and hide the crash
-        async with self.lone_workers:
-            worker = AgentWorker(self.settings)
-            try:
-                await self._play_on(worker, problem, recorder)
-            except WorkerDied as error:
-                raise EpisodeFailed(str(error)) from None
-            finally:
-                worker.kill()
+                raise error
+            recorder.start_over()
+            recorder.switch.is_spared = True  # or oversampling would abort every second try, and hide the crash
 
-    async def _play_on(self, worker: AgentWorker, problem: Problem, recorder: EpisodeRecorder) -> None:
+        try:
+            await self.pool.run(lambda worker: self._play_on(worker, problem, recorder), start_over)
+        except WorkerDied as error:
+            raise EpisodeFailed(str(error)) from None
+
+    async def _play_on(self, worker: PoolWorker[AgentService], problem: Problem, recorder: EpisodeRecorder) -> None:
         session = Session(recorder)
         try:
             with self.gateway.serving(session) as endpoint:
-                outcome = await worker.run(problem, endpoint, session.own_time.take_seconds)
+                limit = self.settings.timeout_seconds
+                outcome = await run_agent(worker, problem, endpoint, limit, session.own_time.take_seconds)
         except WorkerDied:
             raise
         except RunError as error:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from megatron_rl.rewards.math.final_answer import Final, final_answer, has_prose, marked_answer
+from megatron_rl.rewards.math.extraction import Final, final_answer, has_prose, marked_answer
 from megatron_rl.rewards.math.values import MAX_CHARACTERS, plain, readings, rounds_to, same_value
 from megatron_rl.runtime.deadline import Overdue, deadline
 from megatron_rl.runtime.errors import excerpt

@@ -10,7 +10,7 @@ from typing import Any
 import math_verify
 import sympy
 
-from megatron_rl.rewards.math.final_answer import has_prose, math_in
+from megatron_rl.rewards.math.extraction import has_prose, math_in
 from megatron_rl.rewards.math.lists import listed_values
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 from megatron_rl.chat.reasoning import Reasoning
-from megatron_rl.rewards.math.final_answer import final_answer, marked_answer
+from megatron_rl.rewards.math.extraction import final_answer, marked_answer
 
 ENDING_CHARACTERS = 2000  # of a response, which bounds the time that reading it can take
 _TEXT = re.compile(r"\\(?:text\w*|mathrm)\{([^{}]*)\}")
