@@ -1,6 +1,7 @@
 """Replacing each tied group as it ends, beside replacing them in rounds, when lengths have a long tail."""
 
 import asyncio
+import dataclasses
 import random
 import time
 from collections.abc import Iterator
@@ -14,17 +15,17 @@ from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.data.environment import Outcome, Response
 from megatron_rl.episodes.group import Group
 from megatron_rl.job.preflight import Preflight, preflight
-from megatron_rl.rollout.sampler import Sampler
+from megatron_rl.rollout.collector import Collector
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 
-MEDIAN_SECONDS, LONGEST = 0.1, 16  # of a response; the longest is so many medians, as a length limit would have it
+LONGEST = 16  # in medians, as a length limit would have it
 
 
 class LongTailed(StandIn):
     """Lengths are log-normal, and requests do not slow each other, as on a server with room to spare."""
 
-    median_seconds = MEDIAN_SECONDS
+    median_seconds = 0.1  # of a response
 
     async def generate(self, body: dict[str, Any]) -> dict[str, Any]:
         length = random.Random(body["sampling_params"].get("sampling_seed")).lognormvariate(0, 1)
@@ -37,12 +38,12 @@ class HalfTied(OneTurn):
         return Outcome(0.0) if random.Random(str(self.problem.prompt)).random() < 0.5 else await super().step(response)
 
 
-class InRounds(Sampler):
+class InRounds(Collector):
     async def _play_until_full(self, first: list[int]) -> tuple[dict[int, Group], list[int]]:
         ended: dict[int, Group] = {}
         positions = first
         while positions:
-            groups = await asyncio.gather(*map(self._play, positions))
+            groups = await asyncio.gather(*(self._start(position).task for position in positions))
             ended |= dict(zip(positions, groups))
             positions = self.order.take(sum(not self._is_useful(group) for group in groups))
         return ended, list(ended)
@@ -63,19 +64,16 @@ async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
     config = write_task(bench.scratch, {}, [await server.start()], **rollout)
     checked = preflight(config, [f"environment.name={__name__}:HalfTied", "server.max_concurrent_requests=1024"], 1)
     await start_service(service, checked)
-    assert checked.task
-    kinds = {"as each group ends": Sampler, "in rounds": InRounds}
-    players = service.sampler.groups
-    screen = service.sampler.screen
-    samplers = {name: kind(players, checked.task, UsedPrompts(), screen) for name, kind in kinds.items()}
-    seconds: dict[str, list[float]] = {name: [] for name in samplers}
-    for _ in range(bench.repeats):
+    parts = [getattr(service.collector, field.name) for field in dataclasses.fields(Collector)]
+    collectors = {"as each group ends": service.collector, "in rounds": InRounds(*parts)}
+    seconds: dict[str, list[float]] = {name: [] for name in collectors}
+    for step in range(1, bench.repeats + 1):
         groups = []
-        for name, sampler in samplers.items():
+        for name, collector in collectors.items():
             started = time.perf_counter()
-            step = await sampler.sample_step(sampler.first_positions())
+            sampled = await collector.sample_step(step, collector.first_positions())
             seconds[name].append(time.perf_counter() - started)
-            groups.append([trajectory.group for trajectory in step.batch.trajectories])
+            groups.append([trajectory.group for trajectory in sampled.batch.trajectories])
         if groups[0] != groups[1] or len(groups[0]) != 8 * prompts:
             raise RunError("the two ways fill the step with different groups, so they are not timed")
     await service.close()

@@ -1,4 +1,4 @@
-"""A step's trajectories, with what sampling reports about them."""
+"""A step's trajectories, and the metrics that describe them."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.trajectory import Trajectory, by_group, is_tied
 
 type GapSamples = dict[str, list[Sequence]]  # a few tokens from each server, which the trainer scores too
+type Grades = list[tuple[float, bool]]  # for each episode of a group: the score that may tie, and whether it is right
 
 
 class UsedPrompts(NamedTuple):
@@ -22,34 +23,12 @@ class UsedPrompts(NamedTuple):
 @dataclass
 class Batch:
     trajectories: list[Trajectory]
-    sampling_metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float]
     samples: list[dict[str, Any]] = field(default_factory=list)  # a few episodes as text
     failures: list[dict[str, Any]] = field(default_factory=list)
     used_prompts: UsedPrompts = field(default_factory=UsedPrompts)  # by this step and those before it
     gap_samples: GapSamples = field(default_factory=dict)
     diagnosis: str | None = None  # why nearly no episode is right
-
-    def metrics(self, step: int) -> dict[str, float]:
-        turns = [turn for trajectory in self.trajectories for turn in trajectory.turns]
-        rewards = [trajectory.reward for trajectory in self.trajectories]
-        tied = [group for group in by_group(self.trajectories) if is_tied(group)]
-        all_right = sum(all(own.notes.get("right", own.reward >= 1) for own in group) for group in tied)
-        groups = len({trajectory.group for trajectory in self.trajectories})
-        return {f"reward/{name}": value for name, value in mean_metrics(self.trajectories).items()} | {
-            "reward/mean": fmean(rewards),
-            "reward/std": pstdev(rewards),
-            "rollout/trajectories": len(rewards),
-            "rollout/turns_mean": len(turns) / len(rewards),
-            "rollout/tokens": sum(turn.length for turn in turns),
-            "rollout/response_tokens_mean": fmean(len(turn.response) for turn in turns),
-            "rollout/truncated_fraction": fmean(turn.truncated for turn in turns),
-            "rollout/dropped_turn_fraction": fmean(not turn.keep for turn in turns),
-            "rollout/tied_group_fraction": len(tied) / groups,
-            "rollout/all_right_fraction": all_right / groups,
-            "rollout/all_wrong_fraction": (len(tied) - all_right) / groups,
-            "rollout/staleness": max([0, *(step - 1 - turn.version for turn in turns if turn.version is not None)]),
-            **self.sampling_metrics,
-        }
 
 
 @dataclass
@@ -59,10 +38,60 @@ class Evaluation:
     failures: list[dict[str, Any]] = field(default_factory=list)
 
 
-def mean_metrics(trajectories: list[Trajectory]) -> dict[str, float]:
+def size_metrics(trajectories: list[Trajectory]) -> dict[str, float]:
+    """What every batch has, whether it was sampled or not."""
+    turns = [turn for trajectory in trajectories for turn in trajectory.turns]
+    return {
+        "rollout/trajectories": len(trajectories),
+        "rollout/turns_mean": len(turns) / len(trajectories),
+        "rollout/tokens": sum(turn.length for turn in turns),
+        "rollout/response_tokens_mean": fmean(len(turn.response) for turn in turns),
+    }
+
+
+def sample_metrics(trajectories: list[Trajectory], step: int, played: list[Grades] | None = None) -> dict[str, float]:
+    """Those of a batch that was sampled and rewarded, with its size.
+
+    The shares of groups that are all right or all wrong cover `played`, or by default the batch's own groups.
+    """
+    turns = [turn for trajectory in trajectories for turn in trajectory.turns]
+    rewards = [trajectory.reward for trajectory in trajectories]
+    groups = [_stored_grades(group) for group in by_group(trajectories)]
+    played = played or groups
+    tied = _tied(played)
+    all_right = sum(all(right for _, right in grades) for grades in tied)
+    return {
+        **_reward_parts(trajectories),
+        "reward/mean": fmean(rewards),
+        "reward/std": pstdev(rewards),
+        **size_metrics(trajectories),
+        "rollout/truncated_fraction": fmean(turn.truncated for turn in turns),
+        "rollout/dropped_turn_fraction": fmean(not turn.keep for turn in turns),
+        "rollout/tied_group_fraction": len(_tied(groups)) / len(groups),
+        "rollout/all_right_fraction": all_right / len(played),
+        "rollout/all_wrong_fraction": (len(tied) - all_right) / len(played),
+        "rollout/staleness": max([0, *(step - 1 - turn.version for turn in turns if turn.version is not None)]),
+    }
+
+
+def source_metrics(source: str, values: dict[str, float], sources: set[str], keep_best: str | None) -> dict[str, float]:
+    """Names a source's held-out figures. A lone eval.jsonl would repeat the totals, so it gets only `keep_best`."""
+    metrics = {f"eval/{source}/{name}": value for name, value in values.items()}
+    return {name: value for name, value in metrics.items() if sources != {"eval"} or name == keep_best}
+
+
+def _stored_grades(group: list[Trajectory]) -> Grades:
+    return [(trajectory.reward, trajectory.notes.get("right", trajectory.reward >= 1)) for trajectory in group]
+
+
+def _tied(groups: list[Grades]) -> list[Grades]:
+    return [grades for grades in groups if is_tied(score for score, _ in grades)]
+
+
+def _reward_parts(trajectories: list[Trajectory]) -> dict[str, float]:
     """Means over the episodes that report each."""
     values = defaultdict(list)
     for trajectory in trajectories:
         for name, value in trajectory.metrics.items():
             values[name].append(value)
-    return {name: fmean(values[name]) for name in sorted(values)}
+    return {f"reward/{name}": fmean(values[name]) for name in sorted(values)}

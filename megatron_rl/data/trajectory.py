@@ -1,6 +1,6 @@
 """What an episode leaves behind: its turns, kept so that no token of a growing conversation is stored twice."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,5 +114,6 @@ def by_group(trajectories: list[Trajectory]) -> list[list[Trajectory]]:
     return list(groups.values())
 
 
-def is_tied(group: list[Trajectory]) -> bool:
-    return len({trajectory.reward for trajectory in group}) <= 1
+def is_tied(scores: Iterable[float]) -> bool:
+    """Whether a group with these scores has no advantage to learn from."""
+    return len(set(scores)) <= 1

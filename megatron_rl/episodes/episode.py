@@ -1,6 +1,5 @@
 """What an episode leaves behind, and the checks on what its environment or agent says of it."""
 
-import hashlib
 import math
 import numbers
 from dataclasses import dataclass, field
@@ -11,7 +10,6 @@ import numpy as np
 from megatron_rl.data.environment import Messages, Outcome, Response
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.data.values import is_number
-from megatron_rl.episodes.guarded_environment import EpisodeFailed
 from megatron_rl.runtime.errors import excerpt
 from megatron_rl.runtime.redaction import without_known_secrets
 
@@ -20,8 +18,8 @@ MAX_METRICS = 1000
 MAX_METRIC_NAME = 200
 
 
-def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1
+class EpisodeFailed(Exception):
+    """The task's own code failed. It costs this episode, and is never taken for a reward."""
 
 
 @dataclass
@@ -46,6 +44,14 @@ class Episode:
     @property
     def is_scored(self) -> bool:
         return self.error is None and not self.skipped
+
+    def part(self, key: str | None) -> float:
+        """An episode without that part has its score stand for it, since sources may have different rewards."""
+        if key == "reward":
+            return self.trajectory.reward
+        if key is None or key == "score":
+            return self.score
+        return self.trajectory.metrics.get(key, self.score)
 
     def take_notes(self, outcome: Outcome) -> None:
         """A later outcome's value replaces an earlier one's."""

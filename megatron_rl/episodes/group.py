@@ -1,25 +1,19 @@
-"""Plays and scores all the episodes of one prompt."""
+"""The episodes of one prompt, and the way from their scores to their rewards."""
 
-import asyncio
-import itertools
 import json
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_rl.config.schema import EvalConfig, RewardConfig, RolloutConfig
+from megatron_rl.config.schema import Config, RewardConfig, RolloutConfig
 from megatron_rl.data.environment import Problem
-from megatron_rl.data.trajectory import Trajectory
-from megatron_rl.episodes.episode import Episode, checked_outcome, derive_seed, shortened
-from megatron_rl.episodes.guarded_environment import EpisodeFailed
-from megatron_rl.episodes.recorder import EpisodeRecorder, Player
+from megatron_rl.data.trajectory import Trajectory, is_tied
+from megatron_rl.episodes.episode import Episode, EpisodeFailed, checked_outcome, shortened
 from megatron_rl.episodes.rightness import is_right, right_key
-from megatron_rl.episodes.scores import penalise_length
-from megatron_rl.episodes.scoring import Scoring
-from megatron_rl.prompts.mixture import Pick
+from megatron_rl.episodes.spec import EpisodeSpec
 from megatron_rl.rewards.function import RewardCall
 from megatron_rl.rewards.group_function import GroupCall
+from megatron_rl.rewards.pool import RewardPool
 from megatron_rl.runtime.errors import InputError, RunError
-from megatron_rl.servers.fleet import Affinity
 
 
 @dataclass
@@ -27,7 +21,7 @@ class Group:
     problem: Problem
     source: str
     episodes: list[Episode]
-    reward: RewardConfig | None = None  # None where an environment, an agent or only `reward.group_fn` scores it
+    reward: RewardConfig | None  # None where an environment, an agent or only `reward.group_fn` scores it
 
     @property
     def scored(self) -> list[Episode]:
@@ -45,6 +39,9 @@ class Group:
             return None
         return shortened(answer if isinstance(answer, str) else json.dumps(answer, default=str, ensure_ascii=False))
 
+    def ties_in(self, key: str) -> bool:
+        return is_tied(episode.part(key) for episode in self.scored)
+
     def record(self, episode: Episode) -> dict[str, Any]:
         """One episode, as a line of samples.jsonl or of an evaluation's file."""
         trajectory = episode.trajectory
@@ -61,75 +58,69 @@ class Group:
             "metrics": trajectory.metrics,
             "texts": episode.texts,
         }
-        record |= {"conversation": episode.transcript} if len(trajectory.turns) > 1 else {}
+        if len(trajectory.turns) > 1:
+            record["conversation"] = episode.transcript
         if episode.skipped:
             record["skipped"] = "its prompt is too long" if episode.overlong else "it has no answer or got no reward"
-        return record | ({"error": episode.error} if episode.error else {})
+        if episode.error:
+            record["error"] = episode.error
+        return record
 
 
-@dataclass
-class GroupPlayer:
-    player: Player
-    scoring: Scoring
+async def score_group(group: Group, spec: EpisodeSpec, group_pool: RewardPool | None, config: Config) -> None:
+    """Settles the rewards of a group that has been played. `spec` is that of its first episode."""
+    for_training = spec.sampling.for_training
+    # A rank among others says nothing of how good a model is, so an episode's own score comes first.
+    _note_scores(group, config.reward, decide_right=spec.has_own_score)
+    if group_pool and group.scored and (for_training or not spec.has_own_score):
+        await _score_together(group.scored, spec, group_pool)
+        _note_scores(group, config.reward, decide_right=not spec.has_own_score)
+    answer = group.answer_text
+    for episode in group.scored:
+        if for_training:
+            _penalise_length(episode, config.rollout)
+        notes = {"source": group.source, "answer": answer, "right": episode.right, "texts": episode.texts or None}
+        episode.trajectory.notes = {key: value for key, value in notes.items() if value is not None}
+        episode.last_response = None
 
-    def recorders(self, name: str, sampling: RolloutConfig | EvalConfig) -> list[EpisodeRecorder]:
-        """One for each episode of a group."""
-        affinity = Affinity()
-        seeds = [derive_seed(self.player.config.run.seed, name, n) for n in range(sampling.samples_per_prompt)]
-        return [EpisodeRecorder(self.player, name, seed, affinity, sampling) for seed in seeds]
 
-    async def play(self, copies: list[Pick], recorders: list[EpisodeRecorder], is_overlong: bool = False) -> Group:
-        """The episodes take turns among the `copies`, which are the rows of one problem."""
-        pick = copies[0]
-        problem = pick.problem
-        group = Group(problem, pick.part.source_of(problem.row), [], pick.part.reward)
-        if is_overlong or pick.row in pick.part.prompts.skipped:
-            group.episodes = [Episode(Trajectory(each.group), skipped=True, overlong=is_overlong) for each in recorders]
-            return group
-        plays = itertools.cycle(map(self.scoring.play_for, copies))
-        group.episodes = await asyncio.gather(*map(self.player.play, plays, recorders))
-        if not any(recorder.switch.has_cut_off for recorder in recorders):
-            await self._score(group, pick, recorders[0].sampling)
-        return group
+def _note_scores(group: Group, settings: RewardConfig, decide_right: bool) -> None:
+    for episode in group.scored:
+        episode.score = episode.trajectory.reward
+        if decide_right or right_key(episode, settings) in episode.trajectory.metrics:
+            episode.right = is_right(episode, settings)
 
-    async def _score(self, group: Group, pick: Pick, sampling: RolloutConfig | EvalConfig) -> None:
-        # A rank among others says nothing of how good a model is, so an episode's own score comes first.
-        has_own_scores = self.scoring.scores_each_episode(pick.part)
-        self._note_scores(group, decide_right=has_own_scores)
-        if self.scoring.group_pool and group.scored and (isinstance(sampling, RolloutConfig) or not has_own_scores):
-            await self._score_together(group, pick.part.prompts.answer_key(group.problem.row), has_own_scores)
-            self._note_scores(group, decide_right=not has_own_scores)
-        answer = group.answer_text
-        for episode in group.scored:
-            if isinstance(sampling, RolloutConfig):
-                penalise_length(episode, sampling)
-            notes = {"source": group.source, "answer": answer, "right": episode.right, "texts": episode.texts or None}
-            episode.trajectory.notes = {key: value for key, value in notes.items() if value is not None}
-            episode.last_response = None
 
-    def _note_scores(self, group: Group, decide_right: bool) -> None:
-        settings = self.player.config.reward
-        for episode in group.scored:
-            episode.score = episode.trajectory.reward
-            if decide_right or right_key(episode, settings) in episode.trajectory.metrics:
-                episode.right = is_right(episode, settings)
+async def _score_together(episodes: list[Episode], spec: EpisodeSpec, pool: RewardPool) -> None:
+    calls = [RewardCall(spec.problem, each.last_response, spec.answer_key) for each in episodes if each.last_response]
+    call = GroupCall(calls, [episode.score for episode in episodes], [episode.transcript for episode in episodes])
+    try:
+        outcomes = list(map(checked_outcome, await pool.score_each(call)))
+    except (EpisodeFailed, InputError, RunError) as error:
+        for episode in episodes:
+            episode.error = shortened(f"reward.group_fn failed: {error}")
+        return
+    for episode, outcome in zip(episodes, outcomes):
+        if outcome.reward is None:
+            episode.skipped = True
+            continue
+        if spec.has_own_score:
+            episode.trajectory.metrics["own_score"] = episode.score
+        episode.take_notes(outcome)
+        for turn in episode.trajectory.turns:  # set, not added to, so that equal results tie exactly
+            turn.reward = outcome.reward if turn is episode.trajectory.turns[-1] else 0.0
 
-    async def _score_together(self, group: Group, answer_key: str | None, has_own_scores: bool) -> None:
-        assert self.scoring.group_pool
-        episodes = group.scored
-        calls = [RewardCall(group.problem, own.last_response, answer_key) for own in episodes if own.last_response]
-        call = GroupCall(calls, [own.score for own in episodes], [own.transcript for own in episodes])
-        try:
-            outcomes = list(map(checked_outcome, await self.scoring.group_pool.score_each(call)))
-        except (EpisodeFailed, InputError, RunError) as error:
-            for episode in episodes:
-                episode.error = shortened(f"reward.group_fn failed: {error}")
-            return
-        for episode, outcome in zip(episodes, outcomes):
-            if outcome.reward is None:
-                episode.skipped = True
-                continue
-            episode.trajectory.metrics |= {"own_score": episode.score} if has_own_scores else {}
-            episode.take_notes(outcome)
-            for turn in episode.trajectory.turns:  # set, not added to, so that equal results tie exactly
-                turn.reward = outcome.reward if turn is episode.trajectory.turns[-1] else 0.0
+
+def _penalise_length(episode: Episode, rollout: RolloutConfig) -> None:
+    trajectory = episode.trajectory
+    for turn in trajectory.turns:
+        if turn.truncated and rollout.truncated == "penalize":
+            turn.reward -= rollout.truncation_penalty
+        if turn.truncated and rollout.truncated == "mask":
+            turn.keep = False
+        if buffer := rollout.overlong_buffer_tokens:
+            tokens_in_buffer = max(len(turn.response) - (rollout.max_new_tokens - buffer), 0)
+            turn.reward -= rollout.overlong_penalty * tokens_in_buffer / buffer
+    if rollout.overlong_buffer_tokens or rollout.truncated == "penalize":
+        penalty = episode.score - trajectory.reward
+        trajectory.metrics = {"score": episode.score, "length_penalty": penalty} | trajectory.metrics

@@ -2,7 +2,6 @@
 
 from megatron_rl.config.schema import RewardConfig
 from megatron_rl.episodes.episode import Episode
-from megatron_rl.episodes.scores import part
 
 ROUNDING = 1e-6  # parts that should add up to 1 may fall this short
 # Names that rewards give to the part which says whether an answer is right. Of several, the first here counts.
@@ -37,7 +36,7 @@ def right_key(episode: Episode, settings: RewardConfig) -> str | None:
 
 
 def is_right(episode: Episode, settings: RewardConfig) -> bool:
-    return part(episode, right_key(episode, settings)) >= settings.right_from - ROUNDING
+    return episode.part(right_key(episode, settings)) >= settings.right_from - ROUNDING
 
 
 def tells_right_from_wrong(episodes: list[Episode], settings: RewardConfig) -> bool:
@@ -55,7 +54,7 @@ def tells_right_from_wrong(episodes: list[Episode], settings: RewardConfig) -> b
         return True
     # Where any episode has a verdict, one that lacks it casts doubt only if its score makes it right.
     values = {
-        part(episode, key)
+        episode.part(key)
         for episode, key in zip(episodes, keys)
         if key or not has_verdicts or is_right(episode, settings)
     }

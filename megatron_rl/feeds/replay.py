@@ -1,6 +1,6 @@
 """Trajectories from a rollout file. Imports nothing that a live rollout needs."""
 
-from megatron_rl.data.batch import Batch
+from megatron_rl.data.batch import Batch, sample_metrics
 from megatron_rl.data.rollout_file import RolloutFile
 from megatron_rl.feeds.feed import Source
 
@@ -11,4 +11,7 @@ class Replay(Source):
         self.file = file
 
     def collect(self, step: int) -> Batch | None:
-        return Batch(self.file.read(step)) if self.file else None
+        if not self.file:
+            return None
+        trajectories = self.file.read(step)
+        return Batch(trajectories, sample_metrics(trajectories, step))

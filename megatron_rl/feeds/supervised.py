@@ -12,7 +12,7 @@ import numpy as np
 from megatron_rl.chat.demonstrations import demonstrated
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
-from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
+from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts, size_metrics, source_metrics
 from megatron_rl.data.sequence import Sequence, merge_turns
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.data.values import token_ids
@@ -22,7 +22,6 @@ from megatron_rl.prompts.mixture import Pick
 from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.prompts.sources import fits, make_screen
 from megatron_rl.prompts.task import Task
-from megatron_rl.rollout.source_metrics import source_metrics
 from megatron_rl.runtime.errors import InputError, RolloutFailed, RunError, excerpt
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.workers import Worker, serve
@@ -75,7 +74,7 @@ class Demonstrations(Source):
             by_source[trajectories[entry[0]].notes["source"]].append(entry)
         for source in sorted(self.sources & {*by_source, *left_out}):
             figures = _figures(by_source[source], left_out.count(source))
-            metrics |= source_metrics(source, figures, self.sources, self.config)
+            metrics |= source_metrics(source, figures, self.sources, self.config.checkpoint.keep_best)
         return Evaluation(metrics)
 
     def close(self) -> None:
@@ -137,7 +136,7 @@ class Renderer:
         metrics["rollout/skipped_episodes"] = len(self.rendered) - len(trajectories)
         for source in sorted(self.task.train.names) if len(self.task.train.names) > 1 else ():
             metrics[f"rollout/{source}/groups"] = sum(own.notes["source"] == source for own in trajectories)
-        return Batch(trajectories, metrics, used_prompts=self.order.use_up(positions))
+        return Batch(trajectories, size_metrics(trajectories) | metrics, used_prompts=self.order.use_up(positions))
 
     def _try_row(self, position: int) -> bool:
         """Only rendering a row shows whether it can be used."""

@@ -20,17 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("megatron_rl")
 # How the names begin of the metrics that mean nothing in supervised training.
-ONLY_OF_SAMPLES = (
-    *("reward/", "train/clip_", "train/ratio_", "train/rejected_"),
-    *(
-        "rollout/logprob_gap",
-        "rollout/staleness",
-        "rollout/tied_",
-        "rollout/all_",
-        "rollout/truncated_",
-        "rollout/dropped_",
-    ),
-)
+ONLY_OF_SAMPLES = ("train/clip_", "train/ratio_", "train/rejected_", "rollout/logprob_gap")
 
 
 class TrainingStep:
@@ -57,7 +47,7 @@ class TrainingStep:
             metrics = self.update.train(sequences, learning_rate(config.optimizer, step, config.run.steps), step)
         seconds = time.perf_counter() - started
 
-        metrics = self.world.broadcast(batch.metrics(step) if batch else None) | metrics
+        metrics = self.world.broadcast(batch.metrics if batch else None) | metrics
         metrics |= performance.update_performance(self.trainer, seconds)
         if config.data.supervised:
             metrics = {name: value for name, value in metrics.items() if not name.startswith(ONLY_OF_SAMPLES)}

@@ -7,30 +7,26 @@ from typing import Any
 
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
-from megatron_rl.data.batch import Batch
+from megatron_rl.data.batch import Batch, sample_metrics
 from megatron_rl.data.environment import Problem
 from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.group import Group
-from megatron_rl.episodes.scores import all_tie
 from megatron_rl.runtime.errors import RolloutFailed, RunError, excerpt
 
 log = logging.getLogger("megatron_rl")
 
 
-def make_batch(kept: list[Group], played: list[Group], chat: Chat, config: Config) -> Batch:
+def make_batch(step: int, kept: list[Group], played: list[Group], chat: Chat, config: Config) -> Batch:
     """The trajectories come from the groups that are kept. Failures and metrics cover all that were played."""
     failures = tolerable_failures(played, config.reward.max_failure_rate)
     tie_key = config.rollout.tie_key or "score"
     episodes = [episode for group in played for episode in group.episodes]
-    scored = [group.scored for group in played if group.scored]
-    tied = [members for members in scored if all_tie(members, tie_key)]
-    all_right = sum(all(episode.right for episode in members) for members in tied)
-    metrics = {
+    trajectories = [trajectory for group in kept for trajectory in group.trajectories]
+    grades = [[(episode.part(tie_key), episode.right) for episode in group.scored] for group in played if group.scored]
+    metrics = sample_metrics(trajectories, step, grades) | {
         "rollout/failed_episodes": float(len(failures)),
         "rollout/skipped_episodes": sum(episode.skipped for episode in episodes),
         "rollout/context_full_fraction": fmean(episode.context_full for episode in episodes),
-        "rollout/all_right_fraction": all_right / len(scored),
-        "rollout/all_wrong_fraction": (len(tied) - all_right) / len(scored),
     }
     if later_turns := sum(max(len(episode.trajectory.turns) - 1, 0) for episode in episodes):
         metrics["rollout/rerendered_fraction"] = sum(episode.rerendered_turns for episode in episodes) / later_turns
@@ -38,7 +34,7 @@ def make_batch(kept: list[Group], played: list[Group], chat: Chat, config: Confi
         metrics["rollout/bad_tool_call_fraction"] = sum(episode.bad_tool_calls for episode in episodes) / calls
     if calls or config.environment.max_turns > 1:
         metrics["rollout/tool_calls_mean"] = calls / len(episodes)
-    return Batch([each for group in kept for each in group.trajectories], metrics, _samples(kept, chat), failures)
+    return Batch(trajectories, metrics, _samples(kept, chat), failures)
 
 
 def metrics_by_source(played: list[Group]) -> dict[str, float]:
@@ -119,3 +115,28 @@ def _samples(kept: list[Group], chat: Chat) -> list[dict[str, Any]]:
         (last_prompt,) = deque(episode.trajectory.prompts(), maxlen=1)
         samples.append(group.record(episode) | {"prompt": chat.decode(last_prompt.tolist())})
     return samples
+
+
+class NamedParts:
+    """Makes sure that the parts of the score which the config names exist, so that none is misspelt in silence."""
+
+    def __init__(self, config: Config, for_training: bool) -> None:
+        named = {"rollout.tie_key": config.rollout.tie_key} if for_training else {}
+        named |= {"reward.right_key": config.reward.right_key}
+        self.unseen = {key: name for key, name in named.items() if name and name not in ("reward", "score")}
+        skips_a_reward = config.reward.group_fn and not for_training
+        self.has_one_reward = not skips_a_reward and not any(source.reward for source in config.sources)
+
+    def require(self, played: list[Group]) -> None:
+        """With several rewards a batch may rightly lack a part, so then it only warns, once."""
+        names = {name for group in played for each in group.trajectories for name in each.metrics} | {"score"}
+        problems = [
+            f"{key}: no episode's score has a part {name}; use one of {', '.join(sorted(names))}"
+            for key, name in self.unseen.items()
+            if name not in names
+        ]
+        self.unseen = {}
+        if problems and self.has_one_reward:
+            raise RunError("\n".join(problems))
+        for problem in problems:
+            log.warning(problem)

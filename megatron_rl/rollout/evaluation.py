@@ -1,48 +1,82 @@
-"""The metrics of an evaluation, over all its problems and for each source.
+"""Plays the held-out problems, and reports on all of them and on each source.
 
 Every problem weighs the same. An episode without a score stays in every figure, as a wrong one with the lowest score.
 """
 
+import asyncio
 import logging
 import math
 from collections import defaultdict
 from statistics import fmean
 
 from megatron_rl.algorithms.pass_rates import majority_is_right, pass_at, reported_ks, standard_error
-from megatron_rl.config.schema import Config
-from megatron_rl.data.batch import Evaluation
+from megatron_rl.config.schema import Config, RewardConfig
+from megatron_rl.data.batch import Evaluation, source_metrics
 from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.player import Player
 from megatron_rl.episodes.rightness import is_verdict, tells_right_from_wrong
+from megatron_rl.episodes.spec import SamplingParams
+from megatron_rl.prompts.held_out import HeldOutProblem
+from megatron_rl.prompts.screening import PromptScreen
+from megatron_rl.prompts.sources import fits
+from megatron_rl.prompts.task import Task
 from megatron_rl.rewards.math.normal_form import given_answer
-from megatron_rl.rollout.batch_report import tolerable_failures
-from megatron_rl.rollout.source_metrics import source_metrics
+from megatron_rl.rollout.batch_report import NamedParts, tolerable_failures
 
 log = logging.getLogger("megatron_rl")
 
 
-def make_evaluation(played: list[Group], config: Config, sources: set[str]) -> Evaluation:
-    """`sources` are those that may get metrics of their own."""
-    failures = tolerable_failures(played, config.reward.max_failure_rate)
-    by_source = defaultdict(list)
-    for group in played:
-        by_source[group.source].append(group)
-    figures = _Figures(played, config, _undecided_sources(by_source, config))
-    metrics = {f"eval/{name}": value for name, value in figures.of(played).items()}
-    for source in sorted(sources & by_source.keys()):
-        metrics |= source_metrics(source, figures.of(by_source[source]), sources, config)
-    records = [group.record(episode) for group in played for episode in group.episodes]
-    for record in records:
-        if record["source"] in figures.undecided:
-            record["right"] = None
-    return Evaluation(metrics, records, failures)
+class Evaluator:
+    def __init__(self, config: Config, player: Player, task: Task, screen: PromptScreen) -> None:
+        self.config = config
+        self.player = player
+        self.screen = screen
+        self.problems = task.held_out
+        self.sources = task.eval.names if task.eval else set()  # those that may get metrics of their own
+        self.named_parts = NamedParts(config, for_training=False)
+
+    async def evaluate(self) -> Evaluation:
+        config = self.config
+        played = await asyncio.gather(*map(self._play, self.problems))
+        failures = tolerable_failures(played, config.reward.max_failure_rate)
+        by_source = defaultdict(list)
+        for group in played:
+            by_source[group.source].append(group)
+        figures = _Figures(played, config.eval.samples_per_prompt, _undecided_sources(by_source, config.reward))
+        metrics = {f"eval/{name}": value for name, value in figures.of(played).items()}
+        for source in sorted(self.sources & by_source.keys()):
+            metrics |= source_metrics(source, figures.of(by_source[source]), self.sources, config.checkpoint.keep_best)
+        records = [group.record(episode) for group in played for episode in group.episodes]
+        for record in records:
+            if record["source"] in figures.undecided:
+                record["right"] = None
+        self.named_parts.require(played)
+        return Evaluation(metrics, records, failures)
+
+    def _play(self, problem: HeldOutProblem) -> asyncio.Task[Group]:
+        settings = self.config.eval
+        rollout = self.config.rollout
+        size = max(settings.samples_per_prompt, len(problem.copies))
+        temperature = settings.temperature
+        if settings.samples_per_prompt == 1 and "temperature" not in settings.model_fields_set:
+            # Greedy copies would all be the same. A stray one is no reason to sample its whole source.
+            if problem.in_repeated_source:
+                temperature = rollout.temperature
+            else:
+                size = 1
+        limit = settings.max_new_tokens or rollout.max_new_tokens
+        stops = tuple(rollout.stop_strings)
+        sampling = SamplingParams(temperature, settings.top_p, settings.top_k, limit, stops, for_training=False)
+        is_overlong = not fits(self.screen, problem.copies[0])
+        return self.player.start_group(f"eval{problem.index}", problem.copies, size, sampling, is_overlong).task
 
 
-def _undecided_sources(by_source: dict[str, list[Group]], config: Config) -> set[str]:
+def _undecided_sources(by_source: dict[str, list[Group]], settings: RewardConfig) -> set[str]:
     undecided = set()
     for source, groups in by_source.items():
         episodes = [episode for group in groups if not _has_math_reward(group) for episode in group.scored]
-        if not tells_right_from_wrong(episodes, config.reward):
+        if not tells_right_from_wrong(episodes, settings):
             undecided.add(source)
     if undecided:
         log.warning(
@@ -57,8 +91,8 @@ def _has_math_reward(group: Group) -> bool:
 
 
 class _Figures:
-    def __init__(self, played: list[Group], config: Config, undecided: set[str]) -> None:
-        self.samples = config.eval.samples_per_prompt
+    def __init__(self, played: list[Group], samples: int, undecided: set[str]) -> None:
+        self.samples = samples
         self.undecided = undecided
         # For each reward, what an episode without a score counts as: 0, or the lowest value that any episode got.
         self.lowest_score: dict[str, float] = defaultdict(float)

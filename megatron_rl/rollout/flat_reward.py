@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from megatron_rl.config.schema import Config
 from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.group import Group
-from megatron_rl.episodes.scores import all_tie
 from megatron_rl.prompts.columns import as_text
 from megatron_rl.rewards.math.normal_form import given_answer, stored_answer
 from megatron_rl.rollout.batch_report import by_source
@@ -21,17 +19,17 @@ FEW_SCORES = 4  # a reward with more values grades by degrees, and then "right" 
 type Case = tuple[Group, Episode]
 
 
-def diagnose(played: list[Group], config: Config) -> str | None:
+def diagnose(played: list[Group], max_new_tokens: int) -> str | None:
     """Each source is judged alone, since one with a broken reward would hide among the others."""
     sources = by_source(played)
     for source, groups in sources.items():
         cases = [(group, episode) for group in groups for episode in group.scored]
         right = sum(episode.right for _, episode in cases)
         is_coarse = len({episode.score for _, episode in cases}) <= FEW_SCORES
-        mostly_ties = fmean(all_tie(group.scored, "score") for group in groups) >= 0.75
+        mostly_ties = fmean(group.ties_in("score") for group in groups) >= 0.75
         if len(cases) < FEWEST_EPISODES or right > RARE * len(cases) or not (is_coarse or mostly_ties):
             continue
-        causes = list(_causes(cases[:: len(cases) // MOST_EPISODES + 1], config))
+        causes = list(_causes(cases[:: len(cases) // MOST_EPISODES + 1], max_new_tokens))
         if not causes and (len(sources) > 1 or not mostly_ties):
             continue  # it may just be hard, and the step still has a gradient
         causes = causes or ["No usual cause shows, so the prompts may be too hard for this model"]
@@ -40,11 +38,11 @@ def diagnose(played: list[Group], config: Config) -> str | None:
     return None
 
 
-def _causes(cases: list[Case], config: Config) -> Iterator[str]:
+def _causes(cases: list[Case], max_new_tokens: int) -> Iterator[str]:
     if (cut_off := fmean(episode.trajectory.turns[-1].truncated for _, episode in cases)) > 0.5:
         yield (
             f"{cut_off:.0%} of the responses were cut off, at rollout.max_new_tokens "
-            f"({config.rollout.max_new_tokens}) or at the end of the context; raise that limit"
+            f"({max_new_tokens}) or at the end of the context; raise that limit"
         )
     wrong = [(group, episode, given_answer(episode.conclusion, {})) for group, episode in cases if not episode.right]
     matching = [(group, episode) for group, episode, given in wrong if _matches(given, group.answer_text)]

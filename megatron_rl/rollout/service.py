@@ -14,18 +14,17 @@ import numpy as np
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, Evaluation, GapSamples, UsedPrompts
-from megatron_rl.episodes.group import GroupPlayer
-from megatron_rl.episodes.recorder import Player
-from megatron_rl.episodes.scoring import Scoring
+from megatron_rl.episodes.player import Player
+from megatron_rl.episodes.task_code import TaskCode
 from megatron_rl.episodes.teacher import Teacher
 from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.layout.workers import rollout_workers
 from megatron_rl.models.families import read_architecture
 from megatron_rl.prompts.sources import make_screen
 from megatron_rl.prompts.task import Task
+from megatron_rl.rollout.collector import Collector
+from megatron_rl.rollout.evaluation import Evaluator
 from megatron_rl.rollout.reply_pool import ReplyPool
-from megatron_rl.rollout.sampler import Sampler
-from megatron_rl.rollout.step_queue import StepQueue
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import remember_secrets
 from megatron_rl.runtime.workers import serve
@@ -41,7 +40,7 @@ HELD_BACK = 16  # SGLang takes a few positions fewer than its context has
 
 
 class RolloutService:
-    scoring: Scoring | None = None
+    task_code: TaskCode | None = None
     replies: ReplyPool | None = None
     teacher: Teacher | None = None
 
@@ -73,12 +72,12 @@ class RolloutService:
     async def start_sampling(self, task: Task, used: UsedPrompts) -> None:
         """May be called while the servers are still starting."""
         config = self.config
-        self.scoring = Scoring(config, task.parts)
+        self.task_code = TaskCode(config, task.parts)
         load_chat = functools.partial(Chat, self.folder, config.data, config.rollout.stop_tokens, task.template_date)
         if workers := rollout_workers(config):
             self.replies = ReplyPool(workers, self.model, load_chat)
             self.fleet.read = self.replies.read
-        pools = [pool.start() for pool in (self.scoring, self.replies) if pool]
+        pools = [pool.start() for pool in (self.task_code, self.replies) if pool]
         chat, *_ = await asyncio.gather(asyncio.to_thread(load_chat), *pools)
         assert isinstance(chat, Chat)
         await self.starting
@@ -93,15 +92,17 @@ class RolloutService:
             server.needed_context = context
         gc.freeze()  # or every full collection would walk all of transformers
         gc.set_threshold(50_000)  # and every few replies would start one, over all the episodes in flight
-        groups = GroupPlayer(Player(config, self.fleet, chat, context, self.teacher), self.scoring)
-        self.sampler = Sampler(groups, task, used, make_screen(config, self.model, chat))
-        self.steps = StepQueue(self.sampler, self.fleet)
+        screen = make_screen(config, self.model, chat)
+        self.player = Player(config, self.fleet, chat, context, self.task_code, self.teacher)
+        self.evaluator = Evaluator(config, self.player, task, screen)
+        if task.train:
+            self.collector = Collector(config, self.fleet, chat, self.player, task.train, screen, used)
 
     async def collect(self, step: int) -> Batch:
-        return await self.steps.collect(step)
+        return await self.fleet.side_work(lambda: self.collector.collect(step))
 
     async def evaluate(self) -> Evaluation:
-        return await self.fleet.side_work(self.sampler.sample_evaluation)
+        return await self.fleet.side_work(self.evaluator.evaluate)
 
     async def probe(self) -> GapSamples:
         """A few tokens from each server, for a caller that has no prompts."""
@@ -122,8 +123,8 @@ class RolloutService:
             await self.receiver.unload_adapters()
         if self.teacher:
             await self.teacher.fleet.close()
-        if self.scoring:
-            await self.scoring.close()
+        if self.task_code:
+            await self.task_code.close()
         if self.replies:
             self.replies.close()
         await self.fleet.close()

@@ -6,19 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.player import RunningGroup
 from megatron_rl.episodes.recorder import EpisodeRecorder
-from megatron_rl.prompts.mixture import Pick
 from megatron_rl.rollout.batch_report import failure_record, judge_failures
 
 log = logging.getLogger("megatron_rl")
-
-
-@dataclass
-class RunningGroup:
-    position: int
-    pick: Pick
-    recorders: list[EpisodeRecorder]
-    task: asyncio.Task[Group]
 
 
 @dataclass
@@ -36,7 +28,7 @@ class Surplus:
             for recorder in group.recorders:
                 if recorder.episode.error is not None and recorder not in self.counted:
                     self.counted.add(recorder)
-                    found.append(failure_record(group.pick.problem, recorder.episode))
+                    found.append(failure_record(recorder.spec.problem, recorder.episode))
         self.failed += len(found)
         return found
 
@@ -63,9 +55,11 @@ class SurplusWatch:
     async def new_failures(self, wait: bool) -> list[dict[str, Any]]:
         """Raises if a step now has too many. With `wait`, none can show later."""
         running = [group.task for step in self.steps for group in step.groups if not group.task.done()]
-        if wait and running and (await asyncio.wait(running, timeout=5))[1]:
-            log.info("waiting for aborted episodes to leave their reward, environment or agent, in case they hang")
-            await asyncio.wait(running)
+        if wait and running:
+            _, slow = await asyncio.wait(running, timeout=5)
+            if slow:
+                log.info("waiting for aborted episodes to leave their reward, environment or agent, in case they hang")
+                await asyncio.wait(slow)
         failures = []
         for step in self.steps:
             if found := step.new_failures():

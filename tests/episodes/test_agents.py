@@ -23,13 +23,14 @@ from megatron_rl.chat.demonstrations import demonstrated
 from megatron_rl.chat.marked_text import marked_text
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import AlgorithmConfig, Config, DataConfig
+from megatron_rl.data.environment import Problem
 from megatron_rl.data.sequence import merge_turns
 from megatron_rl.episodes import stop_strings
 from megatron_rl.episodes.agents.gateway import Gateway
 from megatron_rl.episodes.agents.play import Agents
 from megatron_rl.episodes.agents.requests import read_request
 from megatron_rl.episodes.agents.session import Session
-from megatron_rl.episodes.recorder import EpisodeRecorder
+from megatron_rl.episodes.spec import EpisodeSpec
 from megatron_rl.runtime.errors import printable
 from megatron_rl.runtime.network import allow_many_sockets, free_port
 from megatron_rl.servers.fleet import Affinity
@@ -71,7 +72,8 @@ def changes(model, tmp_path):
 @contextlib.asynccontextmanager
 async def endpoint_of(service):
     """An episode that the test plays itself."""
-    recorder = EpisodeRecorder(service.sampler.groups.player, "g", 0, Affinity(), service.config.rollout)
+    spec = EpisodeSpec(Problem("Q"), None, None, None, service.config.environment, "g", 0, service.collector.sampling)
+    recorder = service.player.recorder(spec, Affinity())
     await (gateway := Gateway("127.0.0.1")).start()
     try:
         with gateway.serving(Session(recorder)) as endpoint:
@@ -383,7 +385,7 @@ def test_whatever_an_agent_does_to_its_history_every_trained_token_was_sampled_t
     rng, sampled, received = random.Random(seed), [], {}
 
     async def scenario(service, stand_ins):
-        chat = service.sampler.chat
+        chat = service.player.chat
 
         async def generate(body):  # with ids that no text would give back
             words = rng.choices(["a", " ", "<think>b</think>", CALL, "<tool_call>{", "\n", "<|start|>"], k=2)
@@ -491,7 +493,7 @@ def test_an_environment_gets_each_call_and_its_results_are_not_trained(with_serv
     assert "<|end|>⟧\n<|start|>user\n<tool_response>\n2<|end|>\n" in text and "\nthe call cannot be read" in text
     assert text.count("⟦") == 2 and "Tools: " in text
     expected = {"rollout/tool_calls_mean": 2, "rollout/bad_tool_call_fraction": 0.5, "rollout/rerendered_fraction": 0}
-    assert batch.metrics(1).items() >= (expected | {"reward/mean": 1}).items()
+    assert batch.metrics.items() >= (expected | {"reward/mean": 1}).items()
 
 
 def test_unreadable_calls_are_answered_by_the_user_where_roles_must_alternate(with_service, changes, tmp_path):
@@ -499,7 +501,7 @@ def test_unreadable_calls_are_answered_by_the_user_where_roles_must_alternate(wi
         return "Done" if text.count("cannot be read") == 2 else "[TOOL_CALLS]?"
 
     batch = with_service(answered(reply), changes(ALTERNATES, name=f"{AGENTS}:WithTools"))
-    assert not batch.failures and batch.metrics(1)["reward/mean"] == 1
+    assert not batch.failures and batch.metrics["reward/mean"] == 1
     text = marked_text(Chat(tmp_path / "model", DataConfig()), batch.trajectories[0])
     assert text.count("?<|end|>⟧<|start|>user\nthe call cannot be read") == 2
 

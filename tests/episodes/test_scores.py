@@ -57,7 +57,7 @@ def test_the_dapo_recipe_follows_the_papers_equations(with_service, sums, replay
         assert sorted(each.reward for each in group) == pytest.approx(
             sorted(shaped(number, t) for t in by_prompt[number])
         )
-    assert batch.metrics(1)["rollout/dropped_groups"] == 2 and len({each.reward for each in batch.trajectories}) > 4
+    assert batch.metrics["rollout/dropped_groups"] == 2 and len({each.reward for each in batch.trajectories}) > 4
 
     policy, losses, norms = reference.load(model()), [], []  # equation 12, over two minibatches
     turns = [[(each.turns[0].added.tolist(), each.turns[0].response.tolist()) for each in group] for group in groups]
@@ -90,7 +90,7 @@ def test_a_part_of_the_score_can_judge_ties_and_must_exist(with_service, sums):
         return with_service(answered(lambda _, seed: "abcdefg"[seed % 7] * 9), changes)
 
     batch = step("acc")
-    assert batch.metrics(1).items() >= {"rollout/dropped_groups": 4, "reward/tokens": 6, "reward/cut": 1}.items()
+    assert batch.metrics.items() >= {"rollout/dropped_groups": 4, "reward/tokens": 6, "reward/cut": 1}.items()
     assert batch.trajectories[0].notes == {"source": "sums", "answer": "10", "right": False, "texts": {"why": "so"}}
     with pytest.raises(RunError, match="rollout.tie_key: .* part accuracy; use one of acc"):
         step("accuracy")

@@ -68,7 +68,7 @@ def answered(reply, then=None):
     """A scenario for `with_service`: `then(service)`, by default one step, against servers that follow a script."""
 
     def scenario(service, stand_ins):
-        scripted(stand_ins, service.sampler.chat, reply)
+        scripted(stand_ins, service.player.chat, reply)
         return (then or collect)(service)
 
     return scenario

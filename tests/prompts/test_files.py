@@ -205,4 +205,4 @@ def test_rows_without_an_answer_never_reach_a_reward_that_takes_one(live_config,
     batch = with_service(
         lambda service, _: collect(service), changes | {"reward": {"fn": "tests/helpers/user_code.py:troubled"}}
     )
-    assert {t.group for t in batch.trajectories} == {"p1", "p2"} and batch.metrics(1)["rollout/skipped_episodes"] == 3
+    assert {t.group for t in batch.trajectories} == {"p1", "p2"} and batch.metrics["rollout/skipped_episodes"] == 3

@@ -132,7 +132,7 @@ def test_sampling_keeps_the_weights(flaw, skipped, mixed, with_service):
     notes = [trajectory.notes for trajectory in batch.trajectories[::3]]
     assert [note["source"] for note in notes] == ["sound", "flawed"] * 8  # or a minibatch could hold only one
     assert [int(note["answer"]) for note in notes[1::2]] == [0, 1, 5, 6, 10, 11, 15, 16]
-    assert batch.metrics(1).items() >= {"rollout/epoch": 16 / 40, "rollout/skipped_episodes": skipped}.items()
+    assert batch.metrics.items() >= {"rollout/epoch": 16 / 40, "rollout/skipped_episodes": skipped}.items()
 
 
 def test_supervised_rows_that_cannot_be_rendered_keep_the_weights(mixed, model, tmp_path):
@@ -149,7 +149,7 @@ def test_supervised_rows_that_cannot_be_rendered_keep_the_weights(mixed, model, 
 
     batch = asyncio.run(first_batch())
     assert Counter(trajectory.notes["source"] for trajectory in batch.trajectories) == {"sound": 8, "flawed": 8}
-    assert batch.sampling_metrics.items() >= {"rollout/epoch": 16 / 40, "rollout/skipped_episodes": 9}.items()
+    assert batch.metrics.items() >= {"rollout/epoch": 16 / 40, "rollout/skipped_episodes": 9}.items()
 
 
 def test_a_job_keeps_the_weights_through_a_resume_and_ends_with_its_epoch(mixed, model, ranks, tmp_path):

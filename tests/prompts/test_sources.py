@@ -151,9 +151,7 @@ def test_each_source_has_its_own_reward_and_metrics(with_service, file):
         return {"path": file(name), "reward": "tests/helpers/user_code.py:constant", "reward_args": {"value": value}}
 
     changes = {"data": {"train": [paying("a.jsonl", 0.25), paying("b.jsonl", 1)]}, "reward": {"fn": None}}
-    metrics = with_service(lambda service, _: collect(service), changes | {"rollout": {"prompts_per_step": 8}}).metrics(
-        1
-    )
+    metrics = with_service(lambda service, _: collect(service), changes | {"rollout": {"prompts_per_step": 8}}).metrics
     expected = {"reward/a/mean": 0.25, "reward/b/mean": 1, "rollout/a/groups": 4, "rollout/b/response_tokens_mean": 6}
     expected |= {"rollout/epoch": 1, "rollout/all_right_fraction": 0.5, "rollout/all_wrong_fraction": 0.5}
     assert metrics.items() >= expected.items()

@@ -118,7 +118,7 @@ def test_a_full_context_cuts_an_episode_off(truncated, reward, keep, with_servic
     batch = unruly(with_service, tmp_path, ["overflows", "fine"], truncated=truncated)
     turns = [(turn.truncated, turn.reward, turn.keep) for t in batch.trajectories[::2] for turn in t.turns]
     assert turns == [(True, reward, keep), (False, 0.5, True)]
-    assert batch.metrics(1)["rollout/context_full_fraction"] == 0.5
+    assert batch.metrics["rollout/context_full_fraction"] == 0.5
 
 
 def test_an_unruly_environment_costs_its_episode_is_closed_and_leaks_nothing(with_service, tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def evaluate(with_service, tmp_path):
             return words[next(turns[prompt]) % len(words)]
 
         async def scenario(service, servers):
-            scripted(servers, service.sampler.chat, reply)
+            scripted(servers, service.player.chat, reply)
             generate = servers[0].generate
 
             def noting(body):

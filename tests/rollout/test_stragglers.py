@@ -14,7 +14,7 @@ from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.config.schema import Config, RewardConfig
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.data.rollout_format import write_line
-from megatron_rl.episodes.guarded_environment import GuardedEnvironment
+from megatron_rl.episodes.environments import GuardedEnvironment
 from megatron_rl.layout.workers import plain_reward_workers, rollout_workers
 from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.rewards.pool import RewardPool
@@ -38,7 +38,7 @@ def hold_back(server, service, text):
     release, generate = asyncio.Event(), server.generate
 
     async def held(body):
-        if text in service.sampler.chat.decode(body["input_ids"]):
+        if text in service.player.chat.decode(body["input_ids"]):
             await release.wait()
         return await generate(body)
 
@@ -71,7 +71,7 @@ def test_the_surplus_is_aborted_and_its_prompts_are_used_up(with_service):
         return first, await collect(service, 2)
 
     first, second = with_service(scenario, {"rollout": {"oversample": 0.25}, "data": {"shuffle": False}}, servers=1)
-    assert groups_of(first) == ["p0", "p2", "p3", "p4"] and first.metrics(1)["rollout/aborted_groups"] == 1
+    assert groups_of(first) == ["p0", "p2", "p3", "p4"] and first.metrics["rollout/aborted_groups"] == 1
     assert (first.used_prompts, second.used_prompts) == (UsedPrompts(5), UsedPrompts(10))
     assert len(second.trajectories) == 12
 

@@ -38,7 +38,7 @@ def test_a_hang_holds_up_no_step_and_is_counted_in_a_later_one(with_service, cha
 
     settings = merged(changes(["hang", "slow", *"abcdef"], steps=3), {"environment": {"timeout_seconds": 2.0}})
     first, second = with_service(scenario, settings, servers=1)
-    assert [batch.metrics(1)["rollout/failed_episodes"] for batch in (first, second)] == [0, 2]
+    assert [batch.metrics["rollout/failed_episodes"] for batch in (first, second)] == [0, 2]
     assert [(row["group"], "timeout_seconds" in row["error"]) for row in second.failures] == [("p0", True)] * 2
 
 
@@ -52,7 +52,7 @@ def test_a_failure_counts_although_the_rest_of_its_group_is_aborted(with_service
         generate, held = servers[0].generate, []
 
         async def holding_one_back(body):
-            if "raise" in service.sampler.chat.decode(body["input_ids"]) and not held:
+            if "raise" in service.player.chat.decode(body["input_ids"]) and not held:
                 held.append(body)
                 await asyncio.sleep(3600)
             return await generate(body)

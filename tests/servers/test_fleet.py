@@ -110,7 +110,7 @@ def test_failed_rewards_are_reported_with_their_sample_until_there_are_too_many(
         return task(tmp_path, ["a", "raise", "undefined", "b"], reward=reward)
 
     batch = with_service(lambda service, _: collect(service), changes(0.5))
-    assert {t.group for t in batch.trajectories} == {"p0", "p3"} and batch.metrics(1)["rollout/failed_episodes"] == 6
+    assert {t.group for t in batch.trajectories} == {"p0", "p3"} and batch.metrics["rollout/failed_episodes"] == 6
     assert all(
         text in json.dumps(batch.failures) for text in ("Case raise", "no such thing", "Case undefined", "finite")
     )

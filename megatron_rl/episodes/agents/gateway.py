@@ -63,7 +63,7 @@ class Gateway:
         return web.json_response(completion.whole())
 
     async def _models(self, request: web.Request) -> web.Response:
-        model = _MODEL | {"max_model_len": self._session(request).recorder.player.context_tokens}
+        model = _MODEL | {"max_model_len": self._session(request).recorder.context_tokens}
         return web.json_response(model if "model" in request.match_info else {"object": "list", "data": [model]})
 
     def _session(self, request: web.Request) -> Session:

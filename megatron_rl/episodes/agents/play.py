@@ -8,8 +8,7 @@ from megatron_rl.data.environment import Outcome, Problem
 from megatron_rl.episodes.agents.gateway import Gateway
 from megatron_rl.episodes.agents.session import Session
 from megatron_rl.episodes.agents.worker import AgentService, run_agent
-from megatron_rl.episodes.episode import checked_outcome
-from megatron_rl.episodes.guarded_environment import EpisodeFailed
+from megatron_rl.episodes.episode import EpisodeFailed, checked_outcome
 from megatron_rl.episodes.recorder import EpisodeRecorder
 from megatron_rl.layout.workers import episodes_per_step, plain_reward_workers
 from megatron_rl.runtime.errors import RunError

@@ -42,8 +42,8 @@ class Call:
 class Session:
     def __init__(self, recorder: EpisodeRecorder) -> None:
         self.recorder = recorder
-        self.settings = recorder.config.environment
-        self.parser = recorder.player.parser
+        self.settings = recorder.spec.environment
+        self.parser = recorder.parser
         self.history = History(recorder.chat, self.settings.history == "template")
         self.calls: list[Call] = []
         self.started = 0
@@ -118,7 +118,7 @@ class Session:
             raise Refusal(f"parallel_tool_calls = false is not supported: {why}", "parallel_tool_calls")
 
     def _context(self, request: ChatRequest) -> Context:
-        limit = self.recorder.player.context_tokens
+        limit = self.recorder.context_tokens
         context = None
         if sum(len(message["content"]) for message in request.messages) <= LONGEST_TOKEN * limit:
             try:
@@ -145,10 +145,10 @@ class Session:
         if stop:
             text = text.rpartition(stop)[0] + ("" if withheld else stop)
         tools = request.tools if request.may_call_tools else None
-        parsed = self.parser.parse(text, conversation.is_in_reasoning, tools, (recorder.seed, number))
+        parsed = self.parser.parse(text, conversation.is_in_reasoning, tools, (recorder.spec.seed, number))
         message = parsed.as_message()
         reason = "length" if response.truncated else "tool_calls" if "tool_calls" in message else "stop"
-        name = f"chatcmpl-{recorder.seed:08x}-{number}"
+        name = f"chatcmpl-{recorder.spec.seed:08x}-{number}"
         counts = (len(conversation.tokens), len(response.tokens))
         completion = Completion(name, int(time.time()), MODEL_NAME, message, reason, *counts)
         return Answer(completion, withheld, (sampled.with_calls(parsed.calls), context))

@@ -1,4 +1,7 @@
-"""Stands between an episode and a user's environment, so that no fault of that code costs more than the episode."""
+"""Plays one episode of an environment, which a plain reward is too.
+
+Every call of the user's code goes through `GuardedEnvironment`, so that no fault of it costs more than the episode.
+"""
 
 import asyncio
 import contextlib
@@ -7,15 +10,81 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from megatron_rl.data.environment import Environment, Response
+from megatron_rl.chat.conversation import Conversation
+from megatron_rl.chat.messages import checked_feedback, checked_prompt
+from megatron_rl.chat.tool_calls import tool_definitions
+from megatron_rl.chat.tool_turns import advance_past_calls, advance_past_text
+from megatron_rl.data.environment import Environment, Message, Messages, Outcome, Response
+from megatron_rl.episodes.episode import EpisodeFailed, checked_outcome
+from megatron_rl.episodes.recorder import EpisodeRecorder
+from megatron_rl.episodes.spec import derive_seed
 from megatron_rl.runtime.errors import RunError, last_frames
 
 GRACE_SECONDS = 2  # for an environment to let its timeout through
 CLOSE_SECONDS = 60
 
 
-class EpisodeFailed(Exception):
-    """The task's own code failed. It costs this episode, and is never taken for a reward."""
+async def play_environment(
+    make: Callable[[], Environment], limit_seconds: float | None, recorder: EpisodeRecorder
+) -> None:
+    environment = GuardedEnvironment(make, limit_seconds)
+    await environment.run(_play(environment, recorder))
+
+
+async def _play(environment: "GuardedEnvironment", recorder: EpisodeRecorder) -> None:
+    spec = recorder.spec
+    episode = recorder.episode
+    parser = recorder.parser
+    prompt, declared = await environment.start()
+    if tools := tool_definitions(declared):
+        parser.require_tools()
+    prompt = checked_prompt(prompt, "the first prompt")
+    tools = tools or spec.tools
+    conversation = Conversation(recorder.chat, prompt, spec.environment.history == "template", tools)
+    episode.transcript += conversation.messages
+    while recorder.room(conversation) > 0:
+        number = len(recorder.turns)
+        sampled = await recorder.sample(conversation, number)
+        message = None
+        if tools and parser.supports_tools:
+            text = recorder.text_to_parse(sampled)
+            parsed = parser.parse(text, conversation.is_in_reasoning, tools, (spec.seed, number))
+            sampled = sampled.with_calls(parsed.calls)
+            message = parsed.as_message()
+        turn = recorder.record(sampled)
+        episode.transcript.append({"role": "assistant", "content": sampled.response.text})
+        outcome = checked_outcome(await environment.step(sampled.response))
+        if outcome.reward is None:
+            episode.skipped = True
+            return
+        turn.reward = float(outcome.reward)
+        turn.keep = derive_seed(spec.seed, number, "keep") / 2**31 < float(outcome.keep_probability)
+        episode.take_notes(outcome)
+        if outcome.done or len(recorder.turns) == spec.environment.max_turns:
+            return
+        episode.transcript += _go_on(conversation, sampled.response, message, outcome)
+    if not recorder.turns:
+        context = recorder.context_tokens
+        raise EpisodeFailed(f"its prompt of {len(conversation.tokens)} tokens fills the {context}-token context")
+    recorder.run_out_of_context()
+
+
+def _go_on(conversation: Conversation, response: Response, parsed: Message | None, outcome: Outcome) -> Messages:
+    """Returns the feedback as messages."""
+    if isinstance(outcome.feedback, str):
+        if outcome.inline:
+            conversation.insert(response, outcome.feedback)
+            return [{"role": "tool", "content": outcome.feedback}]
+        conversation.advance(response, outcome.feedback)
+        return [{"role": "user", "content": outcome.feedback}]
+    feedback = checked_feedback(outcome.feedback)
+    if parsed is None:
+        conversation.advance(response, feedback)
+    elif "tool_calls" in parsed:
+        advance_past_calls(conversation, response, feedback, parsed)
+    else:
+        return advance_past_text(conversation, response, feedback)
+    return feedback
 
 
 class GuardedEnvironment:
@@ -86,7 +155,8 @@ class GuardedEnvironment:
         self.is_closing = True
 
         async def call() -> None:
-            if close and inspect.isawaitable(result := close()):
+            result = close() if close else None
+            if inspect.isawaitable(result):
                 await result
 
         await self._call(call, self._close_seconds)

@@ -1,0 +1,61 @@
+"""The user's code as it runs: a pool of workers for each reward, and the environment or the agents."""
+
+import asyncio
+import pickle
+from collections.abc import Coroutine
+from typing import Any
+
+from megatron_rl.config.schema import Config
+from megatron_rl.episodes.agents.play import Agents
+from megatron_rl.episodes.environments import play_environment
+from megatron_rl.episodes.recorder import EpisodeRecorder
+from megatron_rl.layout.workers import episodes_per_step
+from megatron_rl.prompts.mixture import Part
+from megatron_rl.rewards.environments import environment_class
+from megatron_rl.rewards.pool import RewardEnvironment, RewardPool
+
+
+class TaskCode:
+    def __init__(self, config: Config, parts: list[Part]) -> None:
+        rewards = {repr(part.reward): part.reward for part in parts if part.reward}
+        self.pools = {key: RewardPool(reward, episodes_per_step(config)) for key, reward in rewards.items()}
+        self.group_pool = None
+        if config.reward.group_fn:
+            self.group_pool = RewardPool(config.reward, config.rollout.prompts_per_step, for_groups=True)
+        self.all_pools = [pool for pool in (*self.pools.values(), self.group_pool) if pool]
+        self.environment = environment_class(config.environment) if config.environment.name else None
+        self.agents = Agents(config) if config.environment.agent else None
+        self.in_progress: set[asyncio.Task[Any]] = set()
+
+    async def start(self) -> None:
+        await asyncio.gather(*(pool.start() for pool in (*self.all_pools, self.agents) if pool))
+
+    async def play(self, recorder: EpisodeRecorder) -> None:
+        """Plays the episode that the recorder's spec describes."""
+        spec = recorder.spec
+        settings = spec.environment
+        if self.agents and not spec.reward:
+            await self.agents.play(spec.problem, recorder)
+        elif self.environment and not spec.reward:
+            cls = self.environment
+            problem = pickle.loads(pickle.dumps(spec.problem))  # a copy, which the environment may change
+            await play_environment(lambda: cls(problem, **settings.args), settings.timeout_seconds, recorder)
+        else:  # a reward keeps its own time limit, which leaves out the wait for a free worker
+            pool = self.pools.get(repr(spec.reward))
+            await play_environment(lambda: RewardEnvironment(spec.problem, pool, spec.answer_key), None, recorder)
+
+    def begin[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Work that may outlast its step. `close` cancels it, so that its environments are closed too."""
+        task = asyncio.create_task(work)
+        self.in_progress.add(task)
+        task.add_done_callback(self.in_progress.discard)
+        return task
+
+    async def close(self) -> None:
+        for task in self.in_progress:
+            task.cancel()
+        await asyncio.gather(*self.in_progress, return_exceptions=True)
+        for pool in self.all_pools:
+            pool.close()
+        if self.agents:
+            await self.agents.close()
