@@ -139,9 +139,9 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def rollouts(arguments: Namespace) -> None:
-    from megatron_rl.tools.rollouts import Choice, rollouts_as_text
+    from megatron_rl.tools.rollouts import EpisodeFilter, rollouts_as_text
 
-    choice = Choice(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Choice)})
+    choice = EpisodeFilter(**{key.name: getattr(arguments, key.name) for key in dataclasses.fields(EpisodeFilter)})
     for text in rollouts_as_text(arguments.folder, choice, arguments.model):
         print(printable(text))
 

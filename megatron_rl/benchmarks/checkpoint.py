@@ -29,18 +29,17 @@ def run(bench: Bench) -> Iterator[Table]:
     torchrun = [sys.executable, "-m", "megatron_rl.tools.torchrun", f"--nproc-per-node={RANKS}"]
     place = [f"--master-addr={LOOPBACK}", f"--master-port={free_port()}"]
     command = [*torchrun, *place, "-m", __name__, str(bench.scratch), str(bench.repeats)]
-    if (ended := subprocess.run(command, capture_output=True, text=True)).returncode:
+    ended = subprocess.run(command, capture_output=True, text=True)
+    if ended.returncode:
         raise RunError(f"the ranks of the benchmark failed:\n{ended.stderr[-4000:]}")
 
     results = json.loads((bench.scratch / "results.json").read_text())
     rows = {name: summarise_times(seconds, peak / 2**20) for name, (seconds, peak) in results.items()}
     share = parameter_count(read_architecture(bench.scratch / "model")) * (2 + SAVED_OPTIMIZER_BYTES) / RANKS
-    notes = [
-        f"{name}: the fullest rank takes {peak / share:.2f} times its share" for name, (_, peak) in results.items()
-    ]
-    yield Table(
-        f"checkpoint: {RANKS} data-parallel ranks on CPU, each with a share of {share / 2**20:.0f} MiB", rows, notes
-    )
+    peaks = {name: peak for name, (_, peak) in results.items()}
+    notes = [f"{name}: the fullest rank takes {peak / share:.2f} times its share" for name, peak in peaks.items()]
+    title = f"checkpoint: {RANKS} data-parallel ranks on CPU, each with a share of {share / 2**20:.0f} MiB"
+    yield Table(title, rows, notes)
 
 
 def _as_a_rank(scratch: Path, repeats: int) -> None:

@@ -8,6 +8,7 @@ import json
 import re
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.world import World
 from megatron_rl.tracking.performance import device_name
 from megatron_rl.tracking.run_folder import package_versions
+
+type Contender = Callable[[], Sequence[Any]]
 
 
 @dataclass
@@ -38,6 +41,11 @@ class Bench:
     @property
     def dtype(self) -> Any:
         return "bfloat16" if self.on_gpu else "float32"
+
+    def sized[T](self, small: T, on_cpu: T, on_gpu: T) -> T:
+        if self.small:
+            return small
+        return on_gpu if self.on_gpu else on_cpu
 
     def measure(self, contenders: Mapping[str, Callable[[], object]], calls: int = 1) -> dict[str, Timing]:
         """Warm the contenders up first, which checking their results does. Memory is that of the first repeat.
@@ -118,3 +126,53 @@ def run_benchmarks(
                 results["tables"].append({"benchmark": name} | dataclasses.asdict(table))
                 if json_file:
                     json_file.write_text(json.dumps(results, indent=1) + "\n")
+
+
+class Contest:
+    """Gathers the contenders of a table, each at the fastest of its settings that gives the right result."""
+
+    def __init__(self, bench: Bench, expected: Sequence[Any], stops_at_a_difference: bool = False) -> None:
+        """`stops_at_a_difference` is for results of ours, which a peer that disagrees puts in doubt."""
+        self.bench = bench
+        self.expected = expected
+        self.stops_at_a_difference = stops_at_a_difference
+        self.contenders: dict[str, Contender] = {}
+        self.notes: list[str] = []
+
+    def enter(self, name: str, contender: Contender) -> None:
+        outcome = self._trial(name, contender)
+        if isinstance(outcome, str):
+            self.notes.append(f"left out {name}: {outcome}")
+        else:
+            self.contenders[name] = contender
+
+    def enter_best[Setting](self, name: str, settings: Mapping[Setting, Contender]) -> Setting | None:
+        """Returns the setting that won, if any worked."""
+        seconds: dict[Setting, float] = {}
+        faults: dict[str, list[str]] = {}
+        for setting, contender in settings.items():
+            outcome = self._trial(name, contender)
+            if isinstance(outcome, str):
+                faults.setdefault(outcome, []).append(str(setting))
+            else:
+                seconds[setting] = outcome
+        self.notes += [f"left out {name} with {' or '.join(failed)}: {fault}" for fault, failed in faults.items()]
+        if not seconds:
+            return None
+        best, *others = sorted(seconds, key=seconds.__getitem__)
+        self.contenders[name] = settings[best]
+        trials = "".join(f"; {setting} took {seconds[setting] / seconds[best]:.2f} times that" for setting in others)
+        self.notes.append(f"{name} runs with {best}{trials}")
+        return best
+
+    def _trial(self, name: str, contender: Contender) -> float | str:
+        """The seconds of a second run, since the first may compile, or else what went wrong."""
+        self.bench.free_memory()
+        try:
+            self.bench.require_close(name, contender(), self.expected)
+            return self.bench.seconds(contender)
+        except Exception as error:  # a peer that this machine cannot run must not cost the other figures
+            if isinstance(error, RunError) and self.stops_at_a_difference:
+                raise
+            message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line or ""  # for a bare assert
+            return f"{type(error).__name__}: {' '.join(message.split())[:160]}"

@@ -30,7 +30,9 @@ def run(bench: Bench) -> Iterator[Table]:
         if targets != sum(len(trajectory.turns[0].response) for trajectory in batch):
             raise RunError("packing lost or repeated tokens")
 
-    sizes, (prompt, response) = ((16, 64), (20, 60)) if bench.small else ((512, 2048, 8192), (2000, 6000))
+    sizes = (16, 64) if bench.small else (512, 2048, 8192)
+    prompt = 20 if bench.small else 2000
+    response = 3 * prompt
     batch = random_trajectories(model.vocab_size, sizes[-1] // 8, 8, prompt, response)
     rows = bench.measure({f"{size:,} trajectories": functools.partial(prepare, batch[:size]) for size in sizes})
     yield Table(f"packing: trajectories of about {prompt + response:,} tokens, for {REPLICAS} replicas", rows)

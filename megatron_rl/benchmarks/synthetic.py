@@ -71,9 +71,8 @@ def random_trajectories(
     rng = np.random.default_rng(seed)
 
     def tokens(length: int) -> np.ndarray:
-        return rng.integers(
-            vocab_size, size=rng.integers(length - length // 10, length + length // 10 + 1), dtype=np.int32
-        )
+        size = rng.integers(length - length // 10, length + length // 10 + 1)
+        return rng.integers(vocab_size, size=size, dtype=np.int32)
 
     trajectories = []
     for group in range(groups):
@@ -81,8 +80,8 @@ def random_trajectories(
         for _ in range(samples):
             answer = tokens(response)
             reward = 1.0 if group < tied_groups else round(rng.random(), 3)
-            trajectories.append(trajectory := Trajectory(f"g{group}"))
-            Recorder(trajectory).record(question, answer, _uniform_logprobs(answer, vocab_size), reward)
+            trajectories.append(Trajectory(f"g{group}"))
+            Recorder(trajectories[-1]).record(question, answer, _uniform_logprobs(answer, vocab_size), reward)
     return trajectories
 
 

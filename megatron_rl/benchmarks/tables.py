@@ -58,7 +58,7 @@ class Table:
 
 def _figure(value: float) -> str:
     """Three digits or more, and never an exponent."""
-    decimals = 0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3
+    decimals = 3 - sum(value >= power for power in (1, 10, 100))
     return f"{value:,.{decimals}f}"
 
 

@@ -20,7 +20,8 @@ def boxes(shape: tuple[int, ...], start: int, stop: int, largest: int = BOX_ELEM
     row = math.prod(shape[1:])
     while start < stop:
         index, within_row = divmod(start, row)
-        if not within_row and (rows := min(stop - start, largest) // row):
+        rows = min(stop - start, largest) // row
+        if rows and not within_row:
             yield Box(start, (index, *[0] * len(shape[1:])), (rows, *shape[1:]))
             start += rows * row
         else:

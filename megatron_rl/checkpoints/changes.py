@@ -93,7 +93,7 @@ def _digest_differs(name: str, then: dict[str, Any], now: dict[str, Any]) -> boo
     """A replay has a further digest for each optional column, such as "rollouts/teacher_logprobs"."""
     if name == "initial_adapter" and not now.get(name):  # the folder may be gone, and is not needed
         return False
-    return any(then.get(own, now[own]) != now[own] for own in now if own.partition("/")[0] == name)
+    return any(then.get(key, now[key]) != now[key] for key in now if key.partition("/")[0] == name)
 
 
 def _in_effect(settings: dict[str, Any], step: int) -> dict[str, Any]:

@@ -67,9 +67,9 @@ class Checkpoints:
             strategy.write(self.writer_group)
             if self.world.is_leader and not self.model.adapters:
                 self.model.folder_form.save(folder / "model", self.model.dtype)
-            own = {file.name: checkpoint_folder.checksum(file) for file in folder.glob(f"__{self.world.rank}_*")}
-            checksums = [own] * self.world.size
-            dist.all_gather_object(checksums, own, self.writer_group)
+            written = {file.name: checkpoint_folder.checksum(file) for file in folder.glob(f"__{self.world.rank}_*")}
+            checksums = [written] * self.world.size
+            dist.all_gather_object(checksums, written, self.writer_group)
             if self.world.is_leader:
                 manifest.files = {name: value for part in checksums for name, value in part.items()}
                 checkpoint_folder.publish(self.root, manifest, self.settings.keep, is_best)
@@ -84,9 +84,9 @@ class Checkpoints:
             self.pending.result()
 
     def wait(self) -> None:
-        if pending := self.pending:
-            self.world.on_leader(pending.result)
-            pending.result()
+        if self.pending:
+            self.world.on_leader(self.pending.result)
+            self.pending.result()
         self.pending = None
 
     def close(self) -> None:

@@ -1,4 +1,7 @@
-"""Checkpoint folders: their names, their manifest, and telling complete ones from half-written and damaged ones."""
+"""Checkpoint folders: their names, their manifest, and telling complete ones from half-written and damaged ones.
+
+A folder is named `step-N` only while it is whole. It is written, and later removed, as `step-N.partial`.
+"""
 
 import dataclasses
 import json
@@ -64,6 +67,10 @@ def complete_checkpoints(root: Path) -> list[Path]:
     return sorted(found, key=step_of)
 
 
+def newest_checkpoint(root: Path) -> Path | None:
+    return max(complete_checkpoints(root), key=step_of, default=None)
+
+
 def half_written(root: Path) -> list[Path]:
     return sorted(set(root.glob("step-*")) - set(complete_checkpoints(root)))
 
@@ -92,10 +99,9 @@ def read_origin(folder: Path, manifest: Manifest) -> dict[str, Any]:
     """What the run was trained on, from a checkpoint that is verified. The first release did not record it."""
     origin = json.loads((folder / ORIGIN).read_bytes()) if ORIGIN in manifest.files else {}
     for name in COUNTS:
-        if origin.get(name, getattr(manifest, name)) != getattr(manifest, name):
-            raise damaged(
-                folder, f"{MANIFEST} has {name} {getattr(manifest, name)}, but it was saved as {origin[name]}"
-            )
+        count = getattr(manifest, name)
+        if origin.get(name, count) != count:
+            raise damaged(folder, f"{MANIFEST} has {name} {count}, but it was saved as {origin[name]}")
     return origin
 
 
@@ -139,7 +145,8 @@ def publish(root: Path, manifest: Manifest, keep: int, is_best: bool = False) ->
     partial = partial_folder(root, manifest.step)
     final = folder_for(root, manifest.step)
     for file in partial.rglob("*"):
-        if file.is_file() and (name := str(file.relative_to(partial))) not in manifest.files:
+        name = str(file.relative_to(partial))
+        if file.is_file() and name not in manifest.files:
             manifest.files[name] = checksum(file)
             _flush(file)
     (partial / MANIFEST).write_text(json.dumps(dataclasses.asdict(manifest), indent=1) + "\n")

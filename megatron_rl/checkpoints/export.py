@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.distributed import checkpoint
 
 from megatron_rl.checkpoints import checkpoint_folder
+from megatron_rl.checkpoints.checkpoint_folder import newest_checkpoint
 from megatron_rl.config.schema import LoraConfig
 from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture
-from megatron_rl.models.hf.export_form import FolderForm
+from megatron_rl.models.hf.folder_form import FolderForm
 from megatron_rl.models.hf.hub import download_model
 from megatron_rl.models.hf.peft_folder import CONFIG, read_factors
 from megatron_rl.models.hf.reader import WeightFiles
@@ -86,9 +87,8 @@ def _all_ranks_see(folder: Path, world: World) -> bool:
 
 def checkpoint_in(source: Path) -> Path | None:
     """`source` may be a checkpoint, or a run folder for its newest."""
-    found = checkpoint_folder.complete_checkpoints(source / "checkpoints")
-    found = found or checkpoint_folder.complete_checkpoints(source)
-    return found[-1] if found else source if (source / checkpoint_folder.MANIFEST).exists() else None
+    itself = source if (source / checkpoint_folder.MANIFEST).exists() else None
+    return newest_checkpoint(source / "checkpoints") or newest_checkpoint(source) or itself
 
 
 def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES, base: str | None = None) -> Path:
@@ -99,7 +99,8 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
     manifest = checkpoint_folder.read_manifest(folder)
     checkpoint_folder.verify(folder, manifest)
     model = read_architecture(folder / "model")
-    if (adapter := folder / checkpoint_folder.ADAPTER).exists():
+    adapter = folder / checkpoint_folder.ADAPTER
+    if adapter.exists():
         frozen = base_model(adapter, model, manifest.model, base)
         form = frozen.form
         tensors = _merged_tensors(frozen, adapter, getattr(torch, manifest.dtype))

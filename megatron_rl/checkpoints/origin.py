@@ -10,7 +10,7 @@ from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.changes import Changed, guarded_settings
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.config.load import resume_classes
-from megatron_rl.config.schema import Config
+from megatron_rl.config.schema import Config, RolloutConfig
 from megatron_rl.data.rollout_file import RolloutFile
 from megatron_rl.runtime.files import read_mapping, replace_file
 
@@ -41,7 +41,7 @@ class Origin:
 
     def go_on_from(self, recorded: dict[str, Any], step: int, changes: list[Changed]) -> None:
         self.resumed_step = step
-        self.prompts_trained = prompts_trained(recorded, step, self.config)
+        self.prompts_trained = prompts_trained(recorded, step, self.config.rollout)
         self.scoring_has_changed = any(change.kind == "best" for change in changes)
         scores_differ = any(change.kind == "best" and not change.key.startswith("checkpoint.") for change in changes)
         self.scored_alike_since = step + 1 if scores_differ else recorded.get("scored_alike_since", 0)
@@ -75,13 +75,13 @@ def recorded_origin(folder: Path, manifest: Manifest) -> dict[str, Any]:
     return origin
 
 
-def prompts_trained(recorded: dict[str, Any], step: int, config: Config) -> int:
-    return recorded.get("prompts_trained", step * config.rollout.prompts_per_step)
+def prompts_trained(recorded: dict[str, Any], step: int, rollout: RolloutConfig) -> int:
+    return recorded.get("prompts_trained", step * rollout.prompts_per_step)
 
 
 def progress_so_far(config: Config) -> tuple[int, int]:
     """The step of the run's newest checkpoint, and the prompts that were trained up to it."""
-    for folder in checkpoint_folder.complete_checkpoints(Path(config.run.dir, "checkpoints"))[-1:]:
+    if folder := checkpoint_folder.newest_checkpoint(Path(config.run.dir, "checkpoints")):
         manifest = checkpoint_folder.read_manifest(folder)
-        return manifest.step, prompts_trained(recorded_origin(folder, manifest), manifest.step, config)
+        return manifest.step, prompts_trained(recorded_origin(folder, manifest), manifest.step, config.rollout)
     return 0, 0

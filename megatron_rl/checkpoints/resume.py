@@ -9,7 +9,7 @@ from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.changes import Changed, changes_since, comparable
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.checkpoints.origin import Origin, recorded_origin
-from megatron_rl.config.schema import Config, as_sources
+from megatron_rl.config.schema import Config, LoraConfig, as_sources
 from megatron_rl.data.rollout_file import RolloutFile
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hf import peft_folder
@@ -36,7 +36,7 @@ def weight_digests(config: Config, world: World, files: WeightFiles) -> dict[str
     known = {}
     if world.is_leader:
         stamp = files.stamp()
-        for folder in checkpoint_folder.complete_checkpoints(Path(config.run.dir, "checkpoints"))[-1:]:
+        if folder := checkpoint_folder.newest_checkpoint(Path(config.run.dir, "checkpoints")):
             with contextlib.suppress(InputError):  # `find_checkpoint` will say that it is damaged
                 known = read_mapping(folder / checkpoint_folder.ORIGIN)
     stamp, digest = world.broadcast((stamp, known.get("weights") if known.get("weight_files") == stamp else None))
@@ -44,7 +44,7 @@ def weight_digests(config: Config, world: World, files: WeightFiles) -> dict[str
 
 
 def input_digests(config: Config, model: Architecture, task: "Task | None") -> dict[str, str]:
-    digests = {"trained": _trained_part(config, model), "initial_adapter": "", "held_out": ""}
+    digests = {"trained": _trained_part(config.model.lora, model), "initial_adapter": "", "held_out": ""}
     if config.model.lora and config.model.lora.init:
         digests["initial_adapter"] = str(checkpoint_folder.checksum(Path(config.model.lora.init, peft_folder.WEIGHTS)))
     if task and task.train:
@@ -55,11 +55,11 @@ def input_digests(config: Config, model: Architecture, task: "Task | None") -> d
     return digests
 
 
-def _trained_part(config: Config, model: Architecture) -> str:
+def _trained_part(settings: LoraConfig | None, model: Architecture) -> str:
     """What a checkpoint holds, in words that must stay the same."""
-    if not config.model.lora:
+    if not settings:
         return EVERY_WEIGHT
-    lora = lora_for(config.model.lora, model)
+    lora = lora_for(settings, model)
     return f"adapters of rank {lora.rank} and alpha {lora.alpha:g} on {', '.join(lora.targets)}"
 
 
@@ -70,8 +70,8 @@ def find_checkpoint(config: Config, world: World, origin: Origin) -> tuple[Path,
     if world.is_leader:
         for leftover in checkpoint_folder.half_written(root):
             log.warning(f"passing over {leftover}, which is a half-written checkpoint")
-        if complete := checkpoint_folder.complete_checkpoints(root):
-            found = complete[-1], checkpoint_folder.read_manifest(complete[-1])
+        if folder := checkpoint_folder.newest_checkpoint(root):
+            found = folder, checkpoint_folder.read_manifest(folder)
     if found := world.broadcast(found):
         folder, manifest = found
         if manifest.model != origin.fingerprint:
@@ -89,12 +89,12 @@ def resume_facts(
     config: Config, model: Architecture | None, task: "Task | None", replay: RolloutFile | None
 ) -> list[tuple[str, str]]:
     """For `megatron-rl check`, which refuses what a launch would, short of reading the weights."""
-    complete = checkpoint_folder.complete_checkpoints(Path(config.run.dir, "checkpoints"))
-    if not complete or not model:
+    folder = checkpoint_folder.newest_checkpoint(Path(config.run.dir, "checkpoints"))
+    if not folder or not model:
         return []
     origin = Origin(config, "", input_digests(config, model, task), replay)
-    changes = _require_resumable(complete[-1], checkpoint_folder.read_manifest(complete[-1]), origin)
-    return [("resume", "\n".join([f"from {complete[-1]}", *(change.text for change in changes)]))]
+    changes = _require_resumable(folder, checkpoint_folder.read_manifest(folder), origin)
+    return [("resume", "\n".join([f"from {folder}", *(change.text for change in changes)]))]
 
 
 def _require_resumable(folder: Path, manifest: Manifest, origin: Origin) -> list[Changed]:
@@ -115,7 +115,11 @@ def _require_resumable(folder: Path, manifest: Manifest, origin: Origin) -> list
         raise InputError(f"run.dir: {folder} {OTHER_MODEL}")
     changes = changes_since(then, now, manifest.step)
     origin.go_on_from(then, manifest.step, changes)
-    changes = [change for change in changes if change.kind != "best" or _upsets_the_best(change, config, folder.parent)]
+    # Without `keep_best`, or without a best step so far, a new way of scoring can displace nothing.
+    if not config.checkpoint.keep_best:
+        changes = [change for change in changes if change.kind != "best"]
+    elif not checkpoint_folder.best_checkpoint(folder.parent):
+        changes = [change for change in changes if change.kind != "best" or change.key.startswith("checkpoint.")]
     if any(change.kind not in config.run.accept_changes for change in changes):
         kinds = ", ".join(dict.fromkeys(change.kind for change in changes))
         raise InputError(
@@ -125,9 +129,3 @@ def _require_resumable(folder: Path, manifest: Manifest, origin: Origin) -> list
         )
     origin.starts_a_new_contest = any(change.kind == "best" for change in changes)
     return changes
-
-
-def _upsets_the_best(change: Changed, config: Config, root: Path) -> bool:
-    """Without `keep_best`, or without a best step so far, a new way of scoring can displace nothing."""
-    has_a_best = checkpoint_folder.best_checkpoint(root) is not None
-    return bool(config.checkpoint.keep_best) and (has_a_best or change.key.startswith("checkpoint."))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_rl.models.weight_rules import Rows, Rule, Shape, Split, in_turns, whole
+from megatron_rl.models.weight_rules import RowRun, Rule, Shape, Split, in_turns, whole
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class Attention:
         output: dict[str, Shape] = {"self_attn.o_proj.weight": (hidden, self.heads * self.head_size)}
         return [*rules, Rule("self_attention.linear_proj.weight", Split.COLUMNS, output)]
 
-    def _by_kv_head(self, tensors: dict[str, Shape]) -> tuple[Rows, ...]:
+    def _by_kv_head(self, tensors: dict[str, Shape]) -> tuple[RowRun, ...]:
         """For each key/value head Megatron keeps its queries, then any gates, then its key and its value."""
-        order: list[Rows] = []
+        order: list[RowRun] = []
         for rows in in_turns(whole(tensors), self.kv_heads):
             if self.output_gate and "q_proj" in rows.tensor:
                 alternating = in_turns([rows], rows.length // self.head_size)
@@ -159,8 +159,8 @@ class DeltaNet:
         keys = self.key_heads * self.key_size
         values = self.value_heads * self.value_size
 
-        def query_key_value(tensor: str) -> list[Rows]:
-            return [Rows(tensor, 0, keys), Rows(tensor, keys, keys), Rows(tensor, 2 * keys, values)]
+        def query_key_value(tensor: str) -> list[RowRun]:
+            return [RowRun(tensor, 0, keys), RowRun(tensor, keys, keys), RowRun(tensor, 2 * keys, values)]
 
         qkv = "linear_attn.in_proj_qkv.weight"
         filters = "linear_attn.conv1d.weight"

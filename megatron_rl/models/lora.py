@@ -38,10 +38,9 @@ class Lora:
     @functools.cached_property
     def parameters(self) -> tuple[int, int]:
         """Those of the dense matrices' adapters, and those of the experts'."""
-        sizes = [(".experts." in name, self.rank * sum(shape)) for name, shape in self.shapes.items()]
-        return sum(size for of_expert, size in sizes if not of_expert), sum(
-            size for of_expert, size in sizes if of_expert
-        )
+        dense = sum(sum(shape) for name, shape in self.shapes.items() if ".experts." not in name)
+        of_experts = sum(sum(shape) for name, shape in self.shapes.items() if ".experts." in name)
+        return self.rank * dense, self.rank * of_experts
 
     @property
     def served_modules(self) -> tuple[str, ...]:
@@ -72,17 +71,15 @@ def with_initial_settings(settings: LoraConfig) -> LoraConfig:
     """Takes the rank and alpha that are not set from `init`, and refuses any that differ from its own."""
     if not settings.init:
         return settings
-    own = dict(zip(("rank", "alpha"), peft_folder.read_rank_and_alpha(Path(settings.init))))
-    for key in settings.model_fields_set & own.keys():
-        if getattr(settings, key) != own[key]:
-            raise InputError(
-                f"{key} is {getattr(settings, key):g}, but {own[key]:g} in {settings.init}; remove the key"
-            )
-    return settings.changed(own)
+    stored = dict(zip(("rank", "alpha"), peft_folder.read_rank_and_alpha(Path(settings.init))))
+    for key in settings.model_fields_set & stored.keys():
+        if (given := getattr(settings, key)) != stored[key]:
+            raise InputError(f"{key} is {given:g}, but {stored[key]:g} in {settings.init}; remove the key")
+    return settings.changed(stored)
 
 
 def lora_for(settings: LoraConfig, model: Architecture) -> Lora:
-    settings = with_initial_settings(settings) if settings.init else settings
+    settings = with_initial_settings(settings)
     return _lora(model, settings.rank, settings.alpha, tuple(settings.targets or ()), settings.init)
 
 
@@ -98,7 +95,8 @@ def _lora(model: Architecture, rank: int, alpha: float, targets: tuple[str, ...]
     shapes = _matching(model, targets) if targets else _adaptable(model)
     if init:
         stored = peft_folder.adapted_matrices(Path(init), rank, _adaptable(model))
-        if targets and (odd := sorted(stored.keys() ^ shapes.keys())):
+        odd = sorted(stored.keys() ^ shapes.keys())
+        if targets and odd:
             raise InputError(f"targets and {init} disagree on {_module(odd[0])}; remove targets to take the folder's")
         shapes = stored
     by_kind: dict[str, set[tuple[bool, ...]]] = {}

@@ -1,4 +1,4 @@
-"""The ways of stretching rotary positions over a longer context. kernels/attention.py computes them."""
+"""The ways of stretching rotary positions over a longer context. kernels/layers/rotary.py computes them."""
 
 import math
 from collections.abc import Iterator
@@ -51,8 +51,8 @@ def read_yarn(rope: dict[str, Any], max_positions: int) -> Yarn:
 
     scale = yarn_magnitude(factor, 1)
     if rope.get("mscale") is not None and rope.get("mscale_all_dim") is not None:
-        own, for_all = (yarn_magnitude(factor, _number(rope, key)) for key in ("mscale", "mscale_all_dim"))
-        scale = own / for_all
+        for_rotation, for_all = (yarn_magnitude(factor, _number(rope, key)) for key in ("mscale", "mscale_all_dim"))
+        scale = for_rotation / for_all
     return Yarn(
         factor,
         original_positions=_number(rope, "original_max_position_embeddings", max_positions),

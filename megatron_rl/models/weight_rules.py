@@ -16,7 +16,7 @@ class Split(Enum):
     ROWS_OF_EACH = auto()  # each rank stacks its own share of every tensor, as SwiGLU needs of gate and up
 
 
-class Rows(NamedTuple):
+class RowRun(NamedTuple):
     """A run of one Hugging Face tensor's rows."""
 
     tensor: str
@@ -31,24 +31,24 @@ class Rule:
     name: str  # Megatron's name for it in a checkpoint
     split: Split
     tensors: dict[str, Shape]  # the Hugging Face tensors that it holds, in order
-    order: tuple[Rows, ...] = ()  # how their rows are stacked, unless it is one whole tensor after the other
+    order: tuple[RowRun, ...] = ()  # how their rows are stacked, unless it is one whole tensor after the other
     experts: int = 0  # above 0 there is one for each expert, whose number fills "{expert}" in the tensors' names
     local_name: str | None = None  # its name under Megatron's local layer spec, where that differs
     float32: bool = False  # whether it stays in float32 when the model is in bfloat16
     travel_together: bool = False  # whether a server must get all of the tensors in one bucket
 
 
-def whole(tensors: dict[str, Shape]) -> list[Rows]:
-    return [Rows(name, 0, shape[0]) for name, shape in tensors.items()]
+def whole(tensors: dict[str, Shape]) -> list[RowRun]:
+    return [RowRun(name, 0, shape[0]) for name, shape in tensors.items()]
 
 
-def in_turns(parts: list[Rows], turns: int) -> tuple[Rows, ...]:
+def in_turns(parts: list[RowRun], turns: int) -> tuple[RowRun, ...]:
     """Cuts each part into equal runs, and takes the first run of every part, then the second of every part, and so on.
 
     With a turn for each head, a rank's share of the rows holds whole heads however many ranks there are.
     """
     return tuple(
-        Rows(tensor, start + turn * (length // turns), length // turns)
+        RowRun(tensor, start + turn * (length // turns), length // turns)
         for turn in range(turns)
         for tensor, start, length in parts
     )

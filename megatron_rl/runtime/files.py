@@ -15,8 +15,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import yaml
-
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.runtime.redaction import without_known_secrets
 
@@ -57,6 +55,8 @@ def json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 
 def read_mapping(file: Path) -> dict[str, Any]:
+    import yaml  # launch/card imports this module with only Python's own library
+
     if not file.is_file():
         return {}
     try:

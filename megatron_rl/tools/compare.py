@@ -80,13 +80,13 @@ def compare(run: Run, baselines: list[Run], options: Options | None = None) -> C
         if len(baselines) == 1:
             found += _step_by_step(name, sound, values, options)
         elif sound:
-            found += _against_seeds(
-                name, sound, values, FALSE_ALARM_RATE * METRIC_WEIGHTS.get(name, 1) / total_weight, options
-            )
+            rate = FALSE_ALARM_RATE * METRIC_WEIGHTS.get(name, 1) / total_weight
+            found += _against_seeds(name, sound, values, rate, options)
         found += flaws
     one_to_one = f"step by step within {options.atol:g} + {options.rtol:g} × the value"
     by_spread = f"against the spread of {len(baselines)} baselines"
-    by_spread += f" (fewer than {ENOUGH_SEEDS} show only large shifts)" * (len(baselines) < ENOUGH_SEEDS)
+    if len(baselines) < ENOUGH_SEEDS:
+        by_spread += f" (fewer than {ENOUGH_SEEDS} show only large shifts)"
     return Comparison(
         one_to_one if len(baselines) == 1 else by_spread,
         metrics,
@@ -108,14 +108,15 @@ def _unfinished(runs: list[Run], metric: str) -> Iterator[Difference]:
 
 def _flaws(name: str, runs: list[Run], curves: list[Curve], steps: list[int]) -> Iterator[Difference]:
     for run, curve in zip(runs, curves):
-        if (step := next((step for step in steps if not math.isfinite(curve.get(step, math.nan))), None)) is not None:
+        step = next((step for step in steps if not math.isfinite(curve.get(step, math.nan))), None)
+        if step is not None:
             yield Difference(step, name, f"{'not finite' if step in curve else 'missing'} in {run.path}")
 
 
 def _step_by_step(name: str, steps: list[int], values: np.ndarray, options: Options) -> list[Difference]:
-    for step, (own, other) in zip(steps, values.T):
-        if abs(own - other) > options.atol + options.rtol * max(abs(own), abs(other)):
-            return [Difference(step, name, f"{own:.6g} against {other:.6g}")]
+    for step, (judged, other) in zip(steps, values.T):
+        if abs(judged - other) > options.atol + options.rtol * max(abs(judged), abs(other)):
+            return [Difference(step, name, f"{judged:.6g} against {other:.6g}")]
     return []
 
 
@@ -128,14 +129,14 @@ def _against_seeds(name: str, steps: list[int], values: np.ndarray, rate: float,
         if first == last:
             continue
         means = values[:, first:last].mean(1)
-        own = means[0]
+        judged = means[0]
         centre = means[1:].mean()
         room_for_spikes = SPIKES_ALLOWED.get(name, 0) * largest_spike / (last - first)
         allowed = max(_allowed_shift(name, means[1:], rate * weight, options), room_for_spikes)
-        if abs(own - centre) > allowed:
+        if abs(judged - centre) > allowed:
             span = f"steps {steps[first]} to {steps[last - 1]}"
-            detail = f"mean {own:.4g} over {span}, outside {centre:.4g} ± {allowed:.2g}"
-            found.append(Difference(steps[_onset(values[:, :last], own - centre)], name, detail))
+            detail = f"mean {judged:.4g} over {span}, outside {centre:.4g} ± {allowed:.2g}"
+            found.append(Difference(steps[_onset(values[:, :last], judged - centre)], name, detail))
     return sorted(found)[:1]
 
 

@@ -26,17 +26,16 @@ def run_suite(
     if not ranks or set(cases) - set(ranks):
         raise InputError(f"{suite / 'ranks.json'} must list the cases to run; it has: {', '.join(ranks) or 'none'}")
     stored = {name: curves / f"{name}.jsonl" for name in cases or ranks}
-    if not update and (missing := [file for file in stored.values() if not file.exists()]):
+    missing = [file for file in stored.values() if not file.exists()]
+    if missing and not update:
         raise InputError(f"there is no stored curve {missing[0]}; make it with --update")
     agreed = True
     for name, file in stored.items():
         with tempfile.TemporaryDirectory(prefix=f"regress-{name}-") as scratch:
             folder = _train(suite / f"{name}.yaml", ranks[name], overrides, Path(scratch))
             if update:
-                rows = [
-                    {key: row[key] for key in ("step", *DEFAULT_METRICS)}
-                    for row in read_lines(folder / "metrics.jsonl")
-                ]
+                logged = read_lines(folder / "metrics.jsonl")
+                rows = [{key: row[key] for key in ("step", *DEFAULT_METRICS)} for row in logged]
                 curves.mkdir(parents=True, exist_ok=True)
                 file.write_text("".join(json.dumps(row) + "\n" for row in rows))
                 log.info(f"{name}: stored in {file}")

@@ -1,17 +1,26 @@
-"""One self-contained HTML page about some runs, fit to attach to a public bug report."""
+"""One self-contained HTML page about some runs, with charts as inline SVG, fit to attach to a public bug report."""
 
+import io
+import itertools
 import json
+import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
+import matplotlib
+import numpy as np
 from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from megatron_rl.runtime.errors import InputError, printable
 from megatron_rl.runtime.files import read_lines
 from megatron_rl.runtime.redaction import public_setting, without_places
-from megatron_rl.tools import charts
 from megatron_rl.tools.compare import Options, compare
 from megatron_rl.tracking.runs import Run, flatten
 
@@ -47,24 +56,37 @@ _ENDINGS = {
     "stopped": "was stopped {when}",
     "running": "is still running, {when}",
 }
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+TIME_PARTS = {"time/rollout": "#0072b2", "time/train": "#e69f00", "time/sync": "#009e73"}
+STYLE = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+
+
+@dataclass
+class SeedGroup:
+    """Runs that differ only in their seed. They share a colour and a band."""
+
+    runs: list[Run]
+    colour: str
 
 
 def render_report(runs: list[Run], options: Options | None = None) -> str:
     """The first run is judged against the others."""
     names = _names(runs)
-    families = _families(runs)
+    groups = _seed_groups(runs)
     name_of = {id(run): name for run, name in zip(runs, names)}
     verdict, first_steps = _verdict(runs, names, options)
     metrics = dict.fromkeys([*(options.metrics if options else ()), *CHARTED, *_LOST_EPISODES])
     shown = [m for m in metrics if any(any(run.curves.get(m, {}).values()) or m in first_steps for run in runs)]
     further = _further_metrics(runs, shown)
     shown += further[:MOST_FURTHER_CHARTS]
-    times = [(name, seconds) for name, run in zip(names, runs) if (seconds := charts.mean_seconds(run))]
+    times = [(name, seconds) for name, seconds in zip(names, map(_mean_seconds, runs)) if seconds]
     config = _side_by_side([run.config for run in runs])
     samples = [(name, read_lines(run.path / "samples.jsonl")) for name, run in zip(names, runs)]
-    hosts = [
-        host for run in runs for host in re.findall(r"://([\w.-]+)", str(flatten(run.config).get("rollout.servers")))
-    ]
+    hosts = re.findall(r"://([\w.-]+)", " ".join(str(flatten(run.config).get("rollout.servers")) for run in runs))
+
+    def label(group: SeedGroup) -> str:
+        members = ", ".join(name_of[id(run)] for run in group.runs)
+        return f"{members} (mean and range)" if len(group.runs) > 1 else members
 
     def publishable(value: Any) -> Any:
         return value if isinstance(value, Markup) else printable(without_places(str(value), hosts))
@@ -72,17 +94,11 @@ def render_report(runs: list[Run], options: Options | None = None) -> str:
     environment = jinja2.Environment(autoescape=True, finalize=publishable, trim_blocks=True)
     return environment.from_string(Path(__file__).with_name("report.html").read_text()).render(
         names=names,
-        endings=[(name, ending) for name, run in zip(names, runs) if (ending := _ending(run))],
-        legend=[
-            (
-                ", ".join(name_of[id(run)] for run in family.runs) + " (mean and range)" * (len(family.runs) > 1),
-                family.colour,
-            )
-            for family in families
-        ],
-        charts=[(metric, Markup(charts.curve_chart(metric, families, first_steps.get(metric)))) for metric in shown],
+        endings=[(name, ending) for name, ending in zip(names, map(_ending, runs)) if ending],
+        legend=[(label(group), group.colour) for group in groups],
+        charts=[(metric, Markup(_curve_chart(metric, groups, first_steps.get(metric)))) for metric in shown],
         times=times,
-        time_parts=charts.TIME_PARTS,
+        time_parts=TIME_PARTS,
         longest=max((sum(seconds.values()) for _, seconds in times), default=0) or 1,
         warnings=[(name, row) for name, run in zip(names, runs) for row in read_lines(run.path / "warnings.jsonl")],
         changed=[(key, values) for key, values in config if len(set(values) - {""}) > 1 and key != "run.dir"],
@@ -104,7 +120,8 @@ def _further_metrics(runs: list[Run], shown: list[str]) -> list[str]:
 
 def _repeated_curves(run: Run) -> set[str]:
     """Those of a lone held-out source, which are the totals again."""
-    sources = {match[1] for name in run.curves if (match := re.fullmatch(r"(eval/.+/)(reward|loss|pass@1)", name))}
+    matches = (re.fullmatch(r"(eval/.+/)(reward|loss|pass@1)", name) for name in run.curves)
+    sources = {match[1] for match in matches if match}
     if len(sources) != 1:
         return set()
     (prefix,) = sources
@@ -139,14 +156,14 @@ def _names(runs: list[Run]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
-def _families(runs: list[Run]) -> list[charts.Family]:
+def _seed_groups(runs: list[Run]) -> list[SeedGroup]:
     """The judged run stands alone."""
     groups: dict[str, list[Run]] = {}
     for run in runs[1:]:
         settings = {key: value for key, value in flatten(run.config).items() if key not in ("run.seed", "run.dir")}
         groups.setdefault(repr(settings), []).append(run)
     members = [runs[:1], *groups.values()]
-    return [charts.Family(own, charts.COLOURS[index % len(charts.COLOURS)]) for index, own in enumerate(members)]
+    return [SeedGroup(alike, colour) for alike, colour in zip(members, itertools.cycle(COLOURS))]
 
 
 def _verdict(runs: list[Run], names: list[str], options: Options | None) -> tuple[dict[str, Any], dict[str, int]]:
@@ -164,10 +181,39 @@ def _verdict(runs: list[Run], names: list[str], options: Options | None) -> tupl
 
 def _side_by_side(mappings: list[dict[str, Any]]) -> list[tuple[str, list[str]]]:
     def text(key: str, flat: dict[str, Any]) -> str:
-        value = public_setting(key, flat.get(key))
-        return (
-            "" if not flat else value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-        )
+        value = public_setting(key, flat.get(key)) if flat else ""
+        return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
     flats = [flatten(mapping) for mapping in mappings]
     return [(key, [text(key, flat) for flat in flats]) for key in dict.fromkeys(key for flat in flats for key in flat)]
+
+
+def _curve_chart(metric: str, groups: list[SeedGroup], marked_step: int | None) -> str:
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        axes = Figure(figsize=(3.9, 2.4), layout="constrained").subplots()
+        for order, group in reversed(list(enumerate(groups))):
+            curves = [run.curves[metric] for run in group.runs if metric in run.curves]
+            steps = sorted(set().union(*curves))
+            values = np.ma.masked_invalid([[curve.get(step, math.nan) for step in steps] for curve in curves])
+            if len(curves) > 1:
+                axes.fill_between(steps, values.min(0), values.max(0), color=group.colour, alpha=0.2, linewidth=0)
+            if curves:  # later runs are wider and lie below, so that equal curves all stay visible
+                style = {"linewidth": 1.3 if order == 0 else 2.6, "alpha": 1 if order == 0 else 0.55}
+                axes.plot(steps, values.mean(0), color=group.colour, marker="." if len(steps) < 30 else "", **style)  # type: ignore[arg-type]
+        if marked_step is not None:
+            axes.axvline(marked_step, color="#b00020", linestyle=":", linewidth=1)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.2)
+        axes.set_xlabel("step")
+        return _svg(axes)
+
+
+def _mean_seconds(run: Run) -> dict[str, float]:
+    return {part: fmean(run.curves[part].values()) for part in TIME_PARTS if run.curves.get(part)}
+
+
+def _svg(axes: Axes) -> str:
+    text = io.StringIO()
+    axes.figure.savefig(text, format="svg")  # type: ignore[union-attr]
+    svg = text.getvalue()
+    return re.sub(r'<metadata>.*?</metadata>| xmlns(:\w+)?="[^"]*"', "", svg[svg.index("<svg") :], flags=re.DOTALL)

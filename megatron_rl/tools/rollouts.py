@@ -24,7 +24,7 @@ type Shown = tuple[Record, Callable[[], str]]  # what is known of an episode, an
 
 
 @dataclass
-class Choice:
+class EpisodeFilter:
     step: int | None = None  # by default the last
     evaluation: bool = False
     source: str | None = None
@@ -40,20 +40,18 @@ class Choice:
             return False
         if (reward := record.get("reward")) is None:
             return self.min_reward is None and self.max_reward is None
-        return (self.min_reward is None or reward >= self.min_reward) and (
-            self.max_reward is None or reward <= self.max_reward
-        )
+        is_high_enough = self.min_reward is None or reward >= self.min_reward
+        return is_high_enough and (self.max_reward is None or reward <= self.max_reward)
 
 
-def rollouts_as_text(run: Path, choice: Choice, model: str | None) -> Iterator[str]:
+def rollouts_as_text(run: Path, choice: EpisodeFilter, model: str | None) -> Iterator[str]:
     """`run` is a run folder or a rollout file."""
     if not run.exists():
         raise InputError(f"{run} does not exist")
     dump = run / "rollouts.jsonl" if run.is_dir() else run
     if choice.evaluation:
-        files = {
-            int(file.stem[5:]): file for file in (run / EVALUATIONS).glob("step-*.jsonl") if file.stem[5:].isdecimal()
-        }
+        found = {file.stem.removeprefix("step-"): file for file in (run / EVALUATIONS).glob("step-*.jsonl")}
+        files = {int(number): file for number, file in found.items() if number.isdecimal()}
         step = _chosen_step(choice, list(files), run / EVALUATIONS)
         episodes = _from_records(read_lines(files[step]))
     elif dump.exists():
@@ -67,13 +65,14 @@ def rollouts_as_text(run: Path, choice: Choice, model: str | None) -> Iterator[s
     chosen = [(record, text) for record, text in episodes if choice.includes(record)]
     for record, text in chosen[: choice.limit]:
         yield f"\n{_heading(record)}\n{text()}"
-    more = "; --limit shows more" * (len(chosen) > choice.limit)
+    more = "; --limit shows more" if len(chosen) > choice.limit else ""
     yield f"\nstep {step}: {len(chosen)} of {counted(len(episodes), 'episode')} match{more}"
-    if choice.source and choice.source not in (sources := {record.get("source") for record, _ in episodes}):
+    sources = {record.get("source") for record, _ in episodes} if choice.source else set()
+    if choice.source and choice.source not in sources:
         yield f"its sources are {', '.join(sorted(map(str, sources)))}"
 
 
-def _chosen_step(choice: Choice, steps: list[int], place: Path) -> int:
+def _chosen_step(choice: EpisodeFilter, steps: list[int], place: Path) -> int:
     if not steps:
         raise InputError(f"{place} holds no episodes; a run keeps them with rollout.dump=true and with data.eval")
     if choice.step is not None and choice.step not in steps:
@@ -91,7 +90,7 @@ def _from_records(records: list[Record]) -> list[Shown]:
     return [(record, functools.partial(text, record)) for record in records]
 
 
-def _from_dump(dump: Path, choice: Choice, model: str | None) -> tuple[int, list[Shown]]:
+def _from_dump(dump: Path, choice: EpisodeFilter, model: str | None) -> tuple[int, list[Shown]]:
     step = _chosen_step(choice, sorted({step for step, _, _ in _lines(dump)}), dump)
     folder = _tokenizer_folder(dump.parent, model)
     chat = Chat(folder, DataConfig(chat_template=False))
@@ -126,10 +125,10 @@ def _lines(dump: Path) -> Iterator[tuple[int, str, bytes]]:
 
 
 def _tokenizer_folder(run: Path, model: str | None) -> Path:
-    own = [run / "hf", *(folder / "model" for folder in complete_checkpoints(run / "checkpoints"))]
-    own = [folder for folder in own if any(folder.glob("tokenizer*")) or (folder / "tekken.json").exists()]
-    if own and not model:
-        return own[0]
+    saved = [run / "hf", *(folder / "model" for folder in complete_checkpoints(run / "checkpoints"))]
+    saved = [folder for folder in saved if any(folder.glob("tokenizer*")) or (folder / "tekken.json").exists()]
+    if saved and not model:
+        return saved[0]
     if not (path := model or flatten(read_mapping(run / CONFIG_FILE)).get("model.path")):
         raise InputError(f"{run} does not say which model wrote these ids; name it with --model")
     return model_folder(path, TOKENIZER_FILES)
@@ -139,9 +138,10 @@ def _heading(record: Record) -> str:
     facts = [str(record[name]) for name in ("group", "source") if record.get(name)]
     facts.append("no reward" if record.get("reward") is None else f"reward {record['reward']:g}")
     facts += [f"{name} {value:g}" for name, value in record.get("metrics", {}).items()]
-    facts += [counted(record["response_tokens"], "token")] if "response_tokens" in record else []
-    facts += ["cut off"] if record.get("truncated") else []
+    if "response_tokens" in record:
+        facts.append(counted(record["response_tokens"], "token"))
+    if record.get("truncated"):
+        facts.append("cut off")
     texts = {"answer": record.get("answer"), **record.get("texts", {}), "error": record.get("error")}
-    return "\n".join(
-        [f"── {', '.join(facts)}", *(f"{name}: {text}" for name, text in texts.items() if text is not None)]
-    )
+    lines = [f"{name}: {text}" for name, text in texts.items() if text is not None]
+    return "\n".join([f"── {', '.join(facts)}", *lines])

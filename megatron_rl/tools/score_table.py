@@ -2,16 +2,17 @@
 
 import re
 
+_SOURCE = re.compile(r"eval/(.+)/prompts")
 _RATE = re.compile(r"eval/(?:.+/)?(pass|maj)@(\d+)")
 
 
 def as_table(metrics: dict[str, float]) -> str:
     """A row for each source, and one for all unless that would repeat it."""
-    sources = [match[1] for name in metrics if (match := re.fullmatch(r"eval/(.+)/prompts", name))]
+    sources = [match[1] for match in map(_SOURCE.fullmatch, metrics) if match]
     prefixes = [(source, f"eval/{source}") for source in sources]
     if len(sources) != 1:
         prefixes.append(("all", "eval"))
-    found = {(match[1], int(match[2])) for name in metrics if (match := _RATE.fullmatch(name))}
+    found = {(match[1], int(match[2])) for match in map(_RATE.fullmatch, metrics) if match}
     rates = [f"{kind}@{k}" for kind, k in sorted(found, key=lambda rate: (rate[0] == "maj", rate[1]))]
     lost = [kind for kind in ("skipped", "overlong") if metrics.get(f"eval/{kind}_episodes")]
     rows = [["source", "prompts", "episodes", "failed", *lost, "reward", "± s.e.", *rates, "tokens", "cut off"]]

@@ -31,15 +31,16 @@ class ScoredWeights:
             folder = _frozen_model(checkpoint, scratch)
             adapter = checkpoint / checkpoint_folder.ADAPTER
         elif checkpoint:
-            export_checkpoint(checkpoint, folder := scratch / "exported")
+            folder = scratch / "exported"
+            export_checkpoint(checkpoint, folder)
         else:
             folder = download_model(config.model.path)
         folder = folder_with_overrides(folder, config.model.overrides, scratch)
-        WeightFiles(folder, model := read_architecture(folder))  # SGLang would start without the missing tensors
+        files = WeightFiles(folder, read_architecture(folder))  # SGLang would start without the missing tensors
         if not adapter:
             return cls(folder, None, scratch)
         # A copy, since a running job may drop the checkpoint, and SGLang knows only some of PEFT's spellings.
-        lora = lora_for(LoraConfig(init=str(adapter)), model)
+        lora = lora_for(LoraConfig(init=str(adapter)), files.model)
         copy = scratch / "adapter"
         lora.save(copy, read_factors(adapter, list(lora.shapes)), str(folder))
         sync = config.model.lora.sync if config.model.lora else "auto"
@@ -48,20 +49,20 @@ class ScoredWeights:
     def to_load(self, config: Config, served_rank: int) -> tuple[Path, str | None]:
         """A Hugging Face folder, and an adapter if the servers can take one of its rank."""
         if not self.lora or not self.lora.init:
-            return self._plain(self.folder, config), None
+            return self._plain(self.folder, config.model.dtype), None
         lora = lora_for(self.lora, read_architecture(self.folder))
         if self.lora.sync != "merged" and serves_adapter(lora, config, served_rank):
-            return self._plain(self.folder, config), self.lora.init
-        export_merged(self.folder, Path(self.lora.init), config.model.dtype, merged := self.scratch / "merged")
-        return self._plain(merged, config), None
+            return self._plain(self.folder, config.model.dtype), self.lora.init
+        export_merged(self.folder, Path(self.lora.init), config.model.dtype, self.scratch / "merged")
+        return self._plain(self.scratch / "merged", config.model.dtype), None
 
-    def _plain(self, folder: Path, config: Config) -> Path:
+    def _plain(self, folder: Path, dtype: str) -> Path:
         """In the form that a trainer would send, since a running server loads some published forms wrongly."""
         files = WeightFiles(folder, read_architecture(folder))
         if not (read_config(folder).get("quantization_config") or files.model.multimodal or files.has_fused_experts):
             return folder.absolute()
-        buckets = in_buckets(files.plain_tensors(getattr(torch, config.model.dtype)), EXPORT_BYTES)
-        write_folder(self.scratch / "plain", folder, config.model.dtype, buckets)
+        buckets = in_buckets(files.plain_tensors(getattr(torch, dtype)), EXPORT_BYTES)
+        write_folder(self.scratch / "plain", folder, dtype, buckets)
         return self.scratch / "plain"
 
 

@@ -45,7 +45,8 @@ def serve_forever(
     first_host = first_host or host
     if not (admin_key := os.environ.get(ADMIN_KEY_VARIABLE)):
         raise InputError(f"set {ADMIN_KEY_VARIABLE} to a random secret, the same here and for the training job")
-    if host not in ("localhost", address := network.resolve(host)) and network.is_loopback(address):
+    address = network.resolve(host)
+    if host not in ("localhost", address) and network.is_loopback(address):
         log.warning(f"--host {host} is {address} on this node, which no other node can reach; give the node's address")
     require_server_program(config.server.command)
     logs = Path(config.run.dir, "logs")
@@ -85,13 +86,9 @@ async def _find_peers_and_keep_running(
         peers = await roll_call.collect(first.nodes, first.config.server.start_timeout_seconds)
     for launch in launches:
         launch.peers = peers
+    watches = [functools.partial(watch_from_outside, launch, url, admin_key) for launch, url in zip(launches, urls)]
     try:
-        await _keep_all_running(launches, urls, admin_key)
+        await asyncio.gather(*(keep_running(launch, admin_key, watch) for launch, watch in zip(launches, watches)))
     finally:
         if answering:
             answering.cancel()
-
-
-async def _keep_all_running(launches: list[ServerLaunch], urls: list[str], admin_key: str) -> None:
-    watches = [functools.partial(watch_from_outside, launch, url, admin_key) for launch, url in zip(launches, urls)]
-    await asyncio.gather(*(keep_running(launch, admin_key, watch) for launch, watch in zip(launches, watches)))

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from megatron_rl.benchmarks.card.profiles import profile_kernels
-from megatron_rl.benchmarks.card.recipes import read_recipe
-from megatron_rl.benchmarks.update.shapes import Shape
+from megatron_rl.benchmarks.card.step import read_recipe
+from megatron_rl.benchmarks.update.shapes import BatchShape
 from megatron_rl.benchmarks.update.steps import Setting, configure
 from megatron_rl.benchmarks.update.table import time_steps
 from tests.null_cuda import one_rank
@@ -15,7 +15,7 @@ from tests.null_cuda import one_rank
 def profile(setup, recipe, ranks, groups):
     """The forward and backward passes of rank 0, for so many groups."""
     config, model = read_recipe(setup, recipe)
-    shape = Shape(model, int(groups), 16, 32) if setup.small else Shape(model, int(groups), 1024, 1920)
+    shape = BatchShape(model, int(groups), 16, 32) if setup.small else BatchShape(model, int(groups), 1024, 1920)
     setting = Setting(256 if setup.small else config.train.max_tokens_per_microbatch)
     with one_rank.lone_trainer(config, int(ranks), 0) as trainer:
         fill_with_random_weights(trainer)

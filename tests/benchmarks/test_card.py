@@ -12,7 +12,7 @@ import torch
 from megatron_rl.benchmarks.card import wheels
 from megatron_rl.benchmarks.card.attention import Case
 from megatron_rl.benchmarks.card.checks import compare_gradients
-from megatron_rl.benchmarks.card.parts import ONE_RANK_TESTS, PART_SECONDS, PARTS, Mode, steps_of
+from megatron_rl.benchmarks.card.parts import ONE_RANK_TESTS, PART_SECONDS, PARTS, Mode
 from megatron_rl.benchmarks.card.runner import Runner, Step
 from megatron_rl.kernels.attention import segment_attention
 from tests.helpers.support import ROOT, alive, wait_until
@@ -97,7 +97,7 @@ def test_a_wrong_or_missing_gradient_is_a_fault_but_the_rounding_of_bfloat16_is_
 
 @pytest.mark.parametrize("part", PARTS)
 def test_every_step_has_its_own_name_and_fits_into_ten_minutes(part):
-    steps = steps_of(part, Mode(small=False, null=False))
+    steps = list(PARTS[part](Mode(small=False, null=False)))
     assert len({step.name for step in steps}) == len(steps)
     assert max(step.seconds for step in steps) < PART_SECONDS < 600
 
@@ -128,6 +128,10 @@ def test_a_part_says_how_to_get_the_wheels(tmp_path):
     command = [ROOT / "launch/card", "1", "--wheels", tmp_path]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 2 and "run `launch/card wheels`" in result.stderr
+
+
+def test_the_steps_are_started_with_only_pythons_own_library():
+    subprocess.run([sys.executable, "-S", "-c", "import megatron_rl.benchmarks.card.__main__"], cwd=ROOT, check=True)
 
 
 def test_no_step_imports_the_rollout_side():

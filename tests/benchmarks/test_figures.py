@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from megatron_rl.benchmarks import head, update
-from megatron_rl.benchmarks.contest import Contest
-from megatron_rl.benchmarks.harness import Bench
+from megatron_rl.benchmarks.harness import Bench, Contest
 from megatron_rl.benchmarks.update import steps
 from megatron_rl.benchmarks.update.shapes import SHAPES, random_trainer
 from megatron_rl.config.schema import TrainConfig
@@ -93,7 +92,7 @@ def test_transformers_has_the_optimizer_precision_of_ours(model):
 
 def printed_on_a_gpu():
     with (
-        mock.patch.object(head.table, "GPU_SHAPE", (128, 32, 64)),
+        mock.patch.object(head, "GPU_SHAPE", (128, 32, 64)),
         mock.patch.object(update.table, "GOAL_SHAPE", "small"),
         tempfile.TemporaryDirectory() as scratch,
     ):

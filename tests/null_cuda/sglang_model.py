@@ -26,7 +26,7 @@ from safetensors.torch import save_file  # noqa: E402
 from megatron_rl.models import mapping  # noqa: E402
 from megatron_rl.models.buckets import in_buckets  # noqa: E402
 from megatron_rl.models.families import read_architecture  # noqa: E402
-from megatron_rl.models.hf.export_form import FolderForm  # noqa: E402
+from megatron_rl.models.hf.folder_form import FolderForm  # noqa: E402
 from megatron_rl.models.hf.reader import WeightFiles  # noqa: E402
 from megatron_rl.servers.launch.process import STORE_VARIABLE  # noqa: E402
 from megatron_rl.servers.launch.served_model import served_model  # noqa: E402

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from megatron_rl.benchmarks.card import wheels
-from megatron_rl.benchmarks.card.parts import PART_SECONDS, PARTS, ROOT, Mode, steps_of
+from megatron_rl.benchmarks.card.parts import PART_SECONDS, PARTS, ROOT, Mode
 from megatron_rl.benchmarks.card.runner import Runner
 from megatron_rl.runtime.child_process import child_environment
 
@@ -22,7 +22,7 @@ def main() -> int:
         parser.error(f"there are no wheels in {folder}; run `launch/card wheels` on a machine with a network")
 
     mode = Mode(arguments.small, arguments.null)
-    steps = steps_of(arguments.command, mode)
+    steps = list(PARTS[arguments.command](mode))
     names = [step.name for step in steps]
     if unknown := set(arguments.only) - set(names):
         parser.error(f"--only {', '.join(unknown)}: part {arguments.command} has {', '.join(names)}")

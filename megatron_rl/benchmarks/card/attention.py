@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_rl.benchmarks.card.step import Setup
-from megatron_rl.benchmarks.contest import Contender, Contest
-from megatron_rl.benchmarks.harness import Bench
+from megatron_rl.benchmarks.harness import Bench, Contender, Contest
 from megatron_rl.benchmarks.tables import Goal, Table
 from megatron_rl.config.schema import KernelName
 from megatron_rl.data.lookbacks import History, lookbacks
@@ -48,7 +47,8 @@ class Case(NamedTuple):
     def segments(self, device: torch.device) -> Segments:
         histories = []
         group_tokens = self.prompt + SAMPLES * self.length
-        for first in range(0, self.copies * group_tokens, group_tokens) if self.prompt else ():
+        groups = self.copies if self.prompt else 0
+        for first in range(0, groups * group_tokens, group_tokens):
             prompt = np.arange(first, first + self.prompt)
             for start in range(first + self.prompt, first + group_tokens, self.length):
                 histories.append(History(range(start, start + self.length), prompt, self.prompt))
@@ -58,7 +58,8 @@ class Case(NamedTuple):
 # The goal is for the first.
 CASES = (Case(1, 32768), Case(4, 4096), Case(8, 2048), Case(2, 896, 1024), Case(1, 896, 1025), Case(1, 4096, 512))
 SMALL_CASES = (Case(1, 3072), Case(2, 24, 33))  # cuDNN takes only long blocks
-HEADS, SMALL_HEADS = (16, 8, 128), (2, 1, 64)  # of queries and of keys, and their size, in Qwen3-0.6B
+HEADS = (16, 8, 128)  # of queries and of keys, and their size, in Qwen3-0.6B
+SMALL_HEADS = (2, 1, 64)
 
 
 def candidates(setup: Setup) -> Iterator[Table]:

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from megatron_rl.benchmarks.card.recipes import read_recipe
-from megatron_rl.benchmarks.card.step import Setup
-from megatron_rl.benchmarks.update.shapes import Shape, random_trainer
+from megatron_rl.benchmarks.card.step import Setup, read_recipe
+from megatron_rl.benchmarks.update.shapes import BatchShape, random_trainer
 from megatron_rl.benchmarks.update.steps import Setting, TransformersTrainer
 from megatron_rl.kernels import choices
 from megatron_rl.models.families import parse_architecture
@@ -84,7 +83,7 @@ def gradients(setup: Setup) -> Iterator[Check]:
     """One microbatch of the 0.6B recipe, with random weights, against transformers in float32."""
     bench = setup.bench()
     config, model = read_recipe(setup, "qwen3-0.6b")
-    shape = Shape(model, 2, 32, 28) if setup.small else Shape(model, 2, 1024, 896)
+    shape = BatchShape(model, 2, 32, 28) if setup.small else BatchShape(model, 2, 1024, 896)
     trainer = random_trainer(bench, model, config.train)
     update = Update.of(trainer, config.algorithm, skips_idle_turns=False)
     update.accumulate(shape.sequences(), Statistics(bench.world))
@@ -116,13 +115,14 @@ def compare_gradients(
     def errors(gradients: dict[str, Tensor]) -> dict[str, float]:
         return {name: float((gradients[name] - value).norm() / value.norm()) for name, value in exact.items()}
 
-    own = errors(ours)
-    theirs = errors(rounded)
+    our_errors = errors(ours)
+    their_errors = errors(rounded)
     faults = [
-        f"{name} is off by {own[name]:.1e}, and in transformers by {theirs[name]:.1e}"
+        f"{name} is off by {our_errors[name]:.1e}, and in transformers by {their_errors[name]:.1e}"
         for name in exact
-        if not own[name] <= max(LEAST_ERROR_LIMIT, 2 * theirs[name])
+        if not our_errors[name] <= max(LEAST_ERROR_LIMIT, 2 * their_errors[name])
     ]
-    worst = f"the worst is off by {max(own.values()):.1e}, and in transformers' bfloat16 by {max(theirs.values()):.1e}"
-    figures = {"megatron-rl": own, "transformers in bfloat16": theirs}
+    worst = f"the worst is off by {max(our_errors.values()):.1e}"
+    worst += f", and in transformers' bfloat16 by {max(their_errors.values()):.1e}"
+    figures = {"megatron-rl": our_errors, "transformers in bfloat16": their_errors}
     return Check(f"the gradients of {len(exact)} parameters, for {batch}; {worst}", faults, figures)

@@ -52,7 +52,8 @@ class Mode:
 def _results(mode: Mode) -> Iterator[Step]:
     """check the results: doctor, kernels, a full-size gradient and the one-rank tests"""
     yield Step("doctor", mode.module("megatron_rl.cli", "doctor", "--device=cuda"), 120)
-    yield (kernels := mode.step("kernels", 180, "checks:kernels"))
+    kernels = mode.step("kernels", 180, "checks:kernels")
+    yield kernels
     yield mode.step("gradients", 150, "checks:gradients")
     # The tests find the null runtime by themselves.
     pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda_path"]
@@ -60,7 +61,8 @@ def _results(mode: Mode) -> Iterator[Step]:
     yield Step("tests", [*pytest, *ONE_RANK_TESTS, "-k", selection], 300)
 
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
-    obstacle = "it needs a GPU" if mode.null else None if sanitizer else "compute-sanitizer is not installed"
+    not_installed = None if sanitizer else "compute-sanitizer is not installed"
+    obstacle = "it needs a GPU" if mode.null else not_installed
     # In torch's large blocks of memory, an access beyond a tensor would pass for a valid one.
     watched = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", str(sanitizer), "--error-exitcode=1", *kernels.command]
     yield dataclasses.replace(kernels, name="sanitizer", command=watched, seconds=240, reason_to_skip=obstacle)
@@ -90,7 +92,3 @@ def _baselines(mode: Mode) -> Iterator[Step]:
 
 
 PARTS: dict[str, Callable[[Mode], Iterator[Step]]] = {"1": _results, "2": _profiles, "3": _kernels, "4": _baselines}
-
-
-def steps_of(part: str, mode: Mode) -> list[Step]:
-    return list(PARTS[part](mode))

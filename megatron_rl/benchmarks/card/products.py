@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.benchmarks.card.step import Setup
-from megatron_rl.benchmarks.contest import Contest
-from megatron_rl.benchmarks.harness import Bench
+from megatron_rl.benchmarks.harness import Bench, Contest
 from megatron_rl.benchmarks.tables import Goal, Table, Timing
 from megatron_rl.kernels.layers.grouped import grouped_linear
 
@@ -17,7 +16,8 @@ GOAL_TFLOPS = 550
 # Rows, experts, inputs and outputs. A rank of the 30B recipe runs the first two, and the goal is for the first.
 GROUPED_SHAPES = ((131072, 32, 2048, 1536), (131072, 32, 768, 2048), (16384, 32, 2048, 1536))
 SMALL_GROUPED_SHAPES = ((256, 4, 64, 32),)
-SCALED_SHAPE, SMALL_SCALED_SHAPE = (8192, 4096, 12288), (64, 128, 32)  # the 8B recipe's widest product
+SCALED_SHAPE = (8192, 4096, 12288)  # the 8B recipe's widest product
+SMALL_SCALED_SHAPE = (64, 128, 32)
 GROUPED = "grouped product"
 
 

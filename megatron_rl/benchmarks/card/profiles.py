@@ -8,10 +8,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from megatron_rl.benchmarks.card.recipes import read_recipe
-from megatron_rl.benchmarks.card.step import Setup
+from megatron_rl.benchmarks.card.step import Setup, read_recipe
 from megatron_rl.benchmarks.tables import Goal, Table
-from megatron_rl.benchmarks.update.shapes import Shape, random_trainer
+from megatron_rl.benchmarks.update.shapes import BatchShape, random_trainer
 from megatron_rl.benchmarks.update.steps import Setting, fused_step
 from megatron_rl.benchmarks.update.table import budgets, time_steps
 from megatron_rl.config.schema import TrainConfig
@@ -51,7 +50,7 @@ def budgets_of_the_update(setup: Setup) -> Iterator[Table | Profile]:
     """Whole steps of Qwen3-0.6B, which compute 32,736 tokens if each prompt is computed once."""
     bench = setup.bench()
     _, model = read_recipe(setup, "qwen3-0.6b")
-    shape = Shape(model, 4, 16, 8) if setup.small else Shape(model, 4, 1024, 896)
+    shape = BatchShape(model, 4, 16, 8) if setup.small else BatchShape(model, 4, 1024, 896)
     trainer = random_trainer(bench, model, TrainConfig())
     step = partial(fused_step, trainer, share=True)
     sequences = shape.sequences()

@@ -12,6 +12,7 @@ from typing import Any
 
 from megatron_rl.benchmarks.tables import Goal
 from megatron_rl.runtime.child_process import ChildProcess, tail
+from megatron_rl.runtime.files import replace_file
 
 KEPT_LINES = 80  # of a step's output, for the screen and the JSON. The log has all of it.
 PASSED = "passed"
@@ -64,7 +65,7 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="step-") as scratch:
             output = Path(scratch, "output")
             results = Path(scratch, "results.json")
-            command = step.command + ["--json", str(results)] * step.takes_json
+            command = [*step.command, "--json", str(results)] if step.takes_json else step.command
             record = self._execute(command, output, min(started + self.patience * step.seconds, self.deadline))
             with self.log.open("ab") as log:
                 log.write(f"== {step.name}\n".encode() + output.read_bytes())
@@ -95,7 +96,8 @@ class Runner:
 
     def _record(self, step: Step, record: dict[str, Any]) -> None:
         self.records[step.name] = record
-        write_json(self.file, {"meaningless_because": self.caveat, "steps": self.records})
+        report = {"meaningless_because": self.caveat, "steps": self.records}
+        replace_file(self.file, json.dumps(report, indent=1) + "\n")
 
     def _summary(self, name: str) -> str:
         record = self.records[name]
@@ -123,13 +125,6 @@ def _descendants(ancestor: int) -> list[int]:
     for parent in found:
         found += children.pop(parent, [])
     return found[1:]
-
-
-def write_json(file: Path, values: dict[str, Any]) -> None:
-    """The file is whole at every moment."""
-    draft = file.with_suffix(".draft")
-    draft.write_text(json.dumps(values, indent=1) + "\n")
-    draft.replace(file)
 
 
 def _read(file: Path) -> dict[str, Any]:

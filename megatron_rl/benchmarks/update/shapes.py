@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchShape:
     """All sequences have one length, so that a trainer which pads loses nothing by it."""
 
     model: dict[str, Any]
@@ -53,7 +53,7 @@ class Shape:
             of_a_group -= (self.samples - 1) * forward_flops(self.prompt, self.prompt**2 / 2, 0)
         return 3 * self.groups * of_a_group
 
-    def shortened(self, times: int) -> "Shape":
+    def shortened(self, times: int) -> "BatchShape":
         return replace(self, prompt=self.prompt // times, response=self.response // times)
 
     def sequences(self) -> list[Sequence]:
@@ -88,23 +88,24 @@ SMOLLM2_135M = _llama(30, 576, 1536, 9, 3, 49152)
 SIX_LAYERS = _llama(6, 256, 768, 4, 2, 6400)  # its head has a quarter of the weights, as that of Qwen3-0.6B has
 TINY_QWEN3 = TINY_CONFIG | {"model_type": "qwen3", "head_dim": 64}
 GPU_SHAPES = {
-    "qwen3-0.6b": Shape(QWEN3_06B, 12, 1024, 512),
-    "qwen3-0.6b-long": Shape(QWEN3_06B, 2, 512, 4096),
-    "qwen3-0.6b-episode": Shape(QWEN3_06B, 1, 512, 512, samples=1, turns=32),
+    "qwen3-0.6b": BatchShape(QWEN3_06B, 12, 1024, 512),
+    "qwen3-0.6b-long": BatchShape(QWEN3_06B, 2, 512, 4096),
+    "qwen3-0.6b-episode": BatchShape(QWEN3_06B, 1, 512, 512, samples=1, turns=32),
 }
 CPU_SHAPES = {
-    "prompt-heavy": Shape(SIX_LAYERS, 2, 256, 128),
-    "response-heavy": Shape(SIX_LAYERS, 1, 64, 512),
-    "episode": Shape(SIX_LAYERS, 1, 64, 64, samples=1, turns=32),
+    "prompt-heavy": BatchShape(SIX_LAYERS, 2, 256, 128),
+    "response-heavy": BatchShape(SIX_LAYERS, 1, 64, 512),
+    "episode": BatchShape(SIX_LAYERS, 1, 64, 64, samples=1, turns=32),
 }
 SMALL_SHAPES = {
-    "small": Shape(TINY_QWEN3, 2, 16, 8),
-    "small-episode": Shape(TINY_QWEN3, 1, 8, 8, samples=1, turns=4),
+    "small": BatchShape(TINY_QWEN3, 2, 16, 8),
+    "small-episode": BatchShape(TINY_QWEN3, 1, 8, 8, samples=1, turns=4),
 }
-SHAPES = GPU_SHAPES | CPU_SHAPES | SMALL_SHAPES | {"smollm2-135m": Shape(SMOLLM2_135M, 2, 64, 48)}
+SHAPES = GPU_SHAPES | CPU_SHAPES | SMALL_SHAPES | {"smollm2-135m": BatchShape(SMOLLM2_135M, 2, 64, 48)}
 
 
 def random_trainer(bench: Bench, config: dict[str, Any], train: TrainConfig) -> "Trainer":
-    write_random_model(folder := bench.scratch / "model", config, getattr(torch, bench.dtype))
+    folder = bench.scratch / "model"
+    write_random_model(folder, config, getattr(torch, bench.dtype))
     model = ModelConfig(path=str(folder), dtype=bench.dtype)
     return start_trainer(bench.world, folder, model, ParallelConfig(), train, AdamConfig(), 1.0)

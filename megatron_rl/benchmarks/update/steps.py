@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_rl.algorithms.losses import ppo
-from megatron_rl.benchmarks.head.peers import megatron_scores
-from megatron_rl.benchmarks.head.problem import plain_scores
+from megatron_rl.benchmarks.head import megatron_scores, plain_scores
 from megatron_rl.config.schema import AdamConfig, AlgorithmConfig
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.sequence import Sequence
@@ -59,7 +58,7 @@ class Setting:
     shortening: int = 1  # for sequences that are so many times shorter, to give the same launches
 
     def __str__(self) -> str:
-        return f"{self.head} at {self.budget:,} tokens" + ", recomputed" * self.recomputes
+        return f"{self.head} at {self.budget:,} tokens" + (", recomputed" if self.recomputes else "")
 
 
 def fused_step(trainer: "Trainer", sequences: list[Sequence], setting: Setting, share: bool) -> list[float]:

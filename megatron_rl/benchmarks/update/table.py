@@ -7,10 +7,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from megatron_rl.benchmarks.contest import Contest
-from megatron_rl.benchmarks.harness import Bench
+from megatron_rl.benchmarks.harness import Bench, Contest
 from megatron_rl.benchmarks.tables import Goal, Table, Timing
-from megatron_rl.benchmarks.update.shapes import CPU_SHAPES, GPU_SHAPES, SHAPES, SMALL_SHAPES, Shape, random_trainer
+from megatron_rl.benchmarks.update.shapes import (
+    CPU_SHAPES,
+    GPU_SHAPES,
+    SHAPES,
+    SMALL_SHAPES,
+    BatchShape,
+    random_trainer,
+)
 from megatron_rl.benchmarks.update.steps import Setting, TransformersTrainer, fused_step, unfused_step
 from megatron_rl.config.schema import TrainConfig
 from megatron_rl.data.sequence import Sequence
@@ -36,7 +42,7 @@ type Step = Callable[[list[Sequence], Setting], list[float]]
 def run(bench: Bench) -> Iterator[Table]:
     if unknown := set(bench.shapes) - set(SHAPES):
         raise InputError(f"--shape {', '.join(unknown)}: choose from {', '.join(SHAPES)}")
-    for name in bench.shapes or (SMALL_SHAPES if bench.small else GPU_SHAPES if bench.on_gpu else CPU_SHAPES):
+    for name in bench.shapes or bench.sized(SMALL_SHAPES, CPU_SHAPES, GPU_SHAPES):
         shape = SHAPES[name]
         trainer = random_trainer(bench, shape.model, TrainConfig())
         table = _compare(bench, trainer, shape, f"update, {name}: {shape}, {bench.dtype}")
@@ -49,10 +55,10 @@ def run(bench: Bench) -> Iterator[Table]:
 
 
 def budgets(bench: Bench) -> tuple[int, int, int]:
-    return SMALL_BUDGETS if bench.small else GPU_BUDGETS if bench.on_gpu else CPU_BUDGETS
+    return bench.sized(SMALL_BUDGETS, CPU_BUDGETS, GPU_BUDGETS)
 
 
-def _compare(bench: Bench, trainer: "Trainer", shape: Shape, title: str) -> Table:
+def _compare(bench: Bench, trainer: "Trainer", shape: BatchShape, title: str) -> Table:
     sequences = shape.sequences()
     own_setting = Setting(budgets(bench)[1])
     ours: dict[str, tuple[Step, Setting]] = {FLAT: (partial(fused_step, trainer, share=False), own_setting)}
@@ -68,7 +74,7 @@ def _compare(bench: Bench, trainer: "Trainer", shape: Shape, title: str) -> Tabl
     return table
 
 
-def _best_baselines(contest: Contest, trainer: "Trainer", shape: Shape) -> dict[str, tuple[Step, Setting]]:
+def _best_baselines(contest: Contest, trainer: "Trainer", shape: BatchShape) -> dict[str, tuple[Step, Setting]]:
     bench = contest.bench
     sequences = shape.sequences()
     transformers = TransformersTrainer(trainer.model.folder, bench.world.device, getattr(torch, bench.dtype))
@@ -89,7 +95,7 @@ def _best_baselines(contest: Contest, trainer: "Trainer", shape: Shape) -> dict[
 
 
 def time_steps(
-    bench: Bench, shape: Shape, steps: dict[str, tuple[Step, Setting]], title: str, flops: dict[str, float]
+    bench: Bench, shape: BatchShape, steps: dict[str, tuple[Step, Setting]], title: str, flops: dict[str, float]
 ) -> Table:
     sequences = shape.sequences()
     rows = _measure(bench, {name: partial(step, sequences, setting) for name, (step, setting) in steps.items()})
@@ -102,7 +108,7 @@ def time_steps(
     return table
 
 
-def _host_seconds(bench: Bench, shape: Shape, steps: dict[str, tuple[Step, Setting]]) -> dict[str, float]:
+def _host_seconds(bench: Bench, shape: BatchShape, steps: dict[str, tuple[Step, Setting]]) -> dict[str, float]:
     """The time of the same launches on so few tokens that the card keeps up with them.
 
     No clock of the host could tell this in the real step, since a host that waits for the card spins.

@@ -22,7 +22,8 @@ class DeepseekV3(SigmoidExperts):
     sglang_module: str | None = "deepseek_v2"
 
     def attention(self, layer: int) -> LatentAttention:
-        if (rotary_size := self.whole_number("qk_rope_head_dim")) % 2:
+        rotary_size = self.whole_number("qk_rope_head_dim")
+        if rotary_size % 2:
             raise InputError(f"qk_rope_head_dim must be even, not {rotary_size}")
         return LatentAttention(
             heads=self.whole_number("num_attention_heads"),

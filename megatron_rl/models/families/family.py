@@ -5,7 +5,6 @@ from typing import Any
 
 from megatron_rl.models.architecture import Architecture, AttentionKind, Layer, MLPKind
 from megatron_rl.models.attention_kinds import Attention
-from megatron_rl.models.block_fp8 import block_shape
 from megatron_rl.models.mlp_kinds import DenseMLP
 from megatron_rl.models.rope import read_llama3, read_yarn, unsupported_in_yarn
 from megatron_rl.runtime.errors import InputError
@@ -63,7 +62,7 @@ class Family:
         rope = self.rope
         if set(config.get("layer_types") or []) - set(self.layer_types):
             yield f"layer_types {sorted(set(config['layer_types']))}"
-        if config.get("quantization_config") and not block_shape(config):
+        if config.get("quantization_config") and not fp8_block_shape(config):
             yield "quantised weights other than FP8 in blocks (quantization_config)"
         if rope["rope_type"] not in ("default", "llama3", "yarn"):
             yield f"rope_type {rope['rope_type']!r}"
@@ -75,7 +74,8 @@ class Family:
             yield "partial_rotary_factor"
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
             yield f"hidden_act {config['hidden_act']!r}"
-        if (classes := config.get("architectures")) and not str(classes[0]).endswith(self.model_class_ending):
+        classes = config.get("architectures")
+        if classes and not str(classes[0]).endswith(self.model_class_ending):
             yield f"architectures {classes}"
         if config.get("use_sliding_window"):
             yield from self.short_sliding_window()
@@ -140,6 +140,14 @@ class Family:
         window = self.config.get("sliding_window")
         if window and window < self.whole_number("max_position_embeddings"):
             yield f"sliding_window {window}"
+
+
+def fp8_block_shape(config: dict[str, Any]) -> tuple[int, int] | None:
+    """None unless the weights are in FP8 with one scale for each block of a matrix, as DeepSeek's are."""
+    match config.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
+            return rows, columns
+    return None
 
 
 def _check_containers(config: dict[str, Any]) -> None:

@@ -17,7 +17,8 @@ _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "language_model_onl
 
 def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """In a multimodal model, a key goes to the language model's `text_config` unless only the outer config has it."""
-    if not isinstance(text := config.get("text_config"), dict):
+    text = config.get("text_config")
+    if not isinstance(text, dict):
         return _overridden_section(config, overrides)
     overrides = _unnested(overrides)
     outer = {key: value for key, value in overrides.items() if key in config or key in _OUTER_KEYS}
@@ -26,7 +27,8 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
 
 
 def _unnested(overrides: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(nested := overrides.get("text_config", {}), dict):
+    nested = overrides.get("text_config", {})
+    if not isinstance(nested, dict):
         raise InputError(f"text_config must be a mapping, not {nested!r}")
     return {key: value for key, value in overrides.items() if key != "text_config"} | nested
 

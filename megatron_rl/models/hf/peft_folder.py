@@ -9,6 +9,7 @@ import json
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_rl.models.hf.export_form import folder_name, plain_name
+from megatron_rl.models.hf.folder_form import FUSED_PARTS, folder_name, plain_name, stack_of
 from megatron_rl.models.hf.writer import write_tensors
 from megatron_rl.models.weight_rules import Shape
 from megatron_rl.runtime.errors import InputError, excerpt
@@ -36,8 +37,6 @@ UNSUPPORTED = (
 )
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, change the frozen weights
 _STACKED = re.compile(r"(.+\.experts)(\.base_layer)?\.lora_([AB])\.weight")
-PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(\w+)\.weight")
 
 type Pair = tuple[Tensor, Tensor]  # A and B
 type Factors = dict[str, Pair]  # by the name of their matrix
@@ -70,7 +69,7 @@ def adapted_matrices(folder: Path, rank: int, adaptable: dict[str, Shape]) -> di
     with _opened(folder) as file:
         keys = [key for key in file.keys() if not _STACKED.fullmatch(_plain_key(key))]  # noqa: SIM118
         stored = {_plain_key(key): tuple(file.get_slice(key).get_shape()) for key in keys}
-    for name, pair in _stacked_factors(folder, only=None).items():
+    for name, pair in _stacked_factors(folder):
         stored |= dict(zip(_keys(name), (tuple(factor.shape) for factor in pair)))
     adapted = {name: shape for name, shape in adaptable.items() if stored.keys() & set(_keys(name))}
     expected: dict[str, Shape] = {}
@@ -89,7 +88,9 @@ def adapted_matrices(folder: Path, rank: int, adaptable: dict[str, Shape]) -> di
 
 
 def read_factors(folder: Path, names: list[str]) -> Factors:
-    of_experts = _stacked_factors(folder, only=set(names))
+    wanted = set(names)
+    views = _stacked_factors(folder, only=set(map(stack_of, names)))
+    of_experts = {name: (a.clone(), b.clone()) for name, (a, b) in views if name in wanted}
     with _opened(folder) as file:
         spelt = {_plain_key(key): key for key in file.keys()}  # noqa: SIM118
         return {
@@ -116,7 +117,7 @@ def write_adapter(target: Path, settings: dict[str, Any], factors: Factors, mult
     """`settings` are the adapter's, by PEFT's names. `target` is replaced when the new folder is complete."""
     settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | settings
     # transformers holds a layer's experts in two tensors. Unless those are named, PEFT leaves Qwen3.5's unadapted.
-    fused = {".".join(stack).removeprefix("model.") for stack in map(_stack_of, factors) if stack}
+    fused = {".".join(stack).removeprefix("model.") for stack in map(stack_of, factors) if stack}
     if fused:
         settings["target_parameters"] = sorted(fused)
     if any("gate_up" in name for name in fused):
@@ -139,19 +140,18 @@ def _fused_patterns(rank: int, alpha: float) -> dict[str, Any]:
     return {"rank_pattern": {r".*\.gate_up_proj": 2 * rank}, "alpha_pattern": {r".*\.gate_up_proj": 2 * alpha}}
 
 
-def _stacked_factors(folder: Path, only: set[str] | None) -> Factors:
-    """Of the experts whose adapters are stored together. Without `only`, it gives all, as shapes with no values."""
+def _stacked_factors(folder: Path, only: Container[object] | None = None) -> Iterator[tuple[str, Pair]]:
+    """Views of each expert's factors, where those are stored together. `only` names the stacks to read."""
     settings = read_mapping(folder / CONFIG)
-    result: Factors = {}
     targets = tuple(settings.get("target_parameters") or ())
-    wanted = set(map(_stack_of, only or ()))
     with _opened(folder) as file:
         for key in file.keys():  # noqa: SIM118
-            if not (match := _STACKED.fullmatch(_plain_key(key))) or match[3] == "B":
+            match = _STACKED.fullmatch(_plain_key(key))
+            if not match or match[3] == "B":
                 continue
             is_down = not match[2] and f"{match[1]}.down_proj".endswith(targets)
             stack = match[1], "down_proj" if is_down else "gate_up_proj"
-            if only is not None and stack not in wanted:
+            if only is not None and stack not in only:
                 continue
             try:
                 if not is_down and not settings.get("rank_pattern"):
@@ -162,10 +162,7 @@ def _stacked_factors(folder: Path, only: set[str] | None) -> Factors:
                 raise InputError(
                     f"{folder / WEIGHTS}: {key} cannot be split by expert ({error}); merge that adapter with PEFT"
                 ) from None
-            for name, (a, b) in pairs.items():
-                if only is None or name in only:
-                    result[name] = (a.to("meta"), b.to("meta")) if only is None else (a.clone(), b.clone())
-    return result
+            yield from pairs.items()
 
 
 def _keys(matrix: str) -> tuple[str, str]:
@@ -184,24 +181,17 @@ def _opened(folder: Path) -> Any:
         raise InputError(f"cannot read {folder / WEIGHTS} ({error}); save the adapter as safetensors") from None
 
 
-def _stack_of(matrix: str) -> tuple[str, str] | None:
-    """The module and the parameter in which transformers holds an expert's matrix."""
-    if not (match := _EXPERT.fullmatch(matrix)):
-        return None
-    return match[1], next(parameter for parameter, parts in PARTS.items() if match[2] in parts)
-
-
 def _stacked(factors: Factors) -> Factors:
     """Any other matrix keeps its own pair."""
     result = {}
     stacks = defaultdict(list)
     for name, pair in factors.items():
-        if stack := _stack_of(name):
+        if stack := stack_of(name):
             stacks[stack].append(name)
         else:
             result[name] = pair
     for (module, parameter), names in stacks.items():
-        parts = PARTS[parameter]
+        parts = FUSED_PARTS[parameter]
         unadapted = tuple(map(torch.zeros_like, factors[names[0]]))
         count = len({name.split(".")[-3] for name in names})
         experts = [[factors.get(f"{module}.{i}.{part}.weight", unadapted) for part in parts] for i in range(count)]
@@ -215,7 +205,7 @@ def _stacked(factors: Factors) -> Factors:
 
 def _unstacked(module: str, parameter: str, pair: Pair, rank: int) -> Factors:
     """Raises ValueError if the pair is not that of separate adapters."""
-    parts = PARTS[parameter]
+    parts = FUSED_PARTS[parameter]
     count = len(pair[0]) // (len(parts) * rank)
     a = pair[0].unflatten(0, (count, len(parts), rank))
     b = pair[1].unflatten(1, (len(parts), rank, count))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.fingerprint import shape_description
-from megatron_rl.models.hf.export_form import FolderForm, plain_name
+from megatron_rl.models.hf.folder_form import FUSED_PARTS, FolderForm, plain_name
 from megatron_rl.models.hf.stored_tensors import StoredTensor, stored_tensors
 from megatron_rl.models.mapping import EMBEDDING, HEAD, Piece, outgoing_copies, tensor_shapes, weights
 from megatron_rl.runtime import watchdog
@@ -25,7 +25,7 @@ READ_ELEMENTS = 2**22
 _FUSED_EXPERTS = re.compile(r"(.*\.mlp\.experts)\.(gate_up_proj|down_proj)(\.weight)?")
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     """Where a tensor lies. It may be part of one that holds all of a layer's experts."""
 
     stored: StoredTensor
@@ -40,7 +40,7 @@ class WeightFiles:
         self.folder = folder
         self.model = model
         self.shapes = tensor_shapes(model)
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, TensorPlace] = {}
         self.form = FolderForm(model, fused_experts=False, untrained=[])
         for stored in stored_tensors(folder):
             self._register(stored)
@@ -58,10 +58,10 @@ class WeightFiles:
         return any(place.expert is not None for place in self.places.values())
 
     def read_into(self, target: Tensor, piece: Piece) -> None:
-        first_row, columns = (0, slice(piece.start, piece.start + piece.length)) if piece.dim else (piece.start, None)
+        first_row = 0 if piece.dim else piece.start
         for rows in self._blocks(piece.tensor, len(target)):
             values = self._read(piece.tensor, range(first_row + rows.start, first_row + rows.stop))
-            target[rows.start : rows.stop].copy_(values[:, columns] if columns else values)
+            target[rows.start : rows.stop].copy_(values.narrow(1, piece.start, piece.length) if piece.dim else values)
 
     def plain_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """As a trainer in that dtype would send them."""
@@ -86,13 +86,13 @@ class WeightFiles:
         results = world.all_gather((problem, checksums))
         if problem := next((problem for problem, _ in results if problem), None):
             raise InputError(problem)
-        every_checksum = sorted(item for _, own in results for item in own.items())
+        every_checksum = sorted(item for _, share in results for item in share.items())
         return hashlib.sha256(json.dumps(every_checksum).encode()).hexdigest()[:16]
 
     def stamp(self) -> str:
         """Changes when a file is written to or replaced. It reads nothing."""
-        files = sorted({place.stored.file for place in self.places.values()})
-        facts = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
+        stats = {file: file.stat() for file in sorted({place.stored.file for place in self.places.values()})}
+        facts = [(file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
     def fingerprint(self) -> str:
@@ -118,16 +118,16 @@ class WeightFiles:
             return
         fused = _FUSED_EXPERTS.fullmatch(name)  # as transformers holds them in memory
         if fused and self.model.experts and f"{fused[1]}.0.down_proj.weight" in self.shapes:
-            parts = ["gate_proj", "up_proj"] if fused[2] == "gate_up_proj" else ["down_proj"]
+            parts = FUSED_PARTS[fused[2]]
             rows, columns = self.shapes[f"{fused[1]}.0.{parts[0]}.weight"]
             expected: tuple[int, ...] = (self.model.experts.count, len(parts) * rows, columns)
             for expert in range(self.model.experts.count):
                 for index, part in enumerate(parts):
-                    self.places[f"{fused[1]}.{expert}.{part}.weight"] = Place(stored, expert, index * rows)
+                    self.places[f"{fused[1]}.{expert}.{part}.weight"] = TensorPlace(stored, expert, index * rows)
             self.form.fused_experts = self.model.published_with_fused_experts
         elif name in self.shapes or name == HEAD:
             expected = self.shapes[EMBEDDING if name == HEAD else name]
-            self.places[name] = Place(stored)
+            self.places[name] = TensorPlace(stored)
         else:
             raise InputError(
                 f"{stored.file} holds {stored.name}, which is no part of a {self.model.family} model as configured"

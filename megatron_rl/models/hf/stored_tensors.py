@@ -8,11 +8,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_rl.models import block_fp8
 from megatron_rl.models.families import read_config
+from megatron_rl.models.families.family import fp8_block_shape
 from megatron_rl.models.hf.writer import INDEX
 from megatron_rl.models.weight_rules import Shape
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.rounding import divide_up
+
+FP8 = "F8_E4M3"  # as safetensors names it
+SCALES_SUFFIX = "_scale_inv"  # after a weight's name. Despite the name, the weight is multiplied by them
 
 
 class StoredTensor(NamedTuple):
@@ -51,23 +55,23 @@ def stored_tensors(folder: Path) -> list[StoredTensor]:
                     tensors[name] = StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
         except (OSError, SafetensorError) as error:
             raise InputError(f"{file} is missing or damaged ({error}); download or copy it again") from None
-    in_fp8 = [tensor for tensor in tensors.values() if tensor.dtype == block_fp8.DTYPE]
-    block = block_fp8.block_shape(read_config(folder)) if in_fp8 else None
+    in_fp8 = [tensor for tensor in tensors.values() if tensor.dtype == FP8]
+    block = fp8_block_shape(read_config(folder)) if in_fp8 else None
     for tensor in in_fp8:
-        tensors[tensor.name] = _with_scales(tensor, tensors.pop(tensor.name + block_fp8.SCALES_SUFFIX, None), block)
+        tensors[tensor.name] = _with_scales(tensor, tensors.pop(tensor.name + SCALES_SUFFIX, None), block)
     return list(tensors.values())
 
 
 def _with_scales(tensor: StoredTensor, scales: StoredTensor | None, block: tuple[int, int] | None) -> StoredTensor:
     where = f"{tensor.file}: {tensor.name} is in FP8"
-    scales_name = tensor.name + block_fp8.SCALES_SUFFIX
+    scales_name = tensor.name + SCALES_SUFFIX
     if block is None:
         raise InputError(
             f"{where}, but config.json has no quantization_config with its weight_block_size; restore that"
         )
     if len(tensor.shape) != 2:
         raise InputError(f"{where}, which is implemented only for single matrices; use the model's bfloat16 weights")
-    expected = block_fp8.scales_shape(tensor.shape, block)
+    expected = tuple(map(divide_up, tensor.shape, block))  # the last block of a row or a column may be cut short
     if scales is None or scales.shape != expected or scales.dtype not in ("F32", "F16", "BF16"):
         raise InputError(
             f"{where}, so it needs floats of shape {expected} in {scales_name}; download or copy the folder again"

@@ -19,7 +19,8 @@ def require_same_vocabulary(other: Path, policy: Path) -> None:
 
 
 def _tokens(folder: Path) -> dict[int, str]:
-    if not (file := folder / "tokenizer.json").exists():
+    file = folder / "tokenizer.json"
+    if not file.exists():
         return {}
     try:
         tokenizer = json.loads(file.read_bytes())

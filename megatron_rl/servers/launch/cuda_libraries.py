@@ -13,9 +13,9 @@ def nccl_version() -> str:
 
     try:
         library = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
-        code = ctypes.c_int()
     except OSError:  # it is linked into torch
         return ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    code = ctypes.c_int()
     library.ncclGetVersion(ctypes.byref(code))
     return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 

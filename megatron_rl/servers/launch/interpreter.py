@@ -79,13 +79,11 @@ def server_python(command: tuple[str, ...]) -> ServerPython:
         return ServerPython(cuda_libraries.nccl_version(), cuda_libraries.runtime_folder())
     if interpreter := _interpreter(command):
         question = [*interpreter, "-c", Path(cuda_libraries.__file__).read_text()]
-        try:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired, IndexError, ValueError, TypeError):
             answer = subprocess.run(
                 question, stdin=subprocess.DEVNULL, capture_output=True, env=child_environment(), timeout=ANSWER_SECONDS
             )
             return ServerPython(**json.loads(answer.stdout.splitlines()[-1]))
-        except (OSError, subprocess.TimeoutExpired, IndexError, ValueError, TypeError):
-            pass
     log.warning("server.command: its Python could not be asked for its NCCL version, which a broadcast needs to match")
     return ServerPython(None, cuda_libraries.runtime_folder())
 
@@ -97,14 +95,16 @@ def _interpreter(command: Sequence[str]) -> list[str] | None:
             return list(command[: index + 1])
         if word == "-m" and "sglang" in "".join(command[index + 1 : index + 2]):
             return list(command[:index])
-    if Path(command[0]).name == "sglang" and (script := shutil.which(command[0])):  # as in `sglang serve`
+    script = shutil.which(command[0])
+    if script and Path(command[0]).name == "sglang":  # as in `sglang serve`
         return [str(Path(script).with_name("python"))]
     return None
 
 
 def require_same_nccl(server: str, theirs: str | None) -> None:
     """NCCL joins only ranks of one version, and otherwise fails or hangs with no useful message."""
-    if theirs not in (None, ours := cuda_libraries.nccl_version()):
+    ours = cuda_libraries.nccl_version()
+    if theirs not in (None, ours):
         raise InputError(
             f"{server} has NCCL {theirs} and the trainer has NCCL {ours}, so weights cannot be broadcast. "
             "Run both in one environment (remove server.command), install the same nvidia-nccl package in both, "

@@ -15,7 +15,7 @@ from megatron_rl.config.server_flags import Arguments
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import read_mapping
 from megatron_rl.runtime.network import LOOPBACK
-from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE, POLL_SECONDS
 
 IN_MEMORY = Path("/dev/shm")  # it never reaches a disk, and a container that shares GPUs with the node shares it too
 
@@ -59,4 +59,4 @@ def remove_once_read(file: Path, host: str, port: int) -> None:
         else:
             if was_closed:
                 file.unlink(missing_ok=True)
-        time.sleep(0.25)
+        time.sleep(POLL_SECONDS)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_rl.config.schema import Config
+from megatron_rl.config.schema import Config, RolloutConfig
 from megatron_rl.models.families import family_of, read_architecture, read_config
 from megatron_rl.models.hf.overrides import folder_with_config, overridden
 from megatron_rl.models.lora import Lora, lora_for
@@ -32,7 +32,7 @@ class ServedModel(NamedTuple):
         lora = lora_for(settings, read_architecture(self.folder))
         if lora.why_not_served or not (on_gpu or _fits_the_cpu_engine(lora, tensor)):
             return []
-        flags = lora_flags(lora, config)
+        flags = lora_flags(lora, config.rollout)
         if not on_gpu:
             flags.append("--lora-backend=torch_native")
         elif colocated:  # no sync brings the frozen weights back after the trainer's turn
@@ -40,8 +40,8 @@ class ServedModel(NamedTuple):
         return flags
 
 
-def lora_flags(lora: Lora, config: Config) -> list[str]:
-    places = config.rollout.max_staleness + 2  # generations in flight keep older adapters, and the frozen model has one
+def lora_flags(lora: Lora, rollout: RolloutConfig) -> list[str]:
+    places = rollout.max_staleness + 2  # generations in flight keep older adapters, and the frozen model has one
     modules = ["--lora-target-modules", *lora.served_modules]
     return [*modules, "--enable-lora", f"--max-lora-rank={lora.rank}", f"--max-loras-per-batch={places}"]
 
@@ -51,7 +51,7 @@ def serves_adapter(lora: Lora, config: Config, served_rank: int) -> bool:
     why_not = lora.why_not_served
     if not why_not and served_rank < lora.rank:
         why_not = (
-            f"a server runs with data-parallel attention, or without {' '.join(lora_flags(lora, config))}"
+            f"a server runs with data-parallel attention, or without {' '.join(lora_flags(lora, config.rollout))}"
             if config.rollout.servers
             else "SGLang takes no adapter with data-parallel attention, an FP8 checkpoint or an MLP that it pads on CPU"
         )

@@ -36,7 +36,8 @@ def examine(device_choice: Any, layers: Any) -> bool:
     for dtype in ("float32", "bfloat16"):
         backend = prepare_backend(ModelConfig(path="tiny", dtype=dtype, layers=layers), device)  # type: ignore[arg-type]
         # Transformer Engine multiplies float32 in TF32.
-        limit = 0.1 if dtype == "bfloat16" else 0.02 if backend.transformer_engine else 1e-4
+        float32_limit = 0.02 if backend.transformer_engine else 1e-4
+        limit = 0.1 if dtype == "bfloat16" else float32_limit
         with tempfile.TemporaryDirectory() as scratch:
             errors = _step_errors(world, Path(scratch), dtype=dtype, device=device_choice, layers=layers)
         passed = all(error <= limit for error in errors.values())

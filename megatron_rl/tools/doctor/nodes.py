@@ -73,7 +73,8 @@ def inspect_trainer_node(config: Config, on_gpu: bool, host_gib_needed: float) -
         if needs_ordered_launches(config.parallel) and os.environ.get(MAX_CONNECTIONS, "1") != "1":
             node.cautions.append(f"{MAX_CONNECTIONS} is not 1, so Megatron's collectives overlap less; unset it")
     # A node that is too small as a whole has only earned a warning, since the need is an upper estimate.
-    if (limit := slurm_memory_gib()) and limit < min(host_gib_needed, 0.8 * psutil.virtual_memory().total / GIB):
+    limit = slurm_memory_gib()
+    if limit and limit < min(host_gib_needed, 0.8 * psutil.virtual_memory().total / GIB):
         node.problems.append(
             f"Slurm allows this job {limit:.0f} GiB of host memory, and it needs up to {host_gib_needed:.0f}; "
             "submit it with --mem=0, which asks for all of a node's"

@@ -21,16 +21,15 @@ from megatron_rl.models.mlp_kinds import DenseMLP
 from megatron_rl.runtime.files import folder_made_once
 
 VOCABULARY = 1024
-SERVER_SEED, TRAINER_SEED = 0, 1  # they differ, so that only a sync that works can close the logprob gap
+SERVER_SEED = 0
+TRAINER_SEED = 1  # they differ, so that only a sync that works can close the logprob gap
 
 
 def rehearsal_config(config: Config) -> Config:
     """Keeps apart from the run itself, and gives up sooner than a job would."""
     values = config.model_dump()
-    values["run"] |= {
-        "dir": str(Path(config.run.dir, "doctor")),
-        "timeout_seconds": min(config.run.timeout_seconds, 300.0),
-    }
+    values["run"]["dir"] = str(Path(config.run.dir, "doctor"))
+    values["run"]["timeout_seconds"] = min(config.run.timeout_seconds, 300.0)
     values["server"] |= {"max_restarts": 0, "start_timeout_seconds": min(config.server.start_timeout_seconds, 600.0)}
     values["algorithm"]["reference"] = None  # the shrunken model is its own
     if config.model.lora:  # the user's adapter does not fit the shrunken model

@@ -22,7 +22,8 @@ from megatron_rl.models.hf.writer import EXPORT_BYTES, name_and_index, write_fil
 
 _PLAIN_PREFIX = "model."
 _MULTIMODAL_PREFIX = "model.language_model."
-_ONE_EXPERT = re.compile(r"(?P<module>.*\.mlp\.experts)\.(?P<expert>\d+)\.(?P<part>gate|up|down)_proj\.weight")
+FUSED_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # as transformers holds experts
+_ONE_EXPERT = re.compile(r"(?P<module>.*\.mlp\.experts)\.\d+\.(?P<part>\w+)\.weight")
 _FORM_FILE = "form.json"
 _UNTRAINED_FOLDER = "untrained"
 
@@ -35,6 +36,13 @@ def plain_name(name: str) -> str:
 
 def folder_name(name: str, multimodal: bool) -> str:
     return name.replace(_PLAIN_PREFIX, _MULTIMODAL_PREFIX, 1) if multimodal else name
+
+
+def stack_of(matrix: str) -> tuple[str, str] | None:
+    """The module and the parameter in which transformers holds an expert's matrix."""
+    if not (match := _ONE_EXPERT.fullmatch(matrix)):
+        return None
+    return match["module"], next(parameter for parameter, parts in FUSED_PARTS.items() if match["part"] in parts)
 
 
 @dataclass
@@ -87,14 +95,15 @@ class FolderForm:
         for bucket in buckets:
             ready = {}
             for name, tensor in bucket.items():
-                if not (match := _ONE_EXPERT.fullmatch(name)):
+                if not (stack := stack_of(name)):
                     ready[name] = tensor
                     continue
-                fused, parts = ("down_proj", ["down"]) if match["part"] == "down" else ("gate_up_proj", ["gate", "up"])
-                name = f"{match['module']}.{fused}"
+                *_, expert, part, _ = name.split(".")
+                parts = FUSED_PARTS[stack[1]]
+                name = ".".join(stack)
                 if name not in stacks:
                     stacks[name] = torch.empty(count, len(parts), *tensor.shape, dtype=tensor.dtype)
-                stacks[name][int(match["expert"]), parts.index(match["part"])].copy_(tensor)
+                stacks[name][int(expert), parts.index(part)].copy_(tensor)
                 filled[name] += 1
                 if filled[name] == count * len(parts):
                     ready[name] = stacks.pop(name).flatten(1, 2)
