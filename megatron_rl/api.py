@@ -30,7 +30,7 @@ from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.writer import require_empty
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.policy.update.update import Update
+from megatron_rl.policy.update import Update
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.runtime.world import World
 

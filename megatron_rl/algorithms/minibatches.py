@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from megatron_rl.algorithms.advantages import group_advantages
-from megatron_rl.algorithms.own_advantage import own_advantages
-from megatron_rl.config.schema import ESTIMATORS, Aggregation, AlgorithmConfig
+from megatron_rl.algorithms.advantages import turn_advantages
+from megatron_rl.config.schema import Aggregation, AlgorithmConfig
 from megatron_rl.data.sequence import Sequence, merge_turns
 from megatron_rl.data.trajectory import Trajectory, by_group
 
@@ -19,7 +18,7 @@ def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfi
     for minibatch in range(minibatches):
         first = len(sequences)
         for group in range(len(groups) * minibatch // minibatches, len(groups) * (minibatch + 1) // minibatches):
-            for trajectory, by_turn in zip(groups[group], _advantages(algorithm, groups[group], step_rewards)):
+            for trajectory, by_turn in zip(groups[group], turn_advantages(algorithm, groups[group], step_rewards)):
                 for sequence in merge_turns(trajectory, advantages=by_turn, **_turn_columns(algorithm, trajectory)):
                     sequence.minibatch = minibatch
                     sequence.group = group
@@ -36,15 +35,6 @@ def _turn_columns(algorithm: AlgorithmConfig, trajectory: Trajectory) -> dict[st
         columns["rewards"] = [turn.reward for turn in trajectory.turns]
         columns["turn_numbers"] = list(range(len(trajectory.turns)))
     return columns
-
-
-def _advantages(algorithm: AlgorithmConfig, group: list[Trajectory], step_rewards: np.ndarray) -> list[list[float]]:
-    if algorithm.has_critic:  # the critic's stage sets them
-        return [[0.0] * len(trajectory.turns) for trajectory in group]
-    if algorithm.advantage not in ESTIMATORS:
-        return own_advantages(algorithm, group, step_rewards)
-    rewards = [[turn.reward for turn in trajectory.turns] for trajectory in group]
-    return group_advantages(algorithm.advantage, rewards, algorithm.gamma)
 
 
 def normalise(minibatch: list[Sequence], aggregation: Aggregation) -> None:

@@ -12,7 +12,7 @@ from megatron_rl.benchmarks.update.shapes import random_trainer
 from megatron_rl.config.schema import AlgorithmConfig, TrainConfig
 from megatron_rl.data.rollout_format import write_line
 from megatron_rl.data.trajectory import Trajectory
-from megatron_rl.policy.update.update import Update
+from megatron_rl.policy.update import Update
 
 TURNS = (10, 20, 40, 100)
 BUDGET = 512

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from megatron_rl.data.trajectory import Recorder, Trajectory
+from megatron_rl.data.trajectory import TurnBuilder, Trajectory
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.mapping import tensor_shapes
 
@@ -81,14 +81,14 @@ def random_trajectories(
             answer = tokens(response)
             reward = 1.0 if group < tied_groups else round(rng.random(), 3)
             trajectories.append(Trajectory(f"g{group}"))
-            Recorder(trajectories[-1]).record(question, answer, _uniform_logprobs(answer, vocab_size), reward)
+            TurnBuilder(trajectories[-1]).record(question, answer, _uniform_logprobs(answer, vocab_size), reward)
     return trajectories
 
 
 def random_episode(vocab_size: int, turns: int, tokens_per_turn: int, seed: int = 0) -> Trajectory:
     """A conversation in which each turn extends the last. Half of a turn's tokens are its response."""
     rng = np.random.default_rng(seed)
-    recorder = Recorder(Trajectory("episode"))
+    recorder = TurnBuilder(Trajectory("episode"))
     for _ in range(turns):
         feedback, response = np.array_split(rng.integers(vocab_size, size=tokens_per_turn, dtype=np.int32), 2)
         prompt = np.concatenate([recorder.context, feedback])

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from megatron_rl.algorithms.advantages import advantage_problems
 from megatron_rl.algorithms.loss_config import loss_problems, takes_reference
-from megatron_rl.algorithms.own_advantage import advantage_problems
 from megatron_rl.checks.methods import method_conflicts
 from megatron_rl.checks.server_flags import flag_conflicts
 from megatron_rl.checks.task import sampling_cautions, sampling_conflicts, task_conflicts

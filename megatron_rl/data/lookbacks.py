@@ -47,7 +47,7 @@ class Lookback:
         return cls(source, np.concatenate(queries), list(map(len, queries)), np.concatenate(keys), list(map(len, keys)))
 
 
-class History(NamedTuple):
+class SegmentHistory(NamedTuple):
     """Slots count all context ranks' tokens, joined."""
 
     rows: range  # of the segment's own tokens
@@ -55,7 +55,7 @@ class History(NamedTuple):
     shared_prompt: int  # how many of those slots hold a prompt that an earlier sequence computes
 
 
-def lookbacks(histories: list[History], ranks: int, tokens_per_rank: int) -> list[Lookback]:
+def lookbacks(histories: list[SegmentHistory], ranks: int, tokens_per_rank: int) -> list[Lookback]:
     """Shared prompts come apart from the rest, so that responses which part ways late still share one block."""
     prompts = [(history.rows, history.slots[: history.shared_prompt]) for history in histories]
     rests = [(history.rows, history.slots[history.shared_prompt :]) for history in histories]

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_rl.data.lookbacks import History, Lookback, lookbacks
+from megatron_rl.data.lookbacks import Lookback, SegmentHistory, lookbacks
 from megatron_rl.data.prefixes import Branch, prefix_order
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.runtime.rounding import round_up
@@ -99,7 +99,9 @@ def build_microbatch(
     positions = [np.arange(segment.start, segment.end) for segment in segments]
     visible = [slots[segment.sequence][: segment.end] for segment in segments]
     histories = [
-        History(range(end - length, end), own[kept : segment.start], branches[segment.sequence].shared_prompt - kept)
+        SegmentHistory(
+            range(end - length, end), own[kept : segment.start], branches[segment.sequence].shared_prompt - kept
+        )
         for segment, own, length, end in zip(segments, visible, map(len, tokens), accumulate(map(len, tokens)))
     ]
     if padding := tokens_per_rank - used:  # it forms one more segment, which attends only to itself
@@ -114,7 +116,7 @@ def build_microbatch(
     # The hidden state at one position predicts the token at the next, so the mask moves back by one.
     predicting_slots = _join([own_slots[sequence.mask[1:]] for own_slots, sequence in zip(slots, sequences)])
     held = np.flatnonzero((predicting_slots >= first_slot) & (predicting_slots < first_slot + tokens_per_rank))
-    onto_prefix = [History(range(used), kept_slots, kept)] if used else []
+    onto_prefix = [SegmentHistory(range(used), kept_slots, kept)] if used else []
     return Microbatch(
         tokens=_join(tokens),
         positions=_join(positions),

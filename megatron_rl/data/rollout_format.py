@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.data.routes import ROUTES, decode_routes, encode_routes
-from megatron_rl.data.trajectory import Recorder, Trajectory, common_prefix_length
+from megatron_rl.data.trajectory import Trajectory, TurnBuilder, common_prefix_length
 from megatron_rl.data.values import LOGPROB_ROUNDING, as_vector, is_number, token_ids
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, excerpt
+
+type Record = dict[str, Any]  # a line or one of its turns, parsed
 
 # Each key of a turn that holds one number for each response token, and the name of the column that it becomes.
 # Only "logprobs" is required. A loss can take any of the others by its column's name.
@@ -32,7 +34,7 @@ def optional_columns() -> dict[str, str]:
 def write_line(trajectory: Trajectory, step: int) -> str:
     turns = []
     for number, (turn, prompt) in enumerate(zip(trajectory.turns, trajectory.prompts())):
-        record: dict[str, Any]
+        record: Record
         if number < TURNS_WITH_WHOLE_PROMPTS:
             record = {"prompt": prompt.tolist()}
         else:
@@ -47,7 +49,7 @@ def write_line(trajectory: Trajectory, step: int) -> str:
     return json.dumps(line | trajectory.notes) + "\n"
 
 
-def read_line(record: dict[str, Any], model: Architecture, with_routes: bool = False) -> tuple[int, Trajectory]:
+def read_line(record: Record, model: Architecture, with_routes: bool = False) -> tuple[int, Trajectory]:
     """From a parsed line to its step and its trajectory."""
     step, group, turns, metrics = (record.get(key) for key in ("step", "group", "turns", "metrics"))
     if type(step) is not int or step < 1:
@@ -60,13 +62,13 @@ def read_line(record: dict[str, Any], model: Architecture, with_routes: bool = F
     if isinstance(metrics, dict):
         trajectory.metrics = {name: value for name, value in metrics.items() if is_number(value)}
     trajectory.notes = {key: record[key] for key, kind in NOTES.items() if isinstance(record.get(key), kind)}
-    recorder = Recorder(trajectory)
+    builder = TurnBuilder(trajectory)
     for number, turn in enumerate(turns):
-        _read_turn(turn, f"turns[{number}]", model, recorder, with_routes)
+        _read_turn(turn, f"turns[{number}]", model, builder, with_routes)
     return step, trajectory
 
 
-def unread_fields(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def unread_fields(record: Record) -> Iterator[tuple[str, str]]:
     """The name and the place of each field that `read_line` has passed over. Refuses those that forbid training."""
     places = [("", record, LINE_KEYS)]
     places += [(f"turns[{number}].", turn, TURN_KEYS | set(COLUMN_KEYS)) for number, turn in enumerate(record["turns"])]
@@ -85,11 +87,11 @@ def unread_fields(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield key, f"{key}, which is no {kind.__name__},"
 
 
-def _read_turn(record: dict[str, Any], where: str, model: Architecture, recorder: Recorder, with_routes: bool) -> None:
+def _read_turn(record: Record, where: str, model: Architecture, builder: TurnBuilder, with_routes: bool) -> None:
     prompt_keys = ["reused", "added"] if "prompt" not in record and "reused" in record else ["prompt"]
     if missing := [key for key in (*prompt_keys, "response", "logprobs", "reward") if key not in record]:
         raise InputError(f"{where} lacks {', '.join(missing)}")
-    prompt = _read_prompt(record, where, model.vocab_size, recorder.context)
+    prompt = _read_prompt(record, where, model.vocab_size, builder.context)
     response = token_ids(record["response"], f"{where}.response", model.vocab_size)
     columns = {
         name: _read_column(record[key], f"{where}.{key}", len(response))
@@ -104,14 +106,14 @@ def _read_turn(record: dict[str, Any], where: str, model: Architecture, recorder
         raise InputError(f"{where}.truncated must be true or false, not {excerpt(truncated)}")
     if (version := record.get("version")) is not None and type(version) is not int:
         raise InputError(f"{where}.version must be a whole number of steps, not {excerpt(version)}")
-    input_columns = {ROUTES: _read_routes(record, where, model, recorder, prompt, response)} if with_routes else {}
-    turn = recorder.record(prompt, response, columns, float(record["reward"]), input_columns)
+    input_columns = {ROUTES: _read_routes(record, where, model, builder, prompt, response)} if with_routes else {}
+    turn = builder.record(prompt, response, columns, float(record["reward"]), input_columns)
     turn.keep = keep
     turn.truncated = bool(truncated)
     turn.version = version
 
 
-def _read_prompt(record: dict[str, Any], where: str, vocab_size: int, context: np.ndarray) -> np.ndarray:
+def _read_prompt(record: Record, where: str, vocab_size: int, context: np.ndarray) -> np.ndarray:
     if "prompt" in record:
         if record.get("reused") or record.get("added"):
             raise InputError(f"{where} gives its prompt twice; keep either prompt, or reused and added")
@@ -137,12 +139,7 @@ def _read_column(values: Any, name: str, length: int) -> np.ndarray:
 
 
 def _read_routes(
-    record: dict[str, Any],
-    where: str,
-    model: Architecture,
-    recorder: Recorder,
-    prompt: np.ndarray,
-    response: np.ndarray,
+    record: Record, where: str, model: Architecture, builder: TurnBuilder, prompt: np.ndarray, response: np.ndarray
 ) -> np.ndarray:
     """A turn may leave out its first rows, as far as it repeats the turn before it."""
     if record.get("routed_experts") is None:
@@ -151,7 +148,7 @@ def _read_routes(
             "rollout.dump, or set algorithm.replay_routes to false"
         )
     routes = decode_routes(record["routed_experts"], f"{where}.routed_experts", model)
-    earlier = recorder.input_columns.get(ROUTES, routes[:0])[: common_prefix_length(recorder.context, prompt)]
+    earlier = builder.input_columns.get(ROUTES, routes[:0])[: common_prefix_length(builder.context, prompt)]
     positions = len(prompt) + len(response) - 1
     left_out = positions - len(routes)
     if not 0 <= left_out <= len(earlier):

@@ -56,7 +56,7 @@ class Trajectory:
             context = np.concatenate([prompt, turn.response])
 
 
-class Recorder:
+class TurnBuilder:
     """Adds turns to a trajectory from their whole prompts."""
 
     def __init__(self, trajectory: Trajectory) -> None:

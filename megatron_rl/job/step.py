@@ -12,7 +12,7 @@ from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.algorithms.schedule import learning_rate
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch
-from megatron_rl.policy.update.update import Update
+from megatron_rl.policy.update import Update
 from megatron_rl.tracking import performance
 
 if TYPE_CHECKING:

@@ -1,7 +1,9 @@
-"""Matrix products that write into, or add to, a tensor that already exists."""
+"""Matrix products: into a tensor that already exists, and of many experts at once."""
 
 import torch
 from torch import Tensor
+
+from megatron_rl.kernels import choices
 
 
 def product_into(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, accumulate: bool = False) -> None:
@@ -10,3 +12,16 @@ def product_into(out: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, a
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(accumulate), alpha=scale, out=out)
     else:
         out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(accumulate), alpha=scale)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """`weights` is [experts, outputs, inputs], and `ends` says where each expert's rows of `x` end."""
+    aligned = all(size % 8 == 0 for size in weights.shape[1:])
+    if choices.takes("grouped_products", x) and x.dtype == torch.bfloat16 and aligned and len(x):
+        return torch._grouped_mm(x, weights.mT, ends)
+    runs = x.split(run_lengths(ends).tolist())
+    return torch.cat([run @ weight.T for run, weight in zip(runs, weights)])
+
+
+def run_lengths(ends: Tensor) -> Tensor:
+    return ends.diff(prepend=ends.new_zeros(1))

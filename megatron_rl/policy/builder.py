@@ -30,7 +30,7 @@ from megatron_rl.policy.layers.adapter import Adapter
 from megatron_rl.policy.layers.common import RMSNorm
 from megatron_rl.policy.layers.decoder import DecoderLayer, LayerSettings
 from megatron_rl.policy.weights.adapters import Adapters
-from megatron_rl.policy.weights.shards import Shard
+from megatron_rl.policy.weights.shards import WeightShard
 
 
 def transformer_config(
@@ -195,7 +195,7 @@ def _first_expert(model: Architecture) -> int:
     return experts_here * parallel_state.get_expert_model_parallel_rank()
 
 
-def held_shards(chunks: list[DistributedDataParallel], model: Architecture) -> list[Shard]:
+def held_shards(chunks: list[DistributedDataParallel], model: Architecture) -> list[WeightShard]:
     """Of the weights that the model's folder has, which leaves out adapters and a value layer."""
     first_expert = _first_expert(model)
     dense_rank = parallel_state.get_tensor_model_parallel_rank()
@@ -212,9 +212,9 @@ def held_shards(chunks: list[DistributedDataParallel], model: Architecture) -> l
                 continue
             weight = mapping.locate(name, model, first_layer, first_expert)
             if weight.expert is None:
-                shards.append(Shard(values, weight.pieces(tuple(values.shape), dense_rank), dense_replicas))
+                shards.append(WeightShard(values, weight.pieces(tuple(values.shape), dense_rank), dense_replicas))
                 continue
             for offset, matrix in enumerate(values.detach() if values.dim() == 3 else [values]):  # stacked, or one
                 one_expert = dataclasses.replace(weight, expert=weight.expert + offset)
-                shards.append(Shard(matrix, one_expert.pieces(tuple(matrix.shape), expert_rank), expert_replicas))
+                shards.append(WeightShard(matrix, one_expert.pieces(tuple(matrix.shape), expert_rank), expert_replicas))
     return shards

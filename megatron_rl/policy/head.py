@@ -17,7 +17,7 @@ from megatron_rl.algorithms.objective import Columns, Objective
 from megatron_rl.config.schema import TrainConfig
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.head import HeadResult, HeadSettings, fused_head
-from megatron_rl.kernels.upload import on_device
+from megatron_rl.kernels.transfers import on_device
 from megatron_rl.policy.layers.common import ready_signal
 from megatron_rl.policy.process_groups import ProcessGroups
 from megatron_rl.policy.statistics import Statistics

@@ -13,7 +13,6 @@ from megatron_rl.kernels.attention.dispatch import KERNELS
 from megatron_rl.kernels.checks import layers
 from megatron_rl.kernels.checks.attention import HeadShape, check_attention, check_kernel
 from megatron_rl.kernels.checks.comparison import Disagreement
-from megatron_rl.kernels.checks.head import check_head
 from megatron_rl.layout.ranks import expert_tensor_size, padded_vocab_size
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
@@ -122,7 +121,7 @@ def _checks(model: Architecture, parallel: ParallelConfig, float32_logits: bool)
     zero_centred = model.zero_centred_norms
     shard = padded_vocab_size(model.vocab_size, tensor) // tensor
     for width in sorted({min(shard, model.vocab_size - first) for first in range(0, model.vocab_size, shard)}):
-        yield "head", check_head, (width, float32_logits)
+        yield "head", layers.check_head, (width, float32_logits)
     yield "norm", layers.check_norm, (hidden, zero_centred)
     for kind in model.kinds:
         match kind:

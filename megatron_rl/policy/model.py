@@ -14,7 +14,7 @@ from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.attention import Segments
 from megatron_rl.kernels.layers.histories import Histories
 from megatron_rl.kernels.layers.rotary import rotary_frequencies, rotary_table
-from megatron_rl.kernels.upload import on_device
+from megatron_rl.kernels.transfers import on_device
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.lora import lora_for
@@ -25,7 +25,7 @@ from megatron_rl.policy.layers.inputs import LayerInputs, Prefix
 from megatron_rl.policy.layers.route_replay import RouteReplay
 from megatron_rl.policy.process_groups import ProcessGroups
 from megatron_rl.policy.weights.adapters import Adapters
-from megatron_rl.policy.weights.plan import Plan
+from megatron_rl.policy.weights.plan import WeightPlan
 from megatron_rl.policy.weights.shards import Bucket, ShardedWeights
 from megatron_rl.runtime import watchdog
 
@@ -102,7 +102,7 @@ class Model:
         self.awaits_gather = True
         self.settle_weights()
 
-    def rounds(self, plan: Plan, buffers: int = 1) -> Iterator[list[Bucket]]:
+    def rounds(self, plan: WeightPlan, buffers: int = 1) -> Iterator[list[Bucket]]:
         """The current weights as whole Hugging Face tensors, each bucket on its owner."""
         self.settle_weights()
         return self.weights.gather(plan, buffers)

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.kernels.upload import on_device
+from megatron_rl.kernels.transfers import on_device
 from megatron_rl.policy.head import HeadInputs, LogprobHead
 from megatron_rl.policy.model import HeadFunction, Model
 from megatron_rl.policy.optimizer import Optimizer

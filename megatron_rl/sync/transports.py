@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_rl.config.schema import Config
-from megatron_rl.policy.weights.plan import Plan
+from megatron_rl.policy.weights.plan import WeightPlan
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.servers.weight_receiver import Member, WeightReceiver
 
@@ -29,7 +29,7 @@ class Transport:
         self.folder = Path(config.run.dir).resolve() / "weights-in-transit"
 
     @functools.cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> WeightPlan:
         return self.model.weights.planner.for_sync(self.bucket_bytes, self.config.sync.senders_per_stage)
 
     def send(self, members: list[Member], version: int) -> None:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 from hypothesis import strategies as st
 
-from megatron_rl.data.trajectory import Recorder, Trajectory
+from megatron_rl.data.trajectory import Trajectory, TurnBuilder
 
 # Two token values make shared prefixes, duplicates and nested sequences common.
 IDS = st.lists(st.sampled_from([1, 256]), min_size=1, max_size=5)
@@ -24,7 +24,7 @@ def whole_turns(draw):
 
 
 def recorded(turns):
-    recorder = Recorder(Trajectory("group"))
+    recorder = TurnBuilder(Trajectory("group"))
     for prompt, response, logprobs in turns:
         columns = {"sampler_logprobs": np.array(logprobs, np.float32)}
         recorder.record(np.array(prompt, np.int32), np.array(response, np.int32), columns, reward=0.5)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_rl.data.lookbacks import History, Lookback, lookbacks
+from megatron_rl.data.lookbacks import Lookback, SegmentHistory, lookbacks
 from megatron_rl.kernels import choices
 from megatron_rl.kernels.attention import Segments, available_kernels, cudnn, flash4, segment_attention
 from megatron_rl.kernels.attention.blocks import Attended, Blocks
-from megatron_rl.kernels.attention.dispatch import KERNELS, Calls, Choice
+from megatron_rl.kernels.attention.dispatch import KERNELS, Calls, KernelChoice
 from megatron_rl.kernels.attention.segments import busy_share, filling_the_card
 from megatron_rl.kernels.checks.attention import HeadShape, check_attention
 from megatron_rl.kernels.checks.comparison import check_against_cpu
@@ -52,8 +52,8 @@ def test_cudnn_meets_few_shapes_and_little_padding():
 def kernels_called(avoided, dtype):
     """On long and short blocks, which are checked against the CPU."""
     device, lengths = world().device, [700, 30, 300, 290, 1]
-    histories = [History(range(start, end), np.arange(650), 650) for start, end in [(730, 1030), (1030, 1320)]]
-    histories.append(History(range(1320, 1321), np.arange(700, 720), 20))
+    histories = [SegmentHistory(range(start, end), np.arange(650), 650) for start, end in [(730, 1030), (1030, 1320)]]
+    histories.append(SegmentHistory(range(1320, 1321), np.arange(700, 720), 20))
     if not set(KERNELS) - set(avoided) <= set(available_kernels(64, torch.bfloat16, device)):
         return None
 
@@ -114,7 +114,7 @@ def both_passes(lengths, key_lengths, shape, device):
     query = torch.empty(sum(lengths), shape.heads, shape.size, dtype=torch.bfloat16, device=device)
     key = query.new_empty(sum(key_lengths), shape.key_heads, shape.size)
     value = query.new_empty(len(key), shape.key_heads, 4, shape.size).select(2, 3) if causal else torch.empty_like(key)
-    calls = Calls(Blocks(lengths, key_lengths, causal, device), Choice(flash4, False))
+    calls = Calls(Blocks(lengths, key_lengths, causal, device), KernelChoice(flash4, False))
     attended = calls.forward(query, key, value)
     calls.backward(torch.empty_like(query), query, key, value, Attended(*attended))
     return attended

@@ -16,7 +16,8 @@ from megatron_rl.kernels import choices
 from megatron_rl.kernels.attention import passes
 from megatron_rl.kernels.attention.blocks import Attended
 from megatron_rl.kernels.layers import norm, qkv
-from megatron_rl.kernels.layers.placement import Placement
+from megatron_rl.kernels.layers.operands import Norm
+from megatron_rl.kernels.layers.placement import TokenPlacement
 from megatron_rl.kernels.layers.rotary import rotary_table
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
@@ -51,7 +52,7 @@ def norm_differences():
 
         def three_ways(function, zero_centred=zero_centred):
             def run(x, branch, weight):
-                own = norm.Norm(weight, 1e-2, zero_centred)
+                own = Norm(weight, 1e-2, zero_centred)
                 return [*function(x, branch, own), *function(x, None, own), function(branch, None, own)[0]]
 
             return run
@@ -69,7 +70,7 @@ def rotation_differences():
 
         def split(function, gated=gated, normed=normed, rotary=rotary):
             def run(x, *weights):
-                norms = tuple(norm.Norm(weight, 1e-2, normed == "zero-centred") for weight in weights)
+                norms = tuple(Norm(weight, 1e-2, normed == "zero-centred") for weight in weights)
                 return function(x, gated, norms or None, rotary)
 
             return run
@@ -94,7 +95,7 @@ def placement_differences():
 
     for width, per_token in [(24, 1), (2500, 3)]:
         choices = torch.randint(6, (19, per_token))
-        placement = Placement(choices, bins=4)
+        placement = TokenPlacement(choices, bins=4)
         placement.keep(rows := int((choices < 4).sum()))
         x, by_row = torch.randn(19, width), torch.randn(rows, width)
         yield (placement_triton.spread(x, placement.places, rows) - placement.spread(x)).abs().max().item()

@@ -45,7 +45,7 @@ def test_three_products_a_chunk_and_never_all_logits():
 
 def interpret_kernels():
     from megatron_rl.kernels import rows_triton
-    from megatron_rl.kernels.checks.head import check_head
+    from megatron_rl.kernels.checks.layers import check_head
 
     for dtype in (torch.float32, torch.bfloat16):
         check_head(torch.device("cpu"), dtype, 4191, float32_logits=True)

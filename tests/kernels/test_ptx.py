@@ -36,7 +36,8 @@ def backward(*results):
 
 def run_norms(model):
     from megatron_rl.kernels.layers import norm_triton
-    from megatron_rl.kernels.layers.norm import Norm, add_and_norm
+    from megatron_rl.kernels.layers.norm import add_and_norm
+    from megatron_rl.kernels.layers.operands import Norm
 
     x, norm = random(TOKENS, model.hidden_size), Norm(random(model.hidden_size), 1e-2, model.zero_centred_norms)
     backward(*add_and_norm(x, random(*x.shape), norm))
@@ -48,9 +49,9 @@ def run_attention(model):
     import numpy as np
     import torch
 
-    from megatron_rl.data.lookbacks import History, lookbacks
+    from megatron_rl.data.lookbacks import SegmentHistory, lookbacks
     from megatron_rl.kernels.attention import Segments, segment_attention
-    from megatron_rl.kernels.layers.norm import Norm
+    from megatron_rl.kernels.layers.operands import Norm
     from megatron_rl.kernels.layers.qkv import split_heads
     from megatron_rl.kernels.layers.rotary import rotary_table
 
@@ -61,7 +62,7 @@ def run_attention(model):
     heads = split_heads(qkv, kind.output_gate, norms if kind.qk_norm else None, rotary)
     backward(*(x for x in heads if x is not None))
 
-    responses = [History(rows, np.arange(10), 10) for rows in (range(14, 25), range(25, TOKENS))]
+    responses = [SegmentHistory(rows, np.arange(10), 10) for rows in (range(14, 25), range(25, TOKENS))]
     for parts in (1, 3):  # many parts are merged in float32
         segments = Segments([14, 11, TOKENS - 25], lookbacks(responses, 1, TOKENS) * parts, qkv.device)
         segment_attention(heads.query, heads.key, heads.value, segments)
@@ -70,10 +71,10 @@ def run_attention(model):
 def run_placement(model):
     import torch
 
-    from megatron_rl.kernels.layers.placement import Placement
+    from megatron_rl.kernels.layers.placement import TokenPlacement
 
     choices = torch.randint(5, (TOKENS, model.experts.per_token), dtype=torch.int16)
-    placement = Placement(choices.cuda(), bins=4)  # the fifth expert is on another rank
+    placement = TokenPlacement(choices.cuda(), bins=4)  # the fifth expert is on another rank
     placement.keep(int((choices < 4).sum()))
     rows = placement.spread(random(TOKENS, model.hidden_size))
     placement.collect(random(*rows.shape))

@@ -9,11 +9,11 @@ import torch
 
 from megatron_rl import Policy
 from megatron_rl.config.schema import ModelConfig
+from megatron_rl.kernels import products
 from megatron_rl.kernels.attention import cudnn, flash4
 from megatron_rl.kernels.checks import layers
 from megatron_rl.kernels.checks.comparison import Disagreement, check_against_cpu
 from megatron_rl.kernels.launcher import Launcher
-from megatron_rl.kernels.layers import grouped
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.runtime.errors import RunError
 from tests.helpers.gradients import REVEALING, gradient_errors, samples
@@ -40,12 +40,12 @@ def leaving_empty_experts_unwritten():
 
     def faulty(x, weights, ends):
         def unwritten(grad):
-            is_empty = (grouped.run_lengths(ends) == 0)[:, None, None]
+            is_empty = (products.run_lengths(ends) == 0)[:, None, None]
             return torch.where(is_empty, torch.empty(4, *grad.shape, dtype=grad.dtype, device=grad.device)[3], grad)
 
         if x.is_cuda:
             weights.register_hook(unwritten)
-        return grouped.grouped_linear(x, weights, ends)
+        return products.grouped_linear(x, weights, ends)
 
     return mock.patch.object(layers, "grouped_linear", faulty)
 

@@ -21,7 +21,7 @@ from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.policy import startup
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.policy.update.update import Update
+from megatron_rl.policy.update import Update
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
 

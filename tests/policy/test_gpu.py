@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from megatron_rl import Policy
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.schema import CheckpointConfig
-from megatron_rl.data.lookbacks import History, lookbacks
+from megatron_rl.data.lookbacks import SegmentHistory, lookbacks
 from megatron_rl.kernels.attention import Segments, segment_attention
 from megatron_rl.models import mapping
 from megatron_rl.policy.residency import Residency
@@ -152,7 +152,7 @@ def test_head(entropy_grad, dtype, float32_logits, limit, cuda_ranks):
 def bytes_kept_for_backward(responses):
     """By attention over a 256-token prompt and 64 further tokens, which are split into so many responses."""
     device, length = world().device, 64 // responses
-    histories = [History(range(start, start + length), np.arange(256), 256) for start in range(256, 320, length)]
+    histories = [SegmentHistory(range(start, start + length), np.arange(256), 256) for start in range(256, 320, length)]
     segments = Segments([256] + [length] * responses, lookbacks(histories, 1, 320), device)
     leaves = [torch.ones(320, 2, 64, dtype=torch.bfloat16, device=device, requires_grad=True) for _ in range(3)]
     before = torch.cuda.memory_allocated()

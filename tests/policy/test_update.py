@@ -16,8 +16,8 @@ from megatron_rl.config.schema import AdamConfig, AlgorithmConfig, ModelConfig, 
 from megatron_rl.data.rollout_format import write_line
 from megatron_rl.data.samples import as_sequences
 from megatron_rl.policy.packer import Packer
+from megatron_rl.policy.update import Update
 from megatron_rl.policy.update.stages import Stage
-from megatron_rl.policy.update.update import Update
 from tests.helpers import reference
 from tests.helpers.gradients import samples
 from tests.helpers.ranks import train_here

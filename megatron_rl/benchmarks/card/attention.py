@@ -14,7 +14,7 @@ from megatron_rl.benchmarks.card.step import Setup
 from megatron_rl.benchmarks.harness import Bench, Contender, Contest
 from megatron_rl.benchmarks.tables import Goal, Table
 from megatron_rl.config.schema import KernelName
-from megatron_rl.data.lookbacks import History, lookbacks
+from megatron_rl.data.lookbacks import SegmentHistory, lookbacks
 from megatron_rl.kernels.attention import Segments, available_kernels, cudnn, segment_attention
 from megatron_rl.kernels.choices import avoiding
 
@@ -51,7 +51,7 @@ class Case(NamedTuple):
         for first in range(0, groups * group_tokens, group_tokens):
             prompt = np.arange(first, first + self.prompt)
             for start in range(first + self.prompt, first + group_tokens, self.length):
-                histories.append(History(range(start, start + self.length), prompt, self.prompt))
+                histories.append(SegmentHistory(range(start, start + self.length), prompt, self.prompt))
         return Segments(self.lengths, lookbacks(histories, 1, sum(self.lengths)), device)
 
 

@@ -16,7 +16,7 @@ from megatron_rl.kernels import choices
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.statistics import Statistics
-from megatron_rl.policy.update.update import Update
+from megatron_rl.policy.update import Update
 from megatron_rl.runtime.world import choose_device
 from megatron_rl.tracking.performance import device_name
 from megatron_rl.tracking.run_folder import package_versions

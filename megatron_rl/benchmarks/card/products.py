@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_rl.benchmarks.card.step import Setup
 from megatron_rl.benchmarks.harness import Bench, Contest
 from megatron_rl.benchmarks.tables import Goal, Table, Timing
-from megatron_rl.kernels.layers.grouped import grouped_linear
+from megatron_rl.kernels.products import grouped_linear
 
 GOAL_TFLOPS = 550
 # Rows, experts, inputs and outputs. A rank of the 30B recipe runs the first two, and the goal is for the first.

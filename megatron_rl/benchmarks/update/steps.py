@@ -20,8 +20,8 @@ from megatron_rl.config.schema import AdamConfig, AlgorithmConfig
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.kernels.head import HeadSettings
-from megatron_rl.kernels.upload import on_device
-from megatron_rl.policy.update.update import Update
+from megatron_rl.kernels.transfers import on_device
+from megatron_rl.policy.update import Update
 from megatron_rl.runtime.rounding import divide_up
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.kernels.upload import on_device
+from megatron_rl.kernels.transfers import on_device
 
 
 @dataclass

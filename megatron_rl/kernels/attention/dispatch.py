@@ -21,12 +21,12 @@ def available_kernels(head_size: int, dtype: torch.dtype, device: torch.device) 
     return [name for name, kernel in KERNELS.items() if choices.allowed(name) and kernel.can_run(head_size, device)]
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     general: Kernel  # for any blocks
     cudnn_takes_long_blocks: bool
 
     @classmethod
-    def of(cls, head_size: int, dtype: torch.dtype, device: torch.device) -> "Choice":
+    def of(cls, head_size: int, dtype: torch.dtype, device: torch.device) -> "KernelChoice":
         kernels = [KERNELS[name] for name in available_kernels(head_size, dtype, device)] + [plain]
         return cls(kernels[1], True) if kernels[0] is cudnn else cls(kernels[0], False)
 
@@ -45,7 +45,7 @@ class _Call(NamedTuple):
 class Calls:
     """Some blocks, as the fewest calls of their kernels. That is nearly always one."""
 
-    def __init__(self, blocks: Blocks, choice: Choice) -> None:
+    def __init__(self, blocks: Blocks, choice: KernelChoice) -> None:
         self.calls: list[_Call] = []
         first_row = first_key = 0
         pairs = zip(blocks.query_lengths, blocks.key_lengths)

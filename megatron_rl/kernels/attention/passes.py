@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_rl.kernels import choices
 from megatron_rl.kernels.attention.blocks import Attended
-from megatron_rl.kernels.attention.segments import Part, Segments
+from megatron_rl.kernels.attention.segments import LookbackPart, Segments
 
 
 class PrefixKeys:
@@ -96,7 +96,7 @@ def gradients(
     for index in range(3):  # one at a time, so that each narrow one is freed at once
         grads[index] = _widened(grads[index], plan.has_many_parts)
 
-    def add_part(part: Part, keys: Tensor, values: Tensor, key_grads: Any) -> None:
+    def add_part(part: LookbackPart, keys: Tensor, values: Tensor, key_grads: Any) -> None:
         rows = part.rows
         read, calls = part.backward
         whole = Attended(rows.of(attended.out), rows.columns_of(attended.log_sums))
@@ -105,7 +105,7 @@ def gradients(
         read.add_to(key_grads[0], own[1])
         read.add_to(key_grads[1], own[2])
 
-    def add_source(all_parts: list[Part], own_key: Tensor, own_value: Tensor, key_grads: Any) -> None:
+    def add_source(all_parts: list[LookbackPart], own_key: Tensor, own_value: Tensor, key_grads: Any) -> None:
         for distance, parts, keys, values in ring.visit(all_parts, own_key, own_value):
             sums = key_grads[0].new_zeros(2, *own_key.shape) if distance else key_grads
             for part in parts:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.kernels.upload import on_device
+from megatron_rl.kernels.transfers import on_device
 
 
-class Rows:
+class RowIndex:
     def __init__(self, numbers: np.ndarray, device: torch.device) -> None:
         self.numbers = numbers
         self.device = device
@@ -40,10 +40,10 @@ class Rows:
             whole.index_add_(0, self.index, part.to(whole.dtype))
 
     @cached_property
-    def _repeats(self) -> tuple["Rows", Tensor, Tensor] | None:
+    def _repeats(self) -> tuple["RowIndex", Tensor, Tensor] | None:
         """The distinct rows, the order that brings equal rows together, and where each row starts in that order."""
         order = np.argsort(self.numbers, kind="stable")
         distinct, starts = np.unique(self.numbers[order], return_index=True)
         if len(distinct) == len(self.numbers):
             return None
-        return Rows(distinct, self.device), on_device(order, self.device), on_device(starts, self.device)
+        return RowIndex(distinct, self.device), on_device(order, self.device), on_device(starts, self.device)

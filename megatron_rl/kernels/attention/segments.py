@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,9 @@ from torch import Tensor
 from megatron_rl.data.lookbacks import Lookback
 from megatron_rl.kernels.attention import cudnn, plain
 from megatron_rl.kernels.attention.blocks import Blocks
-from megatron_rl.kernels.attention.dispatch import Calls, Choice
-from megatron_rl.kernels.attention.rows import Rows
+from megatron_rl.kernels.attention.dispatch import Calls, KernelChoice
+from megatron_rl.kernels.attention.rows import RowIndex
+from megatron_rl.kernels.transfers import Arriving
 from megatron_rl.runtime.rounding import divide_up, round_up
 
 MULTIPROCESSORS = 132
@@ -44,38 +45,38 @@ def busy_share(lookback: Lookback, heads: int) -> float:
     return thread_blocks / round_up(thread_blocks, MULTIPROCESSORS)
 
 
-class Reading(NamedTuple):
+class KeyReading(NamedTuple):
     """The keys of a lookback, and the calls that take them."""
 
-    keys: Rows
+    keys: RowIndex
     calls: Calls
 
 
-class Part:
+class LookbackPart:
     """A lookback on the device."""
 
-    def __init__(self, lookback: Lookback, choice: Choice, heads: int, device: torch.device) -> None:
+    def __init__(self, lookback: Lookback, choice: KernelChoice, heads: int, device: torch.device) -> None:
         self.lookback = lookback
         self.choice = choice
         self.heads = heads
-        self.rows = Rows(lookback.query_rows, device)
+        self.rows = RowIndex(lookback.query_rows, device)
         self.forward = self._reading(lookback)
 
     @cached_property
-    def backward(self) -> Reading:
+    def backward(self) -> KeyReading:
         is_flash = all(call.kernel not in (cudnn, plain) for call in self.forward.calls.calls)
         in_pieces = filling_the_card(self.lookback, self.heads) if is_flash else self.lookback
         return self.forward if in_pieces is self.lookback else self._reading(in_pieces)
 
-    def _reading(self, lookback: Lookback) -> Reading:
+    def _reading(self, lookback: Lookback) -> KeyReading:
         blocks = Blocks(lookback.query_lengths, lookback.key_lengths, causal=False, device=self.rows.device)
-        return Reading(Rows(lookback.key_rows, self.rows.device), Calls(blocks, self.choice))
+        return KeyReading(RowIndex(lookback.key_rows, self.rows.device), Calls(blocks, self.choice))
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     own: Calls  # each segment attends to itself
-    parts: list[Part]
-    prefix_parts: list[Part]
+    parts: list[LookbackPart]
+    prefix_parts: list[LookbackPart]
 
     @property
     def has_many_parts(self) -> bool:
@@ -99,28 +100,28 @@ class Segments:
         self.prefix_lookbacks = prefix_lookbacks
         self.device = device
         self.ring = Ring(context_group)
-        self._plans: dict[tuple[int, int, torch.dtype], Plan] = {}
+        self._plans: dict[tuple[int, int, torch.dtype], AttentionPlan] = {}
 
     @property
     def is_flat(self) -> bool:
         return not self.lookbacks and not self.prefix_lookbacks and self.ring.ranks == 1
 
-    def plan_for(self, query: Tensor) -> Plan:
+    def plan_for(self, query: Tensor) -> AttentionPlan:
         form = (query.shape[1], query.shape[2], query.dtype)
         if form not in self._plans:
             self._plans[form] = self._plan(*form)
         return self._plans[form]
 
-    def _plan(self, heads: int, head_size: int, dtype: torch.dtype) -> Plan:
-        choice = Choice.of(head_size, dtype, self.device)
+    def _plan(self, heads: int, head_size: int, dtype: torch.dtype) -> AttentionPlan:
+        choice = KernelChoice.of(head_size, dtype, self.device)
 
-        def parts(lookbacks: Sequence[Lookback]) -> list[Part]:
+        def parts(lookbacks: Sequence[Lookback]) -> list[LookbackPart]:
             if choice.cudnn_takes_long_blocks:
                 lookbacks = [part for lookback in lookbacks for part in _cut_for_cudnn(lookback)]
-            return [Part(lookback, choice, heads, self.device) for lookback in lookbacks]
+            return [LookbackPart(lookback, choice, heads, self.device) for lookback in lookbacks]
 
         own = Calls(Blocks(self.lengths, self.lengths, causal=True, device=self.device), choice)
-        return Plan(own, parts(self.lookbacks), parts(self.prefix_lookbacks))
+        return AttentionPlan(own, parts(self.lookbacks), parts(self.prefix_lookbacks))
 
 
 def _cut_for_cudnn(lookback: Lookback) -> list[Lookback]:
@@ -136,7 +137,9 @@ class Ring:
         self.rank = group.rank() if group else 0
         self.ranks = group.size() if group else 1
 
-    def visit(self, parts: list[Part], key: Tensor, value: Tensor) -> Iterator[tuple[int, list[Part], Tensor, Tensor]]:
+    def visit(
+        self, parts: list[LookbackPart], key: Tensor, value: Tensor
+    ) -> Iterator[tuple[int, list[LookbackPart], Tensor, Tensor]]:
         """Collective. For each rank, by its distance back in the ring: the parts that read it, its keys and its values.
 
         The next rank's travel while the caller works on these.
@@ -149,20 +152,10 @@ class Ring:
             if incoming:
                 key, value = incoming.wait()
 
-    def shift(self, x: Tensor, distance: int) -> "_Incoming":
+    def shift(self, x: Tensor, distance: int) -> Arriving:
         """Starts to send `x` so many ranks on, and to receive from so many ranks back."""
         sent = [0] * self.ranks
         received = [0] * self.ranks
         sent[(self.rank + distance) % self.ranks] = received[(self.rank - distance) % self.ranks] = len(x)
         buffer = torch.empty_like(x)
-        return _Incoming(buffer, dist.all_to_all_single(buffer, x, received, sent, self.group, async_op=True))
-
-
-class _Incoming:
-    def __init__(self, buffer: Tensor, work: Any) -> None:
-        self.buffer = buffer
-        self.work = work
-
-    def wait(self) -> Tensor:
-        self.work.wait()
-        return self.buffer
+        return Arriving(buffer, dist.all_to_all_single(buffer, x, received, sent, self.group, async_op=True))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.data.lookbacks import History, Lookback, lookbacks
+from megatron_rl.data.lookbacks import Lookback, SegmentHistory, lookbacks
 from megatron_rl.kernels.attention import Segments, plain, segment_attention
 from megatron_rl.kernels.attention.blocks import Attended, Blocks, Kernel
 from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, poison_free_memory, require_agreement
@@ -48,8 +48,8 @@ def check_attention(device: torch.device, dtype: torch.dtype, shape: HeadShape, 
     """Flat; with two responses to a prompt of 150 tokens; with a third, which shares more; and merged in float32."""
     lengths = [200, 60, 41, 39]
     prompt = np.arange(150)
-    responses = [History(range(200, 260), prompt, 150), History(range(260, 301), prompt, 150)]
-    late = [History(range(301, 340), np.arange(160), 155)]
+    responses = [SegmentHistory(range(200, 260), prompt, 150), SegmentHistory(range(260, 301), prompt, 150)]
+    late = [SegmentHistory(range(301, 340), np.arange(160), 155)]
     one_part, two_parts = (lookbacks(histories, 1, sum(lengths)) for histories in (responses, responses + late))
     three_parts = [*two_parts[0].cut_keys([100] * len(two_parts[0].key_lengths)), two_parts[1]]
     for parts in ([], one_part, two_parts, three_parts) if looks_back else ([],):

@@ -1,20 +1,27 @@
-"""Checks of the kernels around attention and the MLP. Widths and heads are those of one rank."""
+"""Checks of the kernels around attention and the MLP, and of the head's. Widths and heads are those of one rank."""
+
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, require_agreement
+from megatron_rl.kernels import rows_torch
+from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, poison_free_memory, require_agreement
+from megatron_rl.kernels.head import HeadSettings, fused_head
 from megatron_rl.kernels.layers.delta_rule import Bounds, convolve, delta_rule
-from megatron_rl.kernels.layers.grouped import grouped_linear
-from megatron_rl.kernels.layers.norm import Norm, add_and_norm, plain_norm
-from megatron_rl.kernels.layers.placement import Placement
+from megatron_rl.kernels.layers.norm import add_and_norm, plain_norm
+from megatron_rl.kernels.layers.operands import Norm
+from megatron_rl.kernels.layers.placement import TokenPlacement
 from megatron_rl.kernels.layers.qkv import split_heads
 from megatron_rl.kernels.layers.rotary import rotary_table
+from megatron_rl.kernels.products import grouped_linear
 from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
 from megatron_rl.models.attention_kinds import Attention, DeltaNet
 
 TOKENS = 37  # a multiple of no tile
+HEAD_ROWS = 9  # neither this nor the next changes the compiled form of the head's kernels
+HEAD_HIDDEN = 32
 
 
 def _repeating_rows(width: int) -> int:
@@ -65,7 +72,7 @@ def check_placement(device: torch.device, dtype: torch.dtype, hidden: int, per_t
     choices = torch.tensor([0, 4, 1, 3, 3, 0, 3]).repeat(TOKENS * per_token)[: TOKENS * per_token].view(TOKENS, -1)
 
     def there_and_back(x: Tensor) -> list[Tensor]:
-        placement = Placement(choices.short().to(x.device), bins=4)
+        placement = TokenPlacement(choices.to(x.device), bins=4)
         placement.keep(int((choices < 4).sum()))
         rows = placement.spread(x)
         return [rows, placement.collect(rows)]
@@ -98,3 +105,25 @@ def check_delta_net(device: torch.device, dtype: torch.dtype, kind: DeltaNet, ke
     tokens = sum(lengths)
     shapes = [(tokens, sum(sizes)), (sum(sizes), kind.window), (tokens, value_heads), (tokens, value_heads)]
     check_against_cpu(mix, shapes, device, dtype, limit=0.05)
+
+
+def check_head(device: torch.device, dtype: torch.dtype, width: int, float32_logits: bool) -> None:
+    """`width` is how many entries of the vocabulary the rank has."""
+    from megatron_rl.kernels import rows_triton
+
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, HEAD_HIDDEN, generator=generator).to(dtype) for rows in (HEAD_ROWS, width))
+    targets = torch.linspace(0, width - 1, HEAD_ROWS, dtype=torch.float64).long()
+    settings = HeadSettings(width, temperature=4.0, float32_logits=float32_logits, chunk_rows=5)
+
+    def run(where: torch.device, precision: torch.dtype, settings: HeadSettings) -> list[Tensor]:
+        inputs = (hidden.to(where, precision), weight.to(where, precision), targets.to(where))
+        weight_grad = torch.zeros(weight.shape, device=where)
+        poison_free_memory(where, HEAD_ROWS * width)
+        out = fused_head(*inputs, settings, lambda _, p, h: (p + h).sum(), weight_grad, entropy_grad=True)
+        assert out.hidden_grad is not None
+        return [out.logprobs, out.entropy, out.hidden_grad, weight_grad]
+
+    actual = run(device, dtype, replace(settings, row_kernels=rows_triton))
+    expected = run(torch.device("cpu"), torch.float32, replace(settings, row_kernels=rows_torch))
+    require_agreement(actual, expected, LIMITS[dtype])

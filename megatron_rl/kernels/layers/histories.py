@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.layers.delta_rule import Bounds
-from megatron_rl.kernels.upload import on_device
+from megatron_rl.kernels.transfers import on_device
 
 
 class Histories:

@@ -1,18 +1,11 @@
 """An RMS norm together with the residual sum before it."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.kernels import choices
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    eps: float
-    zero_centred: bool  # whether it multiplies by 1 + weight
+from megatron_rl.kernels.layers.operands import Norm
 
 
 def add_and_norm(x: Tensor, branch: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:

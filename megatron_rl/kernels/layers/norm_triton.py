@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_rl.kernels.launcher import Launcher
-from megatron_rl.kernels.layers.norm import Norm
+from megatron_rl.kernels.layers.operands import Norm
 from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
 from megatron_rl.runtime.rounding import divide_up
 

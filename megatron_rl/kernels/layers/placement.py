@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_rl.kernels import choices
 
 
-class Placement:
+class TokenPlacement:
     """Where each token's choices lie once they are sorted into bins. Choices from `bins` up are left out."""
 
     def __init__(self, choices: Tensor, bins: int) -> None:
@@ -40,7 +40,7 @@ class _Move(torch.autograd.Function):
     """Each direction is the other's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, placement: Placement, spreads: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, placement: TokenPlacement, spreads: bool) -> Tensor:
         ctx.placement = placement
         ctx.spreads = spreads
         return _move(x, placement, spreads)
@@ -50,7 +50,7 @@ class _Move(torch.autograd.Function):
         return _move(grad, ctx.placement, not ctx.spreads), None, None
 
 
-def _move(x: Tensor, placement: Placement, spreads: bool) -> Tensor:
+def _move(x: Tensor, placement: TokenPlacement, spreads: bool) -> Tensor:
     places = placement.places
     order = placement.order
     if choices.takes("placement", x):

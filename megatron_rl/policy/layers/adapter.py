@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from megatron_rl.kernels.layers.grouped import grouped_linear
-from megatron_rl.kernels.layers.norm import Norm, add_and_norm
+from megatron_rl.kernels.layers.norm import add_and_norm
+from megatron_rl.kernels.layers.operands import Norm
+from megatron_rl.kernels.products import grouped_linear
 from megatron_rl.models.lora import Lora
 from megatron_rl.models.mapping import Piece, Weight
 from megatron_rl.models.merging import rounded_up_by_chance

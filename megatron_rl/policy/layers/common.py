@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_rl.kernels.attention import Kept
-from megatron_rl.kernels.layers.norm import Norm, add_and_norm
+from megatron_rl.kernels.layers.norm import add_and_norm
+from megatron_rl.kernels.layers.operands import Norm
 from megatron_rl.policy.layers.inputs import LayerInputs
 
 

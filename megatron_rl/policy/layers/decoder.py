@@ -1,6 +1,6 @@
 """One layer of the model: attention and an MLP, each after a norm and added to the residual stream."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
@@ -20,10 +20,6 @@ from megatron_rl.policy.layers.experts import ExpertsLayer
 from megatron_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from megatron_rl.policy.layers.inputs import LayerInputs
 from megatron_rl.policy.layers.latent_attention import LatentAttentionLayer
-from megatron_rl.policy.layers.tensor_ranks import TensorRanks
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.layers.direct import DirectLayer
 
 ATTENTION_LAYERS: dict[type, Any] = {
     Attention: GroupedAttentionLayer,
@@ -35,7 +31,7 @@ ATTENTION_LAYERS: dict[type, Any] = {
 class LayerSettings(NamedTuple):
     model: Architecture
     train: TrainConfig
-    direct: bool  # whether the weights and the kernels suit direct_layer.py
+    direct: bool  # whether the weights and the kernels suit direct.py
 
 
 class DecoderLayer(MegatronModule):
@@ -76,23 +72,11 @@ class DecoderLayer(MegatronModule):
             self.mlp = MLP(
                 config, parts, ffn_hidden_size=mlp.width, tp_group=self.tp_group, pg_collection=pg_collection
             )
-        self.direct = self._direct_layer() if settings.direct else None
+        self.direct = None
+        if settings.direct and recompute != "attention" and runs_as_one_function(self.kinds, self.tp_group.size()):
+            from megatron_rl.policy.layers.direct import DirectLayer  # which imports Triton
 
-    def _direct_layer(self) -> "DirectLayer | None":
-        from megatron_rl.policy.layers.direct import Block, DirectLayer, SelfAttention, SwiGLU  # which import Triton
-
-        attention = self.self_attention
-        mlp = self.mlp
-        ranks = TensorRanks(self.tp_group, self.config.sequence_parallel)
-        if attention.recomputes or not runs_as_one_function(self.kinds, ranks.size):
-            return None
-        assert self.input_layernorm and self.pre_mlp_layernorm
-        inner = SelfAttention(attention)
-        blocks = [Block(self.input_layernorm, attention.linear_qkv, inner, attention.linear_proj, ranks)]
-        if isinstance(mlp, MLP):
-            swiglu = SwiGLU(self.kinds.mlp.width // ranks.size)
-            blocks.append(Block(self.pre_mlp_layernorm, mlp.linear_fc1, swiglu, mlp.linear_fc2, ranks))
-        return DirectLayer(blocks)
+            self.direct = DirectLayer(self)
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: LayerInputs, **_: Any) -> tuple[Tensor, None]:
         inputs = packed_seq_params

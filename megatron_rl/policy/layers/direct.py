@@ -5,45 +5,49 @@ has an autograd function and hooks of its own, and a small model's card then wai
 """
 
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core.transformer.mlp import MLP
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from megatron_rl.kernels import attention
 from megatron_rl.kernels.layers import norm_triton, qkv_triton
-from megatron_rl.kernels.layers.qkv import HeadNorms, Heads
+from megatron_rl.kernels.layers.operands import HeadNorms, Heads
 from megatron_rl.kernels.products import product_into
+from megatron_rl.kernels.transfers import Arriving
 from megatron_rl.policy.layers.common import RMSNorm, ready_signal
 from megatron_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from megatron_rl.policy.layers.inputs import LayerInputs
-from megatron_rl.policy.layers.swiglu import SwiGLUKernels
-from megatron_rl.policy.layers.tensor_ranks import TensorRanks
+from megatron_rl.policy.layers.swiglu import SwiGLU
 
 
-class Inner(Protocol):
-    """What lies between the two linear layers. It adds its own weights' gradients to their `main_grad`."""
+class TensorRanks:
+    """The collectives around a pair of linear layers that tensor ranks split, without autograd."""
 
-    weights: list[Tensor]
+    def __init__(self, group: dist.ProcessGroup, splits_tokens: bool) -> None:
+        self.group = group
+        self.size = group.size()
+        self.splits_tokens = splits_tokens  # outside the linear layers, which is sequence parallelism
 
-    def forward(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Any]:
-        """Also returns what the backward pass needs."""
+    def gather(self, x: Tensor, overlaps: bool = False) -> Arriving:
+        """From this rank's tokens to all."""
+        if not self.splits_tokens:
+            return Arriving(x)
+        whole = x.new_empty((x.shape[0] * self.size, x.shape[1]))
+        return Arriving(whole, dist.all_gather_into_tensor(whole, x, self.group, async_op=overlaps))
 
-    def backward(self, grad: Tensor, saved: Any, inputs: LayerInputs) -> Tensor: ...
-
-
-class SwiGLU:
-    def __init__(self, width: int) -> None:
-        self.weights: list[Tensor] = []
-        self.kernels = SwiGLUKernels(width)
-
-    def forward(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Any]:
-        return self.kernels.forward(x), x
-
-    def backward(self, grad: Tensor, saved: Any, inputs: LayerInputs) -> Tensor:
-        return self.kernels.backward(grad, saved)
+    def sum(self, part: Tensor, overlaps: bool = False) -> Arriving:
+        """From each rank's part for all tokens, which it may overwrite, to the sum for this rank's tokens."""
+        if self.size == 1:
+            return Arriving(part)
+        if not self.splits_tokens:
+            return Arriving(part, dist.all_reduce(part, group=self.group, async_op=overlaps))
+        own = part.new_empty((part.shape[0] // self.size, part.shape[1]))
+        return Arriving(own, dist.reduce_scatter_tensor(own, part, group=self.group, async_op=overlaps))
 
 
 class SelfAttention:
@@ -74,9 +78,14 @@ class SelfAttention:
 
 
 class Block:
-    """Its tensors are kept in a list, so that the backward pass can free each as soon as it has used it."""
+    """Its tensors are kept in a list, so that the backward pass can free each as soon as it has used it.
 
-    def __init__(self, norm: RMSNorm, first: Any, inner: Inner, second: Any, ranks: TensorRanks) -> None:
+    `inner.forward` also returns what its backward pass needs, which adds to the `main_grad` of `inner.weights`.
+    """
+
+    def __init__(
+        self, norm: RMSNorm, first: Any, inner: SelfAttention | SwiGLU, second: Any, ranks: TensorRanks
+    ) -> None:
         self.ranks = ranks
         self.norm = norm.norm
         self.first = first.weight
@@ -117,9 +126,16 @@ class Block:
 class DirectLayer:
     """Attention's block, and the MLP's unless that is a mixture of experts."""
 
-    def __init__(self, blocks: list[Block]) -> None:
-        self.blocks = blocks
-        self.weights = [weight for block in blocks for weight in block.weights]
+    def __init__(self, layer: Any) -> None:
+        """Takes the weights of a `DecoderLayer`."""
+        ranks = TensorRanks(layer.tp_group, layer.config.sequence_parallel)
+        heads = layer.self_attention
+        self.blocks = [Block(layer.input_layernorm, heads.linear_qkv, SelfAttention(heads), heads.linear_proj, ranks)]
+        mlp = layer.mlp
+        if isinstance(mlp, MLP):
+            swiglu = SwiGLU(layer.kinds.mlp.width // ranks.size)
+            self.blocks.append(Block(layer.pre_mlp_layernorm, mlp.linear_fc1, swiglu, mlp.linear_fc2, ranks))
+        self.weights = [weight for block in self.blocks for weight in block.weights]
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         ensure_params_ready(self.weights)

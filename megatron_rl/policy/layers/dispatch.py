@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from megatron_rl.kernels.layers.grouped import run_lengths
-from megatron_rl.kernels.layers.placement import Placement
+from megatron_rl.kernels.layers.placement import TokenPlacement
+from megatron_rl.kernels.products import run_lengths
 from megatron_rl.layout.ranks import gathers_tokens
 from megatron_rl.models.mlp_kinds import Experts
 
@@ -41,7 +41,7 @@ def dispatch_for(
 class Dispatch:
     """To this rank's own experts, among which `placement.ends` divides the rows."""
 
-    def __init__(self, experts: Tensor, placement: Placement) -> None:
+    def __init__(self, experts: Tensor, placement: TokenPlacement) -> None:
         self.experts = experts
         self.placement = placement
 
@@ -144,8 +144,8 @@ class _Exchange(Dispatch):
         self.placement = _sorted_by(experts[:, None], held)
 
 
-def _sorted_by(choices: Tensor, bins: int) -> Placement:
-    return Placement(choices.short(), bins)  # a radix sort takes a pass for each byte
+def _sorted_by(choices: Tensor, bins: int) -> TokenPlacement:
+    return TokenPlacement(choices.short(), bins)  # a radix sort takes a pass for each byte
 
 
 def _copy_to_host(values: Tensor) -> Callable[[], Any]:

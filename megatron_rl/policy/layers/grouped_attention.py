@@ -7,7 +7,8 @@ from megatron.core.tensor_parallel import all_gather_last_dim_from_tensor_parall
 from torch import Tensor
 
 from megatron_rl.kernels.attention import segment_attention
-from megatron_rl.kernels.layers.qkv import slots, split_heads
+from megatron_rl.kernels.layers.operands import slots
+from megatron_rl.kernels.layers.qkv import split_heads
 from megatron_rl.models.attention_kinds import Attention
 from megatron_rl.policy.layers.common import AttentionLayer, RMSNorm
 from megatron_rl.policy.layers.inputs import LayerInputs

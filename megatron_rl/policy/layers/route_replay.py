@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.routes import ROUTES
-from megatron_rl.kernels.upload import on_device
+from megatron_rl.kernels.transfers import on_device
 from megatron_rl.models.architecture import Architecture
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ def weighted_swiglu(gate_and_up: Tensor, weights: Tensor) -> Tensor:
     return (_plain_swiglu(gate_and_up) * weights[:, None]).to(gate_and_up.dtype)
 
 
-class SwiGLUKernels:
-    """Megatron's two kernels for contiguous rows of one width, without its autograd function."""
+class SwiGLU:
+    """For direct.py: Megatron's two kernels for contiguous rows of one width, without its autograd function."""
 
     def __init__(self, width: int) -> None:
         from megatron.core.fusions.fused_swiglu_triton import _bwd_kernel, _config, _fwd_kernel
@@ -30,6 +30,7 @@ class SwiGLUKernels:
         block, warps = _config(width)
         fixed = {"n_cols": width, "x_row_stride": 2 * width, "clamp": 0.0, "CLAMP": False}
         fixed |= {"BLOCK": block, "num_warps": warps}
+        self.weights: list[Tensor] = []
         self.width = width
         self.blocks = divide_up(width, block)
         self.launch = Launcher(_fwd_kernel, out_row_stride=width, WEIGHTED=False, **fixed)
@@ -37,14 +38,14 @@ class SwiGLUKernels:
             _bwd_kernel, grad_row_stride=width, dx_row_stride=2 * width, INCL=False, **fixed
         )
 
-    def forward(self, gate_and_up: Tensor) -> Tensor:
+    def forward(self, gate_and_up: Tensor, _inputs: object = None) -> tuple[Tensor, Tensor]:
         rows = gate_and_up.shape[0]
         out = gate_and_up.new_empty((rows, self.width))
         unused_weights = gate_and_up
         self.launch((rows, self.blocks, 1), gate_and_up, unused_weights, out)
-        return out
+        return out, gate_and_up
 
-    def backward(self, grad: Tensor, gate_and_up: Tensor) -> Tensor:
+    def backward(self, grad: Tensor, gate_and_up: Tensor, _inputs: object = None) -> Tensor:
         out = torch.empty_like(gate_and_up)
         self.launch_backward((grad.shape[0], self.blocks, 1), grad, gate_and_up, out)
         return out
@@ -72,7 +73,7 @@ def check_swiglu(device: torch.device, dtype: torch.dtype, width: int, weighted:
 
 def _check_without_autograd(device: torch.device, dtype: torch.dtype, width: int) -> None:
     generator = torch.Generator().manual_seed(0)
-    kernels = SwiGLUKernels(width)
+    kernels = SwiGLU(width)
     x, grad = (torch.randn(ROW_COUNTS[-1], size, generator=generator).to(dtype) for size in (2 * width, width))
-    actual = (kernels.forward(x.to(device)), kernels.backward(grad.to(device), x.to(device)))
+    actual = (kernels.forward(x.to(device))[0], kernels.backward(grad.to(device), x.to(device)))
     require_agreement(actual, torch.autograd.functional.vjp(_plain_swiglu, x.float(), grad.float()), LIMITS[dtype])

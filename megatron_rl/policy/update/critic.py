@@ -15,7 +15,7 @@ from megatron_rl.algorithms.values import generalised_advantages, value_loss
 from megatron_rl.config.schema import Config
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.sequence import Sequence, without_routes
-from megatron_rl.kernels.upload import on_device
+from megatron_rl.kernels.transfers import on_device
 from megatron_rl.planning.memory import GIB, critic_takes_turns
 from megatron_rl.policy.head import HeadInputs
 from megatron_rl.policy.model import Model

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.hf.hub import download_model
-from megatron_rl.policy.host_memory import HostCopy, Parking
 from megatron_rl.policy.packer import Packer
+from megatron_rl.policy.residency import HostCopy, Parking
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer

@@ -45,7 +45,7 @@ class PlannedBucket:
         return self.size * self.dtype.itemsize
 
 
-type Plan = list[list[PlannedBucket]]  # rounds, in each of which an owner has at most one bucket
+type WeightPlan = list[list[PlannedBucket]]  # rounds, in each of which an owner has at most one bucket
 
 
 class WeightPlanner:
@@ -67,10 +67,10 @@ class WeightPlanner:
                 self.homes[name] = home
                 self.layer_of[name] = weight.layer
 
-    def to_rank_0(self, bucket_bytes: float) -> Plan:
+    def to_rank_0(self, bucket_bytes: float) -> WeightPlan:
         return self._rounds(dict.fromkeys(self.tensors, 0), bucket_bytes)
 
-    def for_sync(self, bucket_bytes: float, senders_per_stage: int | None = None) -> Plan:
+    def for_sync(self, bucket_bytes: float, senders_per_stage: int | None = None) -> WeightPlan:
         """Each stage sends its own weights. Where expert ranks hold different ones, several of them share the work."""
         stages = self._tensors_by_stage()
         wanted = senders_per_stage or divide_up(USUAL_SENDERS, len(stages))
@@ -81,7 +81,7 @@ class WeightPlanner:
             owners |= {name: sender_of[self.homes[name]] for name in names}
         return self._rounds(owners, bucket_bytes)
 
-    def for_export(self, bucket_bytes: float) -> Plan:
+    def for_export(self, bucket_bytes: float) -> WeightPlan:
         """Each stage's layers are divided among some of its ranks. A layer stays whole, for its experts' sake."""
         if self._bytes(list(self.tensors)) <= bucket_bytes:  # a small model makes one file
             return self.to_rank_0(bucket_bytes)
@@ -95,7 +95,7 @@ class WeightPlanner:
                 owners |= {name: near_ranks[0] for layer in own_layers for name in layer}
         return self._rounds(owners, bucket_bytes)
 
-    def _rounds(self, owners: Owners, bucket_bytes: float) -> Plan:
+    def _rounds(self, owners: Owners, bucket_bytes: float) -> WeightPlan:
         by_owner = defaultdict(list)
         for name, tensor in self.tensors.items():
             by_owner[owners[name]].append((name, tensor))

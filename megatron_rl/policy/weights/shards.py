@@ -15,12 +15,12 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.mapping import Piece
 from megatron_rl.models.weight_rules import Shape
-from megatron_rl.policy.weights.plan import Holding, Plan, PlannedBucket, WeightPlanner
+from megatron_rl.policy.weights.plan import Holding, PlannedBucket, WeightPlan, WeightPlanner
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.world import World
 
 
-class Shard(NamedTuple):
+class WeightShard(NamedTuple):
     """This rank's part of a parameter or buffer, and the pieces of Hugging Face tensors in it."""
 
     values: Tensor
@@ -47,7 +47,9 @@ class Bucket:
 
 
 class ShardedWeights:
-    def __init__(self, world: World, model: Architecture, held: list[Shard], dtype: torch.dtype, stage: int) -> None:
+    def __init__(
+        self, world: World, model: Architecture, held: list[WeightShard], dtype: torch.dtype, stage: int
+    ) -> None:
         self.world = world
         self.model = model
         self.held = held
@@ -78,7 +80,7 @@ class ShardedWeights:
             if replicas.size() > 1:
                 dist.broadcast(values.detach(), reader, replicas)
 
-    def gather(self, plan: Plan, buffers: int = 1) -> Iterator[list[Bucket]]:
+    def gather(self, plan: WeightPlan, buffers: int = 1) -> Iterator[list[Bucket]]:
         """Every rank must take every round. A bucket's memory is reused `buffers` rounds later."""
         pool = [self._empty(0, torch.uint8)] * buffers
         if buffers > 1 and self.world.device.type == "cpu":  # fresh pages cost a sync more than its copying
