@@ -79,9 +79,8 @@ class Policy:
         train: dict[str, Any] | None = None,
         lora: dict[str, Any] | None = None,
     ) -> None:
-        model = parse_section(
-            ModelConfig, "", {"path": os.fspath(path), "dtype": dtype, "layers": layers, "lora": lora}
-        )
+        given = {"path": os.fspath(path), "dtype": dtype, "layers": layers, "lora": lora}
+        model = parse_section(ModelConfig, "", given)
         layout = parse_section(ParallelConfig, "parallel", parallel or {})
         if layout.overlap_grad_reduce is None and not layout.overlap_param_gather:  # it would forbid accumulating calls
             layout = layout.changed({"overlap_grad_reduce": False})
@@ -155,25 +154,21 @@ class Policy:
         """Of each sample's response tokens."""
         trainer = self._trainer
         sequences = as_sequences(batch, trainer.model.architecture)
-        own = trainer.packer.deal(sequences)[trainer.groups.replica]
-        by_index = {sequence.trajectory: values for sequence, values in zip(own, trainer.logprobs(own))}
+        share = trainer.packer.deal(sequences)[trainer.groups.replica]
+        by_index = {sequence.trajectory: values for sequence, values in zip(share, trainer.logprobs(share))}
         for others in trainer.world.all_gather(by_index if trainer.groups.leads_replica else {}):
             by_index |= others
         return [by_index[index].tolist() for index in range(len(sequences))]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the weights and tokenizer into a new Hugging Face folder."""
-        require_empty(target := Path(path).expanduser().resolve())
-        self._trainer.world.barrier()
-        export_model(self._trainer.model, target)
+        self._export(export_model, path)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Writes the adapters into a new PEFT folder. `save` merges them into the weights."""
         if not self._trainer.model.adapters:
             raise InputError("this Policy has no adapters; make it with lora={}")
-        require_empty(target := Path(path).expanduser().resolve())
-        self._trainer.world.barrier()
-        export_adapter(self._trainer.model, target)
+        self._export(export_adapter, path)
 
     def close(self) -> None:
         """Releases the process groups, so that another Policy can be made."""
@@ -182,15 +177,20 @@ class Policy:
             self._open_trainer = None
             Policy._open = False
 
+    def _export(self, write: Callable[..., None], path: str | os.PathLike[str]) -> None:
+        target = Path(path).expanduser().resolve()
+        require_empty(target)
+        self._trainer.world.barrier()
+        write(self._trainer.model, target)
+
     def _accumulate_or_discard(self, sequences: list[Sequence], objective: _Unfailing) -> Statistics:
         """Adds the whole gradient on every rank, or raises and leaves none."""
         trainer = self._trainer
         update = Update(trainer, objective, [], self._skips_idle_turns)
         statistics = Statistics(trainer.world)
-        own = update.deal(sequences)[trainer.groups.replica]  # every rank has the whole batch, so none is sent
+        share = update.deal(sequences)[trainer.groups.replica]  # every rank has the whole batch, so none is sent
         try:
-            update.run_stages(own)
-            update.accumulate(own, statistics)
+            update.accumulate(share, statistics)
         except InputError:  # it has refused to begin
             raise
         except BaseException as error:  # such as a lack of memory

@@ -40,10 +40,8 @@ class Loss:
         """Nothing is assumed of a user's loss."""
         return self.function in LOSSES.values() and "advantages" in self.inputs
 
-    def __call__(self, **tensors: Tensor) -> Tensor:
-        return self.with_metrics(**tensors)[0]
-
-    def with_metrics(self, **tensors: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, **tensors: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The losses and the loss's own metrics, each with one value for each token."""
         result = self.function(**{name: tensors[name] for name in self.inputs if name in tensors}, **self.settings)
         losses: Any
         metrics: Any
@@ -92,13 +90,8 @@ def loss_problems(spec: LossSpec, given: dict[str, Any]) -> Iterator[tuple[str, 
     name = spec if isinstance(spec, str) else getattr(spec, "__name__", "the loss")
     inputs, defaults = _parameters(function)
     if set(inputs) - set(LOSS_INPUTS) or not {"logprobs", "entropy"} & set(inputs):
-        yield (
-            "loss_fn",
-            (
-                f"{name} takes ({', '.join(inputs)}); a loss takes logprobs and any of {', '.join(LOSS_INPUTS[1:])}, "
-                "with its settings after a `*`"
-            ),
-        )
+        rule = f"a loss takes logprobs and any of {', '.join(LOSS_INPUTS[1:])}, with its settings after a `*`"
+        yield "loss_fn", f"{name} takes ({', '.join(inputs)}); {rule}"
     allowed = _allowed_keys(function)
     for key, value in given.items():
         where = f"loss_fn_config.{key}"

@@ -62,10 +62,9 @@ def _first_tokens(loss: Loss, inputs: dict[str, Tensor], device: torch.device, s
         torch.random.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        losses, metrics = loss.with_metrics(**inputs)
+        losses, metrics = loss(**inputs)
         if not losses.requires_grad:
             raise InputError("the loss has no gradient; it must depend on logprobs or entropy without detaching them")
         gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True, materialize_grads=True)
-    return torch.stack([losses.detach().float(), *gradients, *(values.float() for values in metrics.values())])[
-        :, :KEPT
-    ]
+    results = [losses.detach().float(), *gradients, *(values.float() for values in metrics.values())]
+    return torch.stack(results)[:, :KEPT]

@@ -70,7 +70,7 @@ class Objective:
                 inputs[name] = columns[name][rows].where(active, 0)
             elif not self.loss.can_do_without(name):
                 raise InputError(f"the loss takes {name}, which these sequences lack; supply it or use another loss")
-        losses, metrics = self.loss.with_metrics(**inputs)
+        losses, metrics = self.loss(**inputs)
         for name, values in metrics.items():
             record(name, values.double().where(active, 0).sum())
         losses = weights.where(active, 0) * losses

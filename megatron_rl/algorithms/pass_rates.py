@@ -28,7 +28,7 @@ def majority_is_right(answers: list[str], right: list[bool], unscored: int = 0) 
     if unscored:
         votes[max(wrong, key=lambda answer: len(votes[answer]), default="")] += [False] * unscored
     most = max(map(len, votes.values()), default=0)
-    return fmean([fmean(own) for own in votes.values() if len(own) == most] or [0])
+    return fmean([fmean(verdicts) for verdicts in votes.values() if len(verdicts) == most] or [0])
 
 
 def standard_error(values: list[float]) -> float:

@@ -35,9 +35,9 @@ class Lookback:
         """The same attention in up to two lookbacks: onto each block's keys before its cut, and onto the others."""
         queries = np.split(self.query_rows, np.cumsum(self.query_lengths)[:-1])
         keys = np.split(self.key_rows, np.cumsum(self.key_lengths)[:-1])
-        before = [own[:cut] for own, cut in zip(keys, cuts)]
-        after = [own[cut:] for own, cut in zip(keys, cuts)]
-        sides = ([(rows, own) for rows, own in zip(queries, side) if len(own)] for side in (before, after))
+        before = [block[:cut] for block, cut in zip(keys, cuts)]
+        after = [block[cut:] for block, cut in zip(keys, cuts)]
+        sides = ([(rows, block) for rows, block in zip(queries, side) if len(block)] for side in (before, after))
         return [Lookback.of(self.source, blocks) for blocks in sides if blocks]
 
     @classmethod

@@ -100,17 +100,18 @@ def build_microbatch(
     visible = [slots[segment.sequence][: segment.end] for segment in segments]
     histories = [
         SegmentHistory(
-            range(end - length, end), own[kept : segment.start], branches[segment.sequence].shared_prompt - kept
+            range(end - length, end), seen[kept : segment.start], branches[segment.sequence].shared_prompt - kept
         )
-        for segment, own, length, end in zip(segments, visible, map(len, tokens), accumulate(map(len, tokens)))
+        for segment, seen, length, end in zip(segments, visible, map(len, tokens), accumulate(map(len, tokens)))
     ]
     if padding := tokens_per_rank - used:  # it forms one more segment, which attends only to itself
         tokens.append(np.zeros(padding, np.int64))
         positions.append(np.arange(padding))
         visible.append(first_slot + used + np.arange(padding))
+    first_columns = sequences[0].input_columns if sequences else {}
     input_columns = {
         name: np.concatenate([rows[:0], *(sequences[i].input_columns[name][start:end] for i, start, end in segments)])
-        for name, rows in (sequences[0].input_columns.items() if sequences else ())
+        for name, rows in first_columns.items()
     }
 
     # The hidden state at one position predicts the token at the next, so the mask moves back by one.
@@ -149,7 +150,7 @@ def _deal_segments(branches: list[Branch], ranks: int) -> list[list[_Segment]]:
                 segments[rank].append(_Segment(index, start, end))
     # Those that share a prompt come last. They then form one run of rows, which attention reads without a copy.
     shares = [branch.shared > branch.kept for branch in branches]
-    return [sorted(own, key=lambda segment: shares[segment.sequence]) for own in segments]
+    return [sorted(of_a_rank, key=lambda segment: shares[segment.sequence]) for of_a_rank in segments]
 
 
 def _assign_slots(

@@ -77,7 +77,8 @@ class Limits(NamedTuple):
 
     @classmethod
     def of_group(cls, group: list[Sequence], budget: int, model: Architecture) -> "Limits":
-        return cls.of(budget, model, min(own.prompt_length for own in group), max(len(own.inputs) for own in group))
+        prompt = min(sequence.prompt_length for sequence in group)
+        return cls.of(budget, model, prompt, max(len(sequence.inputs) for sequence in group))
 
 
 def bundle(sequences: Iterable[Sequence], model: Architecture, share: bool) -> Bundle:
@@ -103,8 +104,8 @@ def deal_to_replicas(
                 break
             bundles = [part for item in bundles for part in _halve_until(item, largest, model, share)]
             best = min(best, balance(bundles, replicas, Limits()), key=_slowest)
-        for own, dealt in zip(shares, best):
-            own += dealt.sequences
+        for of_a_replica, dealt in zip(shares, best):
+            of_a_replica += dealt.sequences
     return shares
 
 
@@ -135,10 +136,8 @@ def cut(group: list[Sequence], limits: Limits, model: Architecture, share: bool,
     """Cuts a group into the pieces that must stay together to share their prefixes, beyond any that is `kept`."""
     pieces: list[Bundle] = []
     for branch in prefix_order(group, share, kept):
-        stays = branch.shared > kept and pieces[-1].has_room(
-            branch.unshared, pieces[-1].further_keys(branch, model), limits
-        )
-        if not stays:
+        shares = branch.shared > kept
+        if not shares or not pieces[-1].has_room(branch.unshared, pieces[-1].further_keys(branch, model), limits):
             pieces.append(Bundle())
         pieces[-1].add(branch, model)
     return pieces
@@ -168,7 +167,7 @@ def balance(items: list[Bundle], count: int, limits: Limits) -> list[Bundle]:
             bins.append(Bundle())
         bins[index].absorb(item)
         heapq.heappush(loads, (bins[index].flops, index))
-    return [own for own in bins if own.sequences]
+    return [filled for filled in bins if filled.sequences]
 
 
 def _slowest(bins: list[Bundle]) -> float:

@@ -86,7 +86,7 @@ class RolloutFile:
         if any(step not in self.checksums for step in steps):
             return {}
         parts = {"rollouts": self.checksums}
-        parts |= {f"rollouts/{name}": own for name, own in self.column_checksums.items()}
+        parts |= {f"rollouts/{name}": by_step for name, by_step in self.column_checksums.items()}
         return {
             name: hashlib.sha256(str([checksums[step] for step in steps]).encode()).hexdigest()[:16]
             for name, checksums in parts.items()

@@ -100,11 +100,13 @@ def _read_turn(record: Record, where: str, model: Architecture, builder: TurnBui
     }
     if not is_number(record["reward"]):
         raise InputError(f"{where}.reward must be a finite number, not {excerpt(record['reward'])}")
-    if not isinstance(keep := record.get("keep", True), bool):
+    keep = record.get("keep", True)
+    if not isinstance(keep, bool):
         raise InputError(f"{where}.keep must be true or false, not {excerpt(keep)}")
     if (truncated := record.get("truncated")) not in (None, True, False):
         raise InputError(f"{where}.truncated must be true or false, not {excerpt(truncated)}")
-    if (version := record.get("version")) is not None and type(version) is not int:
+    version = record.get("version")
+    if version is not None and type(version) is not int:
         raise InputError(f"{where}.version must be a whole number of steps, not {excerpt(version)}")
     input_columns = {ROUTES: _read_routes(record, where, model, builder, prompt, response)} if with_routes else {}
     turn = builder.record(prompt, response, columns, float(record["reward"]), input_columns)

@@ -33,11 +33,7 @@ class Packing:
     @property
     def bundles(self) -> list[Bundle]:
         """In the order of their backward passes."""
-        return [own for each in self.rounds for own in (*each.readers, each.prefix)] + self.others
-
-    def extend(self, other: "Packing") -> None:
-        self.rounds += other.rounds
-        self.others += other.others
+        return [member for each in self.rounds for member in (*each.readers, each.prefix)] + self.others
 
 
 def pack_in_rounds(sequences: list[Sequence], budget: int, model: Architecture) -> Packing:
@@ -49,8 +45,9 @@ def pack_in_rounds(sequences: list[Sequence], budget: int, model: Architecture) 
             continue
         for family in _families(prefix_order(group, share=True)):
             fits = family[0].shared + sum(branch.unshared for branch in family) <= budget
-            if not fits and (own_round := _round(family, budget, model)):
-                packing.rounds.append(own_round)
+            new_round = None if fits else _round(family, budget, model)
+            if new_round:
+                packing.rounds.append(new_round)
             else:
                 others += [branch.sequence for branch in family]
     packing.others = pack(others, budget, model, share=True)[0]
@@ -97,14 +94,14 @@ def in_step(packing: Packing, everyones_sizes: list[list[int]]) -> Packing:
 
     A round that this replica lacks gets an empty prefix, and other microbatches as its readers.
     """
-    own_rounds = sorted(packing.rounds, key=lambda each: -len(each.readers))
+    by_size = sorted(packing.rounds, key=lambda each: -len(each.readers))
     padded = Packing(others=list(packing.others))
-    for sizes, own in zip_longest(zip_longest(*everyones_sizes, fillvalue=0), own_rounds):
+    for sizes, each in zip_longest(zip_longest(*everyones_sizes, fillvalue=0), by_size):
         size = max(sizes)
-        if own is None:
-            own = Round(Bundle(), padded.others[:size])
+        if each is None:
+            each = Round(Bundle(), padded.others[:size])
             del padded.others[:size]
-        padded.rounds.append(Round(own.prefix, own.readers + [Bundle() for _ in range(size - len(own.readers))]))
+        padded.rounds.append(Round(each.prefix, each.readers + [Bundle() for _ in range(size - len(each.readers))]))
     return padded
 
 

@@ -106,7 +106,7 @@ class Sequence:
 
 def without_routes(sequences: list[Sequence]) -> list[Sequence]:
     """For a model that routes for itself, since the sampler's routes are those of other weights. Columns are shared."""
-    return [replace(own, input_columns={}) if own.input_columns else own for own in sequences]
+    return [replace(sequence, input_columns={}) if sequence.input_columns else sequence for sequence in sequences]
 
 
 def merge_turns(trajectory: Trajectory, **turn_columns: list[float]) -> list[Sequence]:

@@ -17,7 +17,6 @@ from megatron_rl.kernels.products import product_into
 
 HEAD_CHUNK_ROWS = 4096  # on CUDA
 
-
 # (the chunk's rows, their logprobs, their entropies) -> the chunk's part of the loss
 type ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
 
@@ -83,9 +82,8 @@ def fused_head(
         hidden_grad=hidden.new_empty(hidden.shape) if loss_fn else None,
     )
     largest = max(end - start for start, end in pairwise(bounds))
-    wide_logits = (
-        settings.float32_logits or not hidden.is_cuda or kernels is rows_torch
-    )  # torch's row passes work in place
+    # torch's row passes work in place, and so need the wider type too.
+    wide_logits = settings.float32_logits or not hidden.is_cuda or kernels is rows_torch
     stride = (width // 64 + 1) * 64  # aligned, and off the powers of two at which rows evict each other from cache
     logits_buffer = hidden.new_empty(largest, stride, dtype=exact if wide_logits else hidden.dtype)
     same_buffer = loss_fn is None or logits_buffer.dtype == hidden.dtype

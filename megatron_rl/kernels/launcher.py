@@ -35,9 +35,6 @@ class Launcher:
             return
         compiled = self.kernel[grid](*arguments, **self.constants)
         if device >= 0:  # Triton's interpreter compiles nothing
-            self._require_no_specialised_integer(arguments)
+            for parameter, value in zip(self.kernel.params, arguments):
+                assert not isinstance(value, int) or parameter.do_not_specialize, f"{parameter.name} is specialised"
             self.forms[key] = compiled
-
-    def _require_no_specialised_integer(self, arguments: tuple[Any, ...]) -> None:
-        for parameter, value in zip(self.kernel.params, arguments):
-            assert not isinstance(value, int) or parameter.do_not_specialize, f"{parameter.name} is specialised"

@@ -46,13 +46,12 @@ class Backend:
 def prepare_backend(model: ModelConfig, device: torch.device, offloads_optimizer: bool = False) -> Backend:
     cuda = device.type == "cuda"
     has_te = cuda and TRANSFORMER_ENGINE.works
-    has_apex = cuda and APEX.works
     use_te = model.layers == "transformer_engine" or model.fp8  # the local layers take less of the host's time
     if use_te and (not has_te or model.layers == "local"):
         advice = (cuda and TRANSFORMER_ENGINE.fault) or "install it as docs/install.md describes"
         raise InputError(f"model.layers: transformer_engine and model.fp8 need Transformer Engine on CUDA; {advice}")
-    for extension in EXTENSIONS if cuda else ():
-        if extension.fault:
+    for extension in EXTENSIONS:
+        if cuda and extension.fault:
             log.warning(f"{extension.fault}. The job goes on without it")
     for noisy in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
@@ -66,7 +65,9 @@ def prepare_backend(model: ModelConfig, device: torch.device, offloads_optimizer
         importlib.import_module("megatron.core.models.gpt")
         if cuda:
             megatron_weight_gradients.install()
-    optimizer = "Transformer Engine's" if has_te else "apex's" if has_apex else "torch's"
-    layers = "Transformer Engine layers" + " in FP8" * model.fp8 if use_te else "local layers"
-    optimizer = "torch's fused AdamW on the host" if cuda and offloads_optimizer else f"{optimizer} fused AdamW"
+    layers = "Transformer Engine layers" if use_te else "local layers"
+    if model.fp8:
+        layers += " in FP8"
+    maker = next((extension.title for extension in (TRANSFORMER_ENGINE, APEX) if cuda and extension.works), "torch")
+    optimizer = "torch's fused AdamW on the host" if cuda and offloads_optimizer else f"{maker}'s fused AdamW"
     return Backend(use_te, cuda, layers, optimizer)

@@ -125,12 +125,6 @@ class ValueLayer(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.zeros(hidden_size, device=device))
 
 
-def _block_spec(config: TransformerConfig, settings: LayerSettings, stage: int | None) -> TransformerBlockSubmodules:
-    """The layers of one of this rank's chunks, and the final norm."""
-    layer = ModuleSpec(DecoderLayer, params={"settings": settings})
-    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, stage), RMSNorm)
-
-
 def build_chunks(
     config: TransformerConfig,
     model: Architecture,
@@ -149,11 +143,13 @@ def build_chunks(
     is_plain = config.transformer_impl == "local" and not adapters
     has_kernels = all(map(choices.allowed, DIRECT_LAYER_KERNELS))
     direct = device.type == "cuda" and is_plain and has_kernels
+    layer = ModuleSpec(DecoderLayer, params={"settings": LayerSettings(model, train, direct)})
+    stages = range(parallel.virtual_pipeline) if parallel.virtual_pipeline > 1 else [None]
     chunks = []
-    for stage in range(parallel.virtual_pipeline) if parallel.virtual_pipeline > 1 else [None]:
+    for stage in stages:
         gpt = GPTModel(
             config,
-            _block_spec(config, LayerSettings(model, train, direct), stage),
+            TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, stage), layer_norm=RMSNorm),
             vocab_size=padded_vocab_size(model.vocab_size, parallel.tensor),
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),

@@ -60,9 +60,7 @@ class LogprobHead:
     def __init__(self, groups: ProcessGroups, vocab_size: int, temperature: float, train: TrainConfig) -> None:
         self.groups = groups
         float32_logits = train.logits_dtype == "float32"
-        self.settings = HeadSettings(
-            vocab_size, temperature, groups.tensor, float32_logits=float32_logits, chunk_rows=train.head_chunk_tokens
-        )
+        self.settings = HeadSettings(vocab_size, temperature, groups.tensor, float32_logits, train.head_chunk_tokens)
 
     def logprobs(self, inputs: HeadInputs) -> Tensor:
         return fused_head(inputs.hidden, inputs.weight, inputs.targets, self.settings).logprobs
@@ -75,9 +73,8 @@ class LogprobHead:
             starting_logprobs = result.logprobs if statistics.before_any_update else columns.get("trainer_logprobs")
             scores = (result.loss, result.logprobs, result.entropy, turn_log_ratio, starting_logprobs)
             statistics.add(*objective.statistics(columns, *scores))
-        return _AttachGradient.apply(
-            inputs.hidden, inputs.weight, result, bool(self.groups.parallel.overlap_grad_reduce)
-        )
+        signal_ready = bool(self.groups.parallel.overlap_grad_reduce)
+        return _AttachGradient.apply(inputs.hidden, inputs.weight, result, signal_ready)
 
     def _loss_and_gradients(
         self, microbatch: Microbatch, inputs: HeadInputs, columns: Columns, objective: Objective, statistics: Statistics
@@ -93,7 +90,7 @@ class LogprobHead:
 
         def record(name: str, total: Tensor) -> None:
             if self.groups.tensor.rank() == 0:
-                statistics.add_of_the_loss(name, total)
+                statistics.of_the_loss[name] = statistics.of_the_loss.get(name, 0) + total
 
         def chunk_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
             if means and whole_turn_chunks:

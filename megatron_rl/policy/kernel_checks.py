@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -42,8 +43,8 @@ def check_kernels(
     looks_back = share_prefixes or parallel.context > 1
     everywhere = all_gather(available_kernels(shape.size, dtype, device))
     for name, kernel in KERNELS.items():
-        if not all(name in own for own in everywhere):
-            if any(name in own for own in everywhere):
+        if not all(name in available for available in everywhere):
+            if any(name in available for available in everywhere):
                 checker.reject(name, "only some of the nodes can run it")
         elif checker.passes(name, check_kernel, kernel, shape, looks_back) and name != "cudnn_attention":
             break  # cuDNN takes only long blocks, and so needs another kernel beside it
@@ -57,12 +58,12 @@ def check_kernels(
     return checker.messages
 
 
+@dataclass
 class _Checker:
-    def __init__(self, device: torch.device, dtype: torch.dtype, all_gather: Gather) -> None:
-        self.device = device
-        self.dtype = dtype
-        self.all_gather = all_gather
-        self.messages: list[str] = []
+    device: torch.device
+    dtype: torch.dtype
+    all_gather: Gather
+    messages: list[str] = field(default_factory=list)
 
     def passes(self, name: KernelName, check: Callable[..., None], *arguments: Any) -> bool:
         if not choices.allowed(name):

@@ -61,9 +61,8 @@ class Model:
         placement = (groups.parallel, train, self.world.device)
         self.chunks = builder.build_chunks(self.config, architecture, *placement, self.adapters, predicts_values)
         shards = builder.held_shards(self.chunks, architecture)
-        self.weights = ShardedWeights(
-            self.world, architecture, shards, self.config.params_dtype, groups.pipeline.rank()
-        )
+        stage = groups.pipeline.rank()
+        self.weights = ShardedWeights(self.world, architecture, shards, self.config.params_dtype, stage)
         if read_weights:
             self.weights.load(files)
         if self.adapters and settings.lora:
@@ -74,6 +73,11 @@ class Model:
         self.route_replay = RouteReplay(architecture, groups)
         # With parallel.overlap_param_gather, other ranks' updates arrive only during the next training pass.
         self.awaits_gather = groups.parallel.overlap_param_gather
+
+    def companion(self, folder: Path, predicts_values: bool = False) -> "Model":
+        """Another model in this one's layout, without adapters."""
+        settings = self.settings.model_copy(update={"lora": None})
+        return Model(self.groups, self.backend, folder, settings, self.train, predicts_values=predicts_values)
 
     @property
     def description(self) -> str:
@@ -87,7 +91,7 @@ class Model:
     @property
     def weight_tensors(self) -> list[Tensor]:
         """Those that hold all the parameters. Frozen ones are in no buffer."""
-        frozen = [own for chunk in self.chunks for own in chunk.parameters() if not own.requires_grad]
+        frozen = [weight for chunk in self.chunks for weight in chunk.parameters() if not weight.requires_grad]
         return [buffer.param_data for buffer in self.flat_buffers] + frozen
 
     def settle_weights(self) -> None:
@@ -132,7 +136,8 @@ class Model:
 
         def forward_step(iterator: Iterator[Microbatch], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             microbatch = next(iterator)
-            if (prefix := microbatch.prefix) and prefix not in prefixes:
+            prefix = microbatch.prefix
+            if prefix and prefix not in prefixes:
                 prefixes[prefix] = Prefix()
                 waiting[prefix] = forward(prefix, chunk)
             if microbatch in waiting:

@@ -81,6 +81,7 @@ class Optimizer:
         self.megatron = get_megatron_optimizer(config, chunks)
         chained = getattr(self.megatron, "chained_optimizers", [self.megatron])
         self.parts = [part for part in chained if not part.is_stub_optimizer]  # dense weights, then experts
+        self.offload_wrappers = [part.optimizer for part in self.parts if self.offloaded]
         for group in self.megatron.param_groups:
             group["weight_decay"] = adam.weight_decay * group["wd_mult"]  # otherwise only Megatron's scheduler does
             if "fused" in group:  # torch's AdamW
@@ -97,7 +98,8 @@ class Optimizer:
         for group in self.megatron.param_groups:
             group["lr"] = lr
         for part in self.parts:
-            if self.adam.clip_grad is not None and (parameters := part.get_parameters()):
+            parameters = part.get_parameters()
+            if parameters and self.adam.clip_grad is not None:
                 clip_grad_by_total_norm_fp32(parameters, self.adam.clip_grad, norm, use_decoupled_grad=self.offloaded)
         with _share_of_the_cores() if self.offloaded else nullcontext():
             self.megatron.step_with_ready_grads()
@@ -118,8 +120,8 @@ class Optimizer:
                         state["step"] = torch.tensor(float(updates), device=parameter.device)
                     else:  # Transformer Engine and apex count by group
                         group["step"] = updates
-        for part in self.parts if self.offloaded else ():
-            part.optimizer._sync_sub_optimizers_state_to_hdo()  # checkpoints read the wrapper's view of the state
+        for wrapper in self.offload_wrappers:
+            wrapper._sync_sub_optimizers_state_to_hdo()  # checkpoints read the wrapper's view of the state
 
     def held_range(self, parameter: torch.Tensor) -> tuple[range, dict[str, torch.Tensor]] | None:
         """The elements of a parameter that this rank updates, if any, with their master weights and moments."""
@@ -132,8 +134,8 @@ class Optimizer:
 
     def adopt_loaded_state(self) -> None:
         """Call after writing into the tensors of `held_range`."""
-        for part in self.parts if self.offloaded else ():
-            part.optimizer._sync_hdo_state_to_sub_optimizers()
+        for wrapper in self.offload_wrappers:
+            wrapper._sync_hdo_state_to_sub_optimizers()
 
     def state_tensors(self) -> list[torch.Tensor]:
         """Master weights and moments."""

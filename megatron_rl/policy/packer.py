@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import groupby
-from operator import attrgetter
+from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING
 
 from megatron_rl.config.schema import TrainConfig
 from megatron_rl.data import rounds
 from megatron_rl.data.microbatch import Microbatch, build_microbatch
-from megatron_rl.data.packing import Bundle, deal_to_replicas, pack
+from megatron_rl.data.packing import Bundle, deal_to_replicas, pack, split_by
 from megatron_rl.data.rounds import Packing
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.layout.ranks import packs_in_rounds
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
 
 FP8_TOKEN_MULTIPLE = 16
-_minibatch = attrgetter("minibatch")
 
 type Minibatch = tuple[Sequence, ...]
 
@@ -34,11 +32,13 @@ class Work:
     tokens_unshared: int = 0  # what `tokens` would be if every turn were computed alone
 
 
-@dataclass
 class _Memory:
-    work: Work = field(default_factory=Work)
-    packings: dict[tuple[Minibatch, bool], Packing] = field(default_factory=dict)
-    microbatches: dict[tuple[Bundle, Microbatch | None], Microbatch] = field(default_factory=dict)
+    """What the passes of one update share."""
+
+    def __init__(self, packer: "Packer") -> None:
+        self.work = Work()
+        self.pack = cache(packer._pack)
+        self.build = cache(packer._build)
 
 
 class Packer:
@@ -51,9 +51,8 @@ class Packer:
         self.token_multiple = parallel.tensor if model.config.sequence_parallel else 1
         if self.fp8:
             self.token_multiple *= FP8_TOKEN_MULTIPLE
-        self.count_multiple = (
-            parallel.pipeline if parallel.virtual_pipeline > 1 else 1
-        )  # the interleaved schedule's rule
+        # The interleaved schedule takes its microbatches in multiples of the pipeline's size.
+        self.count_multiple = parallel.pipeline if parallel.virtual_pipeline > 1 else 1
         self.remembered: _Memory | None = None
         self.work = Work()  # of the latest update
 
@@ -63,25 +62,24 @@ class Packer:
 
     def microbatches(self, sequences: list[Sequence], passes: int) -> list[Microbatch]:
         """Collective. `passes` is what running them will cost, in forward passes. A prefix follows its readers."""
-        memory = self.remembered or _Memory()
-        packing = self._packing(
-            [tuple(own) for _, own in groupby(sorted(sequences, key=_minibatch), _minibatch)], memory
-        )
+        memory = self.remembered or _Memory(self)
+        minibatches = split_by(sequences, lambda sequence: sequence.minibatch)
+        packing = self._packing(list(map(tuple, minibatches)), memory)
         memory.work.flops += passes * sum(bundle.flops for bundle in packing.bundles)
         memory.work.tokens += sum(bundle.tokens for bundle in packing.bundles)
         memory.work.tokens_unshared += sum(sequence.inputs_turn_by_turn for sequence in sequences)
 
         # In FP8, the microbatch whose forward pass comes first overwrites the weights' gradients. A prefix must not.
-        microbatches = [self._build(Bundle(), memory)] if self.fp8 and packing.rounds else []
-        for own in packing.rounds:
-            prefix = self._build(own.prefix, memory, is_prefix=True)
-            microbatches += [*(self._build(reader, memory, prefix) for reader in own.readers), prefix]
-        microbatches += [self._build(bundle, memory) for bundle in packing.others]
+        microbatches = [memory.build(Bundle())] if self.fp8 and packing.rounds else []
+        for each in packing.rounds:
+            prefix = memory.build(each.prefix, is_prefix=True)
+            microbatches += [*(memory.build(reader, prefix) for reader in each.readers), prefix]
+        microbatches += [memory.build(bundle) for bundle in packing.others]
 
         count = round_up(max(len(microbatches), 1), self.count_multiple)
         if self.groups.parallel.expert > 1:  # replicas exchange tokens in every microbatch
             count = int(self.groups.world.maximum(count))
-        return microbatches + [self._build(Bundle(), memory) for _ in range(count - len(microbatches))]
+        return microbatches + [memory.build(Bundle()) for _ in range(count - len(microbatches))]
 
     @contextmanager
     def one_update(self) -> Iterator[None]:
@@ -89,7 +87,7 @@ class Packer:
 
         Only the sequences' columns may change meanwhile.
         """
-        self.remembered = _Memory()
+        self.remembered = _Memory(self)
         self.work = self.remembered.work
         try:
             yield
@@ -100,9 +98,9 @@ class Packer:
         def packed(in_rounds: bool) -> Packing:
             whole = Packing()
             for minibatch in minibatches:
-                if (minibatch, in_rounds) not in memory.packings:
-                    memory.packings[minibatch, in_rounds] = self._pack(list(minibatch), in_rounds)
-                whole.extend(memory.packings[minibatch, in_rounds])
+                part = memory.pack(minibatch, in_rounds)
+                whole.rounds += part.rounds
+                whole.others += part.others
             return whole
 
         in_rounds = packs_in_rounds(self.groups.parallel, self.train)
@@ -115,10 +113,11 @@ class Packer:
             return packing
         # Where the replicas' rounds differ much, padding them costs more than they save.
         options = (rounds.in_step(packing, everyones_sizes), packed(in_rounds=False))
-        costs = [rounds.tokens_in_step(world.all_gather([own.tokens for own in each.bundles])) for each in options]
+        costs = [rounds.tokens_in_step(world.all_gather([item.tokens for item in each.bundles])) for each in options]
         return options[costs.index(min(costs))]
 
-    def _pack(self, sequences: list[Sequence], in_rounds: bool) -> Packing:
+    def _pack(self, minibatch: Minibatch, in_rounds: bool) -> Packing:
+        sequences = list(minibatch)
         parallel = self.groups.parallel
         budget = self.train.max_tokens_per_microbatch * parallel.context
         if in_rounds:
@@ -127,12 +126,7 @@ class Packer:
         settings = (self.architecture, self.train.share_prefixes, least, self.count_multiple)
         return Packing(others=pack(sequences, budget, *settings)[0])
 
-    def _build(
-        self, bundle: Bundle, memory: _Memory, prefix: Microbatch | None = None, is_prefix: bool = False
-    ) -> Microbatch:
-        if (bundle, prefix) not in memory.microbatches:
-            context = self.groups.context
-            placement = (self.token_multiple, context.size(), context.rank())
-            built = build_microbatch(bundle.sequences, bundle.shares, *placement, prefix, is_prefix)
-            memory.microbatches[bundle, prefix] = built
-        return memory.microbatches[bundle, prefix]
+    def _build(self, bundle: Bundle, prefix: Microbatch | None = None, is_prefix: bool = False) -> Microbatch:
+        context = self.groups.context
+        placement = (self.token_multiple, context.size(), context.rank())
+        return build_microbatch(bundle.sequences, bundle.shares, *placement, prefix, is_prefix)

@@ -45,9 +45,8 @@ class ProcessGroups:
         self._leaders = {replica: ranks[0] for replica, ranks in ranks_of.items()}
         self._own_replica = None  # a control group, where a replica has several ranks
         if parallel.ranks_per_replica > 1:  # all ranks must take part in making each group
-            self._own_replica = {index: world.new_control_group(ranks) for index, ranks in ranks_of.items()}[
-                self.replica
-            ]
+            control_groups = {replica: world.new_control_group(ranks) for replica, ranks in ranks_of.items()}
+            self._own_replica = control_groups[self.replica]
 
     @property
     def leads_replica(self) -> bool:

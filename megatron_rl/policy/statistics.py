@@ -25,18 +25,12 @@ class Statistics:
         self.sums += sums
         self.maxima = torch.maximum(self.maxima, maxima)
 
-    def add_of_the_loss(self, name: str, total: Tensor) -> None:
-        self.of_the_loss[name] = self.of_the_loss.get(name, 0) + total
-
-    def add_route_counts(self, counts: Tensor) -> None:
-        self.route_counts += counts
-
     def metrics(self, objective: Objective) -> dict[str, float]:
         sums, route_counts = self.world.reduce(torch.cat([self.sums, self.route_counts])).split([len(SUMS), 2])
         of_the_loss: dict[str, float] = defaultdict(float)
         if self.world.any(bool(self.of_the_loss)):  # only the ranks that ran the head know the names
-            for own in self.world.all_gather({name: total.item() for name, total in self.of_the_loss.items()}):
-                for name, total in own.items():
+            for of_a_rank in self.world.all_gather({name: total.item() for name, total in self.of_the_loss.items()}):
+                for name, total in of_a_rank.items():
                     of_the_loss[name] += total
         metrics = objective.summarise(sums, self.world.reduce(self.maxima, dist.ReduceOp.MAX), of_the_loss)
         changed, routes = route_counts.tolist()

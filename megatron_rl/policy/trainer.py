@@ -1,6 +1,7 @@
 """A model with its head and optimizer: logprobs, gradients and optimizer steps."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -98,8 +99,6 @@ class Trainer(Learner):
         return self.score(sequences, self.head.logprobs)
 
     def accumulate(self, sequences: list[Sequence], objective: Objective, statistics: Statistics) -> None:
-        self.add_gradient(
-            sequences, lambda microbatch, inputs: self.head.loss(microbatch, inputs, objective, statistics)
-        )
+        self.add_gradient(sequences, partial(self.head.loss, objective=objective, statistics=statistics))
         if (route_counts := self.model.route_replay.counts_of_the_pass()) is not None:
-            statistics.add_route_counts(route_counts)
+            statistics.route_counts += route_counts

@@ -12,7 +12,8 @@ from megatron_rl.kernels.attention.blocks import Attended, Blocks, heads_first, 
 from megatron_rl.runtime.rounding import round_up
 
 aten = torch.ops.aten
-LEAST_QUERIES, LEAST_KEYS = 3072, 1024  # below these, one call for all blocks fills the card better
+LEAST_QUERIES = 3072  # below this or the next, one call for all blocks fills the card better
+LEAST_KEYS = 1024
 SIZES_AN_OCTAVE = 16
 LEAST_STEP = 128
 
@@ -51,10 +52,10 @@ def backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, whole: Att
         log_sums = F.pad(whole.log_sums[:, rows], (0, sizes[0] - (rows.stop - rows.start)))
         tensors = (_padded(grad[rows]), *inputs, _padded(whole.out[rows]), log_sums.contiguous()[None, :, :, None])
         no_bias_or_bounds = (None, None, None)
-        own = aten._scaled_dot_product_cudnn_attention_backward(
+        of_block = aten._scaled_dot_product_cudnn_attention_backward(
             *tensors, unused_seed, unused_seed, *no_bias_or_bounds, *sizes, 0.0, blocks.causal
         )
-        for parts, place, part in zip(grads, (rows, keys, keys), own):
+        for parts, place, part in zip(grads, (rows, keys, keys), of_block):
             parts.append(tokens_first(part)[: place.stop - place.start])
     return [joined(parts) for parts in grads]
 

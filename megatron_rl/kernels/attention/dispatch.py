@@ -60,7 +60,7 @@ class Calls:
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         if len(self.calls) == 1:
             return self.calls[0].kernel.forward(query, key, value, self.calls[0].blocks)
-        parts = [kernel.forward(query[rows], key[keys], value[keys], own) for kernel, rows, keys, own in self.calls]
+        parts = [kernel.forward(query[rows], key[keys], value[keys], some) for kernel, rows, keys, some in self.calls]
         return Attended(joined([part.out for part in parts]), joined([part.log_sums for part in parts], 1))
 
     def backward(self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, whole: Attended) -> list[Tensor]:

@@ -68,7 +68,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, kept: 
         kept.as_prefix.value = value.detach().contiguous()  # a view would keep the whole projection
 
     plan = segments.plan_for(query)
-    out, log_sums = plan.own.forward(query, key, value)
+    out, log_sums = plan.within.forward(query, key, value)
     attended = Attended(_widened(out, plan.has_many_parts), log_sums)
     del out
     sources = [(plan.parts, key, value)]
@@ -92,7 +92,7 @@ def gradients(
 ) -> Sequence[Tensor]:
     plan = segments.plan_for(query)
     ring = segments.ring
-    grads = plan.own.backward(grad, query, key, value, attended)
+    grads = plan.within.backward(grad, query, key, value, attended)
     for index in range(3):  # one at a time, so that each narrow one is freed at once
         grads[index] = _widened(grads[index], plan.has_many_parts)
 
@@ -100,10 +100,10 @@ def gradients(
         rows = part.rows
         read, calls = part.backward
         whole = Attended(rows.of(attended.out), rows.columns_of(attended.log_sums))
-        own = calls.backward(rows.of(grad), rows.of(query), read.of(keys), read.of(values), whole)
-        rows.add_to(grads[0], own[0])
-        read.add_to(key_grads[0], own[1])
-        read.add_to(key_grads[1], own[2])
+        of_part = calls.backward(rows.of(grad), rows.of(query), read.of(keys), read.of(values), whole)
+        rows.add_to(grads[0], of_part[0])
+        read.add_to(key_grads[0], of_part[1])
+        read.add_to(key_grads[1], of_part[2])
 
     def add_source(all_parts: list[LookbackPart], own_key: Tensor, own_value: Tensor, key_grads: Any) -> None:
         for distance, parts, keys, values in ring.visit(all_parts, own_key, own_value):

@@ -18,13 +18,12 @@ def forward(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Attend
     for rows, keys in blocks:
         inputs = _one_block(query[rows], key[keys], value[keys])
         if query.is_cuda:
-            own_out, own_sums, *_ = aten._scaled_dot_product_efficient_attention(
-                *inputs, None, True, 0.0, blocks.causal
-            )
+            result = aten._scaled_dot_product_efficient_attention(*inputs, None, True, 0.0, blocks.causal)
         else:
-            own_out, own_sums = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, blocks.causal)
-        out[rows] = tokens_first(own_out)
-        log_sums[:, rows] = own_sums[0, :, : rows.stop - rows.start]
+            result = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, blocks.causal)
+        block_out, block_sums, *_ = result
+        out[rows] = tokens_first(block_out)
+        log_sums[:, rows] = block_sums[0, :, : rows.stop - rows.start]
     return Attended(out, log_sums)
 
 
@@ -33,8 +32,8 @@ def backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, whole: Att
     gradients = _efficient_gradients if query.is_cuda else _cpu_gradients
     for rows, keys in blocks:
         inputs = (heads_first(grad[rows]), *_one_block(query[rows], key[keys], value[keys]))
-        own = gradients(inputs, heads_first(whole.out[rows]), whole.log_sums[None, :, rows], blocks.causal)
-        for total, place, part in zip(grads, (rows, keys, keys), map(tokens_first, own)):
+        of_block = gradients(inputs, heads_first(whole.out[rows]), whole.log_sums[None, :, rows], blocks.causal)
+        for total, place, part in zip(grads, (rows, keys, keys), map(tokens_first, of_block)):
             total[place] = part if part.shape[1] == total.shape[1] else part.unflatten(1, (total.shape[1], -1)).sum(2)
     return grads
 

@@ -1,6 +1,7 @@
 """How one microbatch attends: the parts into which its attention falls, and the ring of its context ranks."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -74,7 +75,7 @@ class LookbackPart:
 
 
 class AttentionPlan(NamedTuple):
-    own: Calls  # each segment attends to itself
+    within: Calls  # each segment attends to itself
     parts: list[LookbackPart]
     prefix_parts: list[LookbackPart]
 
@@ -84,22 +85,18 @@ class AttentionPlan(NamedTuple):
         return len(self.parts) + len(self.prefix_parts) > 2
 
 
+@dataclass(eq=False)
 class Segments:
-    """All layers use the same object. `prefix_lookbacks` read the keys that another microbatch has left."""
+    """All layers use the same object."""
 
-    def __init__(
-        self,
-        lengths: list[int],
-        lookbacks: Sequence[Lookback],
-        device: torch.device,
-        context_group: dist.ProcessGroup | None = None,
-        prefix_lookbacks: Sequence[Lookback] = (),
-    ) -> None:
-        self.lengths = lengths
-        self.lookbacks = lookbacks
-        self.prefix_lookbacks = prefix_lookbacks
-        self.device = device
-        self.ring = Ring(context_group)
+    lengths: list[int]
+    lookbacks: Sequence[Lookback]
+    device: torch.device
+    context_group: dist.ProcessGroup | None = None
+    prefix_lookbacks: Sequence[Lookback] = ()  # these read the keys that another microbatch has left
+
+    def __post_init__(self) -> None:
+        self.ring = Ring(self.context_group)
         self._plans: dict[tuple[int, int, torch.dtype], AttentionPlan] = {}
 
     @property
@@ -120,8 +117,8 @@ class Segments:
                 lookbacks = [part for lookback in lookbacks for part in _cut_for_cudnn(lookback)]
             return [LookbackPart(lookback, choice, heads, self.device) for lookback in lookbacks]
 
-        own = Calls(Blocks(self.lengths, self.lengths, causal=True, device=self.device), choice)
-        return AttentionPlan(own, parts(self.lookbacks), parts(self.prefix_lookbacks))
+        within = Calls(Blocks(self.lengths, self.lengths, causal=True, device=self.device), choice)
+        return AttentionPlan(within, parts(self.lookbacks), parts(self.prefix_lookbacks))
 
 
 def _cut_for_cudnn(lookback: Lookback) -> list[Lookback]:
@@ -144,9 +141,9 @@ class Ring:
 
         The next rank's travel while the caller works on these.
         """
-        own = torch.stack([key, value]) if self.ranks > 1 else key
+        outgoing = torch.stack([key, value]) if self.ranks > 1 else key
         for distance in range(self.ranks):
-            incoming = self.shift(own, distance + 1) if distance + 1 < self.ranks else None
+            incoming = self.shift(outgoing, distance + 1) if distance + 1 < self.ranks else None
             source = (self.rank - distance) % self.ranks
             yield distance, [part for part in parts if part.lookback.source == source], key, value
             if incoming:

@@ -52,7 +52,8 @@ def check_attention(device: torch.device, dtype: torch.dtype, shape: HeadShape, 
     late = [SegmentHistory(range(301, 340), np.arange(160), 155)]
     one_part, two_parts = (lookbacks(histories, 1, sum(lengths)) for histories in (responses, responses + late))
     three_parts = [*two_parts[0].cut_keys([100] * len(two_parts[0].key_lengths)), two_parts[1]]
-    for parts in ([], one_part, two_parts, three_parts) if looks_back else ([],):
+    cases = [[], one_part, two_parts, three_parts] if looks_back else [[]]
+    for parts in cases:
 
         def attend(query: Tensor, key: Tensor, value: Tensor, parts: list[Lookback] = parts) -> list[Tensor]:
             return [segment_attention(query, key, value, Segments(lengths, parts, query.device))]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 LIMITS = {torch.bfloat16: 0.03, torch.float32: 2e-3}  # the latter leaves room for TF32 products
-SMALL_BLOCK_BYTES, SMALL_BLOCKS = 2**19, 16  # torch's allocator keeps blocks of up to 1 MiB in a pool of their own
+SMALL_BLOCK_BYTES = 2**19  # torch's allocator keeps blocks of up to 1 MiB in a pool of their own
+SMALL_BLOCKS = 16
 POISONED_MULTIPLE = 8  # of the inputs' bytes, which covers the results, the gradients and the kernels' workspace
 
 
@@ -38,10 +39,10 @@ def check_against_cpu(
 
 
 def require_agreement(actual: Iterable[Tensor], expected: Iterable[Tensor], limit: float) -> None:
-    for own, plain in zip(actual, expected, strict=True):
-        own, plain = (x.detach().float().cpu() for x in (own, plain))
-        if not (own - plain).norm() <= limit * plain.norm():
-            raise Disagreement(f"it is off by {(own - plain).norm() / plain.norm():.1e}, where {limit:.0e} is allowed")
+    for pair in zip(actual, expected, strict=True):
+        got, plain = (x.detach().float().cpu() for x in pair)
+        if not (got - plain).norm() <= limit * plain.norm():
+            raise Disagreement(f"it is off by {(got - plain).norm() / plain.norm():.1e}, where {limit:.0e} is allowed")
 
 
 def poison_free_memory(device: torch.device, input_bytes: int) -> None:

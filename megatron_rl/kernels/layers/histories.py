@@ -18,15 +18,15 @@ class Histories:
         self.bounds = Bounds(lengths, device)
         self.is_flat = is_flat
         if not is_flat:
-            own = [np.arange(end - own, end) for end, own in zip(accumulate(lengths), microbatch.query_lengths)]
+            last = [np.arange(end - count, end) for end, count in zip(accumulate(lengths), microbatch.query_lengths)]
             self.slots = on_device(np.concatenate(microbatch.visible), device)
-            self.own_rows = on_device(np.concatenate(own), device)
+            self.own_rows = on_device(np.concatenate(last), device)
 
     def gather(self, x: Tensor) -> Tensor:
         """From a row for each token of every context rank, and then the same for any prefix."""
         return x if self.is_flat else _GatherRows.apply(x, self.slots)
 
-    def own(self, x: Tensor) -> Tensor:
+    def drop_history(self, x: Tensor) -> Tensor:
         """Back to a row for each of this rank's tokens."""
         return x if self.is_flat else x.index_select(0, self.own_rows)
 

@@ -13,6 +13,7 @@ class TokenPlacement:
 
     def __init__(self, choices: Tensor, bins: int) -> None:
         """`choices` is [tokens, choices per token]."""
+        choices = choices.short()  # a radix sort takes a pass for each byte
         in_order, self.order = choices.flatten().sort(stable=True)
         limits = torch.arange(bins, dtype=choices.dtype, device=choices.device)
         self.ends = torch.searchsorted(in_order, limits, right=True, out_int32=True)  # of each bin

@@ -69,14 +69,14 @@ def rotate_tile(
     column, partner = tile_columns(ROTARY, RUN, ROWS, BLOCK)
     slot = row // OWN_SLOTS * SLOTS + row % OWN_SLOTS
     mask = (row < rows) & (column < WIDTH)
-    own = tl.load(x + slot * WIDTH + column, mask=mask, other=0.0).to(tl.float32)
+    of_self = tl.load(x + slot * WIDTH + column, mask=mask, other=0.0).to(tl.float32)
     other = tl.load(x + slot * WIDTH + partner, mask=mask, other=0.0).to(tl.float32)
     if weight is not None:
-        scale = inverse_rms(own, eps, WIDTH)
-        own *= scale * load_gain(weight, column, WIDTH, ZERO_CENTRED)
+        scale = inverse_rms(of_self, eps, WIDTH)
+        of_self *= scale * load_gain(weight, column, WIDTH, ZERO_CENTRED)
         other *= scale * load_gain(weight, partner, WIDTH, ZERO_CENTRED)
     by_self, by_partner = load_turn(cos, signed_sin, row // HEADS, column, mask, ROTARY)
-    tl.store(out + row * WIDTH + column, own * by_self + other * by_partner, mask=mask)
+    tl.store(out + row * WIDTH + column, of_self * by_self + other * by_partner, mask=mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -144,10 +144,10 @@ def unrotate_tiles(
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         slot = row // OWN_SLOTS * SLOTS + row % OWN_SLOTS
         mask = (row < rows) & (column < WIDTH)
-        own = tl.load(grad + row * WIDTH + column, mask=mask, other=0.0).to(tl.float32)
+        of_self = tl.load(grad + row * WIDTH + column, mask=mask, other=0.0).to(tl.float32)
         other = tl.load(grad + row * WIDTH + partner, mask=mask, other=0.0).to(tl.float32)
         by_self, by_partner = load_turn(cos, signed_sin, row // HEADS, column, mask, ROTARY)
-        result = own * by_self - other * by_partner
+        result = of_self * by_self - other * by_partner
         if weight is not None:
             values = tl.load(x + slot * WIDTH + column, mask=mask, other=0.0).to(tl.float32)
             result, by_row = norm_gradients(result, values, load_gain(weight, column, WIDTH, ZERO_CENTRED), eps, WIDTH)

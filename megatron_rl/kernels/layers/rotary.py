@@ -34,7 +34,8 @@ def _yarn_frequencies(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
     if yarn.truncate:
         first = math.floor(first)
         last = math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)  # the bounds that transformers and SGLang use
+    first = max(first, 0)
+    last = min(last, 2 * len(frequencies) - 1)  # the bound that transformers and SGLang use
     scaled_share = ((torch.arange(len(frequencies)) - first) / (last - first or 0.001)).clamp(0, 1)
     return scaled_share * frequencies / yarn.factor + (1 - scaled_share) * frequencies
 

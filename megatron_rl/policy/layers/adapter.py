@@ -43,9 +43,10 @@ class Adapter(torch.nn.Module):
         self.a = torch.nn.Parameter(shard.new_zeros(*experts, len(adapted) * lora.rank, lora.shapes[adapted[0]][1]))
         self.b = torch.nn.Parameter(shard.new_zeros(*experts, starts[-1], lora.rank))
         self.places: dict[str, tuple[int | None, slice, slice]] = {}
-        for expert in range(experts[0]) if experts else [None]:
-            own = weight if expert is None else replace(weight, expert=(weight.expert or 0) + expert)
-            for i, name in enumerate(name for name in own.tensors if name in lora.shapes):
+        held = range(experts[0]) if experts else [None]
+        for expert in held:
+            one = weight if expert is None else replace(weight, expert=(weight.expert or 0) + expert)
+            for i, name in enumerate(name for name in one.tensors if name in lora.shapes):
                 self.places[name] = expert, slice(i * lora.rank, (i + 1) * lora.rank), slice(starts[i], starts[i + 1])
 
         # For each row of the shard: its row in `b`, and which of the adapted matrices it belongs to, if any.
@@ -68,9 +69,7 @@ class Adapter(torch.nn.Module):
     def factors_of(self, name: str) -> tuple[Tensor, Tensor]:
         """Views of the A and B of one Hugging Face matrix."""
         expert, rows_in_a, rows_in_b = self.places[name]
-        a, b = (
-            (self.a.detach(), self.b.detach()) if expert is None else (self.a.detach()[expert], self.b.detach()[expert])
-        )
+        a, b = (factor.detach() if expert is None else factor.detach()[expert] for factor in (self.a, self.b))
         return a[rows_in_a], b[rows_in_b]
 
     def added(self, output: Tensor, change: Tensor) -> Tensor:
@@ -126,10 +125,9 @@ class LinearAdapter(Adapter):
         if not self.is_on:
             return output
         x = inputs[0]
-        if (norm := getattr(linear, "layer_norm_weight", None)) is not None:  # Transformer Engine's applies it inside
-            x = add_and_norm(
-                x, None, Norm(norm, self.config.layernorm_epsilon, self.config.layernorm_zero_centered_gamma)
-            )[0]
+        if (gain := getattr(linear, "layer_norm_weight", None)) is not None:  # Transformer Engine's applies it inside
+            norm = Norm(gain, self.config.layernorm_epsilon, self.config.layernorm_zero_centered_gamma)
+            x = add_and_norm(x, None, norm)[0]
         if isinstance(output, tuple):
             return self.added(output[0], self(x)), *output[1:]
         return self.added(output, self(x))

@@ -63,7 +63,8 @@ class AttentionLayer(MegatronModule):
 
     def __init__(self, config: Any, pg_collection: Any) -> None:
         super().__init__(config)
-        self.tp_group, self.context_group = pg_collection.tp, pg_collection.cp  # Megatron looks for the former's name
+        self.tp_group = pg_collection.tp  # Megatron looks for this name
+        self.context_group = pg_collection.cp
         self.linears = Linears.of(config)
 
     def linear_to_heads(self, inputs: int, outputs: int, bias: bool = False) -> Any:

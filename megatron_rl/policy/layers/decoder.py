@@ -96,9 +96,8 @@ class DecoderLayer(MegatronModule):
         """Under both layer specs, a checkpoint names the norms as Transformer Engine does."""
         shards = super().sharded_state_dict(prefix, sharded_offsets, metadata)
         rules = self.kinds.rules(self.config.hidden_size)
-        apply_prefix_mapping(
-            shards, {prefix + rule.local_name: prefix + rule.name for rule in rules if rule.local_name}
-        )
+        renamed = {prefix + rule.local_name: prefix + rule.name for rule in rules if rule.local_name}
+        apply_prefix_mapping(shards, renamed)
         return shards
 
 

@@ -70,7 +70,7 @@ class DeltaNetLayer(AttentionLayer):
         strength, step = (x.flatten(1) for x in history_of(strength_and_step, "gates").chunk(2, -1))
         log_decay = -self.log_rate.exp() * F.softplus(step.float() + self.step_bias)
         value = value.reshape(len(value), -1, kind.value_size)
-        out = histories.own(delta_rule(query, key, value, log_decay, strength.sigmoid(), histories.bounds))
+        out = histories.drop_history(delta_rule(query, key, value, log_decay, strength.sigmoid(), histories.bounds))
         normed = F.rms_norm(out, [kind.value_size], self.norm_weight.to(out.dtype), self.config.layernorm_epsilon)
         return normed * F.silu(gate).reshape(out.shape)
 

@@ -46,8 +46,8 @@ class TensorRanks:
             return Arriving(part)
         if not self.splits_tokens:
             return Arriving(part, dist.all_reduce(part, group=self.group, async_op=overlaps))
-        own = part.new_empty((part.shape[0] // self.size, part.shape[1]))
-        return Arriving(own, dist.reduce_scatter_tensor(own, part, group=self.group, async_op=overlaps))
+        total = part.new_empty((part.shape[0] // self.size, part.shape[1]))
+        return Arriving(total, dist.reduce_scatter_tensor(total, part, group=self.group, async_op=overlaps))
 
 
 class SelfAttention:
@@ -67,9 +67,9 @@ class SelfAttention:
         tokens = grad.shape[0]
         grad = grad.view(tokens, -1, self.shape[-1])
         query, key, value, attended = saved.pop()
-        own = attention.gradients(grad, query, key, value, attended, inputs.segments, self.layer.kept_in(inputs))
+        by_part = attention.gradients(grad, query, key, value, attended, inputs.segments, self.layer.kept_in(inputs))
         del query, key, value, attended
-        grads = Heads(own[0], own[1], own[2], gate=None)
+        grads = Heads(by_part[0], by_part[1], by_part[2], gate=None)
         shape = (tokens, *self.shape)
         qkv_grad, weight_grads = qkv_triton.backward(grads, saved.pop(), shape, self.norms, inputs.rotary)
         for weight, weight_grad in zip(self.weights, weight_grads):

@@ -29,7 +29,7 @@ def dispatch_for(
     if slices.size() > 1:  # each tensor rank holds a slice of every expert
         return _Gather(experts, kind, slices, range(kind.count), len(experts), experts.numel() * slices.size())
     if group.size() == 1:
-        return Dispatch(experts, _sorted_by(experts, kind.count))
+        return Dispatch(experts, TokenPlacement(experts, kind.count))
     if not gathers_tokens(group.size(), kind):
         return _Exchange(experts, kind, group, traffic)
     rank = group.rank()
@@ -82,7 +82,7 @@ class _Gather(Dispatch):
         self.padding = tokens_per_rank - len(experts)
         everyones = self._gathered(experts.int(), padding_value=kind.count)
         # Counted from this rank's first expert, all others come after its last, and so does the padding.
-        super().__init__(experts, _sorted_by((everyones - held.start) % (kind.count + 1), len(held)))
+        super().__init__(experts, TokenPlacement((everyones - held.start) % (kind.count + 1), len(held)))
         self.await_rows = _copy_to_host(self.placement.ends[-1]) if rows is None else None
         if rows is not None:
             self.placement.keep(rows)
@@ -98,8 +98,8 @@ class _Gather(Dispatch):
         return super().send_weights(self._gathered(weights))
 
     def bring_back(self, rows: Tensor) -> Tensor:
-        own = tensor_parallel.reduce_scatter_to_sequence_parallel_region(super().bring_back(rows), self.group)
-        return own[: -self.padding] if self.padding else own
+        padded = tensor_parallel.reduce_scatter_to_sequence_parallel_region(super().bring_back(rows), self.group)
+        return padded[: -self.padding] if self.padding else padded
 
     def _gathered(self, x: Tensor, padding_value: int = 0) -> Tensor:
         padded = F.pad(x, (0, 0, 0, self.padding), value=padding_value) if self.padding else x
@@ -112,7 +112,7 @@ class _Exchange(Dispatch):
     def __init__(self, experts: Tensor, kind: Experts, group: Any, traffic: np.ndarray | None) -> None:
         self.experts = experts
         self.group = group
-        self.outgoing = _sorted_by(experts, kind.count)
+        self.outgoing = TokenPlacement(experts, kind.count)
         sent = run_lengths(self.outgoing.ends).view(group.size(), -1)
         self.received = torch.empty_like(sent)  # rows, by the rank that sends them and by this rank's experts
         dist.all_to_all_single(self.received, sent, group=group)
@@ -141,11 +141,7 @@ class _Exchange(Dispatch):
         ranks, held = self.received.shape
         runs = torch.arange(held, dtype=torch.int32, device=self.received.device).repeat(ranks)
         experts = runs.repeat_interleave(self.received.flatten(), output_size=sum(rows_from))
-        self.placement = _sorted_by(experts[:, None], held)
-
-
-def _sorted_by(choices: Tensor, bins: int) -> TokenPlacement:
-    return TokenPlacement(choices.short(), bins)  # a radix sort takes a pass for each byte
+        self.placement = TokenPlacement(experts[:, None], held)
 
 
 def _copy_to_host(values: Tensor) -> Callable[[], Any]:

@@ -2,17 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch.nn import Module
 
 from megatron_rl.kernels.attention import Kept, PrefixKeys, Segments
 from megatron_rl.kernels.layers.histories import Histories, PrefixRows
 from megatron_rl.kernels.layers.rotary import RotaryTable
+from megatron_rl.policy.layers.dispatch import Dispatch
 from megatron_rl.policy.layers.route_replay import Routes
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.layers.dispatch import Dispatch
 
 
 class Prefix:
@@ -37,4 +34,4 @@ class LayerInputs:
     prefix: Prefix | None  # that this microbatch continues
     as_prefix: Prefix | None  # that it leaves
     kept: dict[Module, Kept] = field(default_factory=dict)  # by attention layer
-    dispatches: dict[int, "Dispatch"] = field(default_factory=dict)  # by expert layer, kept for recompute
+    dispatches: dict[int, Dispatch] = field(default_factory=dict)  # by expert layer, kept for recompute

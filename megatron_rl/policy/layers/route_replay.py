@@ -5,7 +5,6 @@ instead, which gives wrong gradients when recompute, a pipeline or a forward-onl
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,9 +15,7 @@ from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.routes import ROUTES
 from megatron_rl.kernels.transfers import on_device
 from megatron_rl.models.architecture import Architecture
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.process_groups import ProcessGroups
+from megatron_rl.policy.process_groups import ProcessGroups
 
 type Counts = dict[int, Tensor]  # by expert layer: the targets whose route was changed, and all targets
 
@@ -43,7 +40,7 @@ class Routes:
 class RouteReplay:
     """A microbatch without routes is routed by the model itself."""
 
-    def __init__(self, model: Architecture, groups: "ProcessGroups") -> None:
+    def __init__(self, model: Architecture, groups: ProcessGroups) -> None:
         self.model = model
         self.groups = groups
         self.device = groups.world.device

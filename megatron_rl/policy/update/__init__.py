@@ -44,19 +44,21 @@ class Update:
         shares = None
         if sequences is not None:
             minibatches = sequences[-1].minibatch + 1  # counted first, since one that is skipped whole still steps
-            shares = [(share, minibatches) for share in self.deal(sequences)]
-        own, minibatches = self.trainer.groups.scatter(shares)
+            shares = [(dealt, minibatches) for dealt in self.deal(sequences)]
+        share, minibatches = self.trainer.groups.scatter(shares)
 
         statistics = Statistics(self.trainer.world)
+        stage_metrics: dict[str, float] = {}
         norms = []
         for stage in self.stages:
             stage.begin_step(step)
         with self.trainer.packer.one_update():
-            stage_metrics = self.run_stages(own)
+            for stage in self.stages:
+                stage_metrics |= stage.run(share)
             if any(stage.holds_the_policy for stage in self.stages):
                 return stage_metrics | dict.fromkeys(("train/loss", "train/grad_norm", "train/lr"), 0.0)
             for minibatch in [*range(minibatches)] * self.passes:
-                self.accumulate([sequence for sequence in own if sequence.minibatch == minibatch], statistics)
+                self.accumulate([sequence for sequence in share if sequence.minibatch == minibatch], statistics)
                 norms.append(self.trainer.optim_step(lr))
                 statistics.before_any_update = False
         metrics = statistics.metrics(self.objective)
@@ -78,14 +80,8 @@ class Update:
             sequences = without_idle_turns(sequences, self.objective, needs)
         return self.trainer.packer.deal(sequences)
 
-    def run_stages(self, own: list[Sequence]) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for stage in self.stages:
-            metrics |= stage.run(own)
-        return metrics
-
-    def accumulate(self, own: list[Sequence], statistics: Statistics) -> None:
+    def accumulate(self, share: list[Sequence], statistics: Statistics) -> None:
         """Adds the gradient of one minibatch. Only now, after the stages, is it certain which turns have none."""
         if self.skips_idle_turns:
-            own = without_idle_turns(own, self.objective, Needs.TRAINED_TURNS)
-        self.trainer.accumulate(own, self.objective, statistics)
+            share = without_idle_turns(share, self.objective, Needs.TRAINED_TURNS)
+        self.trainer.accumulate(share, self.objective, statistics)

@@ -1,7 +1,6 @@
 """A second model beside the policy, which predicts values. To an update it is one more stage."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,8 +13,8 @@ from megatron_rl.algorithms.skipping import Needs
 from megatron_rl.algorithms.values import generalised_advantages, value_loss
 from megatron_rl.config.schema import Config
 from megatron_rl.data.microbatch import Microbatch
+from megatron_rl.data.packing import split_by
 from megatron_rl.data.sequence import Sequence, without_routes
-from megatron_rl.kernels.transfers import on_device
 from megatron_rl.planning.memory import GIB, critic_takes_turns
 from megatron_rl.policy.head import HeadInputs
 from megatron_rl.policy.model import Model
@@ -51,8 +50,8 @@ class Critic(Stage):
         """Every rank enters this to use the critic. If the two take turns, the policy waits in host memory."""
         if self.takes_turns:
             self.residencies[0].offload()
-            for own in self.residencies[1:]:
-                own.onload()
+            for critic in self.residencies[1:]:  # none while it is being built
+                critic.onload()
         yield
         if self.takes_turns:
             self.residencies[1].offload()
@@ -62,23 +61,20 @@ class Critic(Stage):
         optimizer = self.config.optimizer
         rate = self.config.critic.lr
         own = optimizer.changed({"lr": rate, "min_lr": optimizer.min_lr * rate / (optimizer.lr or 1)})
-        self.lr = learning_rate(own, step, self.config.run.steps)
+        self.lr = learning_rate(scaled, step, self.config.run.steps)
         self.holds_the_policy = step <= self.config.critic.warmup_steps
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
-        own = without_routes(sequences)
+        unrouted = without_routes(sequences)  # which share their columns with `sequences`
         with self.on_the_device():
-            for sequence, values in zip(own, self.learner.score(own, self._values)):
+            for sequence, values in zip(unrouted, self.learner.score(unrouted, self._values)):
                 sequence["old_values"] = values
-            self._set_advantages(sequences)
-            metrics = self._train(own)
-        explained = 1 - self._variance([s["advantages"] for s in own]) / (
-            self._variance([s["returns"] for s in own]) or math.nan
-        )
-        metrics |= {
-            "critic/explained_variance": explained,
-            "critic/value_mean": self.token_mean([s["old_values"] for s in own]),
-        }
+            for trajectory in split_by(sequences, lambda sequence: sequence.trajectory):
+                self._set_advantages(trajectory)
+            metrics = self._train(unrouted)
+        unexplained, total = (self._variance([part[name] for part in unrouted]) for name in ("advantages", "returns"))
+        metrics["critic/explained_variance"] = 1 - unexplained / (total or math.nan)
+        metrics["critic/value_mean"] = self.token_mean([sequence["old_values"] for sequence in unrouted])
         if self.config.algorithm.whiten:
             advantages = [sequence["advantages"] for sequence in sequences]
             mean = self.token_mean(advantages)
@@ -87,21 +83,16 @@ class Critic(Stage):
                 sequence["advantages"] = (sequence["advantages"] - mean) / (deviation + 1e-6)
         return metrics
 
-    def _set_advantages(self, sequences: list[Sequence]) -> None:
-        trajectories: dict[int, list[Sequence]] = defaultdict(list)
-        for sequence in sorted(sequences, key=lambda sequence: sequence.turn_columns["turn_numbers"][0]):
-            trajectories[sequence.trajectory].append(sequence)
-        for parts in trajectories.values():
-            values = np.concatenate([part["old_values"] for part in parts])
-            last_tokens = np.cumsum([length for part in parts for length in part.turn_lengths]) - 1
-            rewards = np.zeros(len(values))
-            rewards[last_tokens] = np.concatenate([part.turn_columns["rewards"] for part in parts])
-            advantages = generalised_advantages(values, rewards, self.config.algorithm.gamma, self.config.algorithm.lam)
-            for part, own in zip(parts, np.split(advantages, np.cumsum([part.target_count for part in parts])[:-1])):
-                part["advantages"], part["returns"] = (
-                    own.astype(np.float32),
-                    (own + part["old_values"]).astype(np.float32),
-                )
+    def _set_advantages(self, trajectory: list[Sequence]) -> None:
+        parts = sorted(trajectory, key=lambda part: part.turn_columns["turn_numbers"][0])
+        values = np.concatenate([part["old_values"] for part in parts])
+        last_tokens = np.cumsum([length for part in parts for length in part.turn_lengths]) - 1
+        rewards = np.zeros(len(values))
+        rewards[last_tokens] = np.concatenate([part.turn_columns["rewards"] for part in parts])
+        whole = generalised_advantages(values, rewards, self.config.algorithm.gamma, self.config.algorithm.lam)
+        for part, advantages in zip(parts, np.split(whole, np.cumsum([part.target_count for part in parts])[:-1])):
+            part["advantages"] = advantages.astype(np.float32)
+            part["returns"] = (advantages + part["old_values"]).astype(np.float32)
 
     def _train(self, sequences: list[Sequence]) -> dict[str, float]:
         world = self.trainer.world
@@ -110,18 +101,17 @@ class Critic(Stage):
         total = torch.zeros((), dtype=torch.float64, device=world.device)
 
         def loss(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
-            old, returns, scales = (
-                on_device(microbatch.column(name), world.device) for name in ("old_values", "returns", "scales")
-            )
-            own = (value_loss(self._values(inputs), old, returns, self.config.critic.value_clip) * scales).sum()
-            total.add_(own.detach() * (self.trainer.groups.tensor.rank() == 0))
-            return own
+            old, returns, scales = inputs.columns(microbatch, ("old_values", "returns", "scales")).values()
+            summed = (value_loss(self._values(inputs), old, returns, self.config.critic.value_clip) * scales).sum()
+            total.add_(summed.detach() * (self.trainer.groups.tensor.rank() == 0))
+            return summed
 
         for minibatch in [*range(minibatches)] * self.config.algorithm.passes:
             self.learner.add_gradient([sequence for sequence in sequences if sequence.minibatch == minibatch], loss)
             norms.append(self.learner.optim_step(self.lr))
-        metrics = {"critic/loss": world.reduce(total).item() / len(norms), "critic/grad_norm": sum(norms) / len(norms)}
-        return metrics | {
+        return {
+            "critic/loss": world.reduce(total).item() / len(norms),
+            "critic/grad_norm": sum(norms) / len(norms),
             "critic/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
             "critic/lr": self.lr,
         }
@@ -135,6 +125,6 @@ class Critic(Stage):
     def _variance(self, values: list[np.ndarray]) -> float:
         """The sample variance over all replicas."""
         mean = self.token_mean(values)
-        own_squares = sum(float(np.square(part.astype(np.float64) - mean).sum()) for part in values)
-        squares, count = self.trainer.groups.sum_over_replicas(own_squares, sum(map(len, values)))
-        return squares / max(count - 1, 1)
+        squares = sum(float(np.square(part.astype(np.float64) - mean).sum()) for part in values)
+        total, count = self.trainer.groups.sum_over_replicas(squares, sum(map(len, values)))
+        return total / max(count - 1, 1)

@@ -5,25 +5,26 @@ So it may only be used while there is no gradient.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.hf.hub import download_model
+from megatron_rl.policy.head import LogprobHead
 from megatron_rl.policy.packer import Packer
 from megatron_rl.policy.residency import HostCopy, Parking
+from megatron_rl.policy.startup import check_kernels_for
+from megatron_rl.policy.trainer import Scorer, Trainer
 
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
 
-
-def reference_for(trainer: "Trainer", other_model: str | None) -> Callable[[list[Sequence]], list[np.ndarray]]:
+def reference_for(trainer: Trainer, other_model: str | None) -> Callable[[list[Sequence]], list[np.ndarray]]:
     """What gives the reference's logprobs."""
     if other_model:
         return OtherModel(trainer, other_model).logprobs
-    if not (adapters := trainer.model.adapters):
+    adapters = trainer.model.adapters
+    if not adapters:
         return StartingWeights(trainer).logprobs
 
     def without_adapters(sequences: list[Sequence]) -> list[np.ndarray]:
@@ -36,7 +37,7 @@ def reference_for(trainer: "Trainer", other_model: str | None) -> Callable[[list
 class StartingWeights:
     """The policy's own earlier weights, which are swapped into it."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         """Copies the parameters that the model has now. Its buffers never change, and so need no copy."""
         self.trainer = trainer
         self.model = trainer.model
@@ -63,31 +64,20 @@ def _spare_room(buffer: Any) -> Tensor:
 class OtherModel:
     """A model of any size and family, in the policy's layout."""
 
-    def __init__(self, trainer: "Trainer", path: str) -> None:
-        from megatron_rl.policy.head import LogprobHead  # these import Megatron, which the trainer has readied
-        from megatron_rl.policy.model import Model
-        from megatron_rl.policy.startup import check_kernels_for
-        from megatron_rl.policy.trainer import Scorer
-
+    def __init__(self, trainer: Trainer, path: str) -> None:
         policy = self.policy = trainer.model
         trainer.world.on_leader(lambda: download_model(path))
-        check_kernels_for(trainer.world, download_model(path), policy.settings, policy.groups.parallel, policy.train)
+        folder = download_model(path)
+        check_kernels_for(trainer.world, folder, policy.settings, policy.groups.parallel, policy.train)
         with self._in_the_gradients_room():
-            model = Model(
-                policy.groups,
-                policy.backend,
-                download_model(path),
-                policy.settings.changed({"lora": None}),
-                policy.train,
-            )
+            model = policy.companion(folder)
             model.settle_weights()
             self.weights = [(buffer.param_data, HostCopy(buffer.param_data)) for buffer in model.flat_buffers]
             for buffer in model.flat_buffers:
                 buffer.grad_data.untyped_storage().resize_(0)
             self._leave_the_device()
-        self.head = LogprobHead(
-            policy.groups, model.architecture.vocab_size, trainer.head.settings.temperature, policy.train
-        )
+        temperature = trainer.head.settings.temperature
+        self.head = LogprobHead(policy.groups, model.architecture.vocab_size, temperature, policy.train)
         self.scorer = Scorer(model, Packer(model, policy.train))
 
     def logprobs(self, sequences: list[Sequence]) -> list[np.ndarray]:

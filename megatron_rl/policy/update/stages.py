@@ -1,6 +1,7 @@
 """The stages of an update. Each adds or changes a column of the sequences before any gradient is taken."""
 
-from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,22 +10,21 @@ from megatron_rl.algorithms.corrections import accepted_tokens, kl_adjustment
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.algorithms.skipping import Needs
 from megatron_rl.config.schema import AlgorithmConfig, CorrectionConfig
+from megatron_rl.data.packing import split_by
 from megatron_rl.data.sequence import Sequence, without_routes
-from megatron_rl.policy.update.kl_reference import reference_for
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
 
 
+@dataclass
 class Stage:
     """Runs on every rank, on its replica's share of the step, which has whole trajectories and may be empty."""
 
+    trainer: "Trainer"
     needs = Needs.TRAINED_TURNS
     reads_old_logprobs = False  # unless some stage does, the first minibatch may have no such column
     holds_the_policy = False  # if so, the policy takes no update in this step
-
-    def __init__(self, trainer: "Trainer") -> None:
-        self.trainer = trainer
 
     def begin_step(self, step: int) -> None:
         """For a stage that depends on the step's number."""
@@ -44,7 +44,9 @@ def stages_for(algorithm: AlgorithmConfig, trainer: "Trainer", critic: Stage | N
     """Call before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
     stages = [critic] if critic else []
     if takes_reference(algorithm):
-        stages.append(ReferenceLogprobs(trainer, algorithm.reference))
+        from megatron_rl.policy.update.kl_reference import reference_for  # imports Megatron, which is ready now
+
+        stages.append(ReferenceLogprobs(trainer, reference_for(trainer, algorithm.reference)))
     if algorithm.kl_penalty_coef:
         stages.append(KLPenalty(trainer, algorithm.kl_penalty_coef))
     if algorithm.distillation.coef:
@@ -70,12 +72,11 @@ class OldLogprobsFromSampler(Stage):
         return {}
 
 
+@dataclass
 class OldLogprobsFromTrainer(Stage):
     """Also sets `trainer_logprobs`, which the logprob gap compares with the sampler's."""
 
-    def __init__(self, trainer: "Trainer", first_minibatch: int) -> None:
-        super().__init__(trainer)
-        self.first_minibatch = first_minibatch
+    first_minibatch: int
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
         scored = [sequence for sequence in sequences if sequence.minibatch >= self.first_minibatch]
@@ -84,10 +85,9 @@ class OldLogprobsFromTrainer(Stage):
         return {}
 
 
+@dataclass
 class ReferenceLogprobs(Stage):
-    def __init__(self, trainer: "Trainer", other_model: str | None) -> None:
-        super().__init__(trainer)
-        self.reference_logprobs = reference_for(trainer, other_model)
+    reference_logprobs: Callable[[list[Sequence]], list[np.ndarray]]
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
         for sequence, logprobs in zip(sequences, self.reference_logprobs(without_routes(sequences))):
@@ -95,15 +95,13 @@ class ReferenceLogprobs(Stage):
         return {}
 
 
+@dataclass
 class KLPenalty(Stage):
     """Lowers the advantage of the tokens on which the policy has drifted furthest from the reference."""
 
+    coefficient: float
     needs = Needs.EVERYTHING
     reads_old_logprobs = True
-
-    def __init__(self, trainer: "Trainer", coefficient: float) -> None:
-        super().__init__(trainer)
-        self.coefficient = coefficient
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
         drifts = [sequence["old_logprobs"] - sequence["ref_logprobs"] for sequence in sequences]
@@ -113,15 +111,13 @@ class KLPenalty(Stage):
         return {"train/kl": mean_drift}
 
 
+@dataclass
 class Distillation(Stage):
     """Lowers the advantage of the tokens that the policy finds likelier than the teacher does."""
 
+    coefficient: float
     needs = Needs.EVERYTHING  # it gives tied groups a gradient
     reads_old_logprobs = True
-
-    def __init__(self, trainer: "Trainer", coefficient: float) -> None:
-        super().__init__(trainer)
-        self.coefficient = coefficient
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
         gaps = [sequence["old_logprobs"] - sequence["teacher_logprobs"] for sequence in sequences]
@@ -142,10 +138,8 @@ class Rejection(Stage):
             self.needs = Needs.WHOLE_TRAJECTORIES
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
-        trajectories: dict[int, list[Sequence]] = defaultdict(list)
-        for sequence in sequences:
-            trajectories[sequence.trajectory].append(sequence)
-        rejected = [mask for trajectory in trajectories.values() for mask in self._reject_in(trajectory)]
+        trajectories = split_by(sequences, lambda sequence: sequence.trajectory)
+        rejected = [mask for trajectory in trajectories for mask in self._reject_in(trajectory)]
         return {"train/rejected_fraction": self.token_mean(rejected)}
 
     def _reject_in(self, trajectory: list[Sequence]) -> list[np.ndarray]:

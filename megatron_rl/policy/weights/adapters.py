@@ -34,18 +34,18 @@ class Adapters:
             if not weight.tensors.keys() & self.lora.shapes.keys():
                 continue
             path, _, attribute = name.rpartition(".")
+            layer: LinearAdapter | ExpertsAdapter
             if weight.expert is None:
                 group = parallel_state.get_tensor_model_parallel_group()
-                linear = LinearAdapter(weight, shard, weight.pieces(tuple(shard.shape), group.rank()), self.lora)
-                linear.attach_to(gpt.get_submodule(path), gpt.config, group)
-                self.layers.append(linear)
+                layer = LinearAdapter(weight, shard, weight.pieces(tuple(shard.shape), group.rank()), self.lora)
+                layer.attach_to(gpt.get_submodule(path), gpt.config, group)
             else:
                 pieces = weight.pieces(tuple(shard.shape[1:]), parallel_state.get_expert_tensor_parallel_rank())
-                experts = ExpertsAdapter(weight, shard, pieces, self.lora)
-                experts.attach_to(gpt.get_submodule(path), attribute)
-                self.layers.append(experts)
-            self.layers[-1].is_served_merged = self.are_served_merged
-            self.layer_of |= dict.fromkeys(self.layers[-1].factors(), self.layers[-1])
+                layer = ExpertsAdapter(weight, shard, pieces, self.lora)
+                layer.attach_to(gpt.get_submodule(path), attribute)
+            layer.is_served_merged = self.are_served_merged
+            self.layers.append(layer)
+            self.layer_of |= dict.fromkeys(layer.places, layer)
         if gpt.pre_process and gpt.config.recompute_granularity == "full":
             # A recomputed layer gets no backward pass unless its input has a gradient.
             gpt.embedding.register_forward_hook(lambda _, __, output: output.detach().requires_grad_())
@@ -56,7 +56,7 @@ class Adapters:
             layer.is_served_merged = True
 
     def factors(self) -> Factors:
-        return {name: pair for layer in self.layers for name, pair in layer.factors().items()}
+        return {name: layer.factors_of(name) for name, layer in self.layer_of.items()}
 
     def initialise(self, folder: str | None, seed: int) -> None:
         """As PEFT does. Each A has a seed of its own, and so is the same in every layout."""
@@ -67,9 +67,8 @@ class Adapters:
                 a.copy_(stored[name][0])
                 b.copy_(stored[name][1])
                 continue
-            generator = torch.Generator().manual_seed(
-                int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
-            )
+            digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
             bound = a.shape[1] ** -0.5
             a.copy_(torch.empty(a.shape).uniform_(-bound, bound, generator=generator))
 
@@ -85,22 +84,21 @@ class Adapters:
         """Every rank calls this, and rank 0 gets all factors, on the CPU."""
         leads_dense = not parallel_state.get_data_parallel_rank(with_context_parallel=True)
         leads_dense &= not parallel_state.get_tensor_model_parallel_rank()
-        leads_experts = not (
-            parallel_state.get_expert_data_parallel_rank() or parallel_state.get_expert_tensor_parallel_rank()
-        )
-        own = {
+        leads_experts = not parallel_state.get_expert_data_parallel_rank()
+        leads_experts &= not parallel_state.get_expert_tensor_parallel_rank()
+        factors = {
             name: (a.to("cpu", copy=True), b.to("cpu", copy=True))
-            for layer in self.layers
-            if (leads_experts if isinstance(layer, ExpertsAdapter) else leads_dense)
-            for name, (a, b) in layer.factors().items()
+            for name, (a, b) in self.factors().items()
+            if (leads_experts if isinstance(self.layer_of[name], ExpertsAdapter) else leads_dense)
         }
         if not world.is_leader:
-            dist.send_object_list([own], 0, world.control)
+            dist.send_object_list([factors], 0, world.control)
             return {}
         for rank in range(1, world.size):  # one at a time, since a gather pads every rank's part to the largest
-            dist.recv_object_list(box := [own], rank, world.control)
-            own |= box[0]
-        return own
+            box: list[Factors] = [{}]
+            dist.recv_object_list(box, rank, world.control)
+            factors |= box[0]
+        return factors
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:

@@ -100,8 +100,8 @@ class WeightPlanner:
         for name, tensor in self.tensors.items():
             by_owner[owners[name]].append((name, tensor))
         queues = [
-            [self._bucket(owner, tensors) for tensors in in_buckets(own, bucket_bytes, self.followers)]
-            for owner, own in sorted(by_owner.items())
+            [self._bucket(owner, tensors) for tensors in in_buckets(owned, bucket_bytes, self.followers)]
+            for owner, owned in sorted(by_owner.items())
         ]
         return [[bucket for bucket in buckets if bucket] for buckets in zip_longest(*queues)]
 

@@ -107,18 +107,14 @@ class ShardedWeights:
         if bucket.owner != self.world.rank:
             self._contribute(bucket)
             return self._empty(0, bucket.dtype)
-        if (whole := self._already_whole(bucket)) is not None:
-            return whole
+        pieces = bucket.sources.get(bucket.owner, [])
+        if len(bucket.sources) == len(pieces) == 1:  # one unbroken piece on its owner needs no copy
+            values = self._values(pieces[0])
+            if values.is_contiguous():
+                return values.view(-1)
         if not bucket.nbytes <= len(pool[slot]) <= 2 * bucket.nbytes:  # too small, or left by a huge tensor
             pool[slot] = self._empty(bucket.nbytes, torch.uint8)
         return self._assemble(bucket, pool[slot][: bucket.nbytes].view(bucket.dtype))
-
-    def _already_whole(self, bucket: PlannedBucket) -> Tensor | None:
-        """A bucket that is one unbroken piece on its owner needs no copy."""
-        own = bucket.sources.get(bucket.owner, [])
-        if len(bucket.sources) == len(own) == 1 and (values := self._values(own[0])).is_contiguous():
-            return values.view(-1)
-        return None
 
     def _contribute(self, bucket: PlannedBucket) -> None:
         if sources := [self._values(piece) for piece in bucket.sources.get(self.world.rank, [])]:
@@ -136,7 +132,8 @@ class ShardedWeights:
                 sources = [self._values(piece) for piece in pieces]
             else:
                 sizes = [target.numel() for target in targets]
-                dist.recv(message := self._empty(sum(sizes), bucket.dtype), rank)
+                message = self._empty(sum(sizes), bucket.dtype)
+                dist.recv(message, rank)
                 sources = list(message.split(sizes))
             for target, source in zip(targets, sources):
                 target.copy_(source.view_as(target))
