@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from megatron_rl.data.trajectory import TurnBuilder, Trajectory
+from megatron_rl.data.trajectory import Trajectory, TurnBuilder
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.mapping import tensor_shapes
 

@@ -11,7 +11,7 @@ from megatron_rl.chat.conversation import Conversation
 from megatron_rl.chat.template import Chat
 from megatron_rl.chat.tool_calls import ResponseParser
 from megatron_rl.data.environment import SampledResponse, ToolCall
-from megatron_rl.data.trajectory import TurnBuilder, Trajectory, Turn
+from megatron_rl.data.trajectory import Trajectory, Turn, TurnBuilder
 from megatron_rl.episodes.abort_switch import AbortSwitch
 from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.spec import EpisodeSpec, derive_seed
