@@ -76,7 +76,7 @@ class Model:
 
     def companion(self, folder: Path, predicts_values: bool = False) -> "Model":
         """Another model in this one's layout, without adapters."""
-        settings = self.settings.model_copy(update={"lora": None})
+        settings = self.settings.changed({"lora": None})
         return Model(self.groups, self.backend, folder, settings, self.train, predicts_values=predicts_values)
 
     @property

@@ -30,11 +30,17 @@ def drifted(copies_by_rank):
     return [piece for piece, values in versions.items() if len(values) > 1]
 
 
-def gradient_errors(folder, target, loss_fn="ppo"):
+def gradient_pairs(folder, target, loss_fn):
+    """For each weight, flat: our gradient and that of transformers."""
     expected = reference.gradients(folder, loss_fn=loss_fn)[0]
     before, after = (dict(reference.load(path).named_parameters()) for path in (folder, target))
     return {
-        name: float(((before[name] - after[name]).detach() / SCALE - gradient).norm() / gradient.norm())
+        name: ((before[name] - after[name]).detach().flatten() / SCALE, gradient.flatten())
         for name, gradient in expected.items()
         if gradient.numel()
     }
+
+
+def gradient_errors(folder, target, loss_fn="ppo"):
+    pairs = gradient_pairs(folder, target, loss_fn)
+    return {name: float((ours - theirs).norm() / theirs.norm()) for name, (ours, theirs) in pairs.items()}

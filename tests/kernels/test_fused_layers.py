@@ -119,9 +119,9 @@ def swiglu_differences():
 
 
 def interpret_kernels():
-    from megatron_rl.kernels import tiles
+    from megatron_rl.kernels import launcher
 
-    tiles.SUMMING_PROGRAMS = 2  # so that a program takes several tiles
+    launcher.SUMMING_PROGRAMS = 2  # so that a program takes several tiles
     families = (norm_differences, rotation_differences, merge_differences, placement_differences, swiglu_differences)
     print(json.dumps({family.__name__: list(family()) for family in families}))
 

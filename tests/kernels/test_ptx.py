@@ -106,9 +106,9 @@ def print_outcomes():
     library.install(count=1)
     import torch
 
-    from megatron_rl.kernels import tiles
+    from megatron_rl.kernels import launcher
 
-    tiles.SUMMING_PROGRAMS = SUMMING_PROGRAMS  # before the kernels import it
+    launcher.SUMMING_PROGRAMS = SUMMING_PROGRAMS  # before the kernels import it
     from megatron_rl.models.families import parse_architecture
     from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
     from tests.null_cuda.ptx.launches import Recorder

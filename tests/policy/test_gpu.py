@@ -18,7 +18,7 @@ from megatron_rl.policy.residency import Residency
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.tools.doctor.machine import examine
 from tests.helpers import reference
-from tests.helpers.gradients import REVEALING, drifted, gradient_errors, held_copies, samples
+from tests.helpers.gradients import REVEALING, drifted, gradient_errors, gradient_pairs, held_copies, samples
 from tests.helpers.head_errors import head_errors
 from tests.helpers.ranks import train_here, world
 from tests.helpers.support import metrics
@@ -118,6 +118,24 @@ def save_wipe_and_load(trainer, root):
     checkpoints.close()
 
 
+def with_wrong_size_or_direction(pairs):
+    """On the null runtime, FP8 gradients project onto the true ones at 0.80 to 1.15, with cosines of 0.90 or more."""
+    wrong = []
+    for name, (ours, theirs) in pairs.items():
+        projection = float(ours @ theirs / theirs.square().sum())
+        cosine = float(torch.cosine_similarity(ours, theirs, dim=0, eps=0))
+        if not (0.75 < projection < 1.25 and cosine > 0.88):
+            wrong.append((name, projection, cosine))
+    return wrong
+
+
+def test_the_fp8_check_refuses_a_wrong_size_or_direction():
+    true = torch.tensor([1.0, 0.0])
+    candidates = {"rounded": [1.1, 0.3], "halved": [0.5, 0.0], "too large": [1.4, 0.0], "turned": [1.0, 0.58]}
+    wrong = with_wrong_size_or_direction({name: (torch.tensor(ours), true) for name, ours in candidates.items()})
+    assert [name for name, *_ in wrong] == ["halved", "too large", "turned"]
+
+
 @pytest.mark.parametrize(("size", "family", "settings"), CASES)
 def test_gradients_match_transformers(size, family, settings, model, cuda_ranks, tmp_path):
     te = settings["layers"] == TE
@@ -132,6 +150,8 @@ def test_gradients_match_transformers(size, family, settings, model, cuda_ranks,
         assert (torch.tensor(logprobs) - expected).norm() < limit / 10 * expected.norm()
     errors = gradient_errors(model(family), tmp_path / "trained", SMOOTH)
     assert all(error < limit for error in errors.values()), errors
+    if settings["dtype"] == "fp8":  # its rounding errors reach 0.48, so that limit alone would pass half a gradient
+        assert with_wrong_size_or_direction(gradient_pairs(model(family), tmp_path / "trained", SMOOTH)) == []
     assert drifted(copies for *_, copies in results) == []
 
 

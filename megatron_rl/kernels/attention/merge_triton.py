@@ -6,8 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.kernels.launcher import Launcher
-from megatron_rl.kernels.tiles import tile
+from megatron_rl.kernels.launcher import Launcher, tile
 from megatron_rl.runtime.rounding import divide_up
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_rl.kernels import rows_torch
 from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, poison_free_memory, require_agreement
 from megatron_rl.kernels.head import HeadSettings, fused_head
+from megatron_rl.kernels.launcher import SUMMING_PROGRAMS, tile
 from megatron_rl.kernels.layers.delta_rule import Bounds, convolve, delta_rule
 from megatron_rl.kernels.layers.norm import add_and_norm, plain_norm
 from megatron_rl.kernels.layers.operands import Norm
@@ -16,7 +17,6 @@ from megatron_rl.kernels.layers.placement import TokenPlacement
 from megatron_rl.kernels.layers.qkv import split_heads
 from megatron_rl.kernels.layers.rotary import rotary_table
 from megatron_rl.kernels.products import grouped_linear
-from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
 from megatron_rl.models.attention_kinds import Attention, DeltaNet
 
 TOKENS = 37  # a multiple of no tile

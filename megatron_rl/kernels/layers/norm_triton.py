@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.kernels.launcher import Launcher
+from megatron_rl.kernels.launcher import SUMMING_PROGRAMS, Launcher, tile
 from megatron_rl.kernels.layers.operands import Norm
-from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
 from megatron_rl.runtime.rounding import divide_up
 
 

@@ -14,11 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.kernels.launcher import Launcher
+from megatron_rl.kernels.launcher import SUMMING_PROGRAMS, Launcher, tile
 from megatron_rl.kernels.layers.norm_triton import inverse_rms, load_gain, norm_gradients
 from megatron_rl.kernels.layers.operands import HeadNorms, Heads, Norm, slots
 from megatron_rl.kernels.layers.rotary import RotaryTable
-from megatron_rl.kernels.tiles import SUMMING_PROGRAMS, tile
 from megatron_rl.runtime.rounding import divide_up
 
 NO_NORM = Norm(None, 0.0, False)  # type: ignore[arg-type]

@@ -63,9 +63,6 @@ class Adapter(torch.nn.Module):
         self.register_buffer("rows", rows.to(shard.device), persistent=False)
         self.register_buffer("owners", owners.to(shard), persistent=False)
 
-    def factors(self) -> dict[str, tuple[Tensor, Tensor]]:
-        return {name: self.factors_of(name) for name in self.places}
-
     def factors_of(self, name: str) -> tuple[Tensor, Tensor]:
         """Views of the A and B of one Hugging Face matrix."""
         expert, rows_in_a, rows_in_b = self.places[name]

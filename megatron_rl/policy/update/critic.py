@@ -17,7 +17,6 @@ from megatron_rl.data.packing import split_by
 from megatron_rl.data.sequence import Sequence, without_routes
 from megatron_rl.planning.memory import GIB, critic_takes_turns
 from megatron_rl.policy.head import HeadInputs
-from megatron_rl.policy.model import Model
 from megatron_rl.policy.optimizer import Optimizer
 from megatron_rl.policy.residency import Residency
 from megatron_rl.policy.trainer import Learner, Trainer
@@ -40,8 +39,7 @@ class Critic(Stage):
             self.takes_turns = world.any(critic_takes_turns(config, policy.architecture, world.size, card_gib))
         self.residencies = [Residency(trainer)]
         with self.on_the_device():
-            settings = policy.settings.changed({"lora": None})
-            model = Model(policy.groups, policy.backend, policy.folder, settings, policy.train, predicts_values=True)
+            model = policy.companion(policy.folder, predicts_values=True)
             self.learner = Learner(model, trainer.packer, Optimizer(model.chunks, config.optimizer))
             self.residencies.append(Residency(self.learner))
 
@@ -60,7 +58,7 @@ class Critic(Stage):
     def begin_step(self, step: int) -> None:
         optimizer = self.config.optimizer
         rate = self.config.critic.lr
-        own = optimizer.changed({"lr": rate, "min_lr": optimizer.min_lr * rate / (optimizer.lr or 1)})
+        scaled = optimizer.changed({"lr": rate, "min_lr": optimizer.min_lr * rate / (optimizer.lr or 1)})
         self.lr = learning_rate(scaled, step, self.config.run.steps)
         self.holds_the_policy = step <= self.config.critic.warmup_steps
 

@@ -1,4 +1,7 @@
-"""The stages of an update. Each adds or changes a column of the sequences before any gradient is taken."""
+"""The stages of an update. Each adds or changes a column of the sequences before any gradient is taken.
+
+Columns can share memory, so a stage assigns a new array and never changes one in place.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -126,15 +129,15 @@ class Distillation(Stage):
         return {"train/teacher_kl": self.token_mean(gaps)}
 
 
+@dataclass
 class Rejection(Stage):
     """Masks the tokens on which the trainer and the sampler disagree too much."""
 
+    correction: CorrectionConfig
     reads_old_logprobs = True
 
-    def __init__(self, trainer: "Trainer", correction: CorrectionConfig) -> None:
-        super().__init__(trainer)
-        self.correction = correction
-        if correction.reject_level == "trajectory":
+    def __post_init__(self) -> None:
+        if self.correction.reject_level == "trajectory":
             self.needs = Needs.WHOLE_TRAJECTORIES
 
     def run(self, sequences: list[Sequence]) -> dict[str, float]:
