@@ -89,7 +89,8 @@ def write_task(folder: Path, model: dict[str, Any], urls: list[str], **rollout: 
         "checkpoint": {"every": None},
         "tracking": {"samples_every": None},
     }
-    (file := folder / "config.yaml").write_text(json.dumps(config))
+    file = folder / "config.yaml"
+    file.write_text(json.dumps(config))
     return file
 
 

@@ -31,6 +31,10 @@ _REASONING_PARTS = ("thinking", "reasoning")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(array\()?\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
+class HoldsNoText(InputError):
+    """Its fix is worded for a row of a file."""
+
+
 def checked_prompt(prompt: Any, name: str) -> str | Messages:
     """Text, or messages from which the model can go on."""
     return as_prompt(checked_messages(prompt, name), name)
@@ -66,7 +70,7 @@ def checked_messages(given: Any, name: str) -> str | Messages:
     for message in messages:
         if message["content"].strip() or "tool_calls" in message:
             return messages
-    raise InputError(f"the messages in {name} hold no text; remove the row")
+    raise HoldsNoText(f"the messages in {name} hold no text; remove the row")
 
 
 def checked_feedback(feedback: list[Any]) -> Messages:

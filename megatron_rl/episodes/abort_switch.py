@@ -15,18 +15,8 @@ class AbortSwitch:
         self.is_spared = False  # it is played to its end all the same
         self.has_cut_off = False
         self._scope = asyncio.timeout(None)
-        self._waits = 0
-        self._ended = asyncio.Event()
-
-    def throw(self) -> None:
-        self.is_thrown = True
-        if self._waits:
-            self._cut_off()
-
-    async def off_the_servers(self) -> None:
-        """Returns once the episode has no request under way and can make none."""
-        if self.has_cut_off or self.is_spared:
-            await self._ended.wait()
+        self.waits = 0  # for servers, now
+        self.ended = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def whole_episode(self) -> AsyncIterator[None]:
@@ -37,20 +27,31 @@ class AbortSwitch:
             if not self._scope.expired():
                 raise
         finally:
-            self._ended.set()
+            self.ended.set()
 
     @contextlib.asynccontextmanager
     async def abortable(self) -> AsyncIterator[None]:
         if self.is_thrown and not self.is_spared:
-            self._cut_off()
+            self.cut_off()
             await asyncio.Future()  # until the cancellation arrives
-        self._waits += 1
+        self.waits += 1
         try:
             yield
         finally:
-            self._waits -= 1
+            self.waits -= 1
 
-    def _cut_off(self) -> None:
-        if not (self.has_cut_off or self.is_spared or self._ended.is_set()):
+    def cut_off(self) -> None:
+        if not (self.has_cut_off or self.is_spared or self.ended.is_set()):
             self.has_cut_off = True
             self._scope.reschedule(0)
+
+
+async def abort(switches: list[AbortSwitch]) -> None:
+    """Returns once none of these episodes has a request under way or can make one."""
+    for switch in switches:
+        switch.is_thrown = True
+        if switch.waits:
+            switch.cut_off()
+    for switch in switches:
+        if switch.has_cut_off or switch.is_spared:
+            await switch.ended.wait()

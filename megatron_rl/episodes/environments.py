@@ -91,7 +91,8 @@ class GuardedEnvironment:
     def __init__(self, make: Callable[[], Environment], limit_seconds: float | None) -> None:
         self.make = make
         self.limit_seconds = limit_seconds
-        self.seconds_spent = 0.0
+        self.close_seconds = min(limit_seconds or CLOSE_SECONDS, CLOSE_SECONDS)
+        self.seconds_left = limit_seconds
         self.environment: Environment | None = None
         self.is_closing = False
         self.stuck = asyncio.get_running_loop().create_future()  # settled when a call ignores its timeout
@@ -107,12 +108,12 @@ class GuardedEnvironment:
         except asyncio.CancelledError:  # the episode is aborted, and its environment must still be closed
             if not self.is_closing:
                 task.cancel()
-            await asyncio.wait([task], timeout=self._close_seconds + GRACE_SECONDS)
+            await asyncio.wait([task], timeout=self.close_seconds + GRACE_SECONDS)
             raise
         if task.done():
             return task.result()
         task.cancel()  # nothing can stop that call, so it is left behind
-        await asyncio.wait([asyncio.create_task(self._close_quietly())], timeout=self._close_seconds + GRACE_SECONDS)
+        await asyncio.wait([asyncio.create_task(self._close_quietly())], timeout=self.close_seconds + GRACE_SECONDS)
         raise EpisodeFailed(f"{self._overdue}, and went on; no `except` in it may catch CancelledError")
 
     async def start(self) -> tuple[Any, Any]:
@@ -122,20 +123,12 @@ class GuardedEnvironment:
             self.environment = self.make()
             return await self.environment.start(), getattr(self.environment, "tool_schemas", None)
 
-        return await self._call(make_and_start, self._seconds_left)
+        return await self._call(make_and_start, self.seconds_left)
 
     async def step(self, response: Response) -> Any:
         environment = self.environment
         assert environment is not None
-        return await self._call(lambda: environment.step(response), self._seconds_left)
-
-    @property
-    def _seconds_left(self) -> float | None:
-        return None if self.limit_seconds is None else self.limit_seconds - self.seconds_spent
-
-    @property
-    def _close_seconds(self) -> float:
-        return min(self.limit_seconds or CLOSE_SECONDS, CLOSE_SECONDS)
+        return await self._call(lambda: environment.step(response), self.seconds_left)
 
     @property
     def _overdue(self) -> str:
@@ -159,7 +152,7 @@ class GuardedEnvironment:
             if inspect.isawaitable(result):
                 await result
 
-        await self._call(call, self._close_seconds)
+        await self._call(call, self.close_seconds)
 
     async def _close_quietly(self) -> None:
         with contextlib.suppress(EpisodeFailed):
@@ -179,7 +172,8 @@ class GuardedEnvironment:
             cause = str(error) if isinstance(error, RunError) else last_frames(error)
             raise EpisodeFailed(self._overdue if timeout.expired() else cause) from None
         finally:
-            self.seconds_spent += time.monotonic() - started
+            if self.seconds_left is not None:
+                self.seconds_left -= time.monotonic() - started
             if alarm:
                 alarm.cancel()
         if timeout.expired():  # it has swallowed the timeout, and what it then returned is no grade

@@ -51,7 +51,14 @@ class Player:
 
     async def play(self, recorder: EpisodeRecorder) -> Episode:
         async with recorder.switch.whole_episode():
-            await self._play_in_turn(recorder)
+            async with recorder.switch.abortable():
+                await self.in_flight.acquire()
+            try:
+                await self.task_code.play(recorder)
+            except (EpisodeFailed, InputError) as error:
+                recorder.episode.error = shortened(str(error))
+            finally:
+                self.in_flight.release()
             if self.teacher and recorder.spec.sampling.for_training and recorder.episode.is_scored:
                 async with recorder.switch.abortable():
                     await self.teacher.score(recorder.episode.trajectory, self.chat.end_ids)
@@ -86,13 +93,3 @@ class Player:
         if not any(recorder.switch.has_cut_off for recorder in recorders):
             await score_group(group, spec, self.task_code.group_pool, self.config)
         return group
-
-    async def _play_in_turn(self, recorder: EpisodeRecorder) -> None:
-        async with recorder.switch.abortable():
-            await self.in_flight.acquire()
-        try:
-            await self.task_code.play(recorder)
-        except (EpisodeFailed, InputError) as error:
-            recorder.episode.error = shortened(str(error))
-        finally:
-            self.in_flight.release()

@@ -46,9 +46,8 @@ def tells_right_from_wrong(episodes: list[Episode], settings: RewardConfig) -> b
     """
     if settings.right_key in ("score", "reward") or "right_from" in settings.model_fields_set or not episodes:
         return True
-    keys = [
-        key if (key := right_key(episode, settings)) in episode.trajectory.metrics else None for episode in episodes
-    ]
+    named = [right_key(episode, settings) for episode in episodes]
+    keys = [key if key in episode.trajectory.metrics else None for episode, key in zip(episodes, named)]
     has_verdicts = any(keys)
     if has_verdicts and settings.right_key:
         return True

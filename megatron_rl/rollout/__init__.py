@@ -1,1 +1,1 @@
-"""From prompts to a step's trajectories: episodes, groups and the process that runs them."""
+"""What runs in the rollout process: its service, the collector of batches, evaluation, and their reports."""

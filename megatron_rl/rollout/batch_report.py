@@ -8,10 +8,9 @@ from typing import Any
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, sample_metrics
-from megatron_rl.data.environment import Problem
-from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.group import Group
-from megatron_rl.runtime.errors import RolloutFailed, RunError, excerpt
+from megatron_rl.rollout.failures import tolerable_failures
+from megatron_rl.runtime.errors import RunError
 
 log = logging.getLogger("megatron_rl")
 
@@ -58,51 +57,6 @@ def by_source(groups: list[Group]) -> dict[str, list[Group]]:
         if group.scored:
             sources[group.source].append(group)
     return dict(sorted(sources.items()))
-
-
-def tolerable_failures(played: list[Group], max_failure_rate: float) -> list[dict[str, Any]]:
-    """Raises if they are too many, or if nothing is left."""
-    episodes = sum(len(group.episodes) for group in played)
-    any_scored = any(group.scored for group in played)
-    if failures := _failures(played):
-        judge_failures(failures, len(failures), episodes, max_failure_rate if any_scored else 0)
-    if not any_scored:
-        raise RunError("every episode was skipped, for want of a reward or an answer, so nothing can be trained")
-    return failures
-
-
-def judge_failures(new: list[dict[str, Any]], failed: int, episodes: int, max_failure_rate: float) -> None:
-    """Raises or warns. The `new` failures are among the `failed` of so many `episodes`."""
-    first = new[0]
-    report = (
-        f"{failed} of {episodes} episodes failed in their reward or environment and have no score. "
-        f"The first had the prompt {excerpt(first['prompt'], 200)} and the response "
-        f"{excerpt(first['response'], 200)}:\n{first['error']}"
-    )
-    if failed > max_failure_rate * episodes:
-        error = RolloutFailed(f"more than reward.max_failure_rate allows: {report}")
-        error.failures = list(new)
-        raise error
-    log.warning(report)
-
-
-def failure_record(problem: Problem, episode: Episode) -> dict[str, Any]:
-    """A line of failures.jsonl."""
-    return {
-        "group": episode.trajectory.group,
-        "prompt": problem.prompt,
-        "response": episode.response,
-        "error": episode.error,
-    }
-
-
-def _failures(groups: list[Group]) -> list[dict[str, Any]]:
-    return [
-        failure_record(group.problem, episode)
-        for group in groups
-        for episode in group.episodes
-        if episode.error is not None
-    ]
 
 
 def _samples(kept: list[Group], chat: Chat) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config, RewardConfig
 from megatron_rl.data.batch import Batch, UsedPrompts
 from megatron_rl.data.trajectory import Turn
+from megatron_rl.episodes.abort_switch import abort
 from megatron_rl.episodes.group import Group
 from megatron_rl.episodes.player import Player, RunningGroup
 from megatron_rl.episodes.spec import SamplingParams
@@ -24,9 +25,9 @@ from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.prompts.screening import PromptScreen
 from megatron_rl.prompts.sources import fits
 from megatron_rl.rollout.batch_report import NamedParts, make_batch, metrics_by_source
+from megatron_rl.rollout.failures import Surplus, wait_for_all
 from megatron_rl.rollout.flat_reward import diagnose
 from megatron_rl.rollout.gap_samples import fresh_samples
-from megatron_rl.rollout.surplus import SurplusWatch, abort
 from megatron_rl.servers.fleet import Fleet
 
 
@@ -53,7 +54,7 @@ class Collector:
             rollout.temperature, rollout.top_p, rollout.top_k, rollout.max_new_tokens, stops, for_training=True
         )
         self.order = PromptOrder(self.used_before, self.prompts, self._is_usable)
-        self.surplus = SurplusWatch(self.config.reward.max_failure_rate)
+        self.surpluses: list[Surplus] = []
         self.named_parts = NamedParts(self.config, for_training=True)
         self.may_diagnose = all(self._gets_scores(part.reward) for part in self.prompts.parts)
         self.steps: dict[int, asyncio.Task[SampledStep]] = {}  # all that this launch has started and not handed over
@@ -70,9 +71,12 @@ class Collector:
                 self.steps[ahead] = asyncio.create_task(self.sample_step(ahead, self.first_positions()))
         batch, first_turns, positions = await self.steps.pop(step)
         batch.gap_samples = await fresh_samples(self.fleet, first_turns, version=step - 1)
-        late_failures = await self.surplus.new_failures(wait=step == self.config.run.steps)
-        batch.failures += late_failures
-        batch.metrics["rollout/failed_episodes"] += len(late_failures)
+        if step == self.config.run.steps:  # no failure may show after the job has ended
+            await wait_for_all(self.surpluses)
+        for surplus in self.surpluses:
+            batch.failures += surplus.new_failures(self.config.reward.max_failure_rate)
+        self.surpluses = [surplus for surplus in self.surpluses if surplus.tasks]
+        batch.metrics["rollout/failed_episodes"] = float(len(batch.failures))
         batch.metrics["time/servers_idle"] = self.fleet.take_idle_seconds()
         batch.used_prompts = self.order.use_up(positions)
         return batch
@@ -137,13 +141,13 @@ class Collector:
                     useful += 1
                 elif rollout.drop_tied_groups and len(ended) + len(running) < most:
                     start(*self.order.take(1))
-            await abort(list(running.values()))
+            await abort([recorder.switch for group in running.values() for recorder in group.recorders])
         except BaseException:
             for group in running.values():
                 group.task.cancel()
             raise
         await self.fleet.finish_aborts()
-        self.surplus.add(list(ended.values()), list(running.values()))
+        self.surpluses.append(Surplus(list(ended.values()), list(running.values())))
         return ended, [*ended, *running]
 
     def _start(self, position: int) -> RunningGroup:

@@ -22,7 +22,8 @@ from megatron_rl.prompts.screening import PromptScreen
 from megatron_rl.prompts.sources import fits
 from megatron_rl.prompts.task import Task
 from megatron_rl.rewards.math.normal_form import given_answer
-from megatron_rl.rollout.batch_report import NamedParts, tolerable_failures
+from megatron_rl.rollout.batch_report import NamedParts
+from megatron_rl.rollout.failures import tolerable_failures
 
 log = logging.getLogger("megatron_rl")
 
@@ -111,7 +112,8 @@ class _Figures:
         rewards = list(map(self._mean_reward, groups))
         values = self._parts(groups) | {"reward": fmean(rewards)} | _counts(groups) | _lengths(groups)
         # A problem's samples go together, so the error comes from the spread between problems.
-        if math.isfinite(error := standard_error(rewards)):
+        error = standard_error(rewards)
+        if math.isfinite(error):
             values["reward_stderr"] = error
         if not any(group.source in self.undecided for group in groups):
             values |= self._pass_rates(groups)

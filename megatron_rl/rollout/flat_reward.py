@@ -12,11 +12,13 @@ from megatron_rl.rewards.math.normal_form import given_answer, stored_answer
 from megatron_rl.rollout.batch_report import by_source
 from megatron_rl.runtime.errors import excerpt
 
-FEWEST_EPISODES, MOST_EPISODES = 8, 256  # from which anything is concluded; that are read
-RARE, NOTABLE = 0.05, 0.1  # shares of the episodes
+FEWEST_EPISODES = 8  # from which anything is concluded
+MOST_EPISODES = 256  # that are read
+RARE = 0.05  # this and the next are shares of the episodes
+NOTABLE = 0.1
 FEW_SCORES = 4  # a reward with more values grades by degrees, and then "right" says little
 
-type Case = tuple[Group, Episode]
+type Scored = tuple[Group, Episode]
 
 
 def diagnose(played: list[Group], max_new_tokens: int) -> str | None:
@@ -38,7 +40,7 @@ def diagnose(played: list[Group], max_new_tokens: int) -> str | None:
     return None
 
 
-def _causes(cases: list[Case], max_new_tokens: int) -> Iterator[str]:
+def _causes(cases: list[Scored], max_new_tokens: int) -> Iterator[str]:
     if (cut_off := fmean(episode.trajectory.turns[-1].truncated for _, episode in cases)) > 0.5:
         yield (
             f"{cut_off:.0%} of the responses were cut off, at rollout.max_new_tokens "
@@ -65,7 +67,7 @@ def _causes(cases: list[Case], max_new_tokens: int) -> Iterator[str]:
             )
 
 
-def _idle_parts(cases: list[Case]) -> Iterator[str]:
+def _idle_parts(cases: list[Scored]) -> Iterator[str]:
     all_metrics = [episode.trajectory.metrics for _, episode in cases]
     names = sorted({name for metrics in all_metrics for name in metrics} - {"score", "length_penalty"})
     if idle := [name for name in names if not any(metrics.get(name) for metrics in all_metrics)]:
@@ -77,7 +79,9 @@ def _values(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in row.items():
         if isinstance(value, dict) and not prefix:
             yield from _values(value, f"{name}.")
-        elif isinstance(text := as_text(value), str):
+            continue
+        text = as_text(value)
+        if isinstance(text, str):
             yield f"{prefix}{name}", text
 
 

@@ -5,7 +5,8 @@ from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.trajectory import Turn
 from megatron_rl.servers.fleet import Fleet
 
-TOKENS, MOST_TURNS = 128, 16  # for each server
+TOKENS = 128  # for each server
+MOST_TURNS = 16
 
 
 async def fresh_samples(fleet: Fleet, first_turns: dict[str, list[Turn]], version: int) -> GapSamples:
@@ -32,6 +33,7 @@ def _first_tokens(turns: list[Turn]) -> list[Sequence]:
         sample = Sequence.of_one_turn(turn.added, turn.response[:room], **columns)
         sample.input_columns = {name: rows[: len(sample.inputs)] for name, rows in turn.input_columns.items()}
         chosen.append(sample)
-        if (room := room - len(turn.response)) <= 0:
+        room -= len(turn.response)
+        if room <= 0:
             break
     return chosen

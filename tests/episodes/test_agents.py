@@ -26,9 +26,9 @@ from megatron_rl.config.schema import AlgorithmConfig, Config, DataConfig
 from megatron_rl.data.environment import Problem
 from megatron_rl.data.sequence import merge_turns
 from megatron_rl.episodes import stop_strings
+from megatron_rl.episodes.agents.chat_completions import Refusal, read_request
 from megatron_rl.episodes.agents.gateway import Gateway
 from megatron_rl.episodes.agents.play import Agents
-from megatron_rl.episodes.agents.requests import read_request
 from megatron_rl.episodes.agents.session import Session
 from megatron_rl.episodes.spec import EpisodeSpec
 from megatron_rl.runtime.errors import printable
@@ -165,6 +165,23 @@ def test_what_cannot_be_honoured_is_refused_and_spoils_nothing(talking):
             await ask(messages=[user("Q")])
 
     assert len(talking(lambda *_: "A", talk, max_turns=1).turns) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"max_tokens": True}, "max_tokens must be a whole number from 1, not True"),
+        ({"max_completion_tokens": 2.0}, "max_completion_tokens must be a whole number from 1, not 2.0"),
+        ({"stop": ["a"] * 65}, "stop must be a text, or a list of up to 64"),
+        ({"messages": None}, "messages must be a list of one or more objects"),
+        ({"messages": ["Q"]}, "messages must be a list of one or more objects"),
+        ({"messages": [user(" ")]}, "the messages in messages hold no text"),
+    ],
+)
+def test_a_refusal_names_its_field_and_what_that_needs(fields, message):
+    with pytest.raises(Refusal) as refusal:
+        read_request(json.dumps({"messages": [user("Q")]} | fields).encode(), chat=None)
+    assert (str(refusal.value), refusal.value.param) == (message, *fields)
 
 
 def test_an_unknown_key_of_a_message_is_refused_by_name(talking):

@@ -7,9 +7,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from aiohttp import web
 
 from megatron_rl.data.environment import Endpoint
-from megatron_rl.episodes.agents.replies import error_body
-from megatron_rl.episodes.agents.requests import Refusal
-from megatron_rl.episodes.agents.session import MODEL_NAME, Session
+from megatron_rl.episodes.agents.chat_completions import MODEL_NAME, Refusal
+from megatron_rl.episodes.agents.session import Session
 from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import InputError
 
@@ -58,8 +57,8 @@ class Gateway:
         data = await request.read()
         is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # the official clients send it
         asked, completion = await self._session(request).complete(data, is_retry)
-        if asked.streams:
-            return web.Response(text="".join(completion.events(asked.streams_usage)), content_type="text/event-stream")
+        if asked.stream:
+            return web.Response(text="".join(completion.events(asked.stream_options)), content_type="text/event-stream")
         return web.json_response(completion.whole())
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -89,4 +88,4 @@ async def _errors_as_openai_does(
     except web.HTTPClientError as error:
         message = "an endpoint serves only POST chat/completions and GET models; use the Chat Completions API"
         refusal = Refusal(message, code="unknown_url", status=error.status)
-    return web.json_response(error_body(refusal), status=refusal.status, headers={"x-should-retry": "false"})
+    return web.json_response(refusal.body(), status=refusal.status, headers={"x-should-retry": "false"})

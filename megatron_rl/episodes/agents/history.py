@@ -22,7 +22,7 @@ class Context:
     earlier: "Exchange | None"
     messages: Messages  # after the earlier call's prompt, beginning with its reply as the client sent it back
     digest: bytes  # of the tools and all messages
-    conversation: Conversation | None
+    conversation: Conversation | None = None
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Exchange:
     call_ids: list[str]
 
 
-class History:
+class CallHistory:
     def __init__(self, chat: Chat, follow_template: bool) -> None:
         self.chat = chat
         self.follow_template = follow_template
@@ -43,17 +43,17 @@ class History:
     def context_for(self, messages: Messages, tools: Tools | None) -> Context:
         """Any history is accepted. One that no earlier call explains is rendered afresh."""
         digests = self._digests(messages, tools)
+        context = Context(None, messages, digests[-1])
         for place in reversed(range(1, len(messages) - 1)):
             reply = messages[place]
             if reply["role"] != "assistant" or messages[place + 1]["role"] == "assistant":
                 continue
             if earlier := _meant(reply, self.exchanges.get((digests[place], _said(reply)), [])):
-                context = Context(earlier, messages[place:], digests[-1], None)
-                context.conversation = self._conversation(context, tools)
-                self._continued(earlier.context)
-                return context
-        context = Context(None, messages, digests[-1], None)
+                context = Context(earlier, messages[place:], digests[-1])
+                break
         context.conversation = self._conversation(context, tools)
+        if context.earlier:
+            self._continued(context.earlier.context)
         return context
 
     def remember(self, context: Context, response: Response, reply: Message, withheld: str) -> None:
@@ -94,7 +94,8 @@ class History:
         for message in messages:
             described: Any = message
             if message["role"] == "assistant":  # under `keep`, reasoning that a client drops stays in the context
-                described = [_said(message), message.get("reasoning_content", "").strip() * self.follow_template]
+                reasoning = message.get("reasoning_content", "") if self.follow_template else ""
+                described = [_said(message), reasoning.strip()]
             running.update(json.dumps(described, sort_keys=True, default=str).encode())
             digests.append(running.digest())
         return digests

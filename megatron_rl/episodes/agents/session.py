@@ -6,15 +6,13 @@ import time
 from dataclasses import dataclass
 
 from megatron_rl.data.environment import Messages
-from megatron_rl.episodes.agents.history import Context, History
-from megatron_rl.episodes.agents.replies import Completion
-from megatron_rl.episodes.agents.requests import ChatRequest, Refusal, read_request
+from megatron_rl.episodes.agents.chat_completions import ChatRequest, Completion, Refusal, read_request
+from megatron_rl.episodes.agents.history import CallHistory, Context
 from megatron_rl.episodes.recorder import EpisodeRecorder, Sampled
 from megatron_rl.episodes.stop_strings import Stops
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.servers.server import Idleness
 
-MODEL_NAME = "policy"
 MOST_ABANDONED = 8  # generations that go on without a client, in case it asks again
 MOST_ATTEMPTS = 8  # for each of environment.max_turns, counting those that the client gave up on
 LONGEST_TOKEN = 128  # in characters, by which a huge prompt is refused without tokenising it
@@ -28,7 +26,7 @@ class Answer:
 
 
 @dataclass
-class Call:
+class ModelCall:
     digest: bytes  # of the request's body
     work: asyncio.Task[Answer]
     clients: int = 0  # that wait for it now
@@ -44,8 +42,8 @@ class Session:
         self.recorder = recorder
         self.settings = recorder.spec.environment
         self.parser = recorder.parser
-        self.history = History(recorder.chat, self.settings.history == "template")
-        self.calls: list[Call] = []
+        self.history = CallHistory(recorder.chat, self.settings.history == "template")
+        self.calls: list[ModelCall] = []
         self.started = 0
         self.own_time = Idleness()  # the agent's, when it waits for no generation
         self.last_refusal: Refusal | None = None  # unless a reply has followed it
@@ -56,11 +54,11 @@ class Session:
         """It is cancelled if the client hangs up. Send what it returns at once, for that now counts as delivered."""
         try:
             request = read_request(data, self.recorder.chat)
-            digest = hashlib.sha256(data)
-            call = self._earlier_attempt(digest.digest(), is_retry)
+            digest = hashlib.sha256(data).digest()
+            call = self._earlier_attempt(digest, is_retry)
             if call is None or call.is_abandoned:
                 self._check_the_turn_limit(is_new=call is None)
-            call = call or self._start(request, digest.digest())
+            call = call or self._start(request, digest)
         except Refusal as refusal:
             self.last_refusal = refusal
             raise
@@ -82,7 +80,7 @@ class Session:
         for call in self.calls:
             call.work.cancel()
 
-    def _earlier_attempt(self, digest: bytes, is_retry: bool) -> Call | None:
+    def _earlier_attempt(self, digest: bytes, is_retry: bool) -> ModelCall | None:
         """The same request is a new sample, unless its client has hung up on the last or says that it retries."""
         same = [call for call in self.calls if call.digest == digest]
         return next((call for call in same if call.is_abandoned), same[-1] if same and is_retry else None)
@@ -95,7 +93,7 @@ class Session:
                 f"this episode has made all its {most} calls (environment.max_turns)", code="max_turns_exceeded"
             )
 
-    def _start(self, request: ChatRequest, digest: bytes) -> Call:
+    def _start(self, request: ChatRequest, digest: bytes) -> ModelCall:
         abandoned = [call for call in self.calls if call.is_abandoned]
         for call in abandoned[:-MOST_ABANDONED]:
             call.work.cancel()
@@ -103,7 +101,7 @@ class Session:
         self._check_the_tools(request)
         work = asyncio.create_task(self._answer(request, self._context(request), self.started))
         work.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self.calls.append(Call(digest, work))
+        self.calls.append(ModelCall(digest, work))
         self.started += 1
         return self.calls[-1]
 
@@ -147,13 +145,13 @@ class Session:
         tools = request.tools if request.may_call_tools else None
         parsed = self.parser.parse(text, conversation.is_in_reasoning, tools, (recorder.spec.seed, number))
         message = parsed.as_message()
-        reason = "length" if response.truncated else "tool_calls" if "tool_calls" in message else "stop"
+        ending = "tool_calls" if "tool_calls" in message else "stop"
+        reason = "length" if response.truncated else ending
         name = f"chatcmpl-{recorder.spec.seed:08x}-{number}"
-        counts = (len(conversation.tokens), len(response.tokens))
-        completion = Completion(name, int(time.time()), MODEL_NAME, message, reason, *counts)
+        completion = Completion(name, int(time.time()), message, reason, len(conversation.tokens), len(response.tokens))
         return Answer(completion, withheld, (sampled.with_calls(parsed.calls), context))
 
-    def _deliver(self, call: Call, messages: Messages) -> None:
+    def _deliver(self, call: ModelCall, messages: Messages) -> None:
         answer = call.work.result()
         call.is_delivered = True
         self.last_refusal = None
@@ -164,7 +162,7 @@ class Session:
             self.history.remember(context, sampled.response, answer.completion.message, answer.withheld)
             self.recorder.episode.transcript = [*messages, {"role": "assistant", "content": sampled.response.text}]
 
-    def _failed(self, call: Call, error: BaseException) -> Refusal:
+    def _failed(self, call: ModelCall, error: BaseException) -> Refusal:
         if call in self.calls:
             self.calls.remove(call)
         if isinstance(error, InputError):
