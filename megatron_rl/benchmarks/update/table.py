@@ -42,7 +42,7 @@ type Step = Callable[[list[Sequence], Setting], list[float]]
 def run(bench: Bench) -> Iterator[Table]:
     if unknown := set(bench.shapes) - set(SHAPES):
         raise InputError(f"--shape {', '.join(unknown)}: choose from {', '.join(SHAPES)}")
-    for name in bench.shapes or bench.sized(SMALL_SHAPES, CPU_SHAPES, GPU_SHAPES):
+    for name in bench.shapes or list(bench.sized(SMALL_SHAPES, CPU_SHAPES, GPU_SHAPES)):
         shape = SHAPES[name]
         trainer = random_trainer(bench, shape.model, TrainConfig())
         table = _compare(bench, trainer, shape, f"update, {name}: {shape}, {bench.dtype}")
