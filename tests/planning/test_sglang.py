@@ -69,7 +69,7 @@ def resolved_fraction(folder, name, card_mib, tensor, flags):
 
 
 def print_fractions(folder):
-    class MissingKernels(sglang_parser.StandIns):
+    class MissingKernels(sglang_parser.MockModules):
         def find_spec(self, name, *_):
             return ModuleSpec(name, self) if name.partition(".")[0] == "sgl_kernel" else None
 

@@ -30,7 +30,7 @@ HEAVY_PACKAGES = ("sglang", "sglang.kernels", "sglang.kernels.ops", "sglang.kern
 PLUGIN_GROUPS = ("sglang.srt.plugins", "sglang.srt.platforms")
 
 
-class StandIns(importlib.abc.Loader):
+class MockModules(importlib.abc.Loader):
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         is_heavy = any(f"{name}.".startswith(f"{heavy}.") for heavy in HEAVY_MODULES)
         return importlib.machinery.ModuleSpec(name, self) if is_heavy else None
@@ -52,7 +52,7 @@ def skip_heavy_imports() -> None:
         spec = importlib.util.find_spec(name)
         assert spec
         sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.meta_path.insert(0, StandIns())
+    sys.meta_path.insert(0, MockModules())
 
 
 def build_parser(quick: bool) -> argparse.ArgumentParser:
