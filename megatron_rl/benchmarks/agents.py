@@ -51,7 +51,7 @@ async def _time_steps(bench: Bench, episodes: int) -> tuple[list[float], int]:
     peak = watch_memory()
     for step in range(1, bench.repeats + 1):
         started = time.perf_counter()
-        batch = await service.collect(step)
+        batch = await service.collector.collect(step)
         seconds.append(time.perf_counter() - started)
         if [len(trajectory.turns) for trajectory in batch.trajectories] != [CALLS] * episodes:
             raise RunError("not every episode has all its calls, so the step is not timed")

@@ -1,18 +1,18 @@
 """How the rollout process grows with the trajectories in a step, against 64 stand-in servers."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_rl.benchmarks.harness import Bench, watch_memory
-from megatron_rl.benchmarks.stand_in import StandIns, write_task
+from megatron_rl.benchmarks.stand_in import StandIns, sync_stand_ins, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
-from megatron_rl.data.batch import UsedPrompts
+from megatron_rl.data.batch import Batch, UsedPrompts
 from megatron_rl.job.preflight import Preflight, preflight
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.workers import Worker
-from megatron_rl.servers.weight_receiver import WeightReceiver
 
 RESPONSE_TOKENS = 256
 
@@ -23,11 +23,14 @@ def synced_rollout_process(checked: Preflight) -> Worker[RolloutService]:
     assert checked.task
     worker.call(RolloutService.start_servers, config, Path(config.model.path), list(config.rollout.servers)).result()
     worker.call(RolloutService.start_sampling, checked.task, UsedPrompts()).result()
-    receiver = worker.part(RolloutService.weight_receiver)
-    receiver.call(WeightReceiver.begin, session=False).result()
-    receiver.call(WeightReceiver.load_folder, "", 0).result()
-    receiver.call(WeightReceiver.finish, 0).result()
+    asyncio.run(sync_stand_ins(config, worker.part(RolloutService.get_pauses)))
     return worker
+
+
+def collect(worker: Worker[RolloutService], step: int) -> Batch:
+    batch = worker.call(RolloutService.collect, step).result()
+    assert isinstance(batch, Batch), "a stand-in never loses its weights"
+    return batch
 
 
 def run(bench: Bench) -> Iterator[Table]:
@@ -42,7 +45,7 @@ def run(bench: Bench) -> Iterator[Table]:
         seconds = []
         for step in range(1, bench.repeats + 1):
             started = time.perf_counter()
-            if len(worker.call(RolloutService.collect, step).result().trajectories) != size:
+            if len(collect(worker, step).trajectories) != size:
                 raise RunError("the step lost trajectories")
             seconds.append(time.perf_counter() - started)
         rows[f"{size:,} trajectories"] = summarise_times(seconds, peak() / 2**20)

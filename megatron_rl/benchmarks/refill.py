@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.benchmarks.harness import Bench
-from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, write_task
+from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, sync_stand_ins, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.data.environment import Outcome, Response
@@ -18,6 +18,7 @@ from megatron_rl.job.preflight import Preflight, preflight
 from megatron_rl.rollout.collector import Collector
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.workers import Remote
 
 LONGEST = 16  # in medians, as a length limit would have it
 
@@ -85,6 +86,4 @@ async def start_service(service: RolloutService, checked: Preflight) -> None:
     assert checked.task
     await service.start_servers(checked.config, Path(checked.config.model.path), list(checked.config.rollout.servers))
     await service.start_sampling(checked.task, UsedPrompts())
-    await service.receiver.begin(session=False)
-    await service.receiver.load_folder("", 0)
-    await service.receiver.finish(0)
+    await sync_stand_ins(checked.config, Remote.here(service.pauses, asyncio.get_running_loop()))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_rl.algorithms.minibatches import training_sequences
-from megatron_rl.benchmarks.fleet import synced_rollout_process
+from megatron_rl.benchmarks.fleet import collect, synced_rollout_process
 from megatron_rl.benchmarks.harness import Bench
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
@@ -60,7 +60,7 @@ def _time_steps(checked: Preflight, repeats: int) -> Seconds:
 
     for step in range(1, repeats + 1):
         with phase("read the replies"):
-            trajectories = process.call(RolloutService.collect, step).result().trajectories
+            trajectories = collect(process, step).trajectories
         with phase("deal to the replicas"):
             deal_to_replicas(training_sequences(trajectories, config.algorithm), REPLICAS, model, True)
         with phase("wait for the dump"):

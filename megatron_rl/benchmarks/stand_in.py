@@ -14,8 +14,11 @@ import numpy as np
 from aiohttp import web
 
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_byte_tokenizer, write_random_model
+from megatron_rl.config.schema import Config
 from megatron_rl.data.environment import Outcome, Problem, Response
-from megatron_rl.runtime.workers import serve
+from megatron_rl.runtime.workers import Remote, serve
+from megatron_rl.servers.pauses import Pauses
+from megatron_rl.servers.weight_client import WeightClient
 
 
 class StandIn:
@@ -71,6 +74,17 @@ def _canned_reply(tokens: int, version: str) -> bytes:
     rows = [[logprob, token, None] for logprob, token in zip(logprobs, ids)]
     meta = {"output_token_logprobs": rows, "finish_reason": {"type": "stop"}, "weight_version": version}
     return json.dumps({"output_ids": ids, "meta_info": meta}, separators=(",", ":")).encode()
+
+
+async def sync_stand_ins(config: Config, fleet: Remote[Pauses], version: int = 0, only_stale: bool = False) -> None:
+    """They load nothing, but learn the version's name."""
+    client = WeightClient(config, "", fleet)
+    try:
+        await client.begin(version, only_stale=only_stale)
+        await client.load_folder("")
+        await client.finish()
+    finally:
+        await client.close()
 
 
 def write_task(folder: Path, model: dict[str, Any], urls: list[str], **rollout: Any) -> Path:

@@ -13,7 +13,6 @@ from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.benchmarks.tables import Table
 from megatron_rl.benchmarks.update.shapes import QWEN3_06B, SMOLLM2_135M, random_trainer
 from megatron_rl.config.schema import Config, TrainConfig
-from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.policy.weights.shards import Bucket
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import LOOPBACK
@@ -49,24 +48,26 @@ def run(bench: Bench) -> Iterator[Table]:
 def _against_server(
     bench: Bench, trainer: "Trainer", config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
 ) -> Table:
-    from megatron_rl.feeds.live_sampling import LiveSampling, start_servers
-    from megatron_rl.servers.weight_receiver import WeightReceiver
+    from megatron_rl.feeds.feed import FeedSetup
+    from megatron_rl.feeds.live import LiveFeed
+    from megatron_rl.servers.weight_client import WeightClient
     from megatron_rl.sync.broadcast import Broadcast
     from megatron_rl.sync.broadcast_group import BroadcastGroup, open_meeting
 
     (bench.scratch / "logs").mkdir()
-    servers = start_servers(bench.world, config, trainer.model.folder, None, UsedPrompts())
+    live = LiveFeed(FeedSetup(bench.world, config, trainer.model.folder))
     receiver = Worker(_BareReceiver, "the bare receiver")
     receiver.call(_BareReceiver.allocate, flat.nbytes, bench.on_gpu).result()
     meeting, _store = open_meeting(LOOPBACK, 2, config.sync.timeout_seconds)
     group = BroadcastGroup(meeting, 0, bench.world.device, config.sync.timeout_seconds)
     receiver.call(_BareReceiver.join_group, meeting.address, meeting.port, meeting.group_name(0)).result()
-    live = LiveSampling(servers, trainer)
+    live.connect(trainer)
     with torch.no_grad():  # the server must not already hold the right weights
         for parameter, *_ in trainer.model.weights.held:
             parameter *= 1.25
-    live.weights.sync(0)
-    if not (gap := live.fresh_gap()) <= config.logprob_gap_limit:
+    live.publish(0)
+    gap = live.fresh_gap()
+    if not gap <= config.logprob_gap_limit:
         raise RunError(f"the server's logprobs differ by {gap:.1e} after a sync, so it is not timed")
 
     def bare(part: torch.Tensor = flat) -> None:
@@ -85,15 +86,15 @@ def _against_server(
     def requests_alone() -> None:
         transport = live.weights.transport
         assert isinstance(transport, Broadcast)
-        transport.connect(servers.receiver.call(WeightReceiver.begin, session=True).result())
+        transport.connect(transport.client.call(WeightClient.begin, 0, in_buckets=True).result().members)
         for _ in sizes:
-            transport.wait_for(transport.start_round([Bucket(0, {FINAL_NORM: norm.shape}, norm, is_last=False)], 0))
-        servers.receiver.call(WeightReceiver.finish, 0).result()
+            transport.wait_for(transport.start_round([Bucket(0, {FINAL_NORM: norm.shape}, norm, is_last=False)]))
+        transport.finish()
 
     bare()
     contenders: dict[str, Callable[[], object]] = {
         "bare broadcast": bare,
-        "whole sync": lambda: live.weights.sync(0),
+        "whole sync": lambda: live.publish(0),
         "  gather and convert": gather,
         "  transfer in buckets": in_buckets,
         f"  SGLang's {len(sizes) + 4} requests, nearly empty": requests_alone,

@@ -1,17 +1,46 @@
-"""Trajectories from a rollout file. Imports nothing that a live rollout needs."""
+"""Batches from a rollout file. Imports nothing that a live rollout needs."""
 
+from pathlib import Path
+
+from megatron_rl.algorithms.loss_config import bind_loss
+from megatron_rl.checkpoints.checkpoint_folder import complete_checkpoints, step_of
 from megatron_rl.data.batch import Batch, sample_metrics
 from megatron_rl.data.rollout_file import RolloutFile
-from megatron_rl.feeds.feed import Source
+from megatron_rl.feeds.feed import Feed, FeedSetup, Inputs
+from megatron_rl.runtime.errors import InputError
 
 
-class Replay(Source):
-    def __init__(self, file: RolloutFile | None) -> None:
-        """Only rank 0 has the file."""
-        self.file = file
+class ReplayFeed(Feed):
+    @classmethod
+    def inspect(cls, inputs: Inputs) -> None:
+        inspection = inputs.inspection
+        config = inspection.config
+        algorithm = config.algorithm
+        model = inspection.architecture
+        if not model:
+            return
+        with_routes = algorithm.replay_routes and model.experts is not None  # else it is reported already
+        with inspection.checking("rollout.replay"):
+            file = inputs.replay = RolloutFile(Path(str(config.rollout.replay)), model, with_routes)
+            inspection.cautions.extend(file.cautions)
+            done = max(map(step_of, complete_checkpoints(Path(config.run.dir, "checkpoints"))), default=0)
+            if inspection.sound("run.steps algorithm.minibatches"):
+                file.require(range(done + 1, config.run.steps + 1), algorithm.minibatches)
+            if inspection.sound("algorithm.loss_fn algorithm.loss_fn_config"):
+                file.require_columns(bind_loss(algorithm.loss_fn, algorithm.loss_fn_config).inputs)
+            if algorithm.distillation.coef and "teacher_logprobs" not in file.columns:
+                raise InputError(f"algorithm.distillation needs teacher_logprobs, which {file.path} lacks in its turns")
+            size = f"{sum(map(len, file.offsets.values())):,} replayed trajectories in {len(file.offsets)} steps"
+            inputs.facts.append(("batch", f"{size}; updates a step: {algorithm.minibatches}"))
 
-    def collect(self, step: int) -> Batch | None:
+    def __init__(self, setup: FeedSetup) -> None:
+        self.file = setup.replay
+
+    def next_batch(self, step: int) -> Batch | None:
         if not self.file:
             return None
         trajectories = self.file.read(step)
         return Batch(trajectories, sample_metrics(trajectories, step))
+
+
+FEED = ReplayFeed

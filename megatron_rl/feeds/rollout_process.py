@@ -1,54 +1,72 @@
-"""Starts and ends the rollout process and its servers, as the trainer's ranks see them."""
+"""The rollout process and its servers, as the trainer's ranks and `megatron-rl eval` see them.
 
-import logging
+Every rank calls every method, though only rank 0 has the process. Calls go only from here to there: when a server lacks
+the weights, the process answers NeedsWeights and goes on working, while the ranks sync and then ask the same again.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
+from typing import Any, cast
 
-from megatron_rl.config.schema import Config
-from megatron_rl.data.batch import UsedPrompts
-from megatron_rl.prompts.task import Task
-from megatron_rl.rollout.service import RolloutService
-from megatron_rl.runtime.errors import counted
+from megatron_rl.feeds.feed import FeedSetup
+from megatron_rl.rollout.service import NeedsWeights, RolloutService
+from megatron_rl.runtime.errors import while_the_trainer_is_sound
 from megatron_rl.runtime.leaders_worker import LeadersWorker
-from megatron_rl.runtime.workers import Worker
-from megatron_rl.runtime.world import World
+from megatron_rl.runtime.workers import Method, Remote, Worker
 from megatron_rl.servers.launch.job_servers import JobServers
-
-log = logging.getLogger("megatron_rl")
-
-
-def start_rollout_worker(logs: Path) -> Worker[RolloutService]:
-    file = logs / "rollout.log"
-    return Worker(RolloutService, f"the rollout process (see {file})", file)
+from megatron_rl.servers.weight_client import WeightClient
+from megatron_rl.sync.weight_sync import WeightSync
 
 
 class RolloutProcess:
-    """Every rank calls every method, though only rank 0 has the process."""
-
-    def __init__(
-        self, world: World, config: Config, folder: Path, plan: JobServers, task: Task | None, used: UsedPrompts
-    ) -> None:
+    def __init__(self, setup: FeedSetup, servers: JobServers) -> None:
         """Returns while the servers load. Without a task they can be synced and probed, but sample no steps."""
-        self.world = world
-        self.config = config
-        self.plan = plan
+        config = setup.config
+        self.world = setup.world
+        self.servers = servers
         self.worker: Worker[RolloutService] | None = None
-        if world.is_leader:
-            logs = Path(config.run.dir, "logs")
-            where = "attaching to" if config.rollout.servers else "starting colocated" if plan.colocated else "starting"
-            log.info(f"{where} SGLang: {counted(len(plan.targets), 'server')}; logs are in {logs}")
-            self.worker = start_rollout_worker(logs)
-            self.fleet = self.worker.call(
-                RolloutService.start_servers, config, folder, plan.targets, plan.admin_key, plan.teachers
+        client = None
+        if self.world.is_leader:
+            file = Path(config.run.dir, "logs/rollout.log")
+            worker = self.worker = Worker(RolloutService, f"the rollout process (see {file})", file)
+            self.missing = worker.call(
+                RolloutService.start_servers,
+                config,
+                setup.model_folder,
+                servers.targets,
+                servers.admin_key,
+                servers.teachers,
             )
-            self.sampler = self.worker.call(RolloutService.start_sampling, task, used) if task else None
-            self.worker.call(RolloutService.watch_event_loop, config.run.timeout_seconds + 60)
-        self.service = LeadersWorker(world, self.worker)
-        self.receiver = self.service.part(RolloutService.weight_receiver)
+            self.starts: list[Future[Any]] = [self.missing]
+            if setup.task:
+                self.starts.append(worker.call(RolloutService.start_sampling, setup.task, setup.used_prompts))
+            worker.call(RolloutService.watch_event_loop, config.run.timeout_seconds + 60)
+            client = Remote.here(WeightClient(config, servers.admin_key, worker.part(RolloutService.get_pauses)))
+        self.service = LeadersWorker(self.world, self.worker)
+        self.pauses = self.service.part(RolloutService.get_pauses)
+        self.weight_client = LeadersWorker(self.world, client)
 
     def wait_until_started(self) -> dict[str, str]:
         """Returns the reason for each server that the job begins without."""
-        self.world.on_leader(lambda: [call.result() for call in (self.fleet, self.sampler) if call])
-        return self.world.broadcast(self.fleet.result() if self.world.is_leader else None)
+        self.world.on_leader(lambda: [start.result() for start in self.starts])
+        return self.world.broadcast(self.missing.result() if self.world.is_leader else None)
+
+    def sample[**P, T](
+        self,
+        weights: WeightSync,
+        while_waiting: Callable[[], None],
+        method: Method[RolloutService, P, T | NeedsWeights],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T | None:
+        """Rank 0 gets what `method` returns. A server that lacks the weights meanwhile is given them."""
+        while True:
+            with while_the_trainer_is_sound():
+                answer = self.service.ask_and_meanwhile(while_waiting, method, *args, **kwargs)
+            if not self.world.any(isinstance(answer, NeedsWeights)):
+                return cast("T | None", answer)
+            weights.sync(weights.version, only_stale=True)
 
     def close(self) -> None:
         self.service.ask(RolloutService.close)
@@ -58,5 +76,5 @@ class RolloutProcess:
         """Unlike `close`, this waits for no other rank."""
         if self.worker:
             self.worker.kill()
-        if self.plan.keeper:
-            self.plan.keeper.close()
+        if self.servers.keeper:
+            self.servers.keeper.close()

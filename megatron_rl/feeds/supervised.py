@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,16 +17,15 @@ from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts, size_metrics,
 from megatron_rl.data.sequence import Sequence, merge_turns
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.data.values import token_ids
-from megatron_rl.feeds.feed import Source
+from megatron_rl.feeds.feed import Feed, FeedSetup
 from megatron_rl.models.families import read_architecture
 from megatron_rl.prompts.mixture import Pick
 from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.prompts.sources import fits, make_screen
 from megatron_rl.prompts.task import Task
-from megatron_rl.runtime.errors import InputError, RolloutFailed, RunError, excerpt
+from megatron_rl.runtime.errors import InputError, excerpt, while_the_trainer_is_sound
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.workers import Worker, serve
-from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
@@ -33,36 +33,33 @@ if TYPE_CHECKING:
 log = logging.getLogger("megatron_rl")
 
 
-class Demonstrations(Source):
-    trainer: "Trainer"
-
-    def __init__(self, world: World, config: Config, folder: Path, task: Task | None, used: UsedPrompts) -> None:
-        """Only rank 0 has the task. The worker starts now, while the trainer is still to be built."""
-        self.worker = Worker(Renderer, "the worker that renders conversations") if task else None
-        self.started = self.worker.call(Renderer.start, config, folder, task, used) if self.worker and task else None
-        self.world = world
-        self.renderer = LeadersWorker(world, self.worker)
-        self.config = config
+class SupervisedFeed(Feed):
+    def __init__(self, setup: FeedSetup) -> None:
+        task = setup.task
+        self.world = setup.world
+        self.keep_best = setup.config.checkpoint.keep_best
         self.sources = task.eval.names if task and task.eval else set()
+        self.worker = None
+        if task:
+            self.worker = Worker(Renderer, "the worker that renders conversations")
+            self.started = self.worker.call(Renderer.start, setup.config, setup.model_folder, task, setup.used_prompts)
+        self.renderer = LeadersWorker(self.world, self.worker)
 
-    def connect(self, trainer: "Trainer") -> "Demonstrations":
+    def connect(self, trainer: "Trainer", while_waiting: Callable[[], None] = lambda: None) -> None:
         self.trainer = trainer
-        self.world.on_leader(lambda: self.started.result() if self.started else None)
-        return self
+        self.world.on_leader(lambda: self.started.result())
 
-    def collect(self, step: int) -> Batch | None:
-        try:
+    def next_batch(self, step: int) -> Batch | None:
+        with while_the_trainer_is_sound():
             return self.renderer.ask(Renderer.next_batch)
-        except RunError as error:  # the trainer is sound, so the last step can still be saved
-            raise RolloutFailed(str(error)) from None
 
     def evaluate(self) -> Evaluation | None:
         trainer = self.trainer
         trajectories, left_out = self.renderer.ask(Renderer.held_out) or ([], [])
-        own = trainer.groups.scatter(trainer.packer.deal(_sequences(trajectories)) if self.world.is_leader else None)
+        share = trainer.groups.scatter(trainer.packer.deal(_sequences(trajectories)) if self.world.is_leader else None)
         losses = [
             (sequence.trajectory, -float(logprobs.sum(dtype=np.float64)), len(logprobs))
-            for sequence, logprobs in zip(own, trainer.logprobs(own))
+            for sequence, logprobs in zip(share, trainer.logprobs(share))
         ]
         everyones = self.world.all_gather(losses if trainer.groups.leads_replica else [])
         if not self.world.is_leader:
@@ -74,7 +71,7 @@ class Demonstrations(Source):
             by_source[trajectories[entry[0]].notes["source"]].append(entry)
         for source in sorted(self.sources & {*by_source, *left_out}):
             figures = _figures(by_source[source], left_out.count(source))
-            metrics |= source_metrics(source, figures, self.sources, self.config.checkpoint.keep_best)
+            metrics |= source_metrics(source, figures, self.sources, self.keep_best)
         return Evaluation(metrics)
 
     def close(self) -> None:
@@ -121,7 +118,8 @@ class Renderer:
         left_out = []
         for problem in self.task.held_out:
             pick = problem.copies[0]
-            if fits(self.screen, pick) and (trajectory := self._render(pick, f"eval{problem.index}")):
+            trajectory = self._render(pick, f"eval{problem.index}") if fits(self.screen, pick) else None
+            if trajectory:
                 trajectories.append(trajectory)
             else:
                 left_out.append(problem.source)
@@ -134,8 +132,9 @@ class Renderer:
         trajectories = [trajectory for trajectory in self.rendered.values() if trajectory]
         metrics = {"rollout/epoch": self.order.reached(positions) / len(self.task.train)}
         metrics["rollout/skipped_episodes"] = len(self.rendered) - len(trajectories)
-        for source in sorted(self.task.train.names) if len(self.task.train.names) > 1 else ():
-            metrics[f"rollout/{source}/groups"] = sum(own.notes["source"] == source for own in trajectories)
+        if len(self.task.train.names) > 1:
+            for source in sorted(self.task.train.names):
+                metrics[f"rollout/{source}/groups"] = sum(each.notes["source"] == source for each in trajectories)
         return Batch(trajectories, size_metrics(trajectories) | metrics, used_prompts=self.order.use_up(positions))
 
     def _try_row(self, position: int) -> bool:
@@ -163,6 +162,8 @@ class Renderer:
         trajectory.notes = {"source": part.source_of(problem.row)}
         return trajectory
 
+
+FEED = SupervisedFeed
 
 if __name__ == "__main__":
     serve(Renderer())

@@ -2,9 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.checkpoints.export import export_adapter, export_model
@@ -12,8 +10,7 @@ from megatron_rl.checkpoints.origin import Origin
 from megatron_rl.checkpoints.resume import find_checkpoint, input_digests, weight_digests
 from megatron_rl.checkpoints.saver import Saver
 from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
-from megatron_rl.feeds.offline_sampling import OfflineSampling
-from megatron_rl.feeds.replay import Replay
+from megatron_rl.feeds.feed import Feed, FeedSetup, feed_class
 from megatron_rl.job.preflight import Preflight
 from megatron_rl.job.step import TrainingStep
 from megatron_rl.models.families import read_architecture
@@ -30,12 +27,6 @@ from megatron_rl.tracking.progress import Progress
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.stop_requests import StopRequests
 from megatron_rl.tracking.tracker import Tracker
-
-if TYPE_CHECKING:
-    from megatron_rl.feeds.live_sampling import LiveSampling, ReplayWithEvaluation
-    from megatron_rl.policy.trainer import Trainer
-
-    type Sampling = LiveSampling | OfflineSampling | ReplayWithEvaluation
 
 log = logging.getLogger("megatron_rl")
 
@@ -63,7 +54,8 @@ class Job:
         (self.path / "logs").mkdir(parents=True, exist_ok=True)
 
         used = manifest.used_prompts if manifest else UsedPrompts()
-        connect_sampling = self._start_sampling(checked, folder, used)
+        self.feed = self._start_feed(FeedSetup(world, config, folder, checked.task, checked.replay, used))
+        checked.task = None  # the feed's process keeps the only copy
         sections = (config.model, config.parallel, config.train, config.optimizer)
         is_own_reference = takes_reference(config.algorithm) and not config.algorithm.reference
         read_weights = not checkpoint or is_own_reference or bool(config.model.lora)
@@ -80,15 +72,14 @@ class Job:
         if checkpoint and manifest:
             self.checkpoints.load(checkpoint, manifest)
             log.info(f"resumed from {checkpoint}")
-        self.sampling = connect_sampling(self.trainer)
+        self.feed.connect(self.trainer, self._save_if_signalled)
         self.saver = Saver(self.checkpoints, origin, config, self._prepare_to_save)
         if self.tracker and manifest:
             self.saver.best.take_up(self.tracker.history, self.resumed_step)
             origin.record_new_scoring(manifest)
         if self._has_nothing_left():
-            advice = "; `megatron-rl eval` scores its weights on data.eval" * (
-                config.needs_servers and bool(config.data.eval)
-            )
+            can_be_scored = config.needs_servers and config.data.eval
+            advice = "; `megatron-rl eval` scores its weights on data.eval" if can_be_scored else ""
             log.info(f"this run has all its steps already, so nothing is trained or evaluated{advice}")
         self.progress = Progress(
             self.trainer.optimizer, max(self.resumed_step, config.critic.warmup_steps), config.run.steps
@@ -133,7 +124,7 @@ class Job:
                 self.tracker.folder.set_status("failed")
 
     def export(self) -> None:
-        self.sampling.gpu_turns.give_to_trainer()
+        self.feed.free_devices()
         if self.trainer.model.adapters:
             export_adapter(self.trainer.model, self.path / "adapter")
         bucket_mib = self.config.sync.bucket_mib
@@ -141,7 +132,7 @@ class Job:
 
     def close(self, status: str) -> None:
         self.checkpoints.close()
-        self.sampling.close()
+        self.feed.close()
         self.stop_requests.clear()
         if self.tracker:
             self.tracker.close(status)
@@ -159,29 +150,18 @@ class Job:
 
     def _prepare_to_save(self) -> None:
         self.world.on_leader(lambda: self.tracker.write_out() if self.tracker else None)
-        self.sampling.gpu_turns.give_to_trainer()
+        self.feed.free_devices()
 
-    def _start_sampling(self, checked: Preflight, folder: Path, used: UsedPrompts) -> "Callable[[Trainer], Sampling]":
-        """Sets the servers loading, and returns what connects them to the trainer once that has loaded too."""
+    def _start_feed(self, setup: FeedSetup) -> Feed:
         config = self.config
-        replay = Replay(checked.replay)
-        if self._has_nothing_left() or (config.rollout.replay and not config.needs_servers):
-            return lambda _: OfflineSampling(replay)
-        task, checked.task = checked.task, None  # the child process keeps the only copy
-        if config.data.supervised:
-            from megatron_rl.feeds.supervised import Demonstrations
+        if self._has_nothing_left():
+            return Feed(setup)  # which starts nothing
+        feed = feed_class(config.kind)(setup)
+        if config.needs_servers and not config.kind.samples:
+            from megatron_rl.feeds.live import EvaluatedByServers
 
-            demonstrations = Demonstrations(self.world, config, folder, task, used)
-            return lambda trainer: OfflineSampling(demonstrations.connect(trainer))
-        from megatron_rl.feeds.live_sampling import LiveSampling, ReplayWithEvaluation, start_servers
-
-        process = start_servers(self.world, config, folder, task, used)
-
-        def connect(trainer: "Trainer") -> "Sampling":
-            live = LiveSampling(process, trainer, self._save_if_signalled)
-            return ReplayWithEvaluation(replay, live) if config.rollout.replay else live
-
-        return connect
+            return EvaluatedByServers(feed, setup)
+        return feed
 
 
 def _origin(checked: Preflight, files: WeightFiles, world: World) -> Origin:

@@ -36,21 +36,21 @@ def _train(job: Job) -> None:
 def run_steps(job: Job) -> str | None:
     """Returns the reason for stopping early, if there is one."""
     config = job.config
-    sampling = job.sampling
-    sampling.weights.sync(job.resumed_step)
+    feed = job.feed
+    feed.publish(job.resumed_step)
     if job.lacks_its_evaluation():
-        job.log_the_rest(job.resumed_step, {}, sampling.source.evaluate())
+        job.log_the_rest(job.resumed_step, {}, feed.evaluate())
         job.keep_if_best(job.resumed_step)
     for step in range(job.resumed_step + 1, config.run.steps + 1):
         times: dict[str, float] = {}
         with timed(times, "time/rollout"):
             with timed(times, "time/trainer_idle"):
-                batch = sampling.source.collect(step)  # with rollout.max_staleness, later steps begin here too
-            sampling.gpu_turns.give_to_trainer()
-            sampling.gap.check_each_server(step, batch)
+                batch = feed.next_batch(step)  # with rollout.max_staleness, later steps begin here too
+            feed.free_devices()
+            feed.check_batch(step, batch)
         with timed(times, "time/train"):
             metrics = job.train(step, batch)
-        sampling.gap.check_update(step, metrics)
+        feed.check_update(step, metrics)
         job.log_update(step, metrics | times, batch)
         evaluation = None
         try:
@@ -58,10 +58,10 @@ def run_steps(job: Job) -> str | None:
             if job.saver.is_due(step) or job.stop_reason():  # first, since the job may be ended at any time
                 job.saver.save()
             with timed(times, "time/sync"):
-                sampling.weights.sync(step)
+                feed.publish(step)
             if config.evaluates_after(step):
                 with timed(times, "time/eval"):
-                    evaluation = sampling.source.evaluate()
+                    evaluation = feed.evaluate()
         finally:  # the update stands, and can be saved, even if the servers are lost
             times["time/step"] = times["time/rollout"] + times["time/train"] + times.get("time/sync", 0)
             job.log_the_rest(step, times, evaluation)

@@ -11,7 +11,7 @@ import torch
 
 from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.loss_probe import require_tokens_apart
-from megatron_rl.checkpoints.checkpoint_folder import complete_checkpoints, step_of
+from megatron_rl.checkpoints.checkpoint_folder import complete_checkpoints
 from megatron_rl.checkpoints.origin import progress_so_far
 from megatron_rl.checks.conflicts import rank_conflicts, warmup_conflicts
 from megatron_rl.checks.inspection import Inspection, inspect_config
@@ -20,7 +20,7 @@ from megatron_rl.checks.other_models import inspect_reference, inspect_teacher
 from megatron_rl.checks.server_flags import context_cap, longest_turn
 from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.schema import Config
-from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.feeds.feed import Inputs, feed_class
 from megatron_rl.layout.ranks import context_tokens, describe_layout, fewest_ranks, parameter_count
 from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.models.hf.peft_folder import require_trainable
@@ -36,11 +36,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Preflight:
-    inspection: Inspection
-    facts: list[tuple[str, str]] = field(default_factory=list)
-    task: "Task | None" = None
-    replay: RolloutFile | None = None
+class Preflight(Inputs):
     host_gib: float = 0.0  # estimated for a trainer node, when an allocation was given
     doubts: list[str] = field(default_factory=list)  # the cautions that say why the job may not run
 
@@ -141,23 +137,7 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
         result.facts += facts
         if result.task and inspection.has_model_files and config.needs_servers:
             _inspect_prompt_room(inspection, result.task)
-    if model and config.rollout.replay:
-        with_routes = config.algorithm.replay_routes and model.experts is not None  # else it is reported already
-        with inspection.checking("rollout.replay"):
-            file = result.replay = RolloutFile(Path(config.rollout.replay), model, with_routes)
-            inspection.cautions.extend(file.cautions)
-            done = max(map(step_of, complete_checkpoints(Path(config.run.dir, "checkpoints"))), default=0)
-            if inspection.sound("run.steps algorithm.minibatches"):
-                file.require(range(done + 1, config.run.steps + 1), config.algorithm.minibatches)
-            if inspection.sound("algorithm.loss_fn algorithm.loss_fn_config"):
-                file.require_columns(bind_loss(config.algorithm.loss_fn, config.algorithm.loss_fn_config).inputs)
-            if config.algorithm.distillation.coef and "teacher_logprobs" not in file.columns:
-                raise InputError(f"algorithm.distillation needs teacher_logprobs, which {file.path} lacks in its turns")
-            lines = sum(map(len, file.offsets.values()))
-            updates = config.algorithm.minibatches
-            result.facts.append(
-                ("batch", f"{lines:,} replayed trajectories in {len(file.offsets)} steps; updates a step: {updates}")
-            )
+    feed_class(config.kind).inspect(result)
 
 
 def _inspect_prompt_room(inspection: Inspection, task: "Task") -> None:

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
 
 log = logging.getLogger("megatron_rl")
-# How the names begin of the metrics that mean nothing in supervised training.
-ONLY_OF_SAMPLES = ("train/clip_", "train/ratio_", "train/rejected_", "rollout/logprob_gap")
 
 
 class TrainingStep:
@@ -34,7 +32,9 @@ class TrainingStep:
             from megatron_rl.policy.update.critic import Critic  # imports Megatron, which the trainer has readied
 
             self.critic = Critic(trainer, config)
-        self.update = Update.of(trainer, config.algorithm, config.train.skip_zero_gradient, self.critic)
+        self.update = Update.of(
+            trainer, config.algorithm, config.train.skip_zero_gradient, self.critic, config.kind.has_sampler
+        )
         self.told_of_sharing = False
 
     def __call__(self, step: int, batch: Batch | None) -> dict[str, float]:
@@ -49,9 +49,8 @@ class TrainingStep:
 
         metrics = self.world.broadcast(batch.metrics if batch else None) | metrics
         metrics |= performance.update_performance(self.trainer, seconds)
-        if config.data.supervised:
-            metrics = {name: value for name, value in metrics.items() if not name.startswith(ONLY_OF_SAMPLES)}
-        elif config.train.share_prefixes and not metrics["perf/shared_token_fraction"] and not self.told_of_sharing:
+        expects_sharing = config.train.share_prefixes and config.kind.has_sampler
+        if expects_sharing and not metrics["perf/shared_token_fraction"] and not self.told_of_sharing:
             self.told_of_sharing = True
             log.info(f"step {step}: sharing prefixes would save under 5% of the tokens, so sequences are packed flat")
         return metrics | {"perf/tokens_per_second": metrics["rollout/tokens"] / seconds}

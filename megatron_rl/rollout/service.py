@@ -6,8 +6,9 @@ import functools
 import gc
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.keeper import Launch
-from megatron_rl.servers.weight_receiver import WeightReceiver
+from megatron_rl.servers.pauses import Pauses
 
 log = logging.getLogger("megatron_rl")
 
@@ -39,8 +40,13 @@ log = logging.getLogger("megatron_rl")
 HELD_BACK = 16  # SGLang takes a few positions fewer than its context has
 
 
+class NeedsWeights:
+    """The answer while a server lacks the weights. Sync them and ask the same again; no work is lost."""
+
+
 class RolloutService:
     task_code: TaskCode | None = None
+    unanswered: asyncio.Task[Any] | None = None
     replies: ReplyPool | None = None
     teacher: Teacher | None = None
 
@@ -58,7 +64,7 @@ class RolloutService:
         self.model = read_architecture(folder)
         remember_secrets(config.model_dump(mode="json"))
         self.fleet = Fleet(config, targets, admin_key, self.model)
-        self.receiver = WeightReceiver(self.fleet)
+        self.pauses = Pauses(self.fleet)
         starts = []
         if teachers := list(teachers or config.algorithm.distillation.urls):
             self.teacher = Teacher(config, teachers, admin_key, self.model)
@@ -98,19 +104,19 @@ class RolloutService:
         if task.train:
             self.collector = Collector(config, self.fleet, chat, self.player, task.train, screen, used)
 
-    async def collect(self, step: int) -> Batch:
-        return await self.fleet.side_work(lambda: self.collector.collect(step))
+    async def collect(self, step: int) -> Batch | NeedsWeights:
+        return await self._answer(lambda: self.collector.collect(step))
 
-    async def evaluate(self) -> Evaluation:
-        return await self.fleet.side_work(self.evaluator.evaluate)
+    async def evaluate(self) -> Evaluation | NeedsWeights:
+        return await self._answer(self.evaluator.evaluate)
 
-    async def probe(self) -> GapSamples:
+    async def probe(self) -> GapSamples | NeedsWeights:
         """A few tokens from each server, for a caller that has no prompts."""
         prompt = np.arange(8, dtype=np.int32) * (self.model.vocab_size // 9)
-        return await self.fleet.side_work(lambda: self.fleet.probe({s.name: prompt for s in self.fleet.servers}))
+        return await self._answer(lambda: self.fleet.probe({server.name: prompt for server in self.fleet.servers}))
 
-    def weight_receiver(self) -> WeightReceiver:
-        return self.receiver
+    def get_pauses(self) -> Pauses:
+        return self.pauses
 
     async def watch_event_loop(self, seconds: float) -> None:
         """An environment that blocks the loop also stops its own timeout. This ends the process with its stack."""
@@ -119,8 +125,7 @@ class RolloutService:
 
     async def close(self) -> None:
         if self.config.rollout.servers:
-            await self.receiver.leave_groups()
-            await self.receiver.unload_adapters()
+            await self.pauses.unload_adapters()
         if self.teacher:
             await self.teacher.fleet.close()
         if self.task_code:
@@ -129,12 +134,22 @@ class RolloutService:
             self.replies.close()
         await self.fleet.close()
 
+    async def _answer[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T | NeedsWeights:
+        """A request that is repeated after NeedsWeights waits for the work that it started the first time."""
+        if self.fleet.needs_weights:
+            return NeedsWeights()
+        work = self.unanswered or asyncio.create_task(start())
+        await self.fleet.watch(work)
+        self.unanswered = None if work.done() else work
+        return work.result() if work.done() else NeedsWeights()
+
 
 def _require_context(config: Config, context: int, wanted: int) -> None:
     """Without limits in the config, `wanted` is only the model's own, and most jobs need far less."""
-    responses = [config.rollout.max_new_tokens] * (config.data.train is not None)
-    responses += [config.eval.max_new_tokens or config.rollout.max_new_tokens] * (config.data.eval is not None)
-    asked = config.rollout.max_context_tokens or max(responses, default=0) + (config.data.max_prompt_tokens or 0)
+    response = config.rollout.max_new_tokens if config.data.train is not None else 0
+    if config.data.eval is not None:
+        response = max(response, config.eval.max_new_tokens or config.rollout.max_new_tokens)
+    asked = config.rollout.max_context_tokens or response + (config.data.max_prompt_tokens or 0)
     if context + HELD_BACK < min(asked, wanted):
         raise InputError(
             f"rollout.max_context_tokens: a server takes only {context} tokens of context, and the config needs "

@@ -3,7 +3,8 @@
 import difflib
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from megatron_rl.runtime.redaction import without_known_secrets
 
@@ -33,6 +34,17 @@ class RolloutFailed(RunError):
     """Sampling cannot go on. The trainer is sound, and every rank raises this, so the last step can be saved."""
 
     failures: list[dict[str, object]] = []
+
+
+@contextmanager
+def while_the_trainer_is_sound() -> Iterator[None]:
+    """A RunError that every rank raises in here becomes RolloutFailed."""
+    try:
+        yield
+    except RolloutFailed:
+        raise
+    except RunError as error:
+        raise RolloutFailed(str(error)) from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -18,9 +18,11 @@ class LeadersWorker[Service]:
         """Every rank calls this and waits. Rank 0 gets the result, and a RunError is raised on all."""
         return self.world.ask_leader(lambda: self.call(method, *args, **kwargs).result())
 
-    def ask_and_meanwhile[T](self, start: Callable[[], Future[T]], meanwhile: Callable[[], None]) -> T | None:
-        """As `ask`, for the call that `start` makes on rank 0. All ranks call `meanwhile` once a second."""
-        calls = [start()] if self.remote else []
+    def ask_and_meanwhile[**P, T](
+        self, meanwhile: Callable[[], None], method: Method[Service, P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T | None:
+        """As `ask`, but all ranks call `meanwhile` once a second."""
+        calls = [self.call(method, *args, **kwargs)] if self.remote else []
         while self.world.any(bool(self.world.on_leader(lambda: futures.wait(calls, timeout=1).not_done))):
             meanwhile()
         return self.world.ask_leader(lambda: calls[0].result())

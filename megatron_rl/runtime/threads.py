@@ -24,11 +24,11 @@ def in_thread[T](function: Callable[[], T]) -> futures.Future[T]:
 
 def on_background_loop[T](coroutine: Coroutine[Any, Any, T]) -> futures.Future[T]:
     """For a process that has no event loop of its own. Coroutines start in the order of these calls."""
-    return asyncio.run_coroutine_threadsafe(coroutine, _background_loop())
+    return asyncio.run_coroutine_threadsafe(coroutine, background_loop())
 
 
 @functools.cache
-def _background_loop() -> asyncio.AbstractEventLoop:
+def background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

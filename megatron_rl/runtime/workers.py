@@ -20,6 +20,7 @@ from megatron_rl.runtime.child_process import ChildProcess, child_environment
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.network import allow_many_sockets
 from megatron_rl.runtime.struck_log import StruckLog
+from megatron_rl.runtime.threads import background_loop
 
 log = logging.getLogger("megatron_rl")
 MAX_THREADS = 4096
@@ -59,6 +60,11 @@ class Remote[Service]:
 
     def call[**P, T](self, method: Method[Service, P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return self.send(Request(self.getters, method.__name__, args, kwargs))
+
+    @classmethod
+    def here(cls, service: Service, loop: asyncio.AbstractEventLoop | None = None) -> "Remote[Service]":
+        """For an object in this process. Its methods run on `loop`, or by default in a thread."""
+        return cls(lambda request: asyncio.run_coroutine_threadsafe(request.run_on(service), loop or background_loop()))
 
     def part[Part](self, getter: Callable[[Service], Part]) -> "Remote[Part]":
         """The object that the plain method `getter` returns in the worker."""

@@ -46,7 +46,7 @@ class World:
     rank: int
     size: int
     device: torch.device
-    control: dist.ProcessGroup
+    control: dist.ProcessGroup | None  # None for a process that is alone
     timeout: timedelta
     store: dist.Store | None  # None when the caller set up torch.distributed
 
@@ -67,6 +67,11 @@ class World:
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         return cls(dist.get_rank(), dist.get_world_size(), device, _gloo_group(timeout), timeout, store)
 
+    @classmethod
+    def alone(cls) -> "World":
+        """For a command that has no ranks. It opens no socket."""
+        return cls(0, 1, torch.device("cpu"), None, LONGEST_STARTUP, None)
+
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
@@ -77,17 +82,20 @@ class World:
 
     def broadcast(self, value: Any) -> Any:
         box = [value]
-        dist.broadcast_object_list(box, 0, self.control)
+        if self.control:
+            dist.broadcast_object_list(box, 0, self.control)
         return box[0]
 
     def all_gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
-        dist.all_gather_object(values, value, self.control)
+        if self.control:
+            dist.all_gather_object(values, value, self.control)
         return values
 
     def reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         tensor = tensor.to("cpu", copy=True)
-        dist.all_reduce(tensor, op, self.control)
+        if self.control:
+            dist.all_reduce(tensor, op, self.control)
         watchdog.progress()
         return tensor
 
@@ -123,8 +131,10 @@ class World:
         deadline = time.monotonic() + seconds
         while True:
             done, waiting = futures.wait(work, 1, futures.FIRST_EXCEPTION)
-            errors = [RunError(str(error)) for future in work if future in done and (error := future.exception())]
-            failure = errors[0] if errors else TimeoutError() if waiting and time.monotonic() > deadline else None
+            errors = [future.exception() for future in work if future in done]
+            failure: Exception | None = next((RunError(str(error)) for error in errors if error), None)
+            if not failure and waiting and time.monotonic() > deadline:
+                failure = TimeoutError()
             failed, busy = self.reduce(torch.tensor([failure is not None, len(waiting)])).tolist()
             if failed:
                 return next(filter(None, self.all_gather(failure)))

@@ -7,7 +7,7 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -31,10 +31,6 @@ from megatron_rl.servers.supervisor import Check, OutOfRestarts, Supervisor
 log = logging.getLogger("megatron_rl")
 MAX_ATTEMPTS = 8
 PROBE_TOKENS = 32
-
-
-class NeedsWeights(RunError):
-    """A server has come back, or has given its memory to the trainer. Sync the weights, then ask again."""
 
 
 @dataclass
@@ -62,8 +58,11 @@ class Fleet:
         self.servers: list[Server] = []
         role = "teacher" if self.is_teacher else "server"
         for index, target in enumerate(targets):
-            name, url, launch = (target, target, None) if isinstance(target, str) else (f"{role} {index}", "", target)
-            client = Client(name, url, self.session, admin_key)
+            if isinstance(target, str):
+                client = Client(target, target, self.session, admin_key)
+            else:
+                client = Client(f"{role} {index}", "", self.session, admin_key)
+            launch = None if isinstance(target, str) else target
             self.servers.append(Server(client, launch, config.server.max_concurrent_requests, self._on_state_change))
         is_shared = not self.is_teacher and any(isinstance(target, str) for target in targets)
         self.claim = Claim(Path(config.run.dir, "logs") if is_shared else None)
@@ -72,7 +71,6 @@ class Fleet:
         self.admitted = 0
         self.serving = asyncio.Event()
         self.context_tokens = 0
-        self.unfinished_side_work: asyncio.Task[Any] | None = None
         self.read: Callable[[Reply], Awaitable[Generation]] = self._read_here
         self.groups_sent: Counter[str] = Counter()
         self.aborts: set[asyncio.Task[Any]] = set()
@@ -91,8 +89,8 @@ class Fleet:
         arrived = 0
         give_up_at = math.inf
         while awaited := [s for s in self.servers if not s.incarnation and not s.start_failure]:
-            if (count := sum(server.incarnation > 0 for server in self.servers)) > arrived:
-                arrived = count
+            if self._arrived() > arrived:
+                arrived = self._arrived()
                 give_up_at = time.monotonic() + self.config.server.late_seconds
             # One of our own is either loading or has failed. Of an attached one, only time can tell.
             if time.monotonic() > give_up_at and not any(server.launch for server in awaited):
@@ -121,22 +119,16 @@ class Fleet:
                 raise RunError("every server is down, and none came back within server.start_timeout_seconds")
             await self._pause()
 
-    async def result_of[T](self, work: asyncio.Task[T]) -> T:
-        """Waits for `work`, which goes on even if this raises NeedsWeights."""
-        while not work.done():
-            self._require_current_weights()
+    @property
+    def needs_weights(self) -> bool:
+        """Whether a server has come back, or has given its memory to the trainer."""
+        return any(server.state == "stale" for server in self.servers) or not self.may_start.is_set()
+
+    async def watch(self, work: asyncio.Task[Any]) -> None:
+        """Returns when `work` is done or the fleet `needs_weights`, and raises once no server is left to do it."""
+        while not work.done() and not self.needs_weights:
             await self.wait_for_any()
             await self._pause(work)
-        return work.result()
-
-    async def side_work[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Starts work and waits for it. After NeedsWeights, repeat the call: it waits for that work, not a new one."""
-        self._require_current_weights()
-        work = self.unfinished_side_work or asyncio.create_task(start())
-        try:
-            return await self.result_of(work)
-        finally:
-            self.unfinished_side_work = None if work.done() else work
 
     async def probe(self, prompts: dict[str, np.ndarray]) -> GapSamples:
         """A few tokens from each named server that is up, under its current weights. They pass the job's queue."""
@@ -176,7 +168,8 @@ class Fleet:
 
         work = asyncio.create_task(self._until_answered(affinity, ask))
         try:
-            return await self.result_of(work)
+            await self.watch(work)
+            return await work
         finally:
             work.cancel()
 
@@ -206,8 +199,8 @@ class Fleet:
             supervisor.cancel()
         await asyncio.gather(*self.supervisors, return_exceptions=True)  # each stops its server
         if self.claim.lock:
-            own = [server for server in self.servers if server.state != "down"]
-            await asyncio.gather(*(name_weights(server.client, FREE) for server in own), return_exceptions=True)
+            live = [server for server in self.servers if server.state != "down"]
+            await asyncio.gather(*(name_weights(server.client, FREE) for server in live), return_exceptions=True)
             self.claim.give_up()
         await self.session.close()
 
@@ -219,7 +212,8 @@ class Fleet:
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
-        if wants_routes := for_training and self.config.algorithm.replay_routes:
+        wants_routes = for_training and self.config.algorithm.replay_routes
+        if wants_routes:
             body["return_routed_experts"] = True
         if server.attention_replicas > 1:
             body["routed_dp_rank"] = affinity.number % server.attention_replicas
@@ -248,7 +242,8 @@ class Fleet:
             with server.idleness:
                 return await server.call("generate", body | {"rid": request_id})
         except asyncio.CancelledError:  # SGLang would go on for some seconds before it noticed the closed connection
-            self.aborts.add(abort := asyncio.create_task(self._abort(server, request_id)))
+            abort = asyncio.create_task(self._abort(server, request_id))
+            self.aborts.add(abort)
             abort.add_done_callback(self.aborts.discard)
             raise
 
@@ -260,9 +255,10 @@ class Fleet:
         return read_reply(reply, self.model)
 
     def _on_state_change(self) -> None:
-        for server in self.servers if self.is_teacher else ():
-            server.state = "ready" if server.state == "stale" else server.state
-        slots = self.config.server.max_concurrent_requests * sum(server.incarnation > 0 for server in self.servers)
+        for server in self.servers:
+            if self.is_teacher and server.state == "stale":  # it is never synced
+                server.state = "ready"
+        slots = self.config.server.max_concurrent_requests * self._arrived()
         for _ in range(self.admitted, slots):
             self.admission.release()
         self.admitted = slots
@@ -271,11 +267,8 @@ class Fleet:
         else:
             self.serving.clear()
 
-    def _require_current_weights(self) -> None:
-        if stale := [server.name for server in self.servers if server.state == "stale"]:
-            raise NeedsWeights(f"{', '.join(stale)} must be synced")
-        if not self.may_start.is_set():
-            raise NeedsWeights("the trainer still has the servers' GPUs")
+    def _arrived(self) -> int:
+        return sum(server.incarnation > 0 for server in self.servers)
 
     def _ready(self) -> list[Server]:
         return [server for server in self.servers if server.state == "ready"]

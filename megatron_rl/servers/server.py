@@ -59,7 +59,6 @@ class Server:
         self.has_process = False  # one of the job's own, which may still be loading
         self.start_failure: RunError | None = None  # why it has never come up
         self.needed_context = 0  # the job's, once that is settled
-        self.groups: list[str] = []  # the broadcast groups that it has joined
         # It reports these whenever it comes up.
         self.model_path: str | None = None
         self.tensor_size = 1

@@ -7,15 +7,16 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-from megatron_rl.config.schema import Config
+from megatron_rl.config.schema import SyncConfig
 from megatron_rl.policy.weights.shards import Bucket
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.network import LOOPBACK, is_loopback, own_address_towards
 from megatron_rl.servers.launch.cuda_libraries import nccl_version
 from megatron_rl.servers.launch.interpreter import require_same_nccl
-from megatron_rl.servers.weight_receiver import STALLED, Announcement, Member, SyncInterrupted, WeightReceiver
+from megatron_rl.servers.pauses import Member, Pause
+from megatron_rl.servers.weight_client import STALLED, Announcement, SyncInterrupted, WeightClient
 from megatron_rl.sync.broadcast_group import BroadcastGroup, Meeting, open_meeting
-from megatron_rl.sync.transports import Transport
+from megatron_rl.sync.weight_sync import Transport
 
 if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
@@ -39,34 +40,40 @@ class Connection:
     def is_replaced_by(self, members: list[Member]) -> bool:
         """The fleet's groups outlive the sync of one server that has returned, since the others are still in them."""
         names = {member.name for member in members}
-        return any(own in members for own in self.members) or all(own.name in names for own in self.members)
+        return any(old in members for old in self.members) or all(old.name in names for old in self.members)
 
 
 class Broadcast(Transport):
-    def __init__(self, model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver]) -> None:
-        super().__init__(model, config, receiver)
+    sends_buckets = True
+
+    def __init__(self, client: LeadersWorker[WeightClient], model: "Model", settings: SyncConfig) -> None:
+        super().__init__(client)
+        self.model = model
+        self.address = settings.address
+        self.on_gpu = self.world.device.type == "cuda"
+        self.plan = model.weights.planner.for_sync(settings.bucket_bytes(self.on_gpu), settings.senders_per_stage)
         self.connections: list[Connection] = []
         self.in_use: Connection | None = None
         self.node_address = self.world.node_address()
         self.senders = [bucket.owner for bucket in self.plan[0]]
-        self.seconds = config.sync.timeout_seconds / 2  # for a bucket, as `WeightReceiver` has it
+        self.seconds = settings.timeout_seconds / 2  # for a bucket, as `WeightClient` has it
 
-    def send(self, members: list[Member], version: int) -> None:
-        self.connect(members)
+    def send(self, pause: Pause) -> None:
+        self.connect(pause.members)
         travelling: list[Future[Any]] = []
         for buckets in self.model.rounds(self.plan, buffers=2):
             earlier = travelling
-            travelling = self.start_round(buckets, version)
+            travelling = self.start_round(buckets)
             # The next round takes the earlier one's memory. Its copies must also queue behind this round's broadcast
             # on every GPU, or with a single hardware queue two senders could each wait for the other.
             self.wait_for([*earlier, self.in_use.group.launched] if self.in_use and self.in_use.group else earlier)
         self.wait_for(travelling)
 
-    def finish(self, version: int) -> None:
-        super().finish(version)
+    def finish(self) -> None:
+        super().finish()
         self.in_use = None  # only now, since a server's GPU may wait for the last bucket after its sender has finished
 
-    def start_round(self, buckets: list[Bucket], version: int) -> list[Future[Any]]:
+    def start_round(self, buckets: list[Bucket]) -> list[Future[Any]]:
         """Rank 0 tells the servers what comes, and from whom. The weights themselves do not pass through it."""
         connection = self.in_use
         work = []
@@ -77,11 +84,11 @@ class Broadcast(Transport):
                     connection.meeting.group_name(bucket.owner),
                     bucket.shapes,
                     str(bucket.flat.dtype).removeprefix("torch."),
-                    version if bucket.is_last else None,
+                    bucket.is_last,
                 )
                 for bucket in buckets
             ]
-            work.append(self.receiver.call(WeightReceiver.load_broadcasts, announcements))
+            work.append(self.client.call(WeightClient.load_broadcasts, announcements))
         if connection.group:
             work += [connection.group.send(bucket.flat) for bucket in buckets if bucket.owner == self.world.rank]
         return work
@@ -98,12 +105,14 @@ class Broadcast(Transport):
             return
         self.in_use = None
         closing = self._drop([broken])
-        self.receiver.ask(WeightReceiver.abandon, broken.names, can_get_stuck=self.on_gpu)
+        self.client.ask(WeightClient.abandon, broken.names, can_get_stuck=self.on_gpu)
         self.world.first_failure(closing, self.seconds)  # a group that fails to close is merely left behind
 
     def close(self) -> None:
-        super().close()
+        attached = [each for each in self.connections if not each.members[0].started_from]  # they outlive the job
+        self._leave(attached)
         wait(self._drop(self.connections), CLOSE_SECONDS)
+        super().close()
 
     def advice(self, members: list[Member]) -> str:
         if not self.on_gpu or all(member.nccl for member in members):  # known versions were compared beforehand
@@ -123,7 +132,7 @@ class Broadcast(Transport):
         work = []
         if self.world.is_leader:
             backend = "nccl" if self.on_gpu else "gloo"
-            work.append(self.receiver.call(WeightReceiver.join_groups, meeting.address, meeting.port, names, backend))
+            work.append(self.client.call(WeightClient.join_groups, meeting.address, meeting.port, names, backend))
         if self.world.rank in senders:
             group = BroadcastGroup(meeting, self.world.rank, self.world.device, self.seconds, len(senders))
             work.append(group.latest)
@@ -134,7 +143,7 @@ class Broadcast(Transport):
     def _leave(self, connections: list[Connection]) -> None:
         for connection in connections:  # one at a time, so that all ranks of a node wait for the same group
             closing = self._drop([connection])
-            self.receiver.ask(WeightReceiver.leave_groups, connection.names)
+            self.client.ask(WeightClient.leave_groups, connection.members, connection.names)
             self.world.first_failure(closing, self.seconds)
 
     def _drop(self, connections: list[Connection]) -> list[Future[None]]:
@@ -143,9 +152,10 @@ class Broadcast(Transport):
         return [connection.group.close() for connection in connections if connection.group]
 
     def _open_meeting(self, members: list[Member]) -> tuple[Meeting, dist.Store]:
-        for member in members if self.on_gpu else ():
-            require_same_nccl(member.name, member.nccl)
-        address = self.config.sync.address or own_address_towards(urlsplit(members[-1].url).hostname or LOOPBACK)
-        if not self.config.sync.address and is_loopback(address):  # senders on other nodes must reach it too
+        if self.on_gpu:
+            for member in members:
+                require_same_nccl(member.name, member.nccl)
+        address = self.address or own_address_towards(urlsplit(members[-1].url).hostname or LOOPBACK)
+        if not self.address and is_loopback(address):  # senders on other nodes must reach it too
             address = self.node_address
         return open_meeting(address, 1 + sum(member.tensor_size for member in members), self.seconds)

@@ -26,9 +26,9 @@ class GapCheck:
             if not gap <= self.limit:
                 raise RolloutFailed(self._diagnosis(server, gap, step))
 
-    def check_update(self, step: int, metrics: dict[str, float]) -> None:
-        """Judges the gap over all the tokens that the update has scored, unless older weights could explain it."""
-        if not metrics.get("rollout/staleness") and not (gap := metrics.get("rollout/logprob_gap", 0)) <= self.limit:
+    def check(self, step: int, gap: float) -> None:
+        """For a gap that was measured on the step's own weights."""
+        if not gap <= self.limit:
             raise RunError(self._diagnosis("the samplers", gap, step))
 
     def gaps(self, samples: GapSamples | None) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import dataclass
 
 import torch
 
@@ -9,30 +10,28 @@ from megatron_rl.config.cuda_settings import ALLOCATOR_VARIABLES, without_expand
 from megatron_rl.policy.residency import Residency
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.leaders_worker import LeadersWorker
-from megatron_rl.servers.weight_receiver import WeightReceiver
+from megatron_rl.servers.pauses import Pauses
 
 log = logging.getLogger("megatron_rl")
 
 
+@dataclass
 class GpuTurns:
-    """Every rank calls every method. Unless the servers are colocated, none does anything."""
+    """Every rank calls every method."""
 
-    def __init__(self, residency: Residency, receiver: LeadersWorker[WeightReceiver], colocated: bool) -> None:
-        self.residency = residency
-        self.receiver = receiver
-        self.colocated = colocated
-        self.trainers_turn = True
+    residency: Residency
+    fleet: LeadersWorker[Pauses]
+    trainers_turn: bool = True
 
     def give_to_servers(self, keep_weights: bool) -> None:
         """With `keep_weights` the trainer's weights stay, so that they can be sent."""
-        if self.colocated:
-            self.trainers_turn = False
-            self.residency.offload(keep_weights)
-            self.receiver.world.barrier()  # servers allocate on every rank's GPU as soon as rank 0 asks
+        self.trainers_turn = False
+        self.residency.offload(keep_weights)
+        self.fleet.world.barrier()  # servers allocate on every rank's GPU as soon as rank 0 asks
 
     def give_to_trainer(self) -> None:
         if not self.trainers_turn:
-            self.receiver.ask(WeightReceiver.release_memory)
+            self.fleet.ask(Pauses.release_memory)
             self.residency.onload()
             self.trainers_turn = True
 

@@ -18,8 +18,9 @@ from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl.runtime.world import World
 from megatron_rl.servers.client import Client, new_session
-from megatron_rl.servers.weight_receiver import Member, WeightReceiver
-from megatron_rl.sync.transports import Transport
+from megatron_rl.servers.pauses import Member, Pause
+from megatron_rl.servers.weight_client import EARLIER_MARKS, WeightClient
+from megatron_rl.sync.weight_sync import Transport
 from megatron_rl_patches import megatron_pickle
 
 if TYPE_CHECKING:
@@ -29,24 +30,28 @@ if TYPE_CHECKING:
 class SharedMemory(Transport):
     """Each bucket goes from its sender to every GPU. From there on, each server's own ranks feed it."""
 
-    def __init__(self, model: "Model", config: Config, receiver: LeadersWorker[WeightReceiver], admin_key: str) -> None:
-        super().__init__(model, config, receiver)
+    sends_buckets = True
+
+    def __init__(self, client: LeadersWorker[WeightClient], model: "Model", config: Config, admin_key: str) -> None:
+        super().__init__(client)
+        self.model = model
         self.admin_key = admin_key
+        self.on_gpu = self.world.device.type == "cuda"
+        self.plan = model.weights.planner.for_sync(config.sync.bucket_bytes(self.on_gpu), config.sync.senders_per_stage)
         # The other ranks wait in a collective meanwhile, and must not time out first.
         self.seconds = min(config.sync.timeout_seconds, config.run.timeout_seconds / 2)
 
-    def send(self, members: list[Member], version: int) -> None:
-        last_marks = self.world.broadcast(self.receiver.ask(WeightReceiver.marks, version))
-        own = [member for member in members if self.world.rank in member.ranks]
-        feeds = [Feed(self.world, member, self.admin_key, self.seconds) for member in own]
+    def send(self, pause: Pause) -> None:
+        beside_this_rank = [member for member in pause.members if self.world.rank in member.ranks]
+        handovers = [Handover(self.world, member, self.admin_key, self.seconds) for member in beside_this_rank]
         for buckets in self.model.rounds(self.plan):
             for bucket in buckets:
                 copy = self._copy_on_every_rank(bucket)  # while the servers load the one before
-                for feed in feeds:
-                    feed.load(copy, last_marks if bucket.is_last else {"flush_cache": False})
-        failures = {feed.member.name: failure for feed in feeds if (failure := feed.wait())}
-        failures = {name: failure for part in self.world.all_gather(failures) for name, failure in part.items()}
-        self.receiver.ask(WeightReceiver.report, failures)
+                for handover in handovers:
+                    handover.load(copy, pause.last_marks if bucket.is_last else EARLIER_MARKS)
+        outcomes = self.world.all_gather({handover.member: handover.wait() for handover in handovers})
+        failures = {member: failure for outcome in outcomes for member, failure in outcome.items() if failure}
+        self.client.ask(WeightClient.report, failures)
 
     def _copy_on_every_rank(self, bucket: Bucket) -> Bucket:
         flat = bucket.flat.clone() if self.world.rank == bucket.owner else bucket.flat.new_empty(bucket.size)
@@ -56,7 +61,7 @@ class SharedMemory(Transport):
         return dataclasses.replace(bucket, flat=flat)
 
 
-class Feed:
+class Handover:
     """The ranks that share devices with one server. The first of them collects their handles and sends the request."""
 
     def __init__(self, world: World, member: Member, admin_key: str, seconds: float) -> None:
@@ -81,7 +86,7 @@ class Feed:
         self.loading = in_thread(lambda: asyncio.run(self._post(body | {"load_format": "flattened_bucket"} | marks)))
 
     def wait(self) -> RunError | None:
-        """For the latest bucket. All of the feed's ranks learn of a failure."""
+        """For the latest bucket. All of the server's ranks learn of a failure."""
         if self.world.rank == self.first:
             failure = self._failure()
             for rank in self.others:
@@ -98,7 +103,8 @@ class Feed:
             return error
 
     def _receive(self, rank: int) -> Any:
-        dist.recv_object_list(box := [None], rank, self.world.control)
+        box = [None]
+        dist.recv_object_list(box, rank, self.world.control)
         return box[0]
 
     async def _post(self, body: dict[str, Any]) -> None:

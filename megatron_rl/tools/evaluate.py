@@ -1,6 +1,5 @@
 """`megatron-rl eval`: scores a model or a checkpoint on `data.eval`, with servers and no trainer."""
 
-import contextlib
 import json
 import logging
 import os
@@ -15,8 +14,9 @@ from megatron_rl.checkpoints.export import checkpoint_in
 from megatron_rl.checks.inspection import inspect_config
 from megatron_rl.config.document import read_document
 from megatron_rl.config.schema import Config, DistillationConfig
-from megatron_rl.data.batch import Evaluation, UsedPrompts
-from megatron_rl.feeds.rollout_process import start_rollout_worker
+from megatron_rl.data.batch import Evaluation
+from megatron_rl.feeds.feed import FeedSetup
+from megatron_rl.feeds.rollout_process import RolloutProcess
 from megatron_rl.job.task_loading import inspect_task
 from megatron_rl.layout.servers import place_servers
 from megatron_rl.models.hf import peft_folder
@@ -25,13 +25,16 @@ from megatron_rl.prompts.task import Task
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import is_locked, json_lines, read_mapping, unused_path
+from megatron_rl.runtime.world import World
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.fleet import NeedsWeights
 from megatron_rl.servers.launch.checks import inspect_server_launch
+from megatron_rl.servers.launch.job_servers import JobServers
 from megatron_rl.servers.launch.keeper import Launch
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import served_model
-from megatron_rl.servers.weight_receiver import WeightReceiver
+from megatron_rl.servers.pauses import Pauses
+from megatron_rl.sync.folders import StoredFolder
+from megatron_rl.sync.weight_sync import WeightSync
 from megatron_rl.tools.scored_weights import ScoredWeights
 from megatron_rl.tracking.runs import CONFIG_FILE
 
@@ -44,7 +47,9 @@ def evaluate(config_file: Path, overrides: Sequence[str], model: str | None, out
     source = model or (str(section["path"]) if isinstance(section, dict) and section.get("path") else None)
     checkpoint = checkpoint_in(Path(source)) if source else None
     adapter = Path(model) if model and Path(model, peft_folder.CONFIG).exists() else None
-    path = str(checkpoint / "model") if checkpoint else None if adapter else model
+    path = None if adapter else model
+    if checkpoint:
+        path = str(checkpoint / "model")
     config, task = _inspect(config_file, overrides, path)
     # Any other model, such as the run's export, has its adapter in it already.
     if not model and not checkpoint and config.model.lora and config.model.lora.init:
@@ -102,26 +107,20 @@ def _sample(config: Config, task: Task, weights: ScoredWeights) -> Evaluation:
     admin_key = os.environ.get(ADMIN_KEY_VARIABLE, "" if config.rollout.servers else secrets.token_urlsafe(32))
     logs = Path(config.run.dir, "logs")
     targets: list[str | Launch] = [*config.rollout.servers] or [*_launches(config, weights, logs)]
-    worker = start_rollout_worker(logs)
+    servers = JobServers(targets, False, admin_key)
+    process = RolloutProcess(FeedSetup(World.alone(), config, weights.folder, task), servers)
     try:
-        servers = worker.call(RolloutService.start_servers, config, weights.folder, targets, admin_key)
-        sampling = worker.call(RolloutService.start_sampling, task, UsedPrompts())
-        worker.call(RolloutService.watch_event_loop, config.run.timeout_seconds + 60)
-        servers.result(), sampling.result()
-        receiver = worker.part(RolloutService.weight_receiver)
-        folder, adapter = weights.to_load(config, receiver.call(WeightReceiver.least_adapter_rank).result())
-        while True:  # a server that comes back asks for the weights again
-            receiver.call(WeightReceiver.begin, False, True).result()
-            receiver.call(WeightReceiver.load_folder, str(folder), 0).result()
-            if adapter:
-                receiver.call(WeightReceiver.load_adapter, str(adapter), 0).result()
-            receiver.call(WeightReceiver.finish, 0).result()
-            with contextlib.suppress(NeedsWeights):
-                evaluation = worker.call(RolloutService.evaluate).result()
-                worker.call(RolloutService.close).result()
-                return evaluation
+        process.wait_until_started()
+        folder, adapter = weights.to_load(config, process.pauses.ask(Pauses.least_adapter_rank) or 0)
+        sync = WeightSync(StoredFolder(process.weight_client, folder, adapter))
+        sync.sync(0)
+        evaluation = process.sample(sync, lambda: None, RolloutService.evaluate)
+        sync.transport.close()
+        process.close()
     finally:
-        worker.kill()
+        process.kill()
+    assert evaluation
+    return evaluation
 
 
 def _launches(config: Config, weights: ScoredWeights, logs: Path) -> Iterator[ServerLaunch]:

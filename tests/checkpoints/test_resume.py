@@ -115,7 +115,7 @@ def test_other_held_out_rows_never_cost_the_best_checkpoint(launch, supervised_c
 
 def train_until_evaluated(config, error):
     """Returns the checkpoints that there are when the evaluation begins."""
-    from megatron_rl.feeds.supervised import Demonstrations
+    from megatron_rl.feeds.supervised import SupervisedFeed
 
     seen = []
 
@@ -123,7 +123,7 @@ def train_until_evaluated(config, error):
         seen.extend(path.name for path in config.with_name("run").glob("checkpoints/*"))
         raise error
 
-    with mock.patch.object(Demonstrations, "evaluate", evaluate):
+    with mock.patch.object(SupervisedFeed, "evaluate", evaluate):
         assert train_here(config) == str(error)
     return seen
 

@@ -17,7 +17,7 @@ from aiohttp import web
 from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.launch.cuda_libraries import nccl_version
-from megatron_rl.servers.weight_receiver import Member
+from megatron_rl.servers.pauses import Member, Pause
 
 
 class MissingKernels:
@@ -47,42 +47,37 @@ class Receiver(StandIn):
         if not dist.is_initialized():
             dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
             self.url = await self.start()
+            self.groups = {}
 
     async def take_received(self):
         return {name: tensor.float().numpy() for name, tensor in self.received.items()}
 
-    # The rest stands for the rollout process's `WeightReceiver`. What needs only HTTP there does nothing here.
+    # These three stand for the rollout process's `Pauses`.
 
-    async def finish(self, version):
+    async def begin(self, version, only_stale):
+        self.received = {}
+        return Pause([Member("the receiver", 1, 1, self.url, (torch.cuda.current_device(),), nccl_version())], {})
+
+    async def is_up(self, member):
+        return True
+
+    async def end(self, members, version, adapter):
         pass
 
-    async def marks(self, version):
-        return {}
-
-    async def report(self, failures):
-        assert not failures
-
-    async def begin(self, session, only_stale):
-        self.received = {}
-        return [Member("the receiver", 1, 1, self.url, (torch.cuda.current_device(),), nccl_version())]
-
-    async def join_groups(self, address, port, names, backend):
-        meeting = f"tcp://{address}:{port}"
-        self.groups = {
-            n: init_custom_process_group(backend, meeting, world_size=2, rank=1, group_name=n) for n in names
-        }
-
-    async def load_broadcasts(self, buckets):
-        for group, shapes, dtype, _ in buckets:
-            bucket = FlattenedTensorBucket.empty(list(shapes), [dtype] * len(shapes), list(shapes.values()), "cuda")
-            dist.broadcast(bucket.get_flattened_tensor(), src=0, group=self.groups[group])
-            self._keep(bucket)
-
     async def handle(self, request):
-        """The trainer's ranks send their handles themselves."""
-        monkey_patch_torch_reductions()
-        (payload,) = (await request.json())["serialized_named_tensors"]
-        self._keep(FlattenedTensorBucket(**MultiprocessingSerializer.deserialize(payload)))
+        body = await request.json()
+        if request.path == "/init_weights_update_group":
+            meeting, name = f"tcp://{body['master_address']}:{body['master_port']}", body["group_name"]
+            place = {"world_size": body["world_size"], "rank": body["rank_offset"]}
+            self.groups[name] = init_custom_process_group(body["backend"], meeting, group_name=name, **place)
+        if request.path == "/update_weights_from_distributed":
+            bucket = FlattenedTensorBucket.empty(body["names"], body["dtypes"], body["shapes"], "cuda")
+            dist.broadcast(bucket.get_flattened_tensor(), src=0, group=self.groups[body["group_name"]])
+            self._keep(bucket)
+        if request.path == "/update_weights_from_tensor":
+            monkey_patch_torch_reductions()
+            (payload,) = body["serialized_named_tensors"]
+            self._keep(FlattenedTensorBucket(**MultiprocessingSerializer.deserialize(payload)))
         return web.json_response({"success": True})
 
     def _keep(self, bucket):

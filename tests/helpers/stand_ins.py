@@ -8,9 +8,10 @@ from unittest import mock
 
 from aiohttp import web
 
-from megatron_rl.benchmarks.stand_in import StandIn
+from megatron_rl.benchmarks.stand_in import StandIn, sync_stand_ins
 from megatron_rl.policy.weights.shards import ShardedWeights
-from megatron_rl.servers.fleet import NeedsWeights
+from megatron_rl.rollout.service import NeedsWeights
+from megatron_rl.runtime.workers import Remote
 from tests.helpers.support import write_lines
 
 
@@ -74,18 +75,18 @@ def answered(reply, then=None):
     return scenario
 
 
+def here(pauses):
+    return Remote.here(pauses, asyncio.get_running_loop())
+
+
 async def sync(service, version, only_stale=False):
-    await service.receiver.begin(False, only_stale)
-    await service.receiver.load_folder("", version)
-    await service.receiver.finish(version)
+    await sync_stand_ins(service.config, here(service.pauses), version, only_stale)
 
 
 async def collect(service, step=1):
-    while True:
-        try:
-            return await service.collect(step)
-        except NeedsWeights:
-            await sync(service, step - 1, only_stale=True)
+    while isinstance(answer := await service.collect(step), NeedsWeights):
+        await sync(service, step - 1, only_stale=True)
+    return answer
 
 
 def task(tmp_path, answers, **changes):

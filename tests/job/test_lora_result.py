@@ -11,7 +11,7 @@ import torch
 from megatron_rl import Policy
 from megatron_rl.cli import main
 from megatron_rl.config.schema import Config, LoraConfig
-from megatron_rl.feeds.live_sampling import choose_transport
+from megatron_rl.feeds.live import choose_transport
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.lora import lora_for
 from megatron_rl.runtime.errors import RunError
@@ -50,9 +50,9 @@ def share_of_a_small_change(base, sync, servers_take_adapters=True):
     """That a layer's output keeps, when the change is a thousandth of it."""
     policy = Policy(base, dtype="bfloat16", device="cpu", lora={"sync": sync})
     try:
-        receiver = SimpleNamespace(ask=lambda _: 32 * servers_take_adapters)  # the highest rank that they serve
+        served_rank = 32 if servers_take_adapters else 0
         config = Config.model_validate({"model": {"path": "m", "lora": {"sync": sync}}, "sync": {"method": "folder"}})
-        choose_transport(policy._trainer.model, config, receiver, colocated=False)
+        choose_transport(policy._trainer.model, config, SimpleNamespace(world=None), served_rank, None)
         torch.manual_seed(0)
         output, change = torch.randn(2**18).bfloat16(), (1e-3 * torch.randn(2**18)).bfloat16()
         kept = policy._trainer.model.adapters.layers[0].added(output, change).double() - output.double()

@@ -21,9 +21,10 @@ from megatron_rl.models.families import read_architecture, read_config
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.launch.served_model import served_teacher
 from megatron_rl.servers.replies import BadReply, read_scores
+from megatron_rl.servers.weight_client import WeightClient
 from tests.helpers import reference
 from tests.helpers.ranks import train_and_listen, train_here
-from tests.helpers.stand_ins import Faulty
+from tests.helpers.stand_ins import Faulty, here
 from tests.helpers.support import (
     Launch,
     logged_steps,
@@ -175,10 +176,13 @@ def test_a_served_teacher_gets_its_familys_settings_and_keeps_quantised_weights(
 
 def test_no_adapter_is_unloaded_while_a_stale_generation_may_use_it(with_service):
     async def scenario(service, stand_ins):
-        await service.receiver.begin(False)
+        client = WeightClient(service.config, "", here(service.pauses))
         for version in range(6):
-            await service.receiver.load_adapter("", version)
-        await asyncio.gather(*service.receiver.unloading)
+            await client.begin(version)
+            await client.load_adapter("")
+            await client.finish()
+        await client.close()
+        await asyncio.gather(*service.pauses.unloading)
         return len(service.fleet.servers[0].adapters), stand_ins[0].paths.count("/unload_lora_adapter")
 
     assert with_service(scenario, {"rollout": {"max_staleness": 3}}, servers=1) == (4, 2)

@@ -18,8 +18,8 @@ from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.keeper import Keeper, KeptLaunch
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import ServedModel
+from megatron_rl.servers.pauses import Pauses
 from megatron_rl.servers.supervisor import keep_running
-from megatron_rl.servers.weight_receiver import WeightReceiver
 from megatron_rl.tools.serve import serve_forever
 from tests.helpers.ranks import train_here
 from tests.helpers.stand_ins import Faulty
@@ -87,7 +87,9 @@ def test_a_server_out_of_restarts_is_left_out_until_none_is_left(live_config, tm
     async def lose(fleet, server):
         server.state = "ready"
         server.fail("the test says so")
-        return await fleet.result_of(asyncio.create_task(asyncio.wait([fleet.supervisors[0]])))
+        work = asyncio.create_task(asyncio.wait([fleet.supervisors[0]]))
+        await fleet.watch(work)
+        return work.result()
 
     async def scenario():
         launches = [
@@ -178,7 +180,7 @@ def test_an_own_server_that_fails_to_start_is_named_and_restarts_only_outside_th
         try:
             ((name, reason),) = (await fleet.started()).items()
             assert name == "server 1" and "no luck" in reason
-            await WeightReceiver(fleet).release_memory()  # which the first does not survive, since it answers no POST
+            await Pauses(fleet).release_memory()  # which the first does not survive, since it answers no POST
             (tmp_path / "mended").touch()
             await asyncio.sleep(2)
             assert not any(server.has_process for server in fleet.servers)

@@ -22,9 +22,10 @@ from megatron_rl.servers.fleet import Affinity, Fleet
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.outside_checks import watch_from_outside
-from megatron_rl.servers.weight_receiver import SyncInterrupted, WeightReceiver
+from megatron_rl.servers.pauses import Pauses
+from megatron_rl.servers.weight_client import SyncInterrupted, WeightClient
 from tests.helpers import reference
-from tests.helpers.stand_ins import Faulty, sync
+from tests.helpers.stand_ins import Faulty, here, sync
 from tests.helpers.support import quick_servers
 
 KEEP_CACHE = {"rollout": {"max_staleness": 1, "keep_cache": True}}
@@ -61,13 +62,28 @@ def test_a_server_that_ends_in_a_pause_longer_than_its_watchdog_is_explained(wit
     async def scenario(service, stand_ins):
         stand_ins[1].info = {"watchdog_timeout": 0.6}
         service.fleet.servers[1].incarnation += 1
-        await service.receiver.begin(False)
+        client = WeightClient(service.config, "", here(service.pauses))
+        await client.begin(1)
         await asyncio.sleep(0.7)
         await stand_ins[1].runner.cleanup()
         with pytest.raises(SyncInterrupted, match="longer than its watchdog allows"):
-            await service.receiver.load_folder("", 1)
+            await client.load_folder("")
+        await client.close()
 
     with_service(scenario, KEEP_CACHE | {"sync": {"timeout_seconds": 0.6}})
+
+
+@pytest.mark.timeout(60)
+def test_a_sync_does_not_wait_for_a_silent_server_that_the_fleet_has_lost(with_service):
+    async def scenario(service, stand_ins):
+        stand_ins[1].frozen = True
+        asyncio.get_running_loop().call_later(0.1, service.fleet.servers[1].fail, "its node is gone")
+        with pytest.raises(SyncInterrupted, match="went down"):
+            await sync(service, 1)
+        await sync(service, 1)
+        return [(server.state, server.version) for server in service.fleet.servers]
+
+    assert with_service(scenario) == [("ready", 1), ("down", 0)]
 
 
 class Pausable(Faulty):
@@ -129,12 +145,12 @@ def test_routes_from_before_a_sync_in_mid_generation_stay_the_samplers(live_conf
     async def scenario():
         launch = ServerLaunch(config, ServedModel(folder), False, range(1), tmp_path / "server.log")
         fleet = Fleet(config, [launch], "key", read_architecture(folder))
-        receiver = WeightReceiver(fleet)
+        client = WeightClient(config, "key", here(Pauses(fleet)))
 
         async def load(weights, version):
-            await receiver.begin(False)
-            await receiver.load_folder(str(weights), version)
-            await receiver.finish(version)
+            await client.begin(version)
+            await client.load_folder(str(weights))
+            await client.finish()
 
         try:
             await fleet.started()
@@ -147,6 +163,7 @@ def test_routes_from_before_a_sync_in_mid_generation_stay_the_samplers(live_conf
             await load(trained, 1)
             return await generation
         finally:
+            await client.close()
             await fleet.close()
 
     reply = asyncio.run(scenario())

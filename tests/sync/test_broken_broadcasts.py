@@ -21,10 +21,10 @@ from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.network import LOOPBACK
 from megatron_rl.runtime.workers import Remote
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.weight_receiver import WeightReceiver
+from megatron_rl.servers.pauses import Pauses
+from megatron_rl.servers.weight_client import WeightClient
 from megatron_rl.sync.broadcast import Broadcast
 from megatron_rl.sync.broadcast_group import BroadcastGroup, open_meeting
-from megatron_rl.sync.gpu_turns import GpuTurns
 from megatron_rl.sync.weight_sync import WeightSync
 from tests.helpers.ranks import world
 from tests.helpers.support import wait_until
@@ -99,7 +99,7 @@ def synced_fleet(folder):
     async def start():
         fleet = Fleet(config, [await each.start() for each in stand_ins], "", parse_architecture(TINY_CONFIG))
         await fleet.started()
-        return fleet, WeightReceiver(fleet)
+        return fleet, Pauses(fleet)
 
     async def restart_the_stuck():
         while True:
@@ -111,21 +111,21 @@ def synced_fleet(folder):
     def join(group, meeting, name, timeout):
         group.backend = node.join_as_sender(name)
 
-    fleet, receiver = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    fleet, pauses = asyncio.run_coroutine_threadsafe(start(), loop).result()
     restarting = asyncio.run_coroutine_threadsafe(restart_the_stuck(), loop)
-    remote = LeadersWorker(world(), Remote(lambda call: asyncio.run_coroutine_threadsafe(call.run_on(receiver), loop)))
+    client = LeadersWorker(world(), Remote.here(WeightClient(config, "", Remote.here(pauses, loop))))
     plan = [[SimpleNamespace(owner=0, shapes={"weight": (4,)}, flat=torch.zeros(4), is_last=True)]]
-    transport = Broadcast.__new__(Broadcast)
-    transport.plan = plan
-    transport.__init__(SimpleNamespace(world=world(), rounds=lambda plan, buffers: plan), config, remote)
+    weights = SimpleNamespace(planner=SimpleNamespace(for_sync=lambda *_: plan))
+    transport = Broadcast(client, SimpleNamespace(weights=weights, rounds=lambda plan, buffers: plan), config.sync)
     transport.on_gpu = True
-    sync = WeightSync(transport, GpuTurns(None, remote, colocated=False))
+    sync = WeightSync(transport)
     try:
         with mock.patch.object(BroadcastGroup, "_join", join):
             sync.sync(0)
             yield SimpleNamespace(sync=sync, node=node, stand_ins=stand_ins, servers=fleet.servers, loop=loop)
     finally:
         restarting.cancel()
+        client.ask(WeightClient.close)
         for ending in (fleet.close(), *(each.runner.cleanup() for each in stand_ins)):
             asyncio.run_coroutine_threadsafe(ending, loop).result()
         loop.call_soon_threadsafe(loop.stop)
@@ -154,7 +154,7 @@ def doubt_a_server_that_keeps_running(folder, returns_first):
         if returns_first:
             job.loop.call_soon_threadsafe(doubted.fail, "one reply was wrong")
             wait_until(lambda: doubted.state == "stale")
-            job.sync.sync_again()
+            job.sync.sync(0, only_stale=True)
         else:
             doubted.client.server_info = mock.AsyncMock(side_effect=asyncio.Event().wait)  # which keeps it down
             job.loop.call_soon_threadsafe(doubted.fail, "one reply was wrong")
@@ -166,6 +166,16 @@ def doubt_a_server_that_keeps_running(folder, returns_first):
 @pytest.mark.parametrize("returns_first", [True, False], ids=["it returns", "it stays down"])
 def test_all_members_leave_a_group_together(returns_first, ranks, tmp_path):
     assert ranks(1).run(doubt_a_server_that_keeps_running, tmp_path, returns_first) == [([], 1, 1)]
+
+
+def end_the_job(folder):
+    with synced_fleet(folder) as job:
+        job.sync.transport.close()
+        return job.node.held_up, [name for name, staying in job.node.staying.items() if staying]
+
+
+def test_attached_servers_leave_their_groups_when_the_job_ends(ranks, tmp_path):
+    assert ranks(1).run(end_the_job, tmp_path) == [([], [])]
 
 
 def send_over_a_failing_network():

@@ -13,13 +13,15 @@ import torch
 
 from megatron_rl import Policy
 from megatron_rl.config.schema import Config
-from megatron_rl.feeds.live_sampling import choose_transport
+from megatron_rl.feeds.live import choose_transport
 from megatron_rl.policy.residency import Residency
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.network import free_port
-from megatron_rl.runtime.workers import Worker
+from megatron_rl.runtime.workers import Remote, Worker
+from megatron_rl.servers.launch.job_servers import JobServers
 from megatron_rl.servers.launch.process import ServerLaunch, reported_nccl
 from megatron_rl.servers.launch.served_model import ServedModel
+from megatron_rl.servers.weight_client import WeightClient
 from megatron_rl.sync.gpu_turns import GpuTurns
 from megatron_rl.sync.weight_sync import WeightSync
 from tests.helpers.ranks import world
@@ -46,11 +48,14 @@ def sync_twice(folder, colocated, device, split):
         server.call(Receiver.move_to, device).result(200)
     policy = Policy(folder, device="cuda", parallel={split: world().size})
     remote, residency = LeadersWorker(world(), server), Residency(policy._trainer)
-    transport = choose_transport(policy._trainer.model, config, remote, colocated)
-    before, sender = torch.cuda.memory_allocated(), WeightSync(transport, GpuTurns(residency, remote, colocated))
+    client = LeadersWorker(world(), server and Remote.here(WeightClient(config, "", server)))
+    transport = choose_transport(policy._trainer.model, config, client, 0, JobServers([], colocated, ""))
+    before = torch.cuda.memory_allocated()
+    sender = WeightSync(transport, GpuTurns(residency, remote) if colocated else None)
     sender.sync(1)
     sender.sync(2)
     residency.onload()
+    client.ask(WeightClient.close)
     leaked = torch.cuda.memory_allocated() - before
     policy.close()
     if not server:

@@ -19,9 +19,8 @@ from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.benchmarks.synthetic import random_trajectories
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.cuda_settings import order_kernel_launches
-from megatron_rl.data.batch import UsedPrompts
-from megatron_rl.feeds.live_sampling import LiveSampling, start_servers
-from megatron_rl.feeds.rollout_process import RolloutProcess
+from megatron_rl.feeds.feed import FeedSetup
+from megatron_rl.feeds.live import LiveFeed
 from megatron_rl.job.preflight import Preflight, preflight
 from megatron_rl.job.step import TrainingStep
 from megatron_rl.models.families import read_config
@@ -72,8 +71,9 @@ def check_on_this_node(config_file: Path, overrides: Sequence[str]) -> Preflight
         order_kernel_launches(config.parallel)  # before CUDA starts
         allocation = own_allocation(choose_device(config.run.device))
         checked = preflight(config_file, overrides, ranks, read_data=leads, allocation=allocation, try_reward=True)
-    for caution in checked.inspection.cautions if leads else ():
-        log.warning(caution)
+    if leads:
+        for caution in checked.inspection.cautions:
+            log.warning(caution)
     return checked
 
 
@@ -133,12 +133,10 @@ class Rehearsal:
         self.config = rehearsal_config(checked.config)
         self.host_gib_needed = checked.host_gib
         self.folder = Path(self.config.run.dir)
-        self.servers: RolloutProcess | None = None
-        self.sampling: LiveSampling | None = None  # once the trainer is connected to them
+        self.servers: LiveFeed | None = None
 
     def compare_nodes(self) -> str:
-        own = inspect_trainer_node(self.config, self.on_gpu, self.host_gib_needed)
-        self.node_of_rank = self.world.all_gather(own)
+        self.node_of_rank = self.world.all_gather(inspect_trainer_node(self.config, self.on_gpu, self.host_gib_needed))
         nodes = list({node.name: node for node in self.node_of_rank}.values())
         _show(nodes)
         problems = [f"{node.name}: {problem}" for node in nodes for problem in node.problems]
@@ -209,14 +207,14 @@ class Rehearsal:
     def start_servers(self) -> str:
         config = self.config
         if not config.needs_servers:
-            return f"none, since this job {'is supervised' if config.data.supervised else 'replays rollouts'}"
+            return f"none, since a {config.kind.name} job samples nothing"
         if config.rollout.servers and not self.world.broadcast(self.world.on_leader(self._attached_servers_rehearse)):
             return (
                 f"the attached servers answer. Their model is not the one in {self.folder.resolve()}, so they are left "
                 "as they are. To sync too, start them with `megatron-rl serve CONFIG --rehearsal` and this run.dir"
             )
-        self.servers = start_servers(self.world, config, self.server_model, None, UsedPrompts(), starts_teacher=False)
-        if missing := self.servers.wait_until_started():  # a job would begin without them
+        self.servers = LiveFeed(FeedSetup(self.world, config, self.server_model), starts_teacher=False)
+        if missing := self.servers.process.wait_until_started():  # a job would begin without them
             raise RunError("\n".join(missing.values()))
         return "SGLang is up with a shrunken model"
 
@@ -238,16 +236,16 @@ class Rehearsal:
     def sync(self) -> str:
         if not self.servers:
             return "skipped"
-        self.sampling = LiveSampling(self.servers, self.trainer)
-        self.sampling.weights.sync(1)
-        gap = self.sampling.fresh_gap()
-        self.sampling.gap.check_update(1, {"rollout/logprob_gap": gap})
+        self.servers.connect(self.trainer)
+        self.servers.publish(1)
+        gap = self.servers.fresh_gap()
+        self.servers.gap.check(1, gap)
         return f"the logprob gap after it is {gap:.1e} (limit {self.config.logprob_gap_limit:g})"
 
     def release_memory(self) -> str:
-        if not (self.sampling and self.sampling.gpu_turns.colocated):
+        if not (self.servers and self.servers.gpu_turns):
             return "not needed, since no server shares the trainer's devices"
-        self.sampling.gpu_turns.give_to_trainer()
+        self.servers.free_devices()
         if not self.on_gpu:
             return "the servers took the request; on CPU they free nothing"
         free, total = torch.cuda.mem_get_info()
@@ -278,11 +276,11 @@ class Rehearsal:
 
     def stop_servers(self) -> None:
         if self.servers:
-            self.servers.kill()
+            self.servers.process.kill()
 
     def close(self) -> None:
-        if self.sampling:
-            self.sampling.close()
+        if self.servers:
+            self.servers.close()
         self.trainer.groups.close()
         if self.world.is_leader:
             remove_weights(self.config)
@@ -298,9 +296,9 @@ class Rehearsal:
 
     def _fail_where(self, problem: str | None, mend: str) -> None:
         """Raises on every rank if any has a problem, naming each node that has one."""
-        problems = {node.name: own for node, own in zip(self.node_of_rank, self.world.all_gather(problem)) if own}
+        problems = {node.name: text for node, text in zip(self.node_of_rank, self.world.all_gather(problem)) if text}
         if problems:
-            raise RunError("".join(f"\n- {name}: {own}" for name, own in problems.items()) + f"\n{mend}")
+            raise RunError("".join(f"\n- {name}: {text}" for name, text in problems.items()) + f"\n{mend}")
 
 
 def _show(nodes: list[Node]) -> None:

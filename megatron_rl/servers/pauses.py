@@ -1,0 +1,136 @@
+"""The fleet's side of a weight sync: it says which servers take part, and sends them no request until it has ended.
+
+The trainer speaks to the servers itself (weight_client.py). A server is "ready" only once `end` has named its version.
+"""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any, NamedTuple
+
+from megatron_rl.servers.client import POLL_SECONDS, ServerDown
+from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.pause_limits import PauseLimits
+from megatron_rl.servers.server import Server
+
+log = logging.getLogger("megatron_rl")
+
+
+class Member(NamedTuple):
+    """One life of a server. After a restart it is another member."""
+
+    name: str
+    incarnation: int
+    tensor_size: int
+    url: str
+    ranks: tuple[int, ...] = ()  # when colocated, the trainer's rank on the device of each of its ranks
+    nccl: str | None = None  # its version, where that is known
+    started_from: str | None = None  # the model's folder, or None for a server that the job has attached to
+
+
+class Pause(NamedTuple):
+    """One attempt at a sync."""
+
+    members: list[Member]
+    last_marks: dict[str, Any]  # for the request that completes the weights: their version, and what to do with caches
+
+
+class Pauses:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.servers = {server.name: server for server in fleet.servers}
+        self.paused: list[Server] = []
+        self.limits = PauseLimits(fleet.config)
+        self.unloading: set[asyncio.Task[None]] = set()
+
+    async def begin(self, version: int, only_stale: bool) -> Pause:
+        """Takes every live server, or only those that lack the weights."""
+        fleet = self.fleet
+        if all(server.state == "down" for server in fleet.servers):
+            fleet.may_start.set()
+        await fleet.wait_for_any()
+        states = ("stale",) if only_stale else ("stale", "ready")
+        self.paused = [server for server in fleet.servers if server.state in states]
+        members = list(map(_as_member, self.paused))
+        await self.limits.begin(self.paused)
+        for server in self.paused:
+            server.paused = True
+        marks = {"flush_cache": not fleet.config.rollout.keep_cache, "weight_version": fleet.version_name(version)}
+        return Pause(members, marks)
+
+    async def end(self, members: list[Member], version: int, adapter: str | None) -> None:
+        """The members hold this version now, with `adapter` if the sync has loaded one."""
+        self.limits.end()
+        for member in members:
+            if await self.is_up(member):
+                server = self.servers[member.name]
+                server.version = version
+                server.paused = False
+                if adapter:
+                    self._use_adapter(server, adapter)
+                server.become("ready")
+        self.fleet.may_start.set()
+
+    async def is_up(self, member: Member) -> bool:
+        server = self.servers[member.name]
+        return server.incarnation == member.incarnation and server.state != "down"
+
+    async def give_up_on(self, member: Member, reason: str) -> None:
+        if await self.is_up(member):
+            self.servers[member.name].fail(reason)
+
+    async def explain_failure(self) -> str:
+        return self.limits.explain(self.paused)
+
+    async def least_adapter_rank(self) -> int:
+        """The highest that every server which has come up can serve."""
+        return min(server.adapter_rank for server in self.fleet.servers if server.incarnation)
+
+    async def unload_adapters(self) -> None:
+        await asyncio.gather(*(_unload(server, name, 10) for server in self.fleet.servers for name in server.adapters))
+
+    async def release_memory(self) -> None:
+        """Has colocated servers give their GPUs' memory to the trainer, until the next sync."""
+        self.fleet.may_start.clear()  # a server that loaded during the trainer's turn would take the trainer's memory
+        if loading := self._loading():
+            log.info(f"the trainer waits for {', '.join(loading)} to start or end, since they share the GPUs")
+        while self._loading():
+            await asyncio.sleep(POLL_SECONDS)
+        live = [server for server in self.fleet.servers if server.state != "down"]
+        for server in live:
+            server.become("stale")  # so whatever is asked next brings on a sync
+        await asyncio.gather(*(_release(server, self.fleet.config.sync.timeout_seconds) for server in live))
+
+    def _loading(self) -> list[str]:
+        return [server.name for server in self.fleet.servers if server.has_process and server.state == "down"]
+
+    def _use_adapter(self, server: Server, name: str) -> None:
+        # An unload holds up the next load until its adapter's generations end, and a sync has paused those.
+        kept = max(2, self.fleet.config.rollout.max_staleness + 1)
+        server.adapters.append(name)
+        if len(server.adapters) > kept:
+            # The server waits for the generations that use it, so nothing here may wait for the server.
+            task = asyncio.create_task(_unload(server, server.adapters.pop(0)))
+            self.unloading.add(task)
+            task.add_done_callback(self.unloading.discard)
+
+
+def _as_member(server: Server) -> Member:
+    member = Member(server.name, server.incarnation, server.tensor_size, server.client.url, nccl=server.nccl)
+    if server.launch:
+        return member._replace(ranks=server.launch.ranks, started_from=str(server.model_path))
+    return member
+
+
+async def _unload(server: Server, name: str, seconds: float | None = None) -> None:
+    with contextlib.suppress(RuntimeError):  # it may have restarted, or the job may have ended
+        await server.client.request("unload_lora_adapter", {"lora_name": name}, seconds)
+
+
+async def _release(server: Server, seconds: float) -> None:
+    try:
+        await server.call("pause_generation", {"mode": "retract"}, seconds)
+        await server.call("release_memory_occupation", {"tags": ["kv_cache", "cuda_graph", "weights"]}, seconds)
+    except ServerDown:
+        while server.has_process:  # its memory is free only once its supervisor has ended it
+            await asyncio.sleep(POLL_SECONDS)
