@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+type Grid = tuple[int, int, int]
+
+ALIGNMENT = 16  # Triton compiles another form for a tensor that does not start at a multiple of so many bytes
+NO_HOOKS = (None, None, None)  # for Triton's own profiler: their argument, and those before and after the launch
 TILE_VALUES = 4096
 VALUES_PER_WARP = 512
 # A kernel that also sums a weight's gradient runs so many programs, two for each of an H100's multiprocessors.
@@ -19,12 +23,6 @@ def tile(width: int) -> dict[str, int]:
     block = 1 << (width - 1).bit_length()
     rows = max(TILE_VALUES // block, 1)
     return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(rows * block // VALUES_PER_WARP, 32)}
-
-
-type Grid = tuple[int, int, int]
-
-ALIGNMENT = 16  # Triton compiles another form for a tensor that does not start at a multiple of so many bytes
-NO_HOOKS = (None, None, None)  # for Triton's own profiler: their argument, and those before and after the launch
 
 
 class Launcher:
