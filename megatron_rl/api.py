@@ -17,8 +17,7 @@ from megatron_rl.algorithms.loss_probe import require_tokens_apart
 from megatron_rl.algorithms.minibatches import normalise
 from megatron_rl.algorithms.objective import Columns, Objective
 from megatron_rl.checkpoints.export import export_adapter, export_model
-from megatron_rl.checks.conflicts import layout_conflicts, rank_conflicts
-from megatron_rl.checks.methods import lora_conflicts
+from megatron_rl.checks.conflicts import layout_conflicts, lora_conflicts, rank_conflicts
 from megatron_rl.config.cuda_settings import order_kernel_launches
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import AdamConfig, Aggregation, ModelConfig, ParallelConfig, RunConfig, TrainConfig

@@ -94,10 +94,10 @@ def plan(arguments: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # scripts read our output, and a user's loss may print on import
         search = prepare_search(arguments.config, arguments.overrides, machines, *lengths)
     plans = best_plans(search, arguments.top)
-    text = (
-        as_json(search, plans) if arguments.as_json else as_text(search, plans, arguments.config, arguments.overrides)
-    )
-    print(printable(text))
+    if arguments.as_json:
+        print(printable(as_json(search, plans)))
+    else:
+        print(printable(as_text(search, plans, arguments.config, arguments.overrides)))
 
 
 def compare(arguments: Namespace) -> int:
@@ -111,9 +111,8 @@ def compare(arguments: Namespace) -> int:
     else:
         lines = [result.verdict, *(f"  step {d.step}, {d.metric}: {d.detail}" for d in result.differences)]
         for kind, varying in (("config", result.config), ("version", result.versions)):
-            lines += [
-                f"{kind} {key}: {own} against {', '.join(map(str, rest))}" for key, (own, *rest) in varying.items()
-            ]
+            for key, (judged, *others) in varying.items():
+                lines.append(f"{kind} {key}: {judged} against {', '.join(map(str, others))}")
         print(printable("\n".join(lines)))
     return int(bool(result.differences))
 
@@ -193,9 +192,11 @@ def serve(arguments: Namespace) -> None:
 
     config = _config_alone(arguments)
     gpus = torch.cuda.device_count()
+    if arguments.count:
+        print(len(place_servers(config, gpus).devices))
+    if arguments.span:
+        print(place_servers(config, gpus).nodes)
     if arguments.count or arguments.span:
-        placement = place_servers(config, gpus)
-        print(*[len(placement.devices)] * arguments.count, *[placement.nodes] * arguments.span, sep="\n")
         return
     if arguments.rehearsal:
         from megatron_rl.tools.doctor.server_nodes import prepare_server_node
@@ -217,7 +218,8 @@ def get(arguments: Namespace) -> None:
     config = _config_alone(arguments)
     if "run.steps" in keys and config.run.epochs:
         config = _config_alone(arguments, read_data=True)
-    values = flatten(dumped := config.model_dump())
+    dumped = config.model_dump()
+    values = flatten(dumped)
     values |= {f"data.{key}": dumped["data"][key] for key in ("train", "eval")}  # either may be a mapping
     if unknown := [key for key in keys if key not in values]:
         raise InputError(f"there is no config key {unknown[0]}; see docs/config.md")

@@ -1,49 +1,59 @@
-"""Settings that conflict with each other, with the model or with the number of ranks."""
+"""Settings that conflict with each other, with the model or with the number of ranks.
+
+A finding lists every key that it rests on, so that it is left out when one of them was refused and fell back to its
+default. The kind of job is known here only by its facts in config/kinds.py.
+"""
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from operator import attrgetter
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from megatron_rl.algorithms.advantages import advantage_problems
-from megatron_rl.algorithms.loss_config import loss_problems, takes_reference
-from megatron_rl.checks.methods import method_conflicts
+from megatron_rl.algorithms.loss_config import bind_loss, loss_problems, takes_reference
 from megatron_rl.checks.server_flags import flag_conflicts
-from megatron_rl.checks.task import sampling_cautions, sampling_conflicts, task_conflicts
 from megatron_rl.config.defaults import keeps_cache_for_routes, leaves_staleness_uncorrected
-from megatron_rl.config.load import Finding, unused
-from megatron_rl.config.schema import AdamConfig, Config, ParallelConfig, TrainConfig
+from megatron_rl.config.kinds import KIND_KEYS, OTHER_KINDS
+from megatron_rl.config.load import Finding
+from megatron_rl.config.schema import AdamConfig, Config, EvalConfig, ModelConfig, ParallelConfig, as_sources
 from megatron_rl.config.server_flags import Arguments, attention_replicas, expert_ranks
-from megatron_rl.layout.ranks import expert_tensor_size
+from megatron_rl.layout.ranks import context_tokens, expert_tensor_size, layers_per_chunk
 from megatron_rl.models.architecture import Architecture, Kind
+from megatron_rl.models.lora import lora_for
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
-from megatron_rl.runtime.errors import counted
+from megatron_rl.runtime.errors import InputError, counted
 
 
 def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
     yield from layout_conflicts(config.parallel, architecture)
     yield from _algorithm_conflicts(config, architecture)
     yield from _trainer_conflicts(config, architecture)
-    yield from method_conflicts(config, architecture)
-    yield from task_conflicts(config, architecture)
+    if architecture:
+        yield from lora_conflicts(config.model, config.parallel, architecture)
+    loss_inputs: tuple[str, ...] = ()
+    if not any(loss_problems(config.algorithm.loss_fn, config.algorithm.loss_fn_config)):
+        loss_inputs = bind_loss(config.algorithm.loss_fn, config.algorithm.loss_fn_config).inputs
+        yield from _critic_conflicts(config, loss_inputs)
+        yield from _distillation_conflicts(config, loss_inputs)
+    yield from _task_conflicts(config, architecture, loss_inputs)
     if config.needs_servers:
         yield from _server_conflicts(config, architecture)
-    if (
-        config.rollout.dump
-        and config.rollout.replay
-        and Path(config.rollout.replay).resolve() == Path(config.run.dir, "rollouts.jsonl").resolve()
-    ):
+    replayed = config.rollout.replay
+    dumped = Path(config.run.dir, "rollouts.jsonl")
+    if config.rollout.dump and replayed and Path(replayed).resolve() == dumped.resolve():
         yield Finding("rollout.dump run.dir", "would overwrite the file being replayed; choose another run.dir")
 
 
 def evaluation_conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
     """For `megatron-rl eval`, which trains nothing."""
-    if config.data.supervised:
-        why = "this config has no reward; give an RL config, and name the supervised run's weights with --model"
-        yield Finding("data.supervised", why)
+    if not config.kind.has_sampler:
+        mend = f"give an RL config, and name the {config.kind.name} run's weights with --model"
+        yield Finding(config.kind.key, f"this config has no reward; {mend}")
     elif config.data.eval is None:
         yield Finding("data.eval", "is required, since it holds the prompts to score")
     else:
-        yield from sampling_conflicts(config, architecture)
+        yield from _sampling_conflicts(config, architecture)
         yield from _server_conflicts(config, architecture)
 
 
@@ -51,9 +61,15 @@ def cautions(config: Config) -> Iterator[str]:
     """Settings that are allowed but often regretted."""
     rollout = config.rollout
     algorithm = config.algorithm
-    yield from _train_cautions(config.train)
+    train = config.train
+    if train.recompute == "none" and train.recompute_layers:
+        yield "train.recompute_layers has no effect without train.recompute; set that to full, or this to null"
+    if train.recompute == "none" and not train.keep_attention:
+        yield "train.keep_attention has no effect without train.recompute; set that to full, or this to true"
+    if set(train.avoid_kernels) - {"flash_attention_4", "cudnn_attention"}:
+        yield "with these train.avoid_kernels, plain torch takes more memory and time than `check` and `plan` estimate"
     if config.needs_servers:
-        yield from sampling_cautions(config)
+        yield from evaluation_cautions(config.eval)
     if not config.kind.samples:
         return
     if config.run.epochs and (rollout.drop_tied_groups or rollout.oversample):
@@ -69,15 +85,6 @@ def cautions(config: Config) -> Iterator[str]:
         yield "rollout.top_p and rollout.top_k bias the gradient: logprobs describe the untruncated distribution"
 
 
-def _train_cautions(train: TrainConfig) -> Iterator[str]:
-    if train.recompute == "none" and train.recompute_layers:
-        yield "train.recompute_layers has no effect without train.recompute; set that to full, or this to null"
-    if train.recompute == "none" and not train.keep_attention:
-        yield "train.keep_attention has no effect without train.recompute; set that to full, or this to true"
-    if set(train.avoid_kernels) - {"flash_attention_4", "cudnn_attention"}:
-        yield "with these train.avoid_kernels, plain torch takes more memory and time than `check` and `plan` estimate"
-
-
 def colocation_conflicts(config: Config) -> Iterator[Finding]:
     why = "conflicts with colocated mode (rollout.colocate), where servers and trainer take turns"
     if config.rollout.max_staleness:
@@ -91,35 +98,31 @@ def colocation_conflicts(config: Config) -> Iterator[Finding]:
 
 
 def rank_conflicts(parallel: ParallelConfig, ranks: int) -> Iterator[Finding]:
-    tensor = parallel.tensor
     pipeline = parallel.pipeline
     expert = parallel.expert
     sizes = "parallel.tensor parallel.pipeline parallel.context"
     if ranks % parallel.ranks_per_replica:
-        yield Finding(
-            f"parallel {sizes}",
-            f"tensor {tensor} × pipeline {pipeline} × context {parallel.context} = {parallel.ranks_per_replica} "
-            f"does not divide the {ranks} ranks; change these or the number of ranks",
-        )
+        product = f"tensor {parallel.tensor} × pipeline {pipeline} × context {parallel.context}"
+        why = f"{product} = {parallel.ranks_per_replica} does not divide the {ranks} ranks"
+        yield Finding(f"parallel {sizes}", f"{why}; change these or the number of ranks")
     elif (ranks // pipeline) % (expert * expert_tensor_size(parallel)):
         yield Finding(f"parallel.expert {sizes}", f"{expert} must divide the {ranks // pipeline} ranks of a stage")
 
 
 def layout_conflicts(parallel: ParallelConfig, model: Architecture | None) -> Iterator[Finding]:
-    tensor = parallel.tensor
-    pipeline = parallel.pipeline
     expert = parallel.expert
-    if parallel.virtual_pipeline > 1 and pipeline == 1:
+    if parallel.virtual_pipeline > 1 and parallel.pipeline == 1:
         yield Finding("parallel.virtual_pipeline parallel.pipeline", "needs parallel.pipeline above 1")
-    if parallel.sequence and tensor == 1:
+    if parallel.sequence and parallel.tensor == 1:
         yield Finding("parallel.sequence parallel.tensor", "needs parallel.tensor above 1")
     if parallel.overlap_param_gather and parallel.overlap_grad_reduce is False:
         yield Finding("parallel.overlap_param_gather parallel.overlap_grad_reduce", "needs overlap_grad_reduce too")
     if model is None:
         return
-    if problem := _tensor_problem(tensor, model):
+    if problem := _tensor_problem(parallel.tensor, model):
         yield Finding("parallel.tensor", problem)
-    if pipeline * parallel.virtual_pipeline > (layers := len(model.layers)):
+    layers = len(model.layers)
+    if parallel.pipeline * parallel.virtual_pipeline > layers:
         yield Finding("parallel.pipeline", f"times virtual_pipeline must not exceed the model's {layers} layers")
     if expert > 1 and not model.experts:
         yield Finding("parallel.expert", f"must be 1, since this {model.family} model has no experts")
@@ -154,17 +157,18 @@ def _tensor_problem(size: int, model: Architecture) -> str | None:
 def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
     algorithm = config.algorithm
     correction = config.algorithm.correction
-    for key, message in (loss_problems_found := list(loss_problems(algorithm.loss_fn, algorithm.loss_fn_config))):
+    problems_of_the_loss = list(loss_problems(algorithm.loss_fn, algorithm.loss_fn_config))
+    for key, message in problems_of_the_loss:
         yield Finding(f"algorithm.{key} algorithm.loss_fn", message)
     for key, message in advantage_problems(algorithm):
         yield Finding(f"algorithm.{key} algorithm.advantage algorithm.advantage_config", message)
-    if algorithm.reference and not loss_problems_found and not takes_reference(algorithm):
+    if algorithm.reference and not problems_of_the_loss and not takes_reference(algorithm):
         needs = "algorithm.kl_penalty_coef or a loss that takes ref_logprobs"
-        yield from unused("algorithm", algorithm, "reference", needs, "algorithm.kl_penalty_coef algorithm.loss_fn")
+        yield from _unused(config, "algorithm", "reference", needs, "algorithm.kl_penalty_coef algorithm.loss_fn")
     if algorithm.advantage not in ("trloo", "gae"):
-        yield from unused("algorithm", algorithm, "gamma", "algorithm.advantage: trloo or gae", "algorithm.advantage")
+        yield from _unused(config, "algorithm", "gamma", "algorithm.advantage: trloo or gae", "algorithm.advantage")
     if algorithm.loss_fn == "cross_entropy":
-        yield from unused("algorithm", algorithm, "kl_penalty_coef", "a loss that uses advantages", "")
+        yield from _unused(config, "algorithm", "kl_penalty_coef", "a loss that uses advantages", "")
     if algorithm.replay_routes and model and not model.experts:
         yield Finding(
             "algorithm.replay_routes", f"has no effect, since this {model.family} model has no experts; remove it"
@@ -200,13 +204,13 @@ def _trainer_conflicts(config: Config, architecture: Architecture | None) -> Ite
     yield from adam_conflicts(optimizer, config.run.device)
     if optimizer.schedule == "constant":
         needs = "a linear or cosine optimizer.schedule"
-        yield from unused("optimizer", optimizer, "decay_steps min_lr", needs, "optimizer.schedule")
+        yield from _unused(config, "optimizer", "decay_steps min_lr", needs, "optimizer.schedule")
     if config.run.epochs is None:  # otherwise the steps are known only when the data has been read
         yield from warmup_conflicts(config)
     if not config.checkpoint.keep_best:
-        yield from unused("checkpoint", config.checkpoint, "best_is", "checkpoint.keep_best", "checkpoint.keep_best")
+        yield from _unused(config, "checkpoint", "best_is", "checkpoint.keep_best")
     if not config.tracking.wandb_project:
-        yield from unused("tracking", config.tracking, "wandb_group wandb_name", *["tracking.wandb_project"] * 2)
+        yield from _unused(config, "tracking", "wandb_group wandb_name", "tracking.wandb_project")
     if optimizer.min_lr > optimizer.lr:
         yield Finding("optimizer.min_lr optimizer.lr", "must not exceed optimizer.lr")
 
@@ -243,7 +247,7 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield Finding("server.count server.tensor", f"must match the {len(server.tensor)} sizes in server.tensor")
     if config.parallel.expert == 1 or config.sync.method == "folder":
         needs = "parallel.expert above 1 and sync.method: broadcast"
-        yield from unused("sync", config.sync, "senders_per_stage", needs, "parallel.expert sync.method")
+        yield from _unused(config, "sync", "senders_per_stage", needs, "parallel.expert sync.method")
     if isinstance(server.tensor, list) and server.nodes not in (None, 1):
         yield Finding("server.nodes server.tensor", "needs servers of one size; give server.tensor as a number")
     for size in set(server.tensor if isinstance(server.tensor, list) else [server.tensor]):
@@ -267,18 +271,199 @@ def server_size_conflicts(size: int, arguments: Arguments, model: Architecture |
 
 def _server_groups(kind: Kind, attention_replicas: int, expert_ranks: int) -> int:
     """A server divides this kind's weights only within each of so many groups of its ranks."""
-    return expert_ranks if isinstance(kind, Experts) else 1 if isinstance(kind, DenseMLP) else attention_replicas
+    if isinstance(kind, Experts):
+        return expert_ranks
+    return 1 if isinstance(kind, DenseMLP) else attention_replicas
 
 
 def _is_server_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        return (
-            parts.scheme in ("http", "https")
-            and bool(parts.hostname)
-            and parts.port != 0
-            and "@" not in url
-            and not parts.query
-        )
+        has_address = bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
+    return has_address and parts.scheme in ("http", "https") and "@" not in url and not parts.query
+
+
+def lora_conflicts(settings: ModelConfig, parallel: ParallelConfig, model: Architecture) -> Iterator[Finding]:
+    if not settings.lora:
+        return
+    if settings.fp8:
+        yield Finding("model.lora model.fp8", "is not implemented with model.fp8; remove one")
+    try:
+        lora = lora_for(settings.lora, model)
+    except InputError as error:
+        yield Finding("model.lora", str(error))
+        return
+    if settings.lora.sync == "adapter" and lora.why_not_served:
+        yield Finding("model.lora.sync", f"SGLang cannot serve this adapter, since {lora.why_not_served}; use auto")
+    if parallel.pipeline * parallel.virtual_pipeline <= len(model.layers):
+        adapted = {int(name.split(".")[2]) for name in lora.shapes}
+        for first, end in pairwise([0, *accumulate(layers_per_chunk(model, parallel))]):
+            if not adapted & set(range(first, end)):
+                why = f"leaves layers {first} to {end - 1}, a whole pipeline chunk, with nothing to train"
+                yield Finding("model.lora.targets parallel.pipeline", f"{why}; add targets, or use fewer stages")
+                return
+
+
+def _critic_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
+    if not config.algorithm.has_critic:
+        needs = ("algorithm.advantage: gae", "algorithm.advantage")
+        yield from _unused(config, "algorithm", "lam whiten", *needs)
+        yield from _unused(config, "critic", " ".join(type(config.critic).model_fields), *needs)
+    elif "advantages" not in loss_inputs:
+        yield Finding("algorithm.advantage algorithm.loss_fn", "gae trains a critic, but this loss takes no advantages")
+
+
+def _distillation_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
+    settings = config.algorithm.distillation
+    name = "algorithm.distillation"
+    needs_teacher = settings.coef > 0 or "teacher_logprobs" in loss_inputs
+    if settings.coef and "advantages" not in loss_inputs:
+        yield Finding(f"{name}.coef algorithm.loss_fn", "changes the advantages, which this loss does not take")
+    if not config.kind.has_sampler and (needs_teacher or settings.teacher):
+        yield Finding(name, f"scores the policy's own samples, which {config.kind.key} lacks; remove one")
+    elif needs_teacher and not settings.teacher and config.kind.samples:
+        yield Finding(f"{name}.teacher", "is required for distillation; give a model, or an SGLang server's URL")
+    elif not needs_teacher:
+        yield from _unused(config, name, "teacher", f"{name}.coef")
+    if not settings.model:
+        yield from _unused(config, name, "tensor", "a teacher that the job serves", f"{name}.teacher")
+    if not settings.urls:
+        yield from _unused(config, name, "tokenizer", "a teacher at a URL", f"{name}.teacher")
+    if shared := {url.rstrip("/") for url in settings.urls} & {url.rstrip("/") for url in config.rollout.servers}:
+        yield Finding(f"{name}.teacher", f"{min(shared)} is in rollout.servers too, whose weights the job replaces")
+
+
+def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
+    rollout = config.rollout
+    kind = config.kind
+    for other in OTHER_KINDS:
+        if other != kind and other.is_chosen(config):
+            yield Finding(f"{kind.key} {other.key}", f"reads {kind.reads}, and {other.key} {other.reads}; remove one")
+            return
+    if config.data.eval is None and kind.reads_data_train:
+        yield from _unused(config, "eval", " ".join(EvalConfig.model_fields), "data.eval")
+    if not kind.has_sampler:
+        yield from _conflicts_without_a_sampler(config, loss_inputs)
+    elif config.needs_servers:
+        yield from _sampling_conflicts(config, model)
+    if not kind.reads_data_train:
+        if config.run.epochs:
+            yield Finding("run.epochs", f"has no meaning in a {kind.name}, whose file numbers its steps; set run.steps")
+        return
+    if config.data.train is None:
+        yield Finding(f"data.train {KIND_KEYS}", "is required, unless rollout.replay names a rollout file")
+    if config.algorithm.minibatches > rollout.prompts_per_step:
+        keys = "algorithm.minibatches rollout.prompts_per_step"
+        yield Finding(keys, f"must not exceed rollout.prompts_per_step ({rollout.prompts_per_step}): groups stay whole")
+    if model and context_tokens(config, model) > model.max_positions:
+        yield Finding("rollout.max_context_tokens", f"must not exceed the model's {model.max_positions} positions")
+    if not config.data.chat_template:
+        yield from _unused(config, "data", "chat_template_args system_prompt", "data.chat_template", "")
+    if kind.samples:
+        yield from _group_conflicts(config)
+
+
+def _conflicts_without_a_sampler(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
+    algorithm = config.algorithm
+    lacks = f"which {config.kind.key} lacks"
+    yield from _unused(config, "algorithm", "old_logprobs replay_routes kl_penalty_coef", f"a sampler, {lacks}", "")
+    if algorithm.correction.active:
+        yield Finding("algorithm.correction", f"corrects for a sampler, {lacks}; remove it")
+    if lacking := [name for name in ("advantages", "sampler_logprobs") if name in loss_inputs]:
+        yield Finding("algorithm.loss_fn", f"{algorithm.loss_fn} takes {lacking[0]}, {lacks}; use cross_entropy")
+
+
+def _sampling_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
+    """Those of any job that samples, to train or to evaluate."""
+    yield from _reward_conflicts(config)
+    for source in as_sources(config.data.eval):
+        if source.weight is not None:
+            yield Finding("data.eval", f"{source.path} has a weight, but every held-out prompt is used; remove it")
+    if model is None:
+        return
+    context = context_tokens(config, model)
+    for name, new_tokens in (("rollout", config.rollout.max_new_tokens), ("eval", config.eval.max_new_tokens)):
+        if new_tokens and new_tokens + (config.data.max_prompt_tokens or 1) > context:
+            keys = f"{name}.max_new_tokens data.max_prompt_tokens rollout.max_context_tokens"
+            yield Finding(keys, f"plus the prompt (data.max_prompt_tokens) exceeds the context of {context} tokens")
+
+
+def evaluation_cautions(settings: EvalConfig) -> Iterator[str]:
+    if settings.samples_per_prompt > 1 and (settings.temperature == 0 or settings.top_k == 1):
+        yield (
+            f"eval.samples_per_prompt is {settings.samples_per_prompt}, but at temperature 0 or top-k 1 all samples "
+            "are the same, and pass@k only repeats pass@1; raise eval.temperature"
+        )
+
+
+def _reward_conflicts(config: Config) -> Iterator[Finding]:
+    reward = config.reward
+    environment = config.environment
+    keys = f"reward.fn environment.name environment.agent {KIND_KEYS} reward.group_fn data.train data.eval"
+    if sum(map(bool, (reward.fn, environment.name, environment.agent))) > 1:
+        yield Finding(keys, "set either this, environment.name or environment.agent, and only one of them")
+    elif not (reward.fn or environment.name or environment.agent or reward.group_fn):
+        if not config.kind.samples:
+            why = f"needs reward.fn or environment.name, also in a {config.kind.name}"
+            yield Finding(f"data.eval {keys}", f"{why}; or remove it")
+        elif config.algorithm.distillation.teacher and config.data.train:
+            if not all(source.reward for source in as_sources(config.data.eval)):
+                yield Finding("data.eval", "needs a reward, though training does not; give each of its sources one")
+            if config.rollout.drop_tied_groups and not any(source.reward for source in as_sources(config.data.train)):
+                yield Finding("rollout.drop_tied_groups", "would drop every group, since there is no reward; remove it")
+        elif not config.sources or not all(source.reward for source in config.sources):
+            yield Finding(keys, "set either this, environment.name or environment.agent, or give every source a reward")
+    for key, sources in (("data.train", config.data.train), ("data.eval", config.data.eval)):
+        for source in as_sources(sources):
+            if source.reward_args and not source.reward:
+                yield Finding(key, f"{source.path} has reward_args, which need a reward beside them")
+    if not (environment.name or environment.agent):
+        names = "args max_turns history timeout_seconds tool_call_format"
+        needs = "environment.name or environment.agent"
+        yield from _unused(config, "environment", names, needs, "environment.name environment.agent")
+    if not environment.agent:
+        yield from _unused(config, "environment", "workers host", "environment.agent")
+    elif not config.data.chat_template:
+        yield Finding("environment.agent data.chat_template", "sends messages, which need data.chat_template: true")
+    if environment.host in ("0.0.0.0", "::"):
+        yield Finding("environment.host", "is also where agents are sent, so it must be one address of the node")
+    if reward.group_fn is None:
+        yield from _unused(config, "reward", "group_args", "reward.group_fn")
+    if reward.fn is None:
+        names = "args"
+        if not reward.group_fn and not any(source.reward for source in config.sources):
+            names += " timeout_seconds async_calls_per_worker workers"
+        yield from _unused(config, "reward", names, "reward.fn", keys)
+
+
+def _group_conflicts(config: Config) -> Iterator[Finding]:
+    rollout = config.rollout
+    algorithm = config.algorithm
+    if rollout.truncated != "penalize":
+        yield from _unused(config, "rollout", "truncation_penalty", "truncated: penalize", "rollout.truncated")
+    if rollout.overlong_buffer_tokens is None:
+        yield from _unused(config, "rollout", "overlong_penalty", "rollout.overlong_buffer_tokens")
+    elif rollout.overlong_buffer_tokens > rollout.max_new_tokens:
+        keys = "rollout.overlong_buffer_tokens rollout.max_new_tokens"
+        yield Finding(keys, f"is the end of rollout.max_new_tokens ({rollout.max_new_tokens}), and must not exceed it")
+    if not rollout.drop_tied_groups:
+        names = "max_sampling_rounds tie_key"
+        yield from _unused(config, "rollout", names, "drop_tied_groups", "rollout.drop_tied_groups")
+    needs_peers = algorithm.advantage in ("grpo", "dr_grpo", "rloo") and not algorithm.learns_from_ties
+    if rollout.samples_per_prompt == 1 and (needs_peers or rollout.drop_tied_groups):
+        keys = "rollout.samples_per_prompt algorithm.advantage"
+        yield Finding(keys, "a group of one always ties, so nothing would be learnt; use 2 or more")
+
+
+def _unused(config: Config, name: str, keys: str, needs: str, rests_on: str | None = None) -> Iterator[Finding]:
+    """For each of this section's keys that is set, although it does nothing without what it `needs`.
+
+    `rests_on` names the keys that decide that, unless `needs` is itself the key.
+    """
+    section = attrgetter(name)(config)
+    rests_on = needs if rests_on is None else rests_on
+    for key in keys.split():
+        if getattr(section, key) != type(section).model_fields[key].default:
+            yield Finding(f"{name}.{key} {rests_on}", f"has no effect without {needs}; remove it or set that")

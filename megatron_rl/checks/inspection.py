@@ -1,19 +1,16 @@
 """From a YAML file to a checked Config, with every problem reported at once."""
 
-import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.checks.conflicts import cautions, conflicts, evaluation_conflicts
-from megatron_rl.checks.supervised import for_supervised_training, ignored_when_supervised
-from megatron_rl.checks.task import sampling_cautions
-from megatron_rl.config.defaults import with_dependent_defaults
+from megatron_rl.checks.conflicts import cautions, conflicts, evaluation_cautions, evaluation_conflicts
+from megatron_rl.config.defaults import with_dependent_defaults, without_a_sampler
 from megatron_rl.config.document import Document, read_document
-from megatron_rl.config.load import Finding, section_findings
+from megatron_rl.config.load import Finding, schema_keys, section_findings
 from megatron_rl.config.schema import Config, DistillationConfig
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.families import family_of, parse_architecture, read_architecture, read_config
@@ -21,7 +18,7 @@ from megatron_rl.models.hf.hub import HubUnavailable, model_folder
 from megatron_rl.models.hf.overrides import overridden, overridden_architecture
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.models.lora import with_initial_settings
-from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.errors import InputError, counted
 
 
 @dataclass
@@ -60,8 +57,8 @@ class Inspection:
             self.report(key, str(error))
 
     def raise_problems(self) -> None:
-        if count := len(self.problems):
-            raise InputError(f"{count} problem{'s' * (count > 1)}:\n" + "\n".join(f"- {p}" for p in self.problems))
+        if self.problems:
+            raise InputError("\n- ".join([f"{counted(len(self.problems), 'problem')}:", *self.problems]))
 
 
 def inspect_config(
@@ -69,10 +66,10 @@ def inspect_config(
 ) -> Inspection:
     document = read_document(path, overrides)
     values = copy.deepcopy(document.values)
-    if isinstance(values.setdefault("model", {}), dict):
-        findings = section_findings(Config, values)
-    else:
-        findings = [*section_findings(Config, values), Finding("model.path", "is required")]
+    values.setdefault("model", {})
+    findings = section_findings(Config, values)
+    if not isinstance(values["model"], dict):
+        findings.append(Finding("model.path", "is required"))
     for finding in findings:
         _remove(values, finding.keys.split("."))
     values.setdefault("model", {}).setdefault("path", "unset")
@@ -82,27 +79,34 @@ def inspect_config(
         inspection.report(*finding)
     if inspection.sound("model.path"):
         _inspect_model(inspection, hub_optional)
+    config = inspection.config = with_dependent_defaults(_config_in_effect(inspection, only_evaluation))
     if only_evaluation:
-        inspection.config = inspection.config.changed(
-            {"data.train": None, "rollout.replay": None, "rollout.colocate": None}
-        )
-        inspection.config = with_dependent_defaults(inspection.config)
-        inspection.cautions += sampling_cautions(inspection.config)
-        inspection.report_findings(evaluation_conflicts(inspection.config, inspection.architecture))
-        return inspection
-    if lora := inspection.config.model.lora:
-        with contextlib.suppress(InputError):  # which `conflicts` reports
-            inspection.config = inspection.config.changed({"model.lora": with_initial_settings(lora)})
-    if inspection.config.rollout.replay:  # whose file has the teacher's logprobs
-        distillation = DistillationConfig(coef=inspection.config.algorithm.distillation.coef)
-        inspection.config = inspection.config.changed({"algorithm.distillation": distillation})
-    if inspection.config.data.supervised:
-        inspection.cautions += ignored_when_supervised(inspection.config)
-        inspection.config = for_supervised_training(inspection.config)
-    inspection.config = with_dependent_defaults(inspection.config)
-    inspection.cautions += cautions(inspection.config)
-    inspection.report_findings(conflicts(inspection.config, inspection.architecture))
+        inspection.cautions += evaluation_cautions(config.eval)
+        inspection.report_findings(evaluation_conflicts(config, inspection.architecture))
+    else:
+        inspection.cautions += cautions(config)
+        inspection.report_findings(conflicts(config, inspection.architecture))
     return inspection
+
+
+def _config_in_effect(inspection: Inspection, only_evaluation: bool) -> Config:
+    """Without the settings that this kind of job has no use for, and with those that a starting adapter gives."""
+    config = inspection.config
+    kind = config.kind
+    if only_evaluation:  # which samples as a live job does
+        changes = {key: info.default for key, info in schema_keys() if key == kind.key and kind.has_sampler}
+        return config.changed(changes | {"data.train": None, "rollout.colocate": None})
+    if config.model.lora:
+        with suppress(InputError):  # which `conflicts` reports
+            config = config.changed({"model.lora": with_initial_settings(config.model.lora)})
+    if not kind.has_sampler:
+        config, ignored = without_a_sampler(config)
+        if ignored:
+            why = f"{kind.key} samples and scores nothing"
+            inspection.cautions.append(f"{why}, so these have no effect: {', '.join(ignored)}")
+    elif not kind.samples:  # its input has the teacher's logprobs
+        config = config.changed({"algorithm.distillation": DistillationConfig(coef=config.algorithm.distillation.coef)})
+    return config
 
 
 def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
@@ -111,7 +115,8 @@ def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
     config = None
     with inspection.checking("model.path"):
         try:
-            config = read_config(folder := model_folder(name))
+            folder = model_folder(name)
+            config = read_config(folder)
             if not overrides:  # with them, the file alone need not be a model that can be trained
                 inspection.architecture = read_architecture(folder)
         except HubUnavailable:

@@ -58,7 +58,8 @@ def why_never_logged(name: str, config: Config, sources: LoggedSources) -> str |
     metrics |= dict.fromkeys(_evaluation_metrics(config, eval_names, sources.samples, figure))
     if name in metrics:
         return metrics[name] and f"{name} is logged only with {metrics[name]}; set that, or name another metric"
-    if section == "eval" and (why := _why_not_evaluated(config, source, figure, eval_names)):
+    why = _why_not_evaluated(config, source, figure, eval_names)
+    if section == "eval" and why:
         return f"{name} is never logged, since {why}"
     if section == "reward" and figure == "mean" and source and config.kind.samples:
         if len(train_names) < 2:
@@ -67,7 +68,7 @@ def why_never_logged(name: str, config: Config, sources: LoggedSources) -> str |
     if rest and _may_be_a_users_part(section, config):
         return None
     logged = [metric for metric, lacking in metrics.items() if not lacking]
-    example = "eval/loss" if config.data.supervised else "eval/reward"
+    example = "eval/reward" if config.kind.has_sampler else "eval/loss"
     mend = suggestion(f"eval/{name}" if f"eval/{name}" in logged else name, logged)
     return f"this job never logs {name}{mend or f'; name a metric of docs/runs.md, such as {example}'}"
 
@@ -76,18 +77,18 @@ def _step_metrics(config: Config, sources: set[str]) -> Iterator[tuple[str, str 
     """Each name, with the setting that it needs if this job lacks that."""
     rollout = config.rollout
     algorithm = config.algorithm
-    is_live = config.kind.samples
+    kind = config.kind
     has_episodes = config.environment.name or config.environment.agent
     has_penalty = rollout.overlong_buffer_tokens or rollout.truncated == "penalize"
     groups: list[tuple[dict[str, str], object, str]] = [
         (OF_EVERY_STEP, True, ""),
-        (OF_REWARDED_STEPS, not config.data.supervised, "data.supervised: false"),
-        (OF_SAMPLED_STEPS, is_live, "rollouts that the job samples"),
-        (OF_EPISODES, is_live and has_episodes, "environment.name or environment.agent"),
+        (OF_REWARDED_STEPS, kind.has_sampler, f"{kind.key}: false"),
+        (OF_SAMPLED_STEPS, kind.samples, "rollouts that the job samples"),
+        (OF_EPISODES, kind.samples and has_episodes, "environment.name or environment.agent"),
         (OF_A_CRITIC, algorithm.has_critic, "algorithm.advantage: gae"),
-        ({"rollout": "epoch skipped_episodes"}, rollout.replay is None, "rollout.replay: null"),
+        ({"rollout": "epoch skipped_episodes"}, kind.reads_data_train, f"{kind.key}: null"),
         ({"rollout": "dropped_groups", "reward": "mean_sampled"}, rollout.drop_tied_groups, "rollout.drop_tied_groups"),
-        ({"rollout": "aborted_groups"}, is_live and rollout.oversample, "rollout.oversample"),
+        ({"rollout": "aborted_groups"}, kind.samples and rollout.oversample, "rollout.oversample"),
         ({"train": "kl"}, algorithm.kl_penalty_coef, "algorithm.kl_penalty_coef"),
         ({"train": "teacher_kl"}, algorithm.distillation.coef, "algorithm.distillation.coef"),
         ({"train": "changed_route_fraction"}, algorithm.replay_routes, "algorithm.replay_routes"),
@@ -96,10 +97,11 @@ def _step_metrics(config: Config, sources: set[str]) -> Iterator[tuple[str, str 
     ]
     if has_penalty:
         groups.append(({"reward": "score length_penalty"}, True, ""))
-    for source in sources if len(sources) > 1 and rollout.replay is None else ():
-        groups.append(({f"rollout/{source}": "groups"}, True, ""))
-        of_samples = {f"reward/{source}": "mean", f"rollout/{source}": "response_tokens_mean truncated_fraction"}
-        groups.append((of_samples, is_live, "data.supervised: false"))
+    if len(sources) > 1 and kind.reads_data_train:
+        for source in sources:
+            groups.append(({f"rollout/{source}": "groups"}, True, ""))
+            of_samples = {f"reward/{source}": "mean", f"rollout/{source}": "response_tokens_mean truncated_fraction"}
+            groups.append((of_samples, kind.samples, f"{kind.key}: false"))
     for sections, is_logged, needs in groups:
         for section, names in sections.items():
             yield from ((f"{section}/{name}", None if is_logged else needs) for name in names.split())
@@ -109,7 +111,7 @@ def _evaluation_metrics(config: Config, sources: set[str], samples: dict[str, in
     if config.data.eval is None:
         return
     for source in ("", *sources):
-        if config.data.supervised:
+        if not config.kind.has_sampler:
             figures = OF_A_SUPERVISED_EVALUATION.split()
         elif samples is None:
             figures = [*OF_AN_EVALUATION.split(), asked if _RATE.fullmatch(asked) else "pass@1"]
@@ -126,9 +128,9 @@ def _rates(samples: int, configured: int) -> list[str]:
 
 def _why_not_evaluated(config: Config, source: str, figure: str, sources: set[str]) -> str | None:
     """For the figures that an evaluation itself names, which are not taken for the parts of a user's score."""
-    if config.data.supervised and figure not in OF_A_SUPERVISED_EVALUATION.split():
-        return "data.supervised has no reward; use eval/loss"
-    if figure == "loss" and not config.data.supervised:
+    if not config.kind.has_sampler and figure not in OF_A_SUPERVISED_EVALUATION.split():
+        return f"{config.kind.key} has no reward; use eval/loss"
+    if figure == "loss" and config.kind.has_sampler:
         return "only data.supervised has a held-out loss; use eval/reward"
     is_built_in = figure in OF_AN_EVALUATION.split() or figure == "loss" or _RATE.fullmatch(figure)
     if is_built_in and source and source not in sources:
@@ -143,9 +145,9 @@ def _why_not_evaluated(config: Config, source: str, figure: str, sources: set[st
 def _may_be_a_users_part(section: str, config: Config) -> bool:
     if section == "loss":
         return config.algorithm.loss_fn not in LOSSES
-    if section not in ("reward", "eval") or config.data.supervised:
+    if section not in ("reward", "eval") or not config.kind.has_sampler:
         return False
-    if config.reward.group_fn or (section == "reward" and config.rollout.replay):
+    if config.reward.group_fn or (section == "reward" and not config.kind.samples):
         return True
     environment = config.environment.name or config.environment.agent
     sources = as_sources(config.data.eval if section == "eval" else config.data.train)

@@ -17,16 +17,15 @@ from megatron_rl.runtime.files import read_mapping
 def inspect_reference(config: Config, policy: Architecture) -> str:
     """Returns a line about it for `megatron-rl check`."""
     path = str(config.algorithm.reference)
-    model = read_architecture(folder := model_folder(path, TOKENIZER_FILES))
+    folder = model_folder(path, TOKENIZER_FILES)
+    model = read_architecture(folder)
     _require_same_tokens(folder, model_folder(config.model.path, TOKENIZER_FILES), policy)
     for keys, message in layout_conflicts(config.parallel, model):
         raise InputError(f"it runs in the policy's layout, where {keys.split()[0]} {message}")
     if Path(path).is_dir():
         WeightFiles(folder, model)  # reads headers only
-    size = parameter_count(model) / parameter_count(policy)
-    return (
-        f"{path} ({model.family}), {size:.2g} times the policy's size; the estimates of memory take it to be the same"
-    )
+    size = f"{parameter_count(model) / parameter_count(policy):.2g} times the policy's size"
+    return f"{path} ({model.family}), {size}; the estimates of memory take it to be the same"
 
 
 def inspect_teacher(folder: Path, config: Config, policy: Architecture) -> list[str]:
@@ -34,10 +33,10 @@ def inspect_teacher(folder: Path, config: Config, policy: Architecture) -> list[
     policy_folder = model_folder(config.model.path, TOKENIZER_FILES)
     _require_same_tokens(folder, policy_folder, policy)
     return [
-        f"algorithm.distillation.teacher: {own} has no tokenizer.json, so only the sizes of the teacher's vocabulary "
+        f"algorithm.distillation.teacher: {each} has no tokenizer.json, so only the sizes of the teacher's vocabulary "
         "and the policy's were compared; make sure that they use one tokenizer"
-        for own in (folder, policy_folder)
-        if not (own / "tokenizer.json").exists()
+        for each in (folder, policy_folder)
+        if not (each / "tokenizer.json").exists()
     ]
 
 

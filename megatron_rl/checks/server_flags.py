@@ -28,7 +28,8 @@ def flag_conflicts(config: Config, model: Architecture | None) -> Iterator[Findi
     if dtype and {"float": "float32"}.get(dtype, dtype) != config.model.dtype:
         why = f"--dtype {dtype} would give the servers other weights than the trainer's"
         yield Finding("server.args model.dtype", f"{why}; remove it, since model.dtype sets both")
-    if flag_value(flags, "--load-format") == "dummy" and (reason := _why_weights_must_load(config)):
+    reason = _why_weights_must_load(config)
+    if reason and flag_value(flags, "--load-format") == "dummy":
         yield Finding("server.args", f"--load-format dummy leaves the servers with random weights, since {reason}")
     if model:
         yield from _draft_conflicts(flags, model)
@@ -50,7 +51,7 @@ def _why_weights_must_load(config: Config) -> str | None:
         return "a sync may bring only the adapter; remove the flag"
     if config.sync.method == "folder":
         return "a sync through a folder loads in that format too; remove the flag"
-    if config.data.train is None and config.rollout.replay is None:
+    if config.data.train is None and config.kind.reads_data_train:
         return "no trainer syncs to them; remove the flag"
     return None
 
@@ -69,7 +70,8 @@ def _context_conflicts(config: Config, model: Architecture) -> Iterator[Finding]
     if length > model.max_positions and not os.environ.get("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"):
         why = f"--context-length exceeds the model's {model.max_positions:,} positions"
         yield Finding(keys, f"{why}; remove it, or lengthen the context with model.overrides")
-    if not (cap := context_cap(config.server.args)):
+    cap = context_cap(config.server.args)
+    if not cap:
         return
     needed = context_tokens(config, model)
     limits = "rollout.max_context_tokens"

@@ -1,12 +1,28 @@
-"""The defaults that depend on other keys. A key that the user has set keeps its value."""
+"""The values that follow from other keys."""
 
+from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.schema import Config
 
 AGENT_CALLS = 100
 STALE_WEIGHT_CAP = 2.0
+# In a job without a sampler, only these keys of these sections have any effect.
+KEYS_IN_USE = {
+    "rollout": ("prompts_per_step", "max_context_tokens", "dump", "workers"),
+    "eval": ("every", "before_training", "max_prompts"),
+    "environment": ("history",),
+    "reward": (),
+    "server": (),
+    "critic": (),
+    "sync": ("bucket_mib",),
+}
+OTHER_IDLE_KEYS = {
+    "data": ["max_prompt_tokens", "missing_answers"],
+    "algorithm": ["advantage", "advantage_config", "gamma", "lam", "whiten"],
+}
 
 
 def with_dependent_defaults(config: Config) -> Config:
+    """A key that the user has set keeps its value."""
     changes: dict[str, object] = {}
     if config.eval.samples_per_prompt > 1 and "temperature" not in config.eval.model_fields_set:
         changes["eval.temperature"] = config.rollout.temperature
@@ -17,6 +33,31 @@ def with_dependent_defaults(config: Config) -> Config:
     if leaves_staleness_uncorrected(config) and "max_weight" not in config.algorithm.correction.model_fields_set:
         changes["algorithm.correction.max_weight"] = STALE_WEIGHT_CAP
     return config.changed(changes)
+
+
+def without_a_sampler(config: Config) -> tuple[Config, list[str]]:
+    """With its usual loss, and the idle keys at their defaults so that no temperature can reach that loss.
+
+    Such a config often extends an RL run's. Also returns the user's settings that are thus ignored.
+    """
+    changes: dict[str, object] = {}
+    ignored = []
+    for name in (*KEYS_IN_USE, *OTHER_IDLE_KEYS):
+        section = getattr(config, name)
+        fields = type(section).model_fields
+        for key in OTHER_IDLE_KEYS.get(name) or [key for key in fields if key not in KEYS_IN_USE[name]]:
+            dotted = f"{name}.{key}"
+            if dotted in KIND_KEYS.split():
+                continue
+            changes[dotted] = 1 if key == "samples_per_prompt" else fields[key].default
+            if key in section.model_fields_set and getattr(section, key) != changes[dotted]:
+                ignored.append(dotted)
+    if "loss_fn" not in config.algorithm.model_fields_set:
+        changes |= {"algorithm.loss_fn": "cross_entropy", "algorithm.loss_fn_config": {}}
+        if config.algorithm.loss_fn_config:
+            ignored.append("algorithm.loss_fn_config")
+    ignored += [f"the reward of {source.path}" for source in config.sources if source.reward]
+    return config.changed(changes), ignored
 
 
 def keeps_cache_for_routes(config: Config) -> bool:

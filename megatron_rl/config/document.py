@@ -81,17 +81,18 @@ def _read_file(document: Document, path: Path, chain: list[Path]) -> None:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if len(text) > MAX_BYTES:
         raise InputError(f"{path} is over the 1 MiB limit for a config; is it the right file?")
-    own = Document(problems=document.problems)
-    values = _parse(own, text, str(path), "")
+    this_file = Document(problems=document.problems)
+    values = _parse(this_file, text, str(path), "")
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold sections such as `model:` and `run:`")
     if (base := values.pop("extends", None)) is not None:
         if not isinstance(base, str):
-            raise InputError(f"{own.origins['extends']}: extends must be the path of one config, relative to this one")
+            where = this_file.origins["extends"]
+            raise InputError(f"{where}: extends must be the path of one config, relative to this one")
         _read_file(document, path.parent / base, [*chain, path.resolve()])
     # A section with all its keys commented out reads as null.
     document.values = _merged(document.values, {key: {} if value is None else value for key, value in values.items()})
-    document.origins |= own.origins
+    document.origins |= this_file.origins
 
 
 def _parse(document: Document, text: str, source: str, prefix: str) -> Any:

@@ -22,13 +22,6 @@ class Finding(NamedTuple):
     message: str
 
 
-def unused(name: str, section: Section, keys: str, needs: str, needed_key: str) -> Iterator[Finding]:
-    """For each of the keys that is set, although it does nothing without what it `needs`."""
-    for key in keys.split():
-        if getattr(section, key) != type(section).model_fields[key].default:
-            yield Finding(f"{name}.{key} {needed_key}", f"has no effect without {needs}; remove it or set that")
-
-
 def parse_section[S: Section](section: type[S], name: str, values: Any) -> S:
     """For settings that come from Python arguments."""
     if findings := section_findings(section, values):
@@ -43,7 +36,8 @@ def section_findings(section: type[Section], values: Any) -> list[Finding]:
         messages: dict[str, str] = {}
         for problem in error.errors():
             key, owner = _locate(section, problem["loc"])
-            if key in ("data.train", "data.eval") and (message := _explain_source(problem)):
+            message = _explain_source(problem) if key in ("data.train", "data.eval") else None
+            if message:
                 messages[key] = message  # it says more than that the value is none of the union's other forms
             messages.setdefault(key, _explain(problem, key, owner))
         return [Finding(*item) for item in messages.items()]
@@ -53,7 +47,8 @@ def section_findings(section: type[Section], values: Any) -> list[Finding]:
 def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key with its pydantic field."""
     for name, info in section.model_fields.items():
-        if (inner := _subsection(section, name)) and info.default is not None:
+        inner = _subsection(section, name)
+        if inner and info.default is not None:
             yield from schema_keys(inner, f"{prefix}{name}.")
         else:
             yield prefix + name, info

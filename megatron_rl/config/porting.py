@@ -29,7 +29,7 @@ def foreign_advice(key: str, value: Any = None) -> str | None:
 def flag_advice(arguments: list[str]) -> str:
     """A line for each of another trainer's flags among these arguments of a command."""
     flags = [argument.partition("=")[0] for argument in arguments if argument.startswith("--")]
-    return "".join(f"\n{flag}: {advice}" for flag in flags if (advice := _advice(flag)))
+    return "".join(f"\n{flag}: {advice}" for flag, advice in zip(flags, map(_advice, flags)) if advice)
 
 
 def _leaves(key: str, value: Any) -> Iterator[str]:

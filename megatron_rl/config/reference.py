@@ -44,10 +44,11 @@ def _table(title: str, entries: Iterable[tuple[str, Any]]) -> list[str]:
     for key, info in entries:
         default = "required" if info.is_required() else f"`{json.dumps(info.default)}`"
         meaning = " ".join(info.description.split())
-        if get_origin(info.annotation) is Literal:
-            meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(info.annotation))}."
-        elif get_origin(info.annotation) is list and get_origin(item := get_args(info.annotation)[0]) is Literal:
-            meaning += f" Any of {', '.join(f'`{choice}`' for choice in get_args(item))}."
+        is_list = get_origin(info.annotation) is list
+        item = get_args(info.annotation)[0] if is_list else info.annotation
+        if get_origin(item) is Literal:
+            choices = ", ".join(f"`{choice}`" for choice in get_args(item))
+            meaning += f" {'Any' if is_list else 'One'} of {choices}."
         on_resume = classes.get(key, "as its list")  # a source's keys
         lines.append(f"| `{key}` | {default} | {on_resume} | {meaning} |")
     return lines

@@ -1,7 +1,6 @@
 """Every config key. docs/config.md is generated from the descriptions here."""
 
 from collections.abc import Mapping
-from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -653,7 +652,7 @@ class Config(Section):
 
     @property
     def kind(self) -> JobKind:
-        return next((kind for kind in OTHER_KINDS if attrgetter(kind.key)(self)), LIVE)
+        return next((kind for kind in OTHER_KINDS if kind.is_chosen(self)), LIVE)
 
     @property
     def needs_servers(self) -> bool:

@@ -101,7 +101,7 @@ HARMFUL_FLAGS = {
 
 def flag_value(arguments: Arguments, *spellings: str, with_file: bool = True) -> str | None:
     """The last value given for a flag, which is empty for a switch."""
-    flags = _flags(arguments) if with_file else _own_flags(arguments)
+    flags = _flags(arguments) if with_file else _listed_flags(arguments)
     values = [value for given, value in flags if _stands_for(given, *spellings)]
     return values[-1] if values else None
 
@@ -127,8 +127,8 @@ def flag_problems(arguments: Arguments) -> Iterator[str]:
         number = _number(value)
         if " " in given:
             yield f"{given.split()[0]} and its value must be two items; put a comma between them"
-        elif own := next((flag for flag in OWN_FLAGS if _stands_for(given, flag)), None):
-            yield f"{given} is set by the job; use {OWN_FLAGS[own]}"
+        elif reserved := next((flag for flag in OWN_FLAGS if _stands_for(given, flag)), None):
+            yield f"{given} is set by the job; use {OWN_FLAGS[reserved]}"
         elif harm := next((harm for flag, harm in HARMFUL_FLAGS.items() if _stands_for(given, flag)), None):
             if value not in harm.harmless_values and number not in harm.harmless_values:
                 yield f"{given} {harm.why}"
@@ -147,7 +147,7 @@ def flag_problems(arguments: Arguments) -> Iterator[str]:
 
 
 def _file_problems(arguments: Arguments) -> Iterator[str]:
-    for given, path in _own_flags(arguments):
+    for given, path in _listed_flags(arguments):
         if not _stands_for(given, FILE_FLAG):
             continue
         if FILE_FLAG not in arguments:
@@ -178,12 +178,12 @@ def _size(arguments: Arguments, flags: tuple[str, ...]) -> int:
 
 def _flags(arguments: Arguments) -> list[tuple[str, str]]:
     """Those of a --config file come first, so that the others win."""
-    own = list(_own_flags(arguments))
-    in_files = [pair for given, path in own if given == FILE_FLAG for pair in _file_flags(path) or ()]
-    return in_files + own
+    listed = list(_listed_flags(arguments))
+    in_files = [pair for given, path in listed if given == FILE_FLAG for pair in _file_flags(path) or ()]
+    return in_files + listed
 
 
-def _own_flags(arguments: Arguments) -> Iterator[tuple[str, str]]:
+def _listed_flags(arguments: Arguments) -> Iterator[tuple[str, str]]:
     words = [str(argument) for argument in arguments]
     for word, following in zip(words, [*words[1:], ""]):
         if word.startswith("--") and word != "--":

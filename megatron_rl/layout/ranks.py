@@ -134,7 +134,12 @@ class StageShard:
     layers: Counter[Layer]
     dense: float
     experts: float
-    optimized: float  # the share of both for which this rank keeps the optimizer's state
+    dense_holders: int  # the ranks that hold the same ones, and divide the optimizer's state for them
+    expert_holders: int
+
+    @property
+    def optimized(self) -> float:
+        return self.dense / self.dense_holders + self.experts / self.expert_holders
 
     @property
     def parameters(self) -> float:
@@ -159,7 +164,7 @@ def shard_of(parallel: ParallelConfig, model: Architecture, ranks: int, stage: i
         dense += count * (whole + split / tensor)
         experts += count * of_experts / expert_split
     stage_ranks = ranks // parallel.pipeline
-    return StageShard(layers, dense, experts, dense / (stage_ranks // tensor) + experts / (stage_ranks // expert_split))
+    return StageShard(layers, dense, experts, stage_ranks // tensor, stage_ranks // expert_split)
 
 
 @functools.cache

@@ -39,9 +39,8 @@ class Widths:
         is_delta_net = isinstance(layer.attention, DeltaNet)
         self.kept_until_backward = self.kept_by_a_layer
         if self.recomputed:
-            self.kept_until_backward = self.residual + attention.query * (
-                config.train.keep_attention and not is_delta_net
-            )
+            keeps_output = config.train.keep_attention and not is_delta_net
+            self.kept_until_backward = self.residual + keeps_output * attention.query
         # A prefix also leaves these for its readers, and holds their gradients in float32.
         left = 2 * attention.key + attention.query * is_delta_net
         self.kept_for_readers = 2 * left + (left if self.recomputed or is_delta_net else attention.key)

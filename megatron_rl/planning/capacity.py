@@ -100,18 +100,14 @@ def _servers_of_one_size(
     capacity: Capacity, config: Config, model: Architecture, cluster: Cluster, servers: ServerPlacement, tensor: int
 ) -> None:
     memory = ServerMemory.of(config, model, cluster.card_gib, servers.colocated, tensor)
-    fraction = memory.fraction
-    room = memory.room
-    weights = memory.weights
-    state_ratio = memory.state_ratio
-    cache = memory.cache
-    cached_tokens = memory.cached_tokens
+    weights = memory.weights / GIB
+    cache = memory.cache / GIB
     longest = longest_sequence(config, model)
 
     count = counted(servers.tensor_sizes.count(tensor), "colocated server" if servers.colocated else "server")
-    sizes = f"weights {weights / GIB:.1f} GiB and KV cache {cache / GIB:.1f} GiB a GPU, for {cached_tokens:,} tokens"
-    if state_ratio:
-        sizes += f", and {cache * state_ratio / GIB:.1f} GiB for the delta nets' states"
+    sizes = f"weights {weights:.1f} GiB and KV cache {cache:.1f} GiB a GPU, for {memory.cached_tokens:,} tokens"
+    if memory.state_ratio:
+        sizes += f", and {cache * memory.state_ratio:.1f} GiB for the delta nets' states"
     capacity.facts.append(("servers", f"{count} of {counted(tensor, 'GPU')}: {sizes}"))
     if any((flag_number(config.server.args, flag) or 0) > 0 for flag in ("--cpu-offload-gb", "--offload-group-size")):
         return  # the figures above then say little
@@ -119,9 +115,9 @@ def _servers_of_one_size(
     mend = "Raise server.tensor, use larger cards, or raise --mem-fraction-static in server.args"
     if attention_replicas(config.server.args) > 1 and not servers.colocated:
         mend += ", or lower --attn-dp-size or --cuda-graph-max-bs-decode there, for which SGLang holds memory back"
-    if weights >= room:
-        share = f"{fraction:.0%} of a card's {cluster.card_gib:.0f} GiB"
-        details = f"{server} needs {weights / GIB:.0f} GiB on each for its weights alone, and has {share}. {mend}"
+    if memory.weights >= memory.room:
+        share = f"{memory.fraction:.0%} of a card's {cluster.card_gib:.0f} GiB"
+        details = f"{server} needs {weights:.0f} GiB on each for its weights alone, and has {share}. {mend}"
         capacity.report_excess("server.tensor", "the model", details, is_certain=True)
     elif memory.tokens_of_a_replica < longest:
         details = (
@@ -130,10 +126,10 @@ def _servers_of_one_size(
         )
         is_certain = memory.tokens_of_a_replica < longest_sequence(_with_stated_lengths(config, model), model)
         capacity.report_excess("server.tensor", "the KV cache", details, is_certain)
-    elif cached_tokens < FEW_SEQUENCES * longest:
+    elif memory.cached_tokens < FEW_SEQUENCES * longest:
         capacity.cautions.append(
             f"generation may be slow: beside its weights, {server} has a KV cache for only "
-            f"{cached_tokens / longest:.1f} sequences of {longest:,} tokens. {mend}"
+            f"{memory.cached_tokens / longest:.1f} sequences of {longest:,} tokens. {mend}"
         )
 
 
@@ -188,9 +184,8 @@ def _disk(capacity: Capacity, config: Config, model: Architecture, checkpoints_o
     trained += parameter_count(model) if config.algorithm.has_critic else 0
     checkpoint = trained * (value_bytes(config) + SAVED_OPTIMIZER_BYTES) / GIB
     saves = config.run.steps // config.checkpoint.every + 1 if config.checkpoint.every else 0
-    at_once = min(saves, config.checkpoint.keep + 1) + bool(
-        config.checkpoint.keep_best
-    )  # the oldest goes only when the next is complete
+    # The oldest goes only when the next is complete.
+    at_once = min(saves, config.checkpoint.keep + 1) + bool(config.checkpoint.keep_best)
     copies = 2 if config.sync.method == "folder" and config.needs_servers else 0
     total = at_once * checkpoint + (1 + copies) * export
     capacity.facts.append(("disk", f"{checkpoint:.1f} GiB for a checkpoint, and up to {total:.1f} GiB in run.dir"))

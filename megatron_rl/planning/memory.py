@@ -1,14 +1,13 @@
 """Estimates a trainer rank's GPU memory. tests/planning/test_memory.py holds it to traces of the real allocator."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_rl.config.schema import Config
 from megatron_rl.data.packing import Limits
 from megatron_rl.kernels.head import HEAD_CHUNK_ROWS
 from megatron_rl.layout.ranks import (
     StageShard,
-    expert_tensor_size,
     layers_by_recompute,
     longest_sequence,
     packs_in_rounds,
@@ -68,18 +67,12 @@ def optimizer_bytes(config: Config) -> int:
 
 def trained_shard(config: Config, model: Architecture, ranks: int, stage: int) -> StageShard:
     """The parameters that have gradients and optimizer state. Tensor ranks hold adapters whole."""
-    parallel = config.parallel
-    shard = shard_of(parallel, model, ranks, stage)
+    shard = shard_of(config.parallel, model, ranks, stage)
     if not config.model.lora:
         return shard
     share = shard.layers.total() / len(model.layers)
-    stage_ranks = ranks // parallel.pipeline
     dense, experts = (share * size for size in lora_for(config.model.lora, model).parameters)
-    experts /= parallel.expert
-    expert_replicas = stage_ranks // (parallel.expert * expert_tensor_size(parallel))
-    return StageShard(
-        shard.layers, dense, experts, dense / (stage_ranks // parallel.tensor) + experts / expert_replicas
-    )
+    return replace(shard, dense=dense, experts=experts / config.parallel.expert)
 
 
 def critic_takes_turns(config: Config, model: Architecture, ranks: int, card_gib: float) -> bool:
@@ -128,9 +121,8 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
         if config.algorithm.has_critic:
             resting.append((shard.parameters * size, shard.parameters * 4, shard.optimized * optimizer_bytes(config)))
         # Unless it is told not to, a critic takes turns with the policy wherever both would not fit.
-        weights, gradients, optimizer = (
-            map(sum, zip(*resting)) if config.critic.offload is False else max(resting, key=sum)
-        )
+        are_together = config.critic.offload is False
+        weights, gradients, optimizer = map(sum, zip(*resting)) if are_together else max(resting, key=sum)
         result.append(RankMemory(weights, gradients, optimizer, activations * size, workspace * size))
     return result
 
@@ -140,10 +132,10 @@ def _peaks(config: Config, model: Architecture, loads: list[Load], stage: int) -
     parallel = config.parallel
     counts = layers_by_recompute(config, model, stage)
     layers = {Widths(config, model, *kind): count for kind, count in counts.items()}
-    by_token = sum(count * own.kept_until_backward for own, count in layers.items())
-    for_readers = sum(count * own.kept_for_readers for own, count in layers.items())
+    by_token = sum(count * widths.kept_until_backward for widths, count in layers.items())
+    for_readers = sum(count * widths.kept_for_readers for widths, count in layers.items())
     # A chunk's recomputed layers are its first, so their backward pass finds the others' activations freed.
-    freed = sum(count * own.kept_until_backward for own, count in layers.items() if not own.recomputed)
+    freed = sum(count * widths.kept_until_backward for widths, count in layers.items() if not widths.recomputed)
     in_flight = parallel.pipeline - stage if parallel.virtual_pipeline == 1 else 1.5 * parallel.pipeline
 
     for load in loads:

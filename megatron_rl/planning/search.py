@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from megatron_rl.checks.conflicts import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.config.schema import Config
 from megatron_rl.layout.ranks import layers_per_chunk, longest_sequence, shard_of
+from megatron_rl.layout.servers import gpus_beside_the_teacher, place_servers
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware
 from megatron_rl.planning.capacity import FEW_SEQUENCES, host_memory_gib
@@ -18,7 +19,7 @@ from megatron_rl.planning.rollout_time import rollout_seconds
 from megatron_rl.planning.server_memory import ServerMemory
 from megatron_rl.planning.update_time import UpdateModel, UpdateTime
 from megatron_rl.planning.workload import Minibatch, Workload
-from megatron_rl.runtime.rounding import divide_up
+from megatron_rl.runtime.errors import SettingError
 
 type Settings = dict[str, Any]  # by dotted config key
 
@@ -38,7 +39,7 @@ class Machines(NamedTuple):
     server_nodes: int | None = None  # if the user has chosen
 
 
-class Split(NamedTuple):
+class GpuSplit(NamedTuple):
     """Which GPUs train and which generate."""
 
     ranks: int
@@ -48,9 +49,9 @@ class Split(NamedTuple):
 
 
 @dataclass
-class Plan:
+class LayoutPlan:
     settings: Settings
-    split: Split
+    split: GpuSplit
     memory_gib: float  # of the fullest rank
     minibatch: Minibatch
     minibatch_time: UpdateTime
@@ -70,33 +71,32 @@ class Search:
     least_host_gib: float = float("inf")
     servers_fit: bool = False
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[LayoutPlan]:
         """The fastest first, with the best token budget and recompute for each split and set of parallel sizes."""
         plans = [plan for split in self._splits() for plan in self._plans_for(split, {})]
         if not plans and "optimizer.offload" not in self.fixed and self.config.optimizer.moments_dtype == "float32":
             plans = [plan for split in self._splits() for plan in self._plans_for(split, {"optimizer.offload": True})]
         return sorted(plans, key=lambda plan: (plan.step_seconds, plan.update_seconds))
 
-    def _splits(self) -> Iterator[Split]:
+    def _splits(self) -> Iterator[GpuSplit]:
         nodes, gpus, _, _, server_nodes = self.machines
-        if self.config.algorithm.distillation.model and self.config.rollout.replay is None:
-            gpus -= self.config.algorithm.distillation.tensor  # plan takes such a teacher only on a single node
+        gpus = gpus_beside_the_teacher(self.config, gpus, 0)  # plan takes such a teacher only on a single node
         if not self.config.starts_servers:
-            yield Split(nodes * gpus, 0, 0, False)
+            yield GpuSplit(nodes * gpus, 0, 0, False)
             return
         if nodes > 1 and (self.config.rollout.colocate or server_nodes == 0):  # across nodes, only if the user asks
-            yield Split(nodes * gpus, 0, nodes * gpus, True)
+            yield GpuSplit(nodes * gpus, 0, nodes * gpus, True)
             return
         if nodes > 1:
             for count in range(1, nodes) if server_nodes is None else [server_nodes]:
-                yield Split((nodes - count) * gpus, count, count * gpus, False)
+                yield GpuSplit((nodes - count) * gpus, count, count * gpus, False)
             return
         if self.fixed.get("rollout.colocate") is not False and not any(colocation_conflicts(self.config)):
-            yield Split(gpus, 0, gpus, True)
+            yield GpuSplit(gpus, 0, gpus, True)
         if not self.fixed.get("rollout.colocate"):
-            yield from (Split(ranks, 0, gpus - ranks, False) for ranks in range(1, gpus))
+            yield from (GpuSplit(ranks, 0, gpus - ranks, False) for ranks in range(1, gpus))
 
-    def _plans_for(self, split: Split, further: Settings) -> Iterator[Plan]:
+    def _plans_for(self, split: GpuSplit, further: Settings) -> Iterator[LayoutPlan]:
         if (servers := self._best_servers(split)) is None:
             return
         self.servers_fit = True
@@ -105,22 +105,22 @@ class Search:
             if not self._fits_the_hosts(self.config.changed(sizes | server_settings | further), split):
                 continue
             budgets = self._combinations({"train.max_tokens_per_microbatch": BUDGETS})
-            choices = [own for budget in budgets for own in self._with_recompute(sizes | budget, further, split.ranks)]
+            choices = [each for budget in budgets for each in self._with_recompute(sizes | budget, further, split)]
             tried = (self._plan(split, choice | server_settings | further, generating) for choice in choices)
             if fitting := [plan for plan in tried if plan]:
                 fitting = [plan for plan in fitting if plan.settings["train.keep_attention"]] or fitting
                 limit = NEARLY_AS_FAST * min(plan.update_seconds for plan in fitting)
                 yield min((plan for plan in fitting if plan.update_seconds <= limit), key=lambda plan: plan.memory_gib)
 
-    def _with_recompute(self, settings: Settings, further: Settings, ranks: int) -> Iterator[Settings]:
+    def _with_recompute(self, settings: Settings, further: Settings, split: GpuSplit) -> Iterator[Settings]:
         """No recompute if that fits, and otherwise each kind on the fewest layers that make it fit."""
 
         def chosen(kind: str, layers: int | None = None, keeps_attention: bool = True) -> Settings:
-            own = {"train.recompute": kind, "train.recompute_layers": layers, "train.keep_attention": keeps_attention}
-            return settings | {key: self.fixed.get(key, value) for key, value in own.items()}
+            train = {"train.recompute": kind, "train.recompute_layers": layers, "train.keep_attention": keeps_attention}
+            return settings | {key: self.fixed.get(key, value) for key, value in train.items()}
 
         def fits(choice: Settings) -> bool:
-            return self._fitting_gib(self.config.changed(choice | further), ranks) is not None
+            return self._fitting_gib(self.config.changed(choice | further), split.ranks) is not None
 
         wants_recompute = "train.recompute" in self.fixed or self.fixed.get("train.recompute_layers")
         if not wants_recompute and fits(chosen("none")):
@@ -142,14 +142,14 @@ class Search:
         self.least_gib = min(self.least_gib, gib)
         return gib if gib <= USABLE_SHARE * self.machines.card.gib else None
 
-    def _fits_the_hosts(self, config: Config, split: Split) -> bool:
+    def _fits_the_hosts(self, config: Config, split: GpuSplit) -> bool:
         nodes, gpus, card, node_gib, _ = self.machines
         cluster = Cluster(split.ranks, nodes - split.server_nodes, split.server_nodes, gpus, card.gib, node_gib)
         needed = sum(host_memory_gib(config, self.model, cluster, split.colocated).values())
         self.least_host_gib = min(self.least_host_gib, needed)
         return needed <= USABLE_SHARE * node_gib
 
-    def _best_servers(self, split: Split) -> tuple[float, Settings] | None:
+    def _best_servers(self, split: GpuSplit) -> tuple[float, Settings] | None:
         """Their seconds for a step, and their settings. None if no size of server fits."""
         if not split.server_gpus:
             return 0.0, {}
@@ -158,20 +158,19 @@ class Search:
         card = self.machines.card
         options: list[tuple[float, Settings]] = []
         on_a_node = min(split.server_gpus, self.machines.gpus_per_node)
-        nodes = split.server_gpus // on_a_node
         longest = longest_sequence(config, model)
-        wanted_tokens = FEW_SEQUENCES * longest
         for settings in self._combinations({"server.tensor": POWERS}):
             tensor = settings["server.tensor"]
             if tensor > on_a_node and options:  # a server spans nodes only where it must, since that is slower
                 break
+            try:
+                placement = place_servers(config.changed(settings), on_a_node, nodes=split.server_gpus // on_a_node)
+            except SettingError:
+                continue
             memory = ServerMemory.of(config, model, card.gib, split.colocated, tensor)
-            span = config.server.nodes or divide_up(tensor, on_a_node)
-            on_each = config.server.count or max(on_a_node * span // tensor, 1)
-            fits = tensor % span == nodes % span == 0 and on_each * tensor <= on_a_node * span
-            is_possible = fits and not any(server_size_conflicts(tensor, config.server.args, model))
-            if is_possible and memory.tokens_of_a_replica >= longest and memory.cached_tokens >= wanted_tokens:
-                count = on_each * nodes // span
+            has_room = memory.tokens_of_a_replica >= longest and memory.cached_tokens >= FEW_SEQUENCES * longest
+            if has_room and not any(server_size_conflicts(tensor, config.server.args, model)):
+                count = len(placement.tensor_sizes)
                 seconds = rollout_seconds(config, model, self.workload, card, memory, count, tensor)
                 options.append((seconds, settings | {"rollout.colocate": split.colocated}))
         return min(options, key=lambda option: option[0], default=None)
@@ -195,7 +194,7 @@ class Search:
         values = ([self.fixed[key]] if key in self.fixed else choices for key, choices in options.items())
         return (dict(zip(options, combination)) for combination in product(*values))
 
-    def _plan(self, split: Split, settings: Settings, generating: float) -> Plan | None:
+    def _plan(self, split: GpuSplit, settings: Settings, generating: float) -> LayoutPlan | None:
         config = self.config.changed(settings)
         model = self.model
         _, gpus, card, _, _ = self.machines
@@ -210,4 +209,4 @@ class Search:
             shard = shard_of(config.parallel, model, split.ranks, stage=0)
             state = shard.parameters * value_bytes(config) + shard.optimized * optimizer_bytes(config)
             step += 2 * state / hardware.PCIE_BYTES_A_SECOND
-        return Plan(settings, split, memory_gib, minibatch, time, updating, generating, step)
+        return LayoutPlan(settings, split, memory_gib, minibatch, time, updating, generating, step)

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.schema import Config, Recompute
 from megatron_rl.layout.ranks import (
+    DIRECT_LAYER_KERNELS,
     StageShard,
-    expert_tensor_size,
     gathers_tokens,
     layers_by_recompute,
+    runs_as_one_function,
     shard_of,
     uses_sequence_parallel,
 )
@@ -22,13 +23,22 @@ from megatron_rl.models.attention_kinds import DeltaNet
 from megatron_rl.models.mlp_kinds import Experts
 from megatron_rl.planning import hardware
 from megatron_rl.planning.activations import Widths, residual_width
-from megatron_rl.planning.host_time import host_seconds
 from megatron_rl.planning.memory import trained_shard, value_bytes
 from megatron_rl.planning.workload import Minibatch
 
-SMALL_KERNELS_OF_ATTENTION, SMALL_KERNELS_OF_EXPERTS = 8, 20  # in one pass through a layer
+SMALL_KERNELS_OF_ATTENTION = 8  # in one pass through a layer
+SMALL_KERNELS_OF_EXPERTS = 20
 OPTIMIZER_BYTES = 48  # that clipping and AdamW move for each parameter
 HOST_OPTIMIZER_SECONDS = 1.5e-9  # for each parameter, on a rank's share of the host's memory bandwidth
+# The host's seconds for both passes, from `trace.py --host-time` by the method in docs/performance.md.
+DIRECT_LAYER = 1.2e-3  # as one autograd function
+LAYER_OF_MODULES = 3.0e-3
+TRANSFORMER_ENGINE_LAYER = 3.5e-3
+COLLECTIVES = 1.0e-3  # in addition, with tensor ranks
+EXPERTS = 2.0e-3  # in addition
+ADAPTERS = 2.0e-3  # in addition
+EMBEDDING_AND_HEAD = 5e-3
+FORWARD_SHARE = 0.42
 
 
 class Passes(NamedTuple):
@@ -74,14 +84,15 @@ class UpdateModel:
         self.backward_products = 1 if self.config.model.lora else 2  # a frozen weight has no gradient to compute
         is_older = "flash_attention_4" in self.config.train.avoid_kernels
         self.attention_flops = self.card.older_attention_flops if is_older else self.card.attention_flops
-        self.stream_bytes = self.tokens * self.model.hidden_size * self.size
+        stream_bytes = self.tokens * self.model.hidden_size * self.size
+        self.stream_gather = hardware.gather_seconds(stream_bytes, range(self.parallel.tensor), self.gpus_per_node)
 
     def time(self) -> UpdateTime:
         """The slowest stage sets the pace."""
         shards = [shard_of(self.parallel, self.model, self.ranks, stage) for stage in range(self.parallel.pipeline)]
         # The host launches kernels ahead of the card, so the slower of the two counts.
         stages = [self.stage_passes(stage, shard) for stage, shard in enumerate(shards)]
-        stages += [Passes(*host_seconds(self.config, self.model, stage)) for stage in range(len(shards))]
+        stages += [_host_passes(self.config, self.model, stage) for stage in range(len(shards))]
         trained = [trained_shard(self.config, self.model, self.ranks, stage) for stage in range(len(shards))]
         turns = self.minibatch.microbatches + (self.parallel.pipeline - 1) / self.parallel.virtual_pipeline
         scoring = max(stage.forward for stage in stages)
@@ -97,9 +108,8 @@ class UpdateModel:
         if self.parallel.pipeline > 1:
             stages = range(0, self.ranks, self.ranks // self.parallel.pipeline)
             size = self.tokens * residual_width(self.parallel, self.model) * self.size
-            parts.append(
-                (self.parallel.virtual_pipeline, Passes(*[hardware.send_seconds(size, stages, self.gpus_per_node)] * 2))
-            )
+            sending = hardware.send_seconds(size, stages, self.gpus_per_node)
+            parts.append((self.parallel.virtual_pipeline, Passes(sending, sending)))
         parts.append((1, Passes(0, self._moving(shard.experts * (2 * self.size + 8) / self.size))))  # into float32
         return Passes(*(sum(count * part[side] for count, part in parts) for side in (0, 1)))
 
@@ -111,15 +121,13 @@ class UpdateModel:
         forward, backward = (self._moving(self.tokens * values) for values in norms_and_swiglu)
 
         adapters = self._adapters(widths)
-        forward = forward + adapters.forward
-        backward = backward + adapters.backward
+        forward += adapters.forward
+        backward += adapters.backward
 
         attention = self._attention(layer, widths)
         dispatch = self._dispatch(layer, widths)
         parallel_blocks = 1 + (not isinstance(layer.mlp, Experts) or layer.mlp.shared_width > 0)
-        gather = parallel_blocks * hardware.gather_seconds(
-            self.stream_bytes, range(self.parallel.tensor), self.gpus_per_node
-        )
+        gather = parallel_blocks * self.stream_gather
         forward += products + attention.forward + 2 * gather + 2 * dispatch
         gathers_again = uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
         backward += self.backward_products * products + attention.backward + (2 + gathers_again) * gather + 2 * dispatch
@@ -145,24 +153,20 @@ class UpdateModel:
         key = widths.attention.key
         context = self.parallel.context
         neighbours = range(0, self.parallel.tensor * context, self.parallel.tensor)
+        rank_bytes = self.tokens * self.size  # of one value for each token
         launches = SMALL_KERNELS_OF_ATTENTION * hardware.LAUNCH_SECONDS
         if isinstance(layer.attention, DeltaNet):  # each context rank runs over whole histories, and recomputes them
             width = query + 2 * key
             histories = self.minibatch.tokens_unshared / self.minibatch.microbatches
             forward = launches + self._moving(width * (9 * self.tokens + 14 * histories))
-            forward += hardware.gather_seconds(
-                width * self.tokens * context * self.size, neighbours, self.gpus_per_node
-            )
+            forward += hardware.gather_seconds(width * context * rank_bytes, neighbours, self.gpus_per_node)
             return Passes(forward, 4 * forward)
         flops = self.minibatch.attention_pairs * self.share * 4 * query  # latent attention's padding is computed too
         kernel = flops / self.attention_flops
         # Each part of a history costs a merge, in float32 under context parallelism.
-        merges = (
-            self.minibatch.shares_prefixes if context == 1 else 2.5 * context * (1 + self.minibatch.shares_prefixes)
-        )
-        ring = (context - 1) * hardware.exchange_seconds(
-            2 * key * self.tokens * self.size, neighbours, self.gpus_per_node
-        )
+        shares = self.minibatch.shares_prefixes
+        merges = shares if context == 1 else 2.5 * context * (1 + shares)
+        ring = (context - 1) * hardware.exchange_seconds(2 * key * rank_bytes, neighbours, self.gpus_per_node)
         visiting = context * key * (context > 1)  # other ranks' keys, which are copied, gathered and summed in float32
         forward = self._rotation(widths) + self._moving(self.tokens * (3 * merges * query + 10 * visiting))
         backward = self._moving(self.tokens * (3 * query + 5 * key + 3 * merges * query + 40 * visiting))
@@ -176,9 +180,8 @@ class UpdateModel:
         size = self.tokens * widths.in_transit * self.size
         moved = widths.routed + max(widths.in_transit, widths.residual)
         if gathers_tokens(expert, layer.mlp):
-            link = hardware.gather_seconds(
-                size, range(expert if expert > 1 else self.parallel.tensor), self.gpus_per_node
-            )
+            ranks = range(expert if expert > 1 else self.parallel.tensor)
+            link = hardware.gather_seconds(size, ranks, self.gpus_per_node)
         else:
             link = hardware.exchange_seconds(size, range(expert), self.gpus_per_node)
             moved += widths.routed + widths.residual
@@ -189,20 +192,39 @@ class UpdateModel:
         product = 2 * logits * self.model.hidden_size / self.card.product_flops
         logit_bytes = 4 if self.config.train.logits_dtype == "float32" else self.size
         read = self._moving(logits * logit_bytes / self.size)
-        gather = hardware.gather_seconds(self.stream_bytes, range(self.parallel.tensor), self.gpus_per_node)
+        gather = self.stream_gather
         return Passes(product + read + gather, self.backward_products * product + read + self._moving(logits) + gather)
 
     def _optimizer(self, shard: StageShard) -> float:
-        parallel = self.parallel
         stage_ranks = self.ranks // self.parallel.pipeline
         seconds = shard.optimized * OPTIMIZER_BYTES / self.card.bytes_a_second
         if self.config.optimizer.offload:
             seconds = shard.optimized * (HOST_OPTIMIZER_SECONDS + 8 / hardware.PCIE_BYTES_A_SECOND)
-        expert_split = parallel.expert * expert_tensor_size(parallel)
-        for parameters, split in ((shard.dense, parallel.tensor), (shard.experts, expert_split)):
-            holders = range(0, stage_ranks, split)
+        for parameters, count in ((shard.dense, shard.dense_holders), (shard.experts, shard.expert_holders)):
+            holders = range(0, stage_ranks, stage_ranks // count)
             seconds += hardware.gather_seconds(parameters * (4 + self.size), holders, self.gpus_per_node)
         return seconds
 
     def _moving(self, values: float) -> float:
         return values * self.size / self.card.bytes_a_second
+
+
+def _host_passes(config: Config, model: Architecture, stage: int) -> Passes:
+    """How long the host takes to launch a microbatch's kernels, however few its tokens."""
+    tensor = config.parallel.tensor
+    may_be_direct = not config.model.lora and set(config.train.avoid_kernels).isdisjoint(DIRECT_LAYER_KERNELS)
+    forward = backward = 0.0
+    for (layer, recompute), count in layers_by_recompute(config, model, stage).items():
+        is_direct = runs_as_one_function(layer, tensor) and may_be_direct and recompute != "attention"
+        if config.model.layers == "transformer_engine" or config.model.fp8:
+            seconds = TRANSFORMER_ENGINE_LAYER
+        elif is_direct:
+            seconds = DIRECT_LAYER
+        else:
+            seconds = LAYER_OF_MODULES
+        seconds += EXPERTS * isinstance(layer.mlp, Experts) + ADAPTERS * bool(config.model.lora)
+        seconds += COLLECTIVES * (tensor > 1)
+        forward += count * seconds * FORWARD_SHARE
+        backward += count * seconds * (1 if recompute == "full" else 1 - FORWARD_SHARE)
+    ends = EMBEDDING_AND_HEAD / 2 * (stage == config.parallel.pipeline - 1)
+    return Passes(forward + ends, backward + ends)

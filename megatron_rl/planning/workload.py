@@ -30,10 +30,6 @@ class Workload(NamedTuple):
         return cls(prompt, response or divide_up(min(usual_response_limit(config), room), 2))
 
 
-def longest_response(config: Config) -> int:
-    return config.rollout.max_new_tokens * config.environment.max_turns
-
-
 class Minibatch(NamedTuple):
     """The busiest replica's share of one, summed over its context ranks."""
 

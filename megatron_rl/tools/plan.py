@@ -14,8 +14,8 @@ from megatron_rl.config.server_flags import attention_replicas, expert_ranks
 from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning.memory import USABLE_SHARE
-from megatron_rl.planning.search import Machines, Plan, Search, Settings
-from megatron_rl.planning.workload import Workload, longest_response
+from megatron_rl.planning.search import LayoutPlan, Machines, Search, Settings
+from megatron_rl.planning.workload import Workload
 from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.tracking.runs import flatten
 
@@ -65,9 +65,10 @@ def prepare_search(
 def _require_within_limits(workload: Workload, config: Config, model: Architecture) -> None:
     """Memory follows the config's limits, so longer sequences than those would be planned wrongly."""
     prompt, response = workload
+    longest_response = config.rollout.max_new_tokens * config.environment.max_turns
     for flag, tokens, key, limit in (
         ("--prompt-tokens", prompt, "data.max_prompt_tokens", config.data.max_prompt_tokens or prompt),
-        ("--response-tokens", response, "rollout.max_new_tokens", longest_response(config)),
+        ("--response-tokens", response, "rollout.max_new_tokens", longest_response),
         ("--prompt-tokens plus --response-tokens", prompt + response, "the context", context_tokens(config, model)),
     ):
         if tokens > limit:
@@ -104,7 +105,7 @@ def _require_plannable(config: Config, model: Architecture, machines: Machines, 
         raise InputError(f"--server-nodes must be from {fewest} to {machines.nodes - 1} for this job, not {count}")
 
 
-def best_plans(search: Search, count: int) -> list[Plan]:
+def best_plans(search: Search, count: int) -> list[LayoutPlan]:
     if plans := search.plans():
         return plans[:count]
     machines = search.machines
@@ -135,12 +136,12 @@ def best_plans(search: Search, count: int) -> list[Plan]:
     )
 
 
-def overrides_of(plan: Plan) -> list[str]:
+def overrides_of(plan: LayoutPlan) -> list[str]:
     return [f"{key}={_spelled(value)}" for key, value in plan.settings.items()]
 
 
-def as_json(search: Search, plans: list[Plan]) -> str:
-    def entry(plan: Plan) -> dict[str, Any]:
+def as_json(search: Search, plans: list[LayoutPlan]) -> str:
+    def entry(plan: LayoutPlan) -> dict[str, Any]:
         seconds = {name: getattr(plan, f"{name}_seconds") for name in ("update", "rollout", "step")}
         sizes = {"ranks": plan.split.ranks, "server_nodes": plan.split.server_nodes, "memory_gib": plan.memory_gib}
         return {"overrides": overrides_of(plan), **sizes, "modelled_seconds": seconds}
@@ -148,7 +149,7 @@ def as_json(search: Search, plans: list[Plan]) -> str:
     return json.dumps(search.workload._asdict() | {"plans": list(map(entry, plans))}, indent=1)
 
 
-def as_text(search: Search, plans: list[Plan], path: Path, overrides: Sequence[str]) -> str:
+def as_text(search: Search, plans: list[LayoutPlan], path: Path, overrides: Sequence[str]) -> str:
     prompt, response = search.workload
     rollout = search.config.rollout
     header = ["", "ranks", "data", *COLUMNS, "recompute", "servers", "GiB", "update s", "rollout s", "step s"]
@@ -161,16 +162,14 @@ def as_text(search: Search, plans: list[Plan], path: Path, overrides: Sequence[s
         "Times are lower bounds: the one update that was timed on a card took 1.35 times its model.",
         "",
         *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows),
-        *["Each of these fits only with optimizer.offload."] * bool(plans[0].settings.get("optimizer.offload")),
-        "",
-        "The first one:",
-        f"  {_launcher(search.machines, plans[0])} "
-        + shlex.join([str(path), *dict.fromkeys([*overrides, *overrides_of(plans[0])])]),
     ]
-    return "\n".join(lines)
+    if plans[0].settings.get("optimizer.offload"):
+        lines.append("Each of these fits only with optimizer.offload.")
+    arguments = shlex.join([str(path), *dict.fromkeys([*overrides, *overrides_of(plans[0])])])
+    return "\n".join([*lines, "", "The first one:", f"  {_launcher(search.machines, plans[0])} {arguments}"])
 
 
-def _row(place: int, plan: Plan) -> list[str]:
+def _row(place: int, plan: LayoutPlan) -> list[str]:
     settings = plan.settings
     split = plan.split
     servers = "none"
@@ -180,23 +179,20 @@ def _row(place: int, plan: Plan) -> list[str]:
         servers = f"tensor {settings['server.tensor']} {where}"
     figures = (plan.memory_gib, plan.update_seconds, plan.rollout_seconds, plan.step_seconds)
     sizes = (place, split.ranks, data, *(settings[key] for key in COLUMNS.values()))
-    return [
-        *map(str, sizes),
-        _recompute(settings),
-        servers,
-        *(f"{figure:.{1 if figure >= 10 else 2}f}" for figure in figures),
-    ]
+    rounded = [f"{figure:.{1 if figure >= 10 else 2}f}" for figure in figures]
+    return [*map(str, sizes), _recompute(settings), servers, *rounded]
 
 
 def _recompute(settings: Settings) -> str:
-    kind = settings["train.recompute"]
-    layers = settings["train.recompute_layers"]
-    if kind == "none":
-        return kind
-    return kind + (f" in {layers}" if layers else "") + ("" if settings["train.keep_attention"] else ", attention too")
+    text = settings["train.recompute"]
+    if text == "none":
+        return text
+    if layers := settings["train.recompute_layers"]:
+        text += f" in {layers}"
+    return text if settings["train.keep_attention"] else f"{text}, attention too"
 
 
-def _launcher(machines: Machines, plan: Plan) -> str:
+def _launcher(machines: Machines, plan: LayoutPlan) -> str:
     if machines.nodes == 1:
         return f"launch/run torchrun --nproc-per-node {plan.split.ranks} launch/train.py"
     allocation = f"--nodes {machines.nodes} --gpus-per-node {machines.gpus_per_node}"

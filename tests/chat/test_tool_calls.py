@@ -95,7 +95,7 @@ def test_a_template_that_ignores_tools_is_an_error_from_check(live_config, model
     def checked(template):
         environment = {"name": "tests/helpers/agents.py:WithTools", "max_turns": 2}
         changes = {"model": {"path": with_template(model(), template, tmp_path / "model")}, "environment": environment}
-        return preflight(live_config(changes, {"reward": {"fn": None, "workers": 2}}), [], 1)
+        return preflight(live_config(changes, {"reward": {"fn": None, "workers": None}}), [], 1)
 
     with pytest.raises(InputError, match="environment.name: the chat template does not show tools.*args.chat_template"):
         checked(CHAT_TEMPLATE)

@@ -120,7 +120,7 @@ def test_the_servers_context_must_hold_the_longest_sequence_that_the_config_allo
     assert refusal(flags, limit) == ""
     assert "65 tokens" in refusal(flags, limit, {"rollout": {"max_new_tokens": 7}})
     assert "65 tokens" in refusal(flags, limit, {"data": {"eval": "held.jsonl"}, "eval": {"max_new_tokens": 7}})
-    turns = {"reward": {"fn": None, "workers": 2}, "environment": {"name": "any:Environment", "max_turns": 3}}
+    turns = {"reward": {"fn": None, "workers": None}, "environment": {"name": "any:Environment", "max_turns": 3}}
     assert "rollout.max_context_tokens" in refusal(flags, limit, turns)
     assert refusal(flags, limit, turns, {"rollout": {"max_context_tokens": 64}}) == ""
 

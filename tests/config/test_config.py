@@ -102,7 +102,7 @@ def refusal(config, *overrides, ranks=1):
         ("data.max_prompt_tokens=5", "10 of 10 prompts.jsonl:1"),
         ("reward.fn=tests/helpers/user_code.py:letter", "did you mean letters"),
         ("reward.fn=tests/helpers/user_code.py:gated", "gate reward.args"),
-        ("environment.name=kernelgym reward.fn=null reward.workers=2", "environment.args.url required"),
+        ("environment.name=kernelgym reward.fn=null reward.workers=null", "environment.args.url required"),
     ],
 )
 def test_a_bad_setting_is_refused_with_its_mend(overrides, words, live_config):

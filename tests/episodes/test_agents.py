@@ -61,7 +61,7 @@ def changes(model, tmp_path):
     def with_environment(template=REASONING_AND_TOOLS, **environment):
         return {
             "model": {"path": with_template(model(), template, tmp_path / "model")},
-            "reward": {"fn": None, "workers": 2, "max_failure_rate": 1.0},
+            "reward": {"fn": None, "workers": None, "max_failure_rate": 1.0},
             "rollout": {"max_new_tokens": 160, "samples_per_prompt": 2},
             "environment": {"max_turns": 4} | environment,
         }

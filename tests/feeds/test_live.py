@@ -105,7 +105,7 @@ def test_three_turns_carry_the_sampled_ids_and_replay_exactly(attached, model, r
     config = attached(
         {
             "run": {"steps": 1},
-            "reward": {"fn": None, "workers": 2},
+            "reward": {"fn": None, "workers": None},
             "environment": environment,
             "algorithm": {"advantage": "trloo"},
         }

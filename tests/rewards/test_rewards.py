@@ -105,7 +105,7 @@ def test_an_import_that_blocks_is_named_with_its_line(tmp_path):
 def unruly(with_service, tmp_path, answers, **rollout):
     environment = {"name": f"{ROOT}/tests/helpers/user_code.py:Unruly", "max_turns": 3, "timeout_seconds": 0.3}
     environment["args"] = {"closed": str(tmp_path / "closed")}
-    reward = {"fn": None, "workers": 2, "max_failure_rate": 1.0}
+    reward = {"fn": None, "workers": None, "max_failure_rate": 1.0}
     rollout |= {"prompts_per_step": len(answers), "samples_per_prompt": 2, "max_context_tokens": 200}
     changes = task(tmp_path, answers, environment=environment, reward=reward, rollout=rollout)
     batch = with_service(lambda service, _: collect(service), changes)

@@ -120,7 +120,7 @@ def test_failed_rewards_are_reported_with_their_sample_until_there_are_too_many(
 
 def test_episodes_end_and_fail_independently(with_service, tmp_path):
     environment = {"name": f"{ROOT}/tests/helpers/user_code.py:Chatter", "max_turns": 9, "timeout_seconds": 0.5}
-    reward = {"fn": None, "workers": 2, "max_failure_rate": 0.5}
+    reward = {"fn": None, "workers": None, "max_failure_rate": 0.5}
     changes = task(tmp_path, ["short", "raise", "hang", "long"], environment=environment, reward=reward)
     batch = with_service(lambda service, _: collect(service), changes | {"rollout": {"max_context_tokens": 150}})
     assert {(t.group, len(t.turns), t.metrics["turn"]) for t in batch.trajectories} == {("p0", 1, 1), ("p3", 3, 3)}

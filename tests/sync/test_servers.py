@@ -56,7 +56,7 @@ def test_routes_come_from_a_real_server_through_a_file_and_back(live_config, ran
     changes = {
         "algorithm": {"replay_routes": True},
         "environment": {"name": f"{ROOT}/tests/helpers/user_code.py:Chatter", "max_turns": 6, "history": "keep"},
-        "reward": {"fn": None, "workers": 2},
+        "reward": {"fn": None, "workers": None},
         "train": {"skip_zero_gradient": False},
         "parallel": {"expert": 2},
         "run": {"steps": 2},
