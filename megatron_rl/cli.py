@@ -221,6 +221,7 @@ def get(arguments: Namespace) -> None:
     dumped = config.model_dump()
     values = flatten(dumped)
     values |= {f"data.{key}": dumped["data"][key] for key in ("train", "eval")}  # either may be a mapping
+    values["needs_servers"] = config.needs_servers
     if unknown := [key for key in keys if key not in values]:
         raise InputError(f"there is no config key {unknown[0]}; see docs/config.md")
     for key in keys:

@@ -62,6 +62,7 @@ def test_get_prints_resolved_values_one_a_line(replay_config, tmp_path, capsys):
     config = str(replay_config({"algorithm": {"loss_fn": f"{tmp_path}/loss.py:loss"}}))
     assert main(["get", "run.dir", config]) == main(["get", "run.steps,rollout.servers", config, "run.steps=2"]) == 0
     assert capsys.readouterr().out.splitlines() == [str(tmp_path / "run"), "2", "[]"]
+    assert main(["get", "needs_servers", config]) == 0 and capsys.readouterr().out == "false\n"
     assert main(["get", "run.steps,run.stepz", config]) == 2
 
 

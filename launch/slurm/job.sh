@@ -20,11 +20,11 @@ resolved_address_of() {
 
 # Sets run_dir, SERVER_NODES, trainers and ranks.
 plan_nodes() {
-  local settings replay servers command colocate supervised held_out
-  settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,rollout.replay,rollout.servers,server.command,rollout.colocate,data.supervised,data.eval "${job[@]}")
-  { IFS= read -r run_dir; read -r replay; read -r servers; read -r command; read -r colocate; read -r supervised; read -r held_out; } <<<"$settings"
+  local settings needs_servers servers command colocate
+  settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,needs_servers,rollout.servers,server.command,rollout.colocate "${job[@]}")
+  { IFS= read -r run_dir; read -r needs_servers; read -r servers; read -r command; read -r colocate; } <<<"$settings"
   if [ "${SERVER_NODES:-0}" -gt 0 ]; then job+=("rollout.servers=[]") servers="[]"; fi  # ours take their place
-  if [ "$supervised$servers" = "false[]" ] && { [ "$replay" = null ] || [ "$held_out" != null ]; }; then
+  if [ "$needs_servers" = true ] && [ "$servers" = "[]" ]; then
     if [ "$colocate" != true ]; then SERVER_NODES=${SERVER_NODES:-$((${#nodes[@]} / 2))}; fi
     if [ -n "${CONTAINER_IMAGE:-}" ] && [ "$command" = null ]; then find_sglang_in_image; fi
   fi

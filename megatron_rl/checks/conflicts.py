@@ -14,7 +14,7 @@ from megatron_rl.algorithms.advantages import advantage_problems
 from megatron_rl.algorithms.loss_config import bind_loss, loss_problems, takes_reference
 from megatron_rl.checks.server_flags import flag_conflicts
 from megatron_rl.config.defaults import keeps_cache_for_routes, leaves_staleness_uncorrected
-from megatron_rl.config.kinds import KIND_KEYS, OTHER_KINDS
+from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import AdamConfig, Config, EvalConfig, ModelConfig, ParallelConfig, as_sources
 from megatron_rl.config.server_flags import Arguments, attention_replicas, expert_ranks
@@ -337,20 +337,20 @@ def _distillation_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Ite
 
 def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
     rollout = config.rollout
-    kind = config.kind
-    for other in OTHER_KINDS:
-        if other != kind and other.is_chosen(config):
-            yield Finding(f"{kind.key} {other.key}", f"reads {kind.reads}, and {other.key} {other.reads}; remove one")
-            return
-    if config.data.eval is None and kind.reads_data_train:
+    kind, *other_kinds = config.chosen_kinds
+    for other in other_kinds:
+        yield Finding(f"{kind.key} {other.key}", f"reads {kind.reads}, and {other.key} {other.reads}; remove one")
+    without_train = [each.name for each in config.chosen_kinds if not each.reads_data_train]
+    if config.data.eval is None and not without_train:
         yield from _unused(config, "eval", " ".join(EvalConfig.model_fields), "data.eval")
     if not kind.has_sampler:
         yield from _conflicts_without_a_sampler(config, loss_inputs)
     elif config.needs_servers:
         yield from _sampling_conflicts(config, model)
-    if not kind.reads_data_train:
+    if without_train:
         if config.run.epochs:
-            yield Finding("run.epochs", f"has no meaning in a {kind.name}, whose file numbers its steps; set run.steps")
+            why = f"has no meaning in a {without_train[0]}, whose file numbers its steps"
+            yield Finding("run.epochs", f"{why}; set run.steps")
         return
     if config.data.train is None:
         yield Finding(f"data.train {KIND_KEYS}", "is required, unless rollout.replay names a rollout file")

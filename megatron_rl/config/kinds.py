@@ -5,7 +5,6 @@ needs only its key in the schema, its row here and its module in feeds/.
 """
 
 from dataclasses import dataclass
-from operator import attrgetter
 
 
 @dataclass(frozen=True)
@@ -19,9 +18,6 @@ class JobKind:
     @property
     def reads_data_train(self) -> bool:
         return self.reads == "data.train"
-
-    def is_chosen(self, config: object) -> bool:
-        return bool(attrgetter(self.key)(config))
 
 
 LIVE = JobKind("live", "", "data.train", samples=True, has_sampler=True)

@@ -1,6 +1,7 @@
 """Every config key. docs/config.md is generated from the descriptions here."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -651,8 +652,13 @@ class Config(Section):
         return self.rollout.max_logprob_gap or (0.4 if self.model.fp8 else usual)
 
     @property
+    def chosen_kinds(self) -> list[JobKind]:
+        """The checks refuse more than one."""
+        return [kind for kind in OTHER_KINDS if attrgetter(kind.key)(self)] or [LIVE]
+
+    @property
     def kind(self) -> JobKind:
-        return next((kind for kind in OTHER_KINDS if kind.is_chosen(self)), LIVE)
+        return self.chosen_kinds[0]
 
     @property
     def needs_servers(self) -> bool:

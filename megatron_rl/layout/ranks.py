@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 
 from megatron_rl.config.schema import Config, KernelName, ParallelConfig, Recompute, TrainConfig
 from megatron_rl.models.architecture import Architecture, Layer
@@ -38,10 +38,6 @@ def chunks_of_stage(model: Architecture, parallel: ParallelConfig, stage: int) -
     """An interleaved pipeline deals the chunks to its stages in turn."""
     bounds = pairwise(accumulate(layers_per_chunk(model, parallel), initial=0))
     return [tuple(model.layers[first:end]) for first, end in bounds][stage :: parallel.pipeline]
-
-
-def layers_of_stage(model: Architecture, parallel: ParallelConfig, stage: int) -> list[Layer]:
-    return [layer for chunk in chunks_of_stage(model, parallel, stage) for layer in chunk]
 
 
 def layers_by_recompute(config: Config, model: Architecture, stage: int) -> Counter[tuple[Layer, Recompute]]:
@@ -150,7 +146,7 @@ def shard_of(parallel: ParallelConfig, model: Architecture, ranks: int, stage: i
     tensor = parallel.tensor
     expert_split = parallel.expert * expert_tensor_size(parallel)
     layers: Counter[Layer] = Counter()
-    for layer, run in groupby(layers_of_stage(model, parallel, stage)):  # a plan calls this very often
+    for layer, run in groupby(chain(*chunks_of_stage(model, parallel, stage))):  # a plan calls this very often
         layers[layer] += len(list(run))
     first = stage == 0
     last = stage == parallel.pipeline - 1

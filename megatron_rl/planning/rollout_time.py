@@ -11,16 +11,11 @@ LAYER_SECONDS = 4e-5  # the least that a layer takes in one step of decoding, wi
 
 
 def rollout_seconds(
-    config: Config,
-    model: Architecture,
-    workload: Workload,
-    card: hardware.Card,
-    memory: ServerMemory,
-    servers: int,
-    tensor: int,
+    config: Config, model: Architecture, workload: Workload, card: hardware.Card, memory: ServerMemory, servers: int
 ) -> float:
     """A step of decoding reads the weights once, and every running sequence's keys and values."""
     rollout = config.rollout
+    tensor = memory.tensor
     prompt, response = workload
     sequences = max(rollout.prompts_per_step * rollout.samples_per_prompt / servers, 1)
     own_tokens = response + prompt / rollout.samples_per_prompt  # a group's prompt is computed and cached once

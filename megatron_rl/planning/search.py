@@ -170,8 +170,7 @@ class Search:
             memory = ServerMemory.of(config, model, card.gib, split.colocated, tensor)
             has_room = memory.tokens_of_a_replica >= longest and memory.cached_tokens >= FEW_SEQUENCES * longest
             if has_room and not any(server_size_conflicts(tensor, config.server.args, model)):
-                count = len(placement.tensor_sizes)
-                seconds = rollout_seconds(config, model, self.workload, card, memory, count, tensor)
+                seconds = rollout_seconds(config, model, self.workload, card, memory, len(placement.tensor_sizes))
                 options.append((seconds, settings | {"rollout.colocate": split.colocated}))
         return min(options, key=lambda option: option[0], default=None)
 

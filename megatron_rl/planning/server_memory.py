@@ -27,6 +27,7 @@ PREFILL_GRAPH_STRIDES = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096),
 class ServerMemory:
     """In bytes, on each of a server's GPUs."""
 
+    tensor: int  # its GPUs
     fraction: float  # of the card
     room: float
     weights: float
@@ -45,9 +46,9 @@ class ServerMemory:
         # Under data-parallel attention each group of ranks caches only its own tokens.
         replicas = min(attention_replicas(flags), tensor)
         cached = sum(layer.attention.cached_values(tensor // replicas) for layer in model.layers) / replicas
-        cached_value_bytes = 1 if "fp8" in (flag_value(flags, "--kv-cache-dtype") or "") else value_bytes(config)
+        token_bytes = cached * (1 if "fp8" in (flag_value(flags, "--kv-cache-dtype") or "") else value_bytes(config))
         weights = weight_bytes(config, model, tensor)
-        return cls(fraction, fraction * card_gib * GIB, weights, cached * cached_value_bytes, state_ratio, replicas)
+        return cls(tensor, fraction, fraction * card_gib * GIB, weights, token_bytes, state_ratio, replicas)
 
     @property
     def cache(self) -> float:

@@ -12,6 +12,7 @@ from megatron_rl.cli import main
 from megatron_rl.config import porting
 from megatron_rl.config.load import schema_keys
 from megatron_rl.config.reference import render_reference
+from megatron_rl.config.schema import Config
 from megatron_rl.job.preflight import preflight
 from megatron_rl.layout.servers import place_servers, teacher_devices
 from megatron_rl.runtime.redaction import without_secrets
@@ -244,3 +245,11 @@ def test_the_porting_page_has_the_tables_and_they_name_only_keys_that_exist(live
     with pytest.raises(SystemExit):
         main(["check", str(live_config()), "--rollout-batch-size", "32"])
     assert "rollout.prompts_per_step" in capsys.readouterr().err
+
+
+def test_a_changed_copy_counts_only_its_own_keys_as_set():
+    config = Config.model_validate({"model": {"path": "any"}, "rollout": {"top_k": 5}})
+    copy = config.changed({"rollout.top_p": 0.5, "algorithm.correction.max_weight": 3.0, "model.overrides": {"a": 1}})
+    assert (copy.rollout.top_p, copy.algorithm.correction.max_weight, copy.model.overrides) == (0.5, 3.0, {"a": 1})
+    assert copy.rollout.model_fields_set == {"top_k", "top_p"} and copy.eval.model_fields_set == set()
+    assert config.rollout.top_p == 1 and config.rollout.model_fields_set == {"top_k"}

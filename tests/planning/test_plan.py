@@ -164,7 +164,7 @@ def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
     assert (parallel.overlap_grad_reduce, parallel.overlap_param_gather) == expected
 
 
-RECIPES = {  # and their clusters
+RECIPES = {  # their clusters, and the choices that were made by hand
     **dict.fromkeys(["qwen3-8b", "qwen3-8b-ppo", "qwen3.5-4b"], "--nodes 1"),
     "qwen3-8b-lora": "--nodes 1 rollout.colocate=false",  # so that generation could overlap training
     "qwen3-8b-distillation": "--nodes 1",
@@ -183,7 +183,8 @@ RECIPES = {  # and their clusters
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted((ROOT / "configs/recipes").iterdir()), ids=lambda file: file.stem)
-def test_each_recipe_is_the_first_choice_for_its_cluster(recipe, command):
+def test_each_recipe_still_has_the_layout_that_the_plan_gives_it(recipe, command):
+    """The plan set these layouts, so this catches drift between the two. It does not show that a layout is good."""
     best = plans_of(command, f"{recipe.stem} {RECIPES[recipe.stem]}")[0]
     overrides = [each for each in best["overrides"] if not each.startswith("rollout.colocate")]  # which is detected
     assert (
@@ -237,7 +238,7 @@ def test_recompute_covers_only_as_many_layers_as_memory_demands(command):
     line = "qwen3-8b --top 1 parallel.tensor=1 parallel.pipeline=2 parallel.context=1 optimizer.offload=false"
     line += " train.max_tokens_per_microbatch=8192 --server-nodes 0 rollout.colocate=true"
     (best,) = plans_of(command, line)
-    layers = int(dict(own.split("=") for own in best["overrides"])["train.recompute_layers"])
+    layers = int(dict(each.split("=") for each in best["overrides"])["train.recompute_layers"])
     assert "train.recompute=full" in best["overrides"] and 1 < layers < 18
     assert f"full in {layers} " in command(f"plan {line}")[1]
     assert "nothing fits" in command(f"plan {line} train.recompute=full train.recompute_layers={layers - 1}")[1]
