@@ -139,9 +139,8 @@ class Conversation:
         if closing not in self.chat.special:
             return between
         before, ending, after = self.chat.split_at_stop(between)
-        if (
-            has_calls and ending and ending != closing and not before.strip()
-        ):  # Llama's <|eom_id|>, GLM's <|observation|>
+        # As with Llama's <|eom_id|> and GLM's <|observation|>.
+        if has_calls and ending and ending != closing and not before.strip():
             return after if self.chat.closes_turns else None
         return re.sub(rf"^\s*{re.escape(closing)}", "", between)
 

@@ -11,7 +11,7 @@ from collections import deque
 from typing import Any
 
 from megatron_rl.chat.strictness import NotUnderstood, understood
-from megatron_rl.chat.tools import Call, call_id, checked_calls
+from megatron_rl.chat.tools import CallObject, call_id, checked_calls
 from megatron_rl.data.cells import structured
 from megatron_rl.data.environment import Message, Messages
 from megatron_rl.runtime.errors import InputError, excerpt
@@ -103,7 +103,7 @@ def repaired(message: Any) -> Any:
 
 
 def with_json_arguments(message: Message) -> Message:
-    def as_text(call: Call) -> Call:
+    def as_text(call: CallObject) -> CallObject:
         arguments = call["function"]["arguments"]
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": text}}
@@ -146,7 +146,7 @@ def _in_the_one_form(entries: list[Any], name: str) -> Messages:
     if all(map(_is_plain, entries)):  # as in nearly all rows, which a start would feel
         return [{"role": entry["role"], "content": encodable(entry["content"], name)} for entry in entries]
     messages: Messages = []
-    unanswered: deque[Call] = deque()
+    unanswered: deque[CallObject] = deque()
     leading_roles = set()
     for place, entry in enumerate(entries):
         written_role, message = _checked_message(entry, name, place)
@@ -170,7 +170,7 @@ def _in_the_one_form(entries: list[Any], name: str) -> Messages:
     return messages
 
 
-def _pair_with_its_call(result: Message, unanswered: deque[Call]) -> None:
+def _pair_with_its_call(result: Message, unanswered: deque[CallObject]) -> None:
     """By its id, or else by its tool's name, or else in order."""
     by_id = (call for call in unanswered if call["id"] == result.get("tool_call_id"))
     by_name = (call for call in unanswered if call["function"]["name"] == result.get("name"))
@@ -251,7 +251,7 @@ def _joined_parts(parts: list[Any], marks: list[tuple[str, Any]], what: str) -> 
         (thoughts if kind in _REASONING_PARTS else texts).append(text)
         marks_of_parts.append([(key, given[key]) for key in _MARKS if key in given] or marks)
     if any(marks_of_parts):
-        marks = [mark for own in marks_of_parts for mark in own or [("no mark", 1)]]
+        marks = [mark for of_part in marks_of_parts for mark in of_part or [("no mark", 1)]]
     return "".join(texts), "".join(thoughts), marks
 
 

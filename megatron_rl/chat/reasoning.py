@@ -81,7 +81,8 @@ def shown_by_template(prompt: str, render: Callable[[Message], str]) -> Reasonin
         whole = render(Reasoning(field=field).for_template(answer | {"reasoning_content": _THOUGHT}))
         before, _, after = whole.partition(_THOUGHT)
         end, is_shown, _ = after.partition(_ANSWER)
-        if is_shown and end.strip() and (start := _start(prompt, before)).strip():
+        start = _start(prompt, before)
+        if is_shown and end.strip() and start.strip():
             found = Reasoning(start, end, field)
             written_out = found.written_out(answer | {"reasoning_content": _THOUGHT})
             return replace(found, reads_marks=render(answer | {"content": written_out}) == whole)

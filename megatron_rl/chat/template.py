@@ -30,7 +30,8 @@ class Chat:
         if data.chat_template and not self.tokenizer.chat_template:
             raise InputError(f"the tokenizer in {folder} has no chat template; set data.chat_template=false")
         read = {*re.findall(r"\w+", str(self.tokenizer.chat_template)), "chat_template", "tools", "documents"}
-        if "chat_template" not in data.chat_template_args and (unread := sorted(set(data.chat_template_args) - read)):
+        unread = sorted(set(data.chat_template_args) - read)
+        if unread and "chat_template" not in data.chat_template_args:
             hint = suggestion(unread[0], read) or "; remove it"
             raise InputError(f"data.chat_template_args: this model's template never reads {unread[0]}{hint}")
         if quoted := [name for name, value in data.chat_template_args.items() if value in ("false", "False")]:
@@ -188,7 +189,8 @@ class Chat:
 
     @cached_property
     def _around_a_prompt(self) -> tuple[str, str]:
-        before, _, after = self.render(self.messages(marker := uuid.uuid4().hex)).partition(marker)
+        marker = uuid.uuid4().hex
+        before, _, after = self.render(self.messages(marker)).partition(marker)
         return before, after.strip()
 
     def _role_tags(self, tags: set[str]) -> set[str]:

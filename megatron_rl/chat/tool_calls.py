@@ -10,9 +10,8 @@ from typing import Any
 
 import regex
 
-from megatron_rl.chat.call_formats import FORMATS, CallFormat, pattern_of
+from megatron_rl.chat.call_formats import FORMATS, UNFINISHED, CallFormat, Tags, pattern_of, require_whole_values
 from megatron_rl.chat.schemas import parameter_schemas, typed_arguments
-from megatron_rl.chat.tagged_calls import UNFINISHED, Tags, require_whole_values
 from megatron_rl.chat.template import Chat
 from megatron_rl.chat.tools import MOST_NESTING, Tools, call_id, checked_tools, is_nested_beyond
 from megatron_rl.data.environment import Message, ToolCall
@@ -60,10 +59,10 @@ def tool_definitions(declared: Any) -> Tools | None:
     return checked_tools(tools, "tool_schemas")
 
 
+@dataclass
 class ResponseParser:
-    def __init__(self, chat: Chat, own_format: dict[str, Any] | None = None) -> None:
-        self.chat = chat
-        self.own_format = own_format
+    chat: Chat
+    own_format: dict[str, Any] | None = None
 
     def require_tools(self) -> str:
         """Raises unless this model can be trained with tools. Returns the name of its format."""
@@ -99,15 +98,18 @@ class ResponseParser:
         if form and tools:
             text, calls = self._take_calls(text, form, tools, seed)
         reasoning, content = (self.chat.replace_special(part, lambda _: "") for part in ("\n".join(thoughts), text))
-        return Parsed(reasoning.strip(), content.strip() if calls else content.lstrip() if thoughts else content, calls)
+        if thoughts:
+            content = content.lstrip()
+        return Parsed(reasoning.strip(), content.strip() if calls else content, calls)
 
     def _take_reasoning(self, text: str, is_opened: bool, form: CallFormat | None) -> tuple[list[str], str]:
         """Returns the text that is left, too. Marks inside a call, and a late one that never closes, are only text."""
         first, text = self.chat.reasoning.split(text, is_opened)
         opening, closing = self.chat.reasoning.marks
         outside_calls = list(text)
-        for start, end, _ in form.spans(text) if form else ():
-            outside_calls[start:end] = " " * (end - start)
+        if form:
+            for start, end, _ in form.spans(text):
+                outside_calls[start:end] = " " * (end - start)
         thoughts = [] if first is None else [first]
         left = ""
         position = 0
@@ -206,7 +208,7 @@ class ResponseParser:
                 found = self._take_calls(written, form, tools, 0)[1]
             except (regex.error, re.error) as error:
                 return InputError(f"{name} has a pattern that is no regular expression: {error}")
-            if [(own.name, own.arguments) for own in found] == [(call.name, call.arguments)]:
+            if [(each.name, each.arguments) for each in found] == [(call.name, call.arguments)]:
                 return name, form
         return InputError(
             f"the chat template writes a tool call as {excerpt(written, 200)}, which no known format reads; "

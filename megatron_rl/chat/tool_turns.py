@@ -71,9 +71,8 @@ def _one_call_each(messages: Messages) -> Messages:
 
 
 def _calling(*arguments: object) -> Messages:
-    calls = [
-        {"id": _PROBE.id, "type": "function", "function": {"name": _PROBE.name, "arguments": own}} for own in arguments
-    ]
+    functions = [{"name": _PROBE.name, "arguments": each} for each in arguments]
+    calls = [{"id": _PROBE.id, "type": "function", "function": function} for function in functions]
     return [{"role": "assistant", "content": "", "tool_calls": calls}, *(_PROBE.result("z") for _ in calls)]
 
 

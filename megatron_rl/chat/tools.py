@@ -11,7 +11,7 @@ from megatron_rl.data.cells import structured
 from megatron_rl.runtime.errors import InputError, excerpt
 
 type Tools = list[dict[str, Any]]
-type Call = dict[str, Any]
+type CallObject = dict[str, Any]
 
 MOST_NESTING = 100  # of a tool's schema, or of a call's arguments
 _WRAPPER_KEYS = ("type", "function", "id")
@@ -47,14 +47,14 @@ def _checked_tool(tool: Any, name: str) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def checked_calls(given: Any, name: str, place: int) -> list[Call]:
+def checked_calls(given: Any, name: str, place: int) -> list[CallObject]:
     """`place` is that of their message, and tells apart the ids that are made up for calls without any."""
     calls = structured(given)
     calls = calls if isinstance(calls, list) else [calls]
     return [_checked_call(structured(call), f"a call in {name}", f"{place}.{n}") for n, call in enumerate(calls)]
 
 
-def _checked_call(given: Any, what: str, usual_id: str) -> Call:
+def _checked_call(given: Any, what: str, usual_id: str) -> CallObject:
     if isinstance(given, dict) and given.get("function") is not None:
         call = understood(given, _WRAPPER_KEYS, what)
         function = understood(structured(call["function"]), _FUNCTION_KEYS, what)
@@ -87,8 +87,8 @@ def call_id(given: object) -> str:
 
 
 def is_nested_beyond(value: Any, depth: int) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return depth < 0 or any(is_nested_beyond(item, depth - 1) for item in items)
+    items = list(value.values()) if isinstance(value, dict) else value
+    return depth < 0 or (isinstance(items, list) and any(is_nested_beyond(item, depth - 1) for item in items))
 
 
 def _refuse_deep_nesting(value: Any, what: str) -> None:

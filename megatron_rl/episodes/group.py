@@ -10,8 +10,7 @@ from megatron_rl.data.trajectory import Trajectory, is_tied
 from megatron_rl.episodes.episode import Episode, EpisodeFailed, checked_outcome, shortened
 from megatron_rl.episodes.rightness import is_right, right_key
 from megatron_rl.episodes.spec import EpisodeSpec
-from megatron_rl.rewards.function import RewardCall
-from megatron_rl.rewards.group_function import GroupCall
+from megatron_rl.rewards.function import GroupCall, RewardCall
 from megatron_rl.rewards.pool import RewardPool
 from megatron_rl.runtime.errors import InputError, RunError
 

@@ -25,8 +25,8 @@ def lookup(row: Any, path: str) -> Any:
         if path in row:
             return row[path]
         head, dot, rest = path.partition(".")
-        if dot and type(inner := row.get(head)) is dict and rest in inner:  # as each of verl's rows has its answer
-            return inner[rest]
+        if dot and type(row.get(head)) is dict and rest in row[head]:  # as each of verl's rows has its answer
+            return row[head][rest]
         if (name := spellings(tuple(row)).get(path.lower(), MISSING)) is not MISSING:
             return row[name]
     elif isinstance(row, list) and path.isdecimal() and int(path) < len(row):

@@ -67,7 +67,9 @@ def _all_problems(mixture: Mixture, row_use: Callable[[Part], RowUse]) -> list[H
             problem = pick.problem
             # Where neither the prompt nor an answer says which task a row is, its number may.
             number_matters = use is RowUse.SETS_THE_TASK and (has_one_prompt or not is_answer(problem.answer))
-            columns = {} if use is RowUse.NONE else problem.row if number_matters else _unnumbered(problem.row)
+            columns = {}
+            if use is not RowUse.NONE:
+                columns = problem.row if number_matters else _unnumbered(problem.row)
             content = [problem.prompt, problem.answer, part.prompts.tools(problem.row), columns]
             digest = hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).digest()
             source = part.source_of(problem.row)
@@ -79,6 +81,7 @@ def _all_problems(mixture: Mixture, row_use: Callable[[Part], RowUse]) -> list[H
 def _unnumbered(row: dict[str, Any]) -> dict[str, Any]:
     columns = {name: value for name, value in row.items() if not _ROW_NUMBER.fullmatch(str(name))}
     for name in _NESTED_COLUMNS:
-        if isinstance(nested := structured(columns.get(name)), dict):
+        nested = structured(columns.get(name))
+        if isinstance(nested, dict):
             columns[name] = _unnumbered(nested)
     return columns

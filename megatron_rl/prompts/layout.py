@@ -1,9 +1,12 @@
-"""Which columns of a file make up a conversation, and how each row becomes one."""
+"""Which columns of a file make up a conversation, and how each row becomes one.
+
+`layout_type` decides whether a row is a prompt to answer or a whole conversation to learn. The rest asks the layout.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from megatron_rl.chat.messages import as_prompt, checked_messages, encodable, trained_messages
 from megatron_rl.chat.strictness import NotUnderstood
@@ -17,70 +20,72 @@ from megatron_rl.runtime.errors import InputError, excerpt
 
 CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "input", "query", "conversations", "conversation")
-SUPERVISED_KEYS = tuple(dict.fromkeys([*CONVERSATION_KEYS, "prompt", "instruction", *PROMPT_KEYS]))
 RESPONSE_KEYS = ("completion", "response", "output", "solution", "answer")
 SYSTEM_KEYS = ("system", "system_prompt")
 _EARLIER_KEYS = frozenset({*SYSTEM_KEYS, "history"})
 FROM_THE_TEMPLATE = "data.prompt_template"
 
 
-class Reading(NamedTuple):
+class RowReading(NamedTuple):
     conversation: str | Messages  # a prompt, or in a supervised job everything up to the last response
     tools: Tools | None
     bare_prompt: str | Messages  # without what the system and history columns put before it
     response_key: str | None  # in a supervised row that is not a whole conversation
 
 
-def prompt_keys(data: DataConfig) -> tuple[str, ...]:
-    """In the order in which they are tried."""
-    if data.prompt_key:
-        return (data.prompt_key,)
-    return SUPERVISED_KEYS if data.supervised else PROMPT_KEYS
-
-
-def prompt_column(row: Row, data: DataConfig) -> str:
-    if data.prompt_template:
-        return FROM_THE_TEMPLATE
-    wanted = prompt_keys(data)
-    found = [key for key in wanted if lookup(row, key) is not MISSING]
-    if not found:
-        raise NotUnderstood(
-            f"found no column {' or '.join(wanted)}; set data.prompt_key to one of {excerpt(list(row), 200)}, "
-            "or build the prompt with data.prompt_template"
-        )
-    if len(found) > 1 and found[0] in CONVERSATION_KEYS and not data.supervised:
-        given = lookup(row, found[0])
-        if given is None or _is_solved(checked_messages(given, found[0])):  # as OpenR1 keeps one beside each problem
-            del found[0]
-    if not data.prompt_key and found[0] == "input" and lookup(row, "instruction") is not MISSING:
-        raise InputError("either instruction or input could be the prompt; set data.prompt_key or data.prompt_template")
-    return found[0]
-
-
 @dataclass(frozen=True)
 class Layout:
+    """For rows that are each a prompt to answer."""
+
+    is_learnt: ClassVar[bool] = False
+    usual_keys: ClassVar[tuple[str, ...]] = PROMPT_KEYS
     data: DataConfig
     prompt_key: str
     is_arrow: bool  # see padding.py
     in_the_template: frozenset[str] = frozenset()  # the columns that data.prompt_template names, in lower case
     response_keys: tuple[str, ...] = RESPONSE_KEYS
 
-    def read(self, row: Row, rendered: str | None) -> Reading:
+    @classmethod
+    def prompt_keys(cls, data: DataConfig) -> tuple[str, ...]:
+        """In the order in which they are tried."""
+        return (data.prompt_key,) if data.prompt_key else cls.usual_keys
+
+    @classmethod
+    def prompt_column(cls, row: Row, data: DataConfig) -> str:
+        if data.prompt_template:
+            return FROM_THE_TEMPLATE
+        wanted = cls.prompt_keys(data)
+        found = [key for key in wanted if lookup(row, key) is not MISSING]
+        if not found:
+            raise NotUnderstood(
+                f"found no column {' or '.join(wanted)}; set data.prompt_key to one of {excerpt(list(row), 200)}, "
+                "or build the prompt with data.prompt_template"
+            )
+        if len(found) > 1 and found[0] in CONVERSATION_KEYS and not cls.is_learnt:
+            given = lookup(row, found[0])
+            if given is None or _is_solved(checked_messages(given, found[0])):  # OpenR1 keeps one beside each problem
+                del found[0]
+        if not data.prompt_key and found[0] == "input" and lookup(row, "instruction") is not MISSING:
+            raise InputError(
+                "either instruction or input could be the prompt; set data.prompt_key or data.prompt_template"
+            )
+        return found[0]
+
+    def read(self, row: Row, rendered: str | None) -> RowReading:
         """`rendered` is what `data.prompt_template` made of the row."""
         names = spellings(tuple(row))
         tools = None if self._tools_columns.isdisjoint(names) else self.tools(row)
-        prompt = self._prompt(row, rendered, tools)
-        conversation = prompt
-        if not _EARLIER_KEYS.isdisjoint(names):
-            conversation = self._with_earlier_messages(prompt, row)
-        response_key = None
-        if self.data.supervised:
-            response_key = self._response_key(row, prompt)
-            response = self._response(row, response_key, tools) if response_key else []
-            conversation = self._demonstration(prompt, conversation, response, tools)
-        if not isinstance(conversation, str):
-            _require_objects_as_arguments(conversation)
-        return Reading(conversation, tools, prompt, response_key)
+        given = rendered or lookup(row, self.prompt_key)
+        if given is MISSING:
+            raise NotUnderstood(f"the row has no {self.prompt_key}; its columns are {excerpt(list(row))}")
+        if isinstance(given, list):
+            given = messages_as_written(given, tools, self.is_arrow)
+        prompt = self._prompt(checked_messages(given, self.prompt_key), row)
+        context = prompt if _EARLIER_KEYS.isdisjoint(names) else self._with_earlier_messages(prompt, row)
+        reading = self._reading(row, prompt, context, tools)
+        if not isinstance(reading.conversation, str):
+            _require_objects_as_arguments(reading.conversation)
+        return reading
 
     def tools(self, row: Row) -> Tools | None:
         for key in self._tools_keys:
@@ -92,6 +97,87 @@ class Layout:
                     fix = "if the column is not meant for the model, set data.tools_key to null"
                     raise NotUnderstood(f"{error}; {fix}") from None
         return None
+
+    @property
+    def keys(self) -> set[str]:
+        """The columns that it reads in any row that has them, in lower case."""
+        return columns_of([self.prompt_key, *self._tools_keys, *_EARLIER_KEYS, *self.in_the_template])
+
+    @cached_property
+    def _tools_columns(self) -> set[str]:
+        return columns_of(self._tools_keys)
+
+    @cached_property
+    def _holds_conversations(self) -> bool:
+        return self.prompt_key.lower() in CONVERSATION_KEYS
+
+    @cached_property
+    def _tools_keys(self) -> tuple[str, ...]:
+        if self.data.tools_key == "tools":
+            return ("tools", "functions")  # the name in OpenAI's older API
+        return (self.data.tools_key,) if self.data.tools_key else ()
+
+    def _prompt(self, given: str | Messages, row: Row) -> str | Messages:
+        if self._holds_conversations and _is_solved(given):
+            raise NotUnderstood(
+                f"{self.prompt_key} ends with the assistant's own answer, which would be given to the model as the "
+                'start of its response; leave that message out, or mark it with "prefix": true if it is meant as a '
+                "prefill"
+            )
+        return as_prompt(given, self.prompt_key)
+
+    def _reading(self, row: Row, prompt: str | Messages, context: str | Messages, tools: Tools | None) -> RowReading:
+        return RowReading(context, tools, prompt, None)
+
+    def _with_earlier_messages(self, prompt: str | Messages, row: Row) -> str | Messages:
+        messages = _as_messages(prompt)
+        start = int(messages[0]["role"] == "system")
+        in_the_prompt = {self.prompt_key.lower(), *self.in_the_template}
+        history = lookup(row, "history")
+        earlier = _history(history) if "history" not in in_the_prompt and is_filled(history) else []
+        if earlier:
+            if len(messages) - start > (2 if self.is_learnt else 1):  # the question, and any response
+                raise NotUnderstood(f"both history and {self.prompt_key} hold earlier turns")
+            messages = [*messages[:start], *earlier, *messages[start:]]
+        for key in SYSTEM_KEYS:
+            system = lookup(row, key)
+            if not is_filled(system) or key in in_the_prompt:
+                continue
+            if not isinstance(system, str):
+                raise NotUnderstood(f"{key} must be the text of a system message, not {excerpt(system)}")
+            # A prompt that is already formatted has its system message in its text.
+            has_one = messages[0]["role"] == "system" or not self.data.chat_template
+            if not has_one:
+                messages = [{"role": "system", "content": encodable(system, key)}, *messages]
+            elif system.strip() not in messages[0]["content"]:
+                raise NotUnderstood(
+                    f"{key} cannot be shown, since the prompt has another system message or no template"
+                )
+        return messages if len(messages) > 1 else prompt
+
+
+class ConversationLayout(Layout):
+    """For rows that are each a whole conversation to learn."""
+
+    is_learnt = True
+    usual_keys = tuple(dict.fromkeys([*CONVERSATION_KEYS, "prompt", "instruction", *PROMPT_KEYS]))
+
+    @property
+    def keys(self) -> set[str]:
+        return super().keys | {"input"} if self._is_alpaca else super().keys
+
+    @cached_property
+    def _is_alpaca(self) -> bool:
+        return self.prompt_key.lower() == "instruction"
+
+    def _prompt(self, given: str | Messages, row: Row) -> str | Messages:
+        more = lookup(row, "input") if self._is_alpaca and isinstance(given, str) else MISSING
+        return encodable(f"{given}\n\n{more}", "input") if is_filled(more) else given
+
+    def _reading(self, row: Row, prompt: str | Messages, context: str | Messages, tools: Tools | None) -> RowReading:
+        key = self._response_key(row, prompt)
+        response = self._response(row, key, tools) if key else []
+        return RowReading(self._demonstration(prompt, context, response, tools), tools, prompt, key)
 
     def _response_key(self, row: Row, prompt: str | Messages) -> str | None:
         if self._holds_conversations and _is_solved(prompt) and not self.data.answer_key:
@@ -112,80 +198,6 @@ class Layout:
                 f"set data.answer_key to the one of {excerpt(list(row), 200)} that holds the response"
             )
         return found
-
-    @property
-    def keys(self) -> set[str]:
-        """The columns that it reads in any row that has them, in lower case."""
-        keys = {
-            self.prompt_key,
-            *self._tools_keys,
-            *_EARLIER_KEYS,
-            *self.in_the_template,
-            *(["input"] if self._is_alpaca else []),
-        }
-        return columns_of(keys)
-
-    @cached_property
-    def _tools_columns(self) -> set[str]:
-        return columns_of(self._tools_keys)
-
-    @cached_property
-    def _holds_conversations(self) -> bool:
-        return self.prompt_key.lower() in CONVERSATION_KEYS
-
-    @cached_property
-    def _tools_keys(self) -> tuple[str, ...]:
-        if self.data.tools_key == "tools":
-            return ("tools", "functions")  # the name in OpenAI's older API
-        return (self.data.tools_key,) if self.data.tools_key else ()
-
-    @cached_property
-    def _is_alpaca(self) -> bool:
-        return self.data.supervised and self.prompt_key.lower() == "instruction"
-
-    def _prompt(self, row: Row, rendered: str | None, tools: Tools | None) -> str | Messages:
-        key = self.prompt_key
-        given = rendered or lookup(row, key)
-        if given is MISSING:
-            raise NotUnderstood(f"the row has no {key}; its columns are {excerpt(list(row))}")
-        if isinstance(given, list):
-            given = messages_as_written(given, tools, self.is_arrow)
-        prompt = checked_messages(given, key)
-        if self.data.supervised:
-            if self._is_alpaca and isinstance(prompt, str) and is_filled(more := lookup(row, "input")):
-                return encodable(f"{prompt}\n\n{more}", "input")
-            return prompt
-        if self._holds_conversations and _is_solved(prompt):
-            raise NotUnderstood(
-                f"{key} ends with the assistant's own answer, which would be given to the model as the start of its "
-                'response; leave that message out, or mark it with "prefix": true if it is meant as a prefill'
-            )
-        return as_prompt(prompt, key)
-
-    def _with_earlier_messages(self, prompt: str | Messages, row: Row) -> str | Messages:
-        messages = _as_messages(prompt)
-        start = int(messages[0]["role"] == "system")
-        in_the_prompt = {self.prompt_key.lower(), *self.in_the_template}
-        history = lookup(row, "history")
-        if "history" not in in_the_prompt and is_filled(history) and (earlier := _history(history)):
-            if len(messages) - start > 1 + self.data.supervised:
-                raise NotUnderstood(f"both history and {self.prompt_key} hold earlier turns")
-            messages = [*messages[:start], *earlier, *messages[start:]]
-        for key in SYSTEM_KEYS:
-            system = lookup(row, key)
-            if not is_filled(system) or key in in_the_prompt:
-                continue
-            if not isinstance(system, str):
-                raise NotUnderstood(f"{key} must be the text of a system message, not {excerpt(system)}")
-            # A prompt that is already formatted has its system message in its text.
-            has_one = messages[0]["role"] == "system" or not self.data.chat_template
-            if not has_one:
-                messages = [{"role": "system", "content": encodable(system, key)}, *messages]
-            elif system.strip() not in messages[0]["content"]:
-                raise NotUnderstood(
-                    f"{key} cannot be shown, since the prompt has another system message or no template"
-                )
-        return messages if len(messages) > 1 else prompt
 
     def _demonstration(
         self, prompt: str | Messages, conversation: str | Messages, response: Messages, tools: Tools | None
@@ -228,6 +240,10 @@ class Layout:
         if response[0]["role"] != "assistant":
             raise NotUnderstood(f"{key} is the response, so it must begin with the assistant's message")
         return response
+
+
+def layout_type(data: DataConfig) -> type[Layout]:
+    return ConversationLayout if data.supervised else Layout
 
 
 def _as_messages(prompt: str | Messages) -> Messages:
@@ -275,5 +291,6 @@ def _has_arguments(function: dict[str, Any]) -> bool:
 def _require_objects_as_arguments(messages: Messages) -> None:
     for message in messages:
         for call in message.get("tool_calls", ()):
-            if not isinstance(arguments := call["function"]["arguments"], dict):
+            arguments = call["function"]["arguments"]
+            if not isinstance(arguments, dict):
                 raise NotUnderstood(f"a call's arguments must be a JSON object, not {excerpt(arguments)}")

@@ -16,7 +16,7 @@ from megatron_rl.data.environment import Messages
 from megatron_rl.prompts.answers import ANSWER_KEYS, AnswerSurvey, AnswerUse, is_answer
 from megatron_rl.prompts.columns import MISSING, Row, columns_of, is_filled, lookup
 from megatron_rl.prompts.files.rows import read_rows
-from megatron_rl.prompts.layout import PROMPT_KEYS, Layout, prompt_column, prompt_keys
+from megatron_rl.prompts.layout import PROMPT_KEYS, layout_type
 from megatron_rl.prompts.other_columns import OtherColumns
 from megatron_rl.prompts.prompt_set import MOST_SOURCES, PromptSet, data_source
 from megatron_rl.prompts.reshaping import PromptTemplate, RowMap
@@ -46,6 +46,7 @@ def load_prompts(
     template = PromptTemplate(data.prompt_template) if data.prompt_template else None
     in_the_template = frozenset(map(str.lower, template.variables if template else ()))
     is_arrow = path.suffix.lower() in (".parquet", ".arrow")
+    kind = layout_type(data)
     loader = None
     unmapped = 0
     for where, stored in read_rows(path, _header_names(data, template)):
@@ -55,7 +56,7 @@ def load_prompts(
                 unmapped += 1
                 continue
             if loader is None:
-                layout = Layout(data, prompt_column(row, data), is_arrow, in_the_template)
+                layout = kind(data, kind.prompt_column(row, data), is_arrow, in_the_template)
                 loader = _Loader(PromptSet(path, layout), template, answer_use, sets_the_task)
             loader.add(where, row, screen, keep_overlong)
         except InputError as error:
@@ -79,7 +80,7 @@ def _header_names(data: DataConfig, template: PromptTemplate | None) -> set[str]
     """By which a CSV file's header is known. None if only the user's code knows them."""
     if data.map or (template and "row" in template.variables):
         return None
-    return columns_of(template.variables if template else prompt_keys(data))
+    return columns_of(template.variables if template else layout_type(data).prompt_keys(data))
 
 
 class _Loader:
@@ -98,7 +99,7 @@ class _Loader:
         self.watched: list[tuple[str, Any]] = []
         self.names_its_source = False
         self.has_tools = False
-        self.always_ends_unanswered = self.data.supervised
+        self.always_ends_unanswered = self.layout.is_learnt
 
     def add(self, where: str, row: Row, screen: Screen | None, keep_overlong: bool) -> None:
         prompts = self.prompts
@@ -108,8 +109,8 @@ class _Loader:
             prompts.response_key = response_key
             if not response_key:  # beside whole conversations, an answer or a solution is only a note
                 self.layout = prompts.layout = replace(self.layout, response_keys=("completion", "response", "output"))
-        if self.data.supervised and not isinstance(conversation, str):
-            self.always_ends_unanswered &= conversation[-1]["role"] == "user"
+        last_role = "user" if isinstance(conversation, str) else conversation[-1]["role"]
+        self.always_ends_unanswered &= last_role == "user"
         if response_key != prompts.response_key:
             here, before = (key or self.layout.prompt_key for key in (response_key, prompts.response_key))
             raise NotUnderstood(f"the response is in {before} in the rows before, but here it would be in {here}")
@@ -119,7 +120,7 @@ class _Loader:
             _refuse_header(bare_prompt, row)
         if self.watched:
             self.other_columns.check(row, self.watched, conversation)
-        if not self.data.supervised:
+        if not self.layout.is_learnt:
             self.answers.add(where, row)
         if len(prompts.data_sources) <= MOST_SOURCES:
             prompts.data_sources.add(data_source(row) if self.names_its_source else None)
@@ -127,11 +128,7 @@ class _Loader:
         if screen is None or screen(where, conversation, tools):
             # What the user's function and template give counts, so moving or tidying them changes nothing.
             self.digest.update(_canonical_json([row, rendered] if rendered else row).encode())
-            if (
-                not self.data.supervised
-                and not isinstance(conversation, str)
-                and conversation[-1]["role"] == "assistant"
-            ):
+            if last_role == "assistant" and not self.layout.is_learnt:
                 prompts.prefilled[len(prompts)] = where
         else:
             prompts.overlong += 1
@@ -147,7 +144,7 @@ class _Loader:
         prompts = self.prompts
         if self.data.tools_key not in (None, DataConfig().tools_key) and not self.has_tools:
             raise InputError(f"{prompts.path}: no row has tools in {self.data.tools_key}; correct data.tools_key")
-        if not self.data.supervised:
+        if not self.layout.is_learnt:
             self._choose_answers(cells_are_text)
         prompts.cautions += [
             f"the model does not see {name}; put it in with data.prompt_template if the model needs it"
@@ -177,7 +174,7 @@ class _Loader:
         if row.keys() <= self.columns.keys():
             return
         self.columns |= dict.fromkeys(row)
-        key = prompt_column(row, self.data)
+        key = self.layout.prompt_column(row, self.data)
         if key != self.layout.prompt_key and is_filled(lookup(row, key)):
             raise InputError(
                 f"the prompt is in {self.layout.prompt_key} in the rows before, but this one also has {key}; "
@@ -231,6 +228,6 @@ def _question_hash(conversation: str | Messages) -> int:
 
 def _refuse_header(prompt: str, row: Row) -> None:
     """Of a second file, whose columns have other names than the first one's."""
-    if prompt.strip().lower() in PROMPT_KEYS:  # noqa: SIM102
-        if any(str(value).strip().lower() in ANSWER_KEYS for value in row.values()):
-            raise InputError("this row looks like the header of another file; remove it, and check the columns' order")
+    cells = (str(value).strip().lower() for value in row.values())
+    if prompt.strip().lower() in PROMPT_KEYS and any(cell in ANSWER_KEYS for cell in cells):
+        raise InputError("this row looks like the header of another file; remove it, and check the columns' order")

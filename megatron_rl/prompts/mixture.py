@@ -42,7 +42,7 @@ class Pick(NamedTuple):
         return self.row in self.part.prompts.skipped
 
 
-class Pool:
+class RowPool:
     """Rows that are shuffled together, each taken once in an epoch."""
 
     def __init__(self, parts: list[Part]) -> None:
@@ -71,8 +71,8 @@ class Pool:
 class Mixture:
     def __init__(self, sources: list[list[Part]]) -> None:
         self.parts = [part for parts in sources for part in parts]
-        self.everything = Pool(self.parts)
-        self.by_source = [Pool(parts) for parts in sources]
+        self.everything = RowPool(self.parts)
+        self.by_source = [RowPool(parts) for parts in sources]
         weights = [parts[0].source.weight for parts in sources]
         self.weights = [weight or 1.0 for weight in weights] if any(weights) and len(sources) > 1 else None
         names = {part.source.name or name or part.name for part in self.parts for name in part.prompts.data_sources}
@@ -99,15 +99,16 @@ class Mixture:
         if len(self.parts) == 1:
             return self.parts[0].prompts.digest
         described: list[object] = [part.prompts.digest for part in self.parts]
-        described += [self.weights, [len(pool) for pool in self.by_source]] if self.weights else []
+        if self.weights:
+            described += [self.weights, [len(pool) for pool in self.by_source]]
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
     def at(self, position: int, seed: int, shuffle: bool) -> Pick:
         """The row at `position`, which depends on nothing else."""
         if self.weights is None:
             return self.everything.at(position, [seed] if shuffle else None)
-        source, own_position = weighted_turn(self.weights, position)
-        return self.by_source[source].at(own_position, [seed, source + 1] if shuffle else None)
+        source, turn = weighted_turn(self.weights, position)
+        return self.by_source[source].at(turn, [seed, source + 1] if shuffle else None)
 
 
 def weighted_turn(weights: list[float], position: int) -> tuple[int, int]:
@@ -120,7 +121,7 @@ def weighted_turn(weights: list[float], position: int) -> tuple[int, int]:
     time = max(position - len(weights), 0) / sum(weights)
     turns = [math.floor(time * weight + 0.5) for weight in weights]
     while True:
-        source = min(range(len(weights)), key=lambda own: (turns[own] + 0.5) / weights[own])
+        source = min(range(len(weights)), key=lambda each: (turns[each] + 0.5) / weights[each])
         if sum(turns) == position:
             return source, turns[source]
         turns[source] += 1

@@ -12,7 +12,7 @@ from megatron_rl.prompts.mixture import Mixture, position_of_turn, weighted_turn
 from megatron_rl.runtime.errors import RunError
 
 
-class Place(NamedTuple):
+class OrderPlace(NamedTuple):
     number: int
     passed_over: tuple[int, ...]  # by each source up to here
     instead_of: list[int]  # the positions that were passed over for this place
@@ -27,7 +27,7 @@ class PromptOrder:
         self.weights = mixture.weights if mixture and mixture.weights else [1.0]
         self.used = used
         self.ahead = set(used.ahead)
-        self.places: dict[int, Place] = {}  # by position, from the first that is not used up
+        self.places: dict[int, OrderPlace] = {}  # by position, from the first that is not used up
         self.next_place = used.taken
         has_same_sources = len(used.passed_over) == len(self.weights)  # a resume may be allowed other data
         self.passed_over = list(used.passed_over) if has_same_sources else [0] * len(self.weights)
@@ -68,7 +68,7 @@ class PromptOrder:
                 self.passed_over[source] += 1
             else:  # the next place is the same source's anyway
                 self.next_place += 1
-        self.places[position] = Place(self.next_place, tuple(self.passed_over), missed)
+        self.places[position] = OrderPlace(self.next_place, tuple(self.passed_over), missed)
         self.next_place += 1
         return position
 

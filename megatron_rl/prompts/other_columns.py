@@ -22,6 +22,7 @@ class OtherColumns:
     def __init__(self, layout: Layout, sets_the_task: bool) -> None:
         """With `sets_the_task`, an environment or an agent gets the row, and builds the prompt as it likes."""
         self.data = layout.data
+        self.is_learnt = layout.is_learnt
         self.sets_the_task = sets_the_task
         self.watched = (_WATCHED - layout.keys) | _MEDIA
         self.is_prompt_chosen = bool(self.data.prompt_key or self.data.prompt_template or sets_the_task)
@@ -56,7 +57,7 @@ class OtherColumns:
             )
 
     def _check_part(self, key: str, value: Any, row: Row, conversation: str | Messages) -> None:
-        if key == "input" and not self.data.supervised and lookup(row, "instruction") is MISSING:
+        if key == "input" and not self.is_learnt and lookup(row, "instruction") is MISSING:
             return  # beside a prompt, it is mostly the input of a test
         shown = [conversation] if isinstance(conversation, str) else [message["content"] for message in conversation]
         longest = max(_texts_in(structured(value)), key=len, default="")
@@ -71,8 +72,10 @@ class OtherColumns:
             self.unseen[key] = None
 
     def _check_template_arguments(self, key: str, value: Any) -> None:
-        arguments = structured(value) if key == "chat_template_kwargs" else {key: value}
-        for name, wanted in arguments.items() if isinstance(arguments, dict) else [(key, value)]:
+        arguments = structured(value)
+        if key != "chat_template_kwargs" or not isinstance(arguments, dict):
+            arguments = {key: value}
+        for name, wanted in arguments.items():
             if is_filled(wanted) and str(wanted).lower() != str(self.data.chat_template_args.get(name)).lower():
                 raise NotUnderstood(
                     f"the row's {key} asks for {excerpt({name: wanted})}, but the chat template gets the same "
@@ -81,17 +84,17 @@ class OtherColumns:
 
     def _check_mark(self, key: str, value: Any, row: Row) -> None:
         text = str(as_text(value)).lower()
-        if key in _WEIGHTS and self.data.supervised and text not in ("1", "1.0", "true"):
+        if key in _WEIGHTS and self.is_learnt and text not in ("1", "1.0", "true"):
             raise NotUnderstood(
                 f"the row has {key} {excerpt(value)}, but all rows are learnt alike; "
                 "leave out the row or the column, or give single messages a weight of 0"
             )
-        if key in _VERDICTS and self.data.supervised and text in ("false", "0", "0.0"):
+        if key in _VERDICTS and self.is_learnt and text in ("false", "0", "0.0"):
             raise NotUnderstood(
                 f"{key} is {excerpt(value)}, which in KTO's rows marks a bad response that must not be learnt; "
                 "leave out such rows, or the column if it means something else"
             )
-        may_be_the_answer = key == "label" and not self.data.supervised and not self.data.answer_key
+        may_be_the_answer = key == "label" and not self.is_learnt and not self.data.answer_key
         if may_be_the_answer and text in ("true", "false") and is_filled(lookup(row, "completion")):
             raise NotUnderstood(
                 "label judges the row's completion, and is no answer to its prompt; set data.answer_key"

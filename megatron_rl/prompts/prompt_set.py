@@ -61,4 +61,6 @@ class PromptSet:
 
 def data_source(row: Row) -> str | None:
     name = lookup(row, "data_source")
-    return None if name is MISSING or name is None else " ".join(str(name).split())[:MOST_NAME_CHARACTERS] or None
+    if name is MISSING or name is None:
+        return None
+    return " ".join(str(name).split())[:MOST_NAME_CHARACTERS] or None

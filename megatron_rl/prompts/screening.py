@@ -143,16 +143,14 @@ class PromptScreen:
 
     def _examine(self, where: str, prompt: str | Messages, tools: Tools | None) -> None:
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-        has_markup = False
-        for text in texts if self.chat.data.chat_template else ():
-            if self.chat.is_templated(text):
+        if self.chat.data.chat_template:
+            if any(map(self.chat.is_templated, texts)):
                 raise InputError(
                     "the prompt already has the chat template applied, and would get it a second time; "
                     "set data.chat_template=false, or give the bare text"
                 )
-            has_markup = has_markup or self.chat.spells_special_token(text) or bool(_OTHER_TEMPLATES.search(text))
-        if has_markup:
-            self._notice("special", where)
+            if any(self.chat.spells_special_token(text) or _OTHER_TEMPLATES.search(text) for text in texts):
+                self._notice("special", where)
         if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and prompt[-1]["content"]:
             self._notice("prefill", where)
         if self.rows < FIRST_ROWS_ENCODED or self.rows % THEN_ONE_IN == 0:

@@ -13,6 +13,7 @@ from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.prompts.answers import AnswerUse
 from megatron_rl.prompts.files.source_files import SourceFile, source_files
+from megatron_rl.prompts.layout import layout_type
 from megatron_rl.prompts.loading import NoRows, load_prompts, place_in
 from megatron_rl.prompts.mixture import Mixture, Part, Pick
 from megatron_rl.prompts.prompt_set import MOST_SOURCES, PromptSet
@@ -27,7 +28,7 @@ type AnswerNeeds = Callable[[SourceConfig], tuple[AnswerUse, str]]
 
 def make_screen(config: Config, model: Architecture, chat: Chat) -> PromptScreen:
     context = context_tokens(config, model)
-    if config.data.supervised:
+    if layout_type(config.data).is_learnt:
         return ConversationScreen(chat, context, model.vocab_size, config.environment.history)
     limit = config.data.max_prompt_tokens or context - config.rollout.max_new_tokens
     return PromptScreen(chat, limit if limit > 0 else 2**20, model.vocab_size)  # no room is reported elsewhere
@@ -54,6 +55,7 @@ class SourceLoader:
         self.chat = chat
         self.needs = needs
         self.for_training = key == "data.train"
+        self.is_learnt = layout_type(self.config.data).is_learnt
         self.sources = as_sources(self.config.data.train if self.for_training else self.config.data.eval)
 
     def load(self, held_out: Mixture | None = None) -> Mixture | None:
@@ -61,7 +63,7 @@ class SourceLoader:
         files = []
         parts = []
         problems = len(self.inspection.problems)
-        cautions = list[str]()
+        cautions: list[str] = []
         others = as_sources(self.config.data.eval if self.for_training else self.config.data.train)
         kept_out = [part.prompts.path for part in held_out.parts] if held_out else []
         for source in self.sources:
@@ -70,13 +72,14 @@ class SourceLoader:
                 found = source_files(source, self.for_training, is_in_both, kept_out, cautions)
                 files.append((source, found))
         self._warn(cautions)
-        names = _distinct_names([file for _, own in files for file in own])
-        for source, own in files:
+        names = _distinct_names([file for _, found in files for file in found])
+        for source, found in files:
             with self.inspection.checking(self.key):
-                parts.append(self._load_source(source, {file.path: names[file] for file in own}))
+                parts.append(self._load_source(source, {file.path: names[file] for file in found}))
         if len(self.inspection.problems) > problems:
             return None
-        if not (mixture := Mixture(parts)).names:
+        mixture = Mixture(parts)
+        if not mixture.names:
             self._warn([f"it has over {MOST_SOURCES} sources, so none is logged apart; give each entry a `name`"])
         return mixture
 
@@ -84,7 +87,7 @@ class SourceLoader:
         answer_use, usual = self.needs(source)
         data = _settings_for(source, self.config.data, usual)
         environment = self.config.environment
-        sets_the_task = bool(environment.name or environment.agent) and not (source.reward or data.supervised)
+        sets_the_task = bool(environment.name or environment.agent) and not (source.reward or self.is_learnt)
         screen = make_screen(self.config, self.model, self.chat) if self.chat and self.model else None
         is_large = are_large(list(names)) and data.overlong == "drop"
         load = functools.partial(load_prompts, data=data, answer_use=answer_use, sets_the_task=sets_the_task)
@@ -141,19 +144,19 @@ class SourceLoader:
 
     @property
     def _fate_of_overlong_rows(self) -> str:
-        return "are left out" if self.for_training or self.config.data.supervised else "count as wrong"
+        return "are left out" if self.for_training or self.is_learnt else "count as wrong"
 
     def _warn(self, cautions: list[str]) -> None:
         self.inspection.cautions += [f"{self.key}: {caution}" for caution in cautions]
 
 
 def _settings_for(source: SourceConfig, data: DataConfig, usual_for_missing_answers: str) -> DataConfig:
-    own = {key: getattr(source, key) or getattr(data, key) for key in ("map", "answer_key")}
+    changes = {key: getattr(source, key) or getattr(data, key) for key in ("map", "answer_key")}
     chooser = source if source.prompt_key or source.prompt_template else data
     if chooser.prompt_key and chooser.prompt_template:
         raise InputError("both prompt_key and prompt_template say what the prompt is; keep one")
-    own |= {"prompt_key": chooser.prompt_key, "prompt_template": chooser.prompt_template}
-    return data.changed(own | {"missing_answers": data.missing_answers or usual_for_missing_answers})
+    changes |= {"prompt_key": chooser.prompt_key, "prompt_template": chooser.prompt_template}
+    return data.changed(changes | {"missing_answers": data.missing_answers or usual_for_missing_answers})
 
 
 def _distinct_names(files: list[SourceFile]) -> dict[SourceFile, str]:

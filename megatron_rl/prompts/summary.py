@@ -46,7 +46,7 @@ def overlap(train: Mixture, held_out: Mixture) -> str | None:
         return None
     first = held_out.everything.pick(int(shared[0]))
     prompt = first.problem.prompt
-    question = prompt if isinstance(prompt, str) else [own["content"] for own in prompt if own["role"] == "user"]
+    question = prompt if isinstance(prompt, str) else [each["content"] for each in prompt if each["role"] == "user"]
     return (
         f"{len(shared):,} of {len(asked):,} held-out prompts are also in data.train, such as {excerpt(question)} in "
         f"{first.part.prompts.path}; leave them out of one, or the evaluation measures what was memorised"
@@ -55,7 +55,7 @@ def overlap(train: Mixture, held_out: Mixture) -> str | None:
 
 def _columns_in_use(part: Part, rows: int) -> str:
     prompts = part.prompts
-    if prompts.layout.data.supervised:
+    if prompts.layout.is_learnt:
         columns = " and ".join(filter(None, [prompts.layout.prompt_key, prompts.response_key]))
         return f"{rows:,} conversations from {columns}"
     answers = " or ".join(prompts.answer_keys) or "no column"

@@ -17,6 +17,7 @@ from megatron_rl.prompts.columns import MISSING, lookup
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 from megatron_rl.runtime.imports import import_object
 
+# A new one needs only its module and its entry here. It is called and checked as a user's function is.
 BUILT_IN = {"math": "megatron_rl.rewards.math.grading:graded"}
 ANSWER_PARAMETERS = ("answer", "label", "ground_truth", "ground_truths")
 SLIME_ARGUMENTS = {"custom_rm_path": None, "rm_type": None, "rm_url": None, "group_rm": False}
@@ -75,18 +76,19 @@ class RewardFunction:
         self.config = config
         name = self.name = str(config.fn)
         if ":" not in name and name not in BUILT_IN:
-            raise InputError(f"{name!r} is neither math nor path/to/file.py:function{suggestion(name, BUILT_IN)}")
+            choices = " nor ".join([*BUILT_IN, "path/to/file.py:function"])
+            raise InputError(f"{name!r} is neither {choices}{suggestion(name, BUILT_IN)}")
         self.function: Callable[..., Any] = import_object(BUILT_IN.get(name, name), config.import_seconds)
         self.reward_key = config.args.get("reward_key")
-        self.timeout_seconds = config.timeout_seconds
         self.settings = {key: value for key, value in config.args.items() if key != "reward_key"}
         self.parameters = inspect.signature(self.function).parameters
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
         self.is_async = inspect.iscoroutinefunction(self.function)
         self.convention = self._convention(list(self.parameters))
-        known = ["wrong"] if name in BUILT_IN else [*self.parameters, "reward_key"]
+        known = ["wrong"] if name == "math" else [*self.parameters, "reward_key"]
         unused = [key for key in config.args if key not in known]
-        if name in BUILT_IN and not (is_number(wrong := self.settings.get("wrong", 0)) and wrong < 1):
+        wrong = self.settings.get("wrong", 0)
+        if name == "math" and not (is_number(wrong) and wrong < 1):
             raise InputError(f"`wrong` is the reward for a wrong answer, and must be below 1, not {excerpt(wrong)}")
         if unused and not self.takes_any and self.convention != "slime":
             raise InputError(f"{name} does not take {', '.join(unused)}; remove that from reward.args")
@@ -129,7 +131,8 @@ class RewardFunction:
         if self.convention in ("TRL", "verl batch") or "samples" in self.parameters:
             if not isinstance(result, list | tuple) or len(result) != 1:
                 raise ValueError(f"expected a list with one reward for one completion, got {excerpt(result)}")
-            if (result := result[0]) is None:
+            result = result[0]
+            if result is None:
                 return Outcome(None)
         return as_outcome(result, self.reward_key)
 
@@ -157,7 +160,7 @@ class RewardFunction:
         problem = call.problem
         response = call.response
         if self.name == "math":
-            return [call.conclusion, problem.answer, min(self.timeout_seconds / 2, 10)], self.settings
+            return [call.conclusion, problem.answer, min(self.config.timeout_seconds / 2, 10)], self.settings
         if self.convention == "slime":
             arguments = SimpleNamespace(**SLIME_ARGUMENTS | self.settings, reward_key=self.reward_key)
             return [arguments, [_slime_sample(call)] if "samples" in self.parameters else _slime_sample(call)], {}
@@ -258,3 +261,60 @@ def _number(value: Any, name: str = "a reward") -> float:
         return float(value)
     except OverflowError:
         raise ValueError(f"{name} is too large for a float") from None
+
+
+@dataclass
+class GroupCall:
+    calls: list[RewardCall]  # with each episode's last response
+    rewards: list[float]  # that the episodes have earned so far
+    conversations: list[Messages]
+
+
+class GroupRewardFunction(RewardFunction):
+    """For `reward.group_fn`. Takes a GroupCall where a reward takes a RewardCall. Lists then hold the whole group."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        super().__init__(config.changed({"fn": config.group_fn, "args": config.group_args}))
+
+    def outcomes(self, result: Any, call: GroupCall) -> list[Outcome]:
+        result = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(result, list | tuple) or len(result) != len(call.calls):
+            raise ValueError(
+                f"expected a list with a reward for each of {len(call.calls)} responses: {excerpt(result)}"
+            )
+        return [Outcome(None) if each is None else as_outcome(each, self.reward_key) for each in result]
+
+    def _convention(self, names: list[str]) -> str:
+        if {"responses", "conversations"} & set(names):
+            return "megatron-rl"
+        if {"solution_strs", "completions", "completion_ids"} & set(names) or names[1:2] == ["samples"]:
+            return super()._convention(names)
+        raise InputError(
+            f"{self.name} takes ({', '.join(names)}), which is no whole group; name a parameter `responses`, "
+            "or take lists as TRL, verl's batch form and slime's group rewards do"
+        )
+
+    def _arguments(self, call: Any) -> tuple[list[Any], dict[str, Any]]:
+        if self.convention == "megatron-rl":
+            return [], self._own_arguments(call) | self.settings
+        each = [RewardFunction._arguments(self, episode) for episode in call.calls]
+        positional, keywords = each[0]
+        if self.convention == "slime":
+            return [positional[0], [sample for (_, samples), _ in each for sample in samples]], keywords
+        lists = [name for name, value in keywords.items() if isinstance(value, list) and name not in self.settings]
+        return [], keywords | {name: [named[name][0] for _, named in each] for name in lists}
+
+    def _own_arguments(self, call: GroupCall) -> dict[str, Any]:
+        problem = call.calls[0].problem
+        responses = [each.response for each in call.calls]
+        offered = {
+            "prompt": call.calls[0].prompt,
+            "answer": problem.answer,
+            "row": problem.row,
+            "responses": [response.text for response in responses],
+            "response_tokens": [len(response.tokens) for response in responses],
+            "truncated": [response.truncated for response in responses],
+            "rewards": call.rewards,
+            "conversations": call.conversations,
+        }
+        return {name: value for name, value in offered.items() if self.takes_any or name in self.parameters}

@@ -184,9 +184,8 @@ async def evaluate(settings: KernelGymSettings, reference: str, code: str) -> di
 def _own_fault(result: dict[str, Any]) -> str | None:
     code = str(result.get("error_code")).upper()
     message = str(result.get("error_message") or "")
-    if code in OWN_FAULTS or message.startswith("Reference "):
-        return excerpt(message or code, 300)
-    if OWN_FAULT_MESSAGES.search(message) and not KERNEL_CRASHES.search(message):
+    reads_like_one = OWN_FAULT_MESSAGES.search(message) and not KERNEL_CRASHES.search(message)
+    if code in OWN_FAULTS or message.startswith("Reference ") or reads_like_one:
         return excerpt(message or code, 300)
     timed: Any = result.get("reference_runtime")
     if result.get("correctness") is True and not result.get("decoy_kernel") and is_number(timed) and timed <= 0:

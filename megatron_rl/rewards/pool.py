@@ -7,8 +7,7 @@ from typing import Any
 from megatron_rl.config.schema import RewardConfig
 from megatron_rl.data.environment import Messages, Outcome, Problem, Response
 from megatron_rl.layout.workers import plain_reward_workers
-from megatron_rl.rewards.function import MissingRewardKey, RewardCall, RewardFunction
-from megatron_rl.rewards.group_function import GroupCall, GroupRewardFunction
+from megatron_rl.rewards.function import GroupCall, GroupRewardFunction, MissingRewardKey, RewardCall, RewardFunction
 from megatron_rl.runtime.errors import RunError, last_frames
 from megatron_rl.runtime.pool import Limit, WorkerPool
 from megatron_rl.runtime.workers import outside_the_loop, serve

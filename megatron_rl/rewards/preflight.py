@@ -15,8 +15,14 @@ from megatron_rl.prompts.held_out import RowUse
 from megatron_rl.prompts.mixture import Part
 from megatron_rl.prompts.prompt_set import PromptSet
 from megatron_rl.rewards.environments import BUILT_IN_ENVIRONMENTS, agent_function, environment_class
-from megatron_rl.rewards.function import BUILT_IN, MissingRewardKey, RewardCall, RewardFunction
-from megatron_rl.rewards.group_function import GroupCall, GroupRewardFunction
+from megatron_rl.rewards.function import (
+    BUILT_IN,
+    GroupCall,
+    GroupRewardFunction,
+    MissingRewardKey,
+    RewardCall,
+    RewardFunction,
+)
 from megatron_rl.rewards.math.extraction import marked_answer
 from megatron_rl.rewards.math.normal_form import ENDING_CHARACTERS, given_answer, stored_answer
 from megatron_rl.rewards.pool import RewardPool
@@ -127,13 +133,15 @@ def try_reward_once(
     """With the row's answer as the response. A failure only warns, since a judge or a sandbox may be out of reach."""
     settings = reward.config
     answer = problem.answer
-    text = ", ".join(map(str, answer)) if isinstance(answer, list) else "" if answer is None else str(answer)
+    text = "" if answer is None else str(answer)
+    if isinstance(answer, list):
+        text = ", ".join(map(str, answer))
     if reward.name == "math" and conversation.is_in_reasoning:
         text = conversation.chat.reasoning.closing + text
     tokens = conversation.chat.encode(text.encode(errors="replace").decode())
     call = RewardCall(problem, conversation.response(tokens, truncated=False), answer_key)
     try:
-        # The built-in reward needs no worker: it keeps its own time limit.
+        # The math reward needs no worker: it keeps its own time limit.
         outcome = reward.outcome(reward.invoke(call)) if reward.name == "math" else asyncio.run(_score(settings, call))
     except MissingRewardKey as error:
         inspection.report("reward.args", str(error))

@@ -31,7 +31,9 @@ def free_port(host: str = LOOPBACK, count: int = 1) -> int:
     in_a_row = 0
     for number in itertools.islice(_port_numbers(os.getpid()), len(PORTS)):
         port = PORTS[number % len(PORTS)]
-        in_a_row = (0 if port == PORTS[0] else in_a_row) + 1 if _is_free(host, port) else 0
+        if port == PORTS[0]:
+            in_a_row = 0
+        in_a_row = in_a_row + 1 if _is_free(host, port) else 0
         if in_a_row == count:
             return port - count + 1
     raise OSError(errno.EADDRINUSE, f"every port from {PORTS[0]} to {PORTS[-1]} on {host} is in use")
@@ -97,8 +99,8 @@ def own_name_is_reachable() -> bool:
 def interface_towards(host: str) -> str:
     import psutil
 
-    own = own_address_towards(host)
+    address = own_address_towards(host)
     for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address.partition("%")[0] == own for entry in entries):
+        if any(entry.address.partition("%")[0] == address for entry in entries):
             return name
-    raise OSError(f"no network interface has this node's address {own}; set GLOO_SOCKET_IFNAME")
+    raise OSError(f"no network interface has this node's address {address}; set GLOO_SOCKET_IFNAME")

@@ -113,7 +113,7 @@ def _striker(variables: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
             secrets += [piece for piece in re.split(r"[\s,;\"']+", value) if _RANDOM_WORD.search(piece)]
     secrets += _URL_PASSWORD.findall(f"{list(_configs)} {' '.join(value for _, value in variables)}")
     longest_first = sorted(set(secrets), key=len, reverse=True)
-    spellings = dict.fromkeys(own for secret in longest_first for own in _spellings(secret))
+    spellings = dict.fromkeys(spelling for secret in longest_first for spelling in _spellings(secret))
 
     def strike(text: str) -> str:
         for spelling in spellings:
@@ -206,8 +206,5 @@ def public_setting(key: str, value: Any) -> Any:
     if value and (key in _PLACE_KEYS or re.search("host|addr|endpoint", name, re.IGNORECASE)):
         return HIDDEN
     value = without_secrets({name: value})[name]
-    return (
-        _without_odd_texts(value, name)
-        if key.startswith(("reward.args.", "reward.group_args.", "environment.args."))
-        else value
-    )
+    is_an_argument = key.startswith(("reward.args.", "reward.group_args.", "environment.args."))
+    return _without_odd_texts(value, name) if is_an_argument else value

@@ -87,16 +87,14 @@ def fail(error: BaseException) -> NoReturn:
         text += f"\nA rank hung for run.timeout_seconds; every rank's stack is in {Path(_stacks.name).parent}"
     if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)):  # torch wraps these in its own errors
         text += "\nThe disk is full. Make room and launch again, which resumes from the newest complete checkpoint"
-    cause = own = printable(f"rank {os.environ.get('RANK', 0)}: {text}")
+    cause = message = printable(f"rank {os.environ.get('RANK', 0)}: {text}")
     if _store is not None:
-        try:
-            cause = _store.compare_set("failure", "", own).decode()
-        except RuntimeError:
-            cause = own
+        with suppress(RuntimeError):
+            cause = _store.compare_set("failure", "", message).decode()
     if _stacks is not None:
         with suppress(OSError):
-            print(own, file=_stacks, flush=True)
-    _end(cause, code=2 if isinstance(error, InputError) else 1, show=cause == own)
+            print(message, file=_stacks, flush=True)
+    _end(cause, code=2 if isinstance(error, InputError) else 1, show=cause == message)
 
 
 def _end(cause: str, code: int, show: bool) -> NoReturn:

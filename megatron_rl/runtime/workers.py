@@ -25,8 +25,6 @@ from megatron_rl.runtime.threads import background_loop
 log = logging.getLogger("megatron_rl")
 MAX_THREADS = 4096
 _between_loops: list[Callable[[], None]] = []
-
-
 _is_a_worker = False
 
 type Method[Service, **P, T] = Callable[Concatenate[Service, P], Coroutine[Any, Any, T]]
@@ -102,7 +100,8 @@ class Worker[Service](Remote[Service]):
             if not self.alive:
                 future.set_exception(self._death())
                 return future
-            self.waiting[number := next(self.numbers)] = future
+            number = next(self.numbers)
+            self.waiting[number] = future
             with contextlib.suppress(OSError):  # the reader reports the death
                 self.connection.send((number, request))
         return future
@@ -130,7 +129,10 @@ class Worker[Service](Remote[Service]):
 
 def _settle(future: Future[Any], error: Exception | None, value: Any) -> None:
     with contextlib.suppress(InvalidStateError):  # the caller gave up
-        future.set_exception(error) if error else future.set_result(value)
+        if error:
+            future.set_exception(error)
+        else:
+            future.set_result(value)
 
 
 def serve(service: object) -> None:

@@ -29,8 +29,9 @@ _OF_A_SOURCE = re.compile(r"eval/(.+)/(?:reward|loss)")
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time, since a live progress bar redirects sys.stdout.
-        print("warning: " * (record.levelno >= logging.WARNING) + printable(record.getMessage()), flush=True)
+        print(prefix + printable(record.getMessage()), flush=True)
 
 
 def show_log() -> None:
@@ -74,8 +75,9 @@ class StepDisplay:
             self.bar.console.show_cursor()  # a failure ends the process without tidying up
         if not self.bar or "eval/reward" in metrics or "eval/loss" in metrics:
             print(f"step {step}/{self.steps}  " + "  ".join(parts.values()), flush=True)
-        if len(sources := [match for name in metrics if (match := _OF_A_SOURCE.fullmatch(name))]) > 1:
-            print(printable("  eval: " + "  ".join(f"{own[1]} {metrics[own[0]]:.3f}" for own in sources)), flush=True)
+        sources = [f"{match[1]} {metrics[match[0]]:.3f}" for match in map(_OF_A_SOURCE.fullmatch, metrics) if match]
+        if len(sources) > 1:
+            print(printable("  eval: " + "  ".join(sources)), flush=True)
 
     def close(self) -> None:
         if self.bar:

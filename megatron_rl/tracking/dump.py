@@ -1,7 +1,7 @@
 """Writes rollouts.jsonl. With workers, it does so while the next step runs. As a program, this is one worker."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 TRAJECTORIES_A_CALL = 16
 CALLS_AT_ONCE = 2  # for each worker
-
-type Some = tuple[Trajectory, ...]
 
 
 class Dump:
@@ -49,28 +47,23 @@ class Dump:
         self.pool.close()
 
     def _lines(self, step: int, trajectories: list[Trajectory]) -> Iterator[str]:
-        calls: list[tuple[Future[str], int, Some]] = []
+        calls: list[Future[str]] = []
         for some in itertools.batched(trajectories, TRAJECTORIES_A_CALL):
-            calls.append((on_background_loop(self.pool.call(LineWriter.lines, step, some)), step, some))
+            calls.append(on_background_loop(self._from_a_worker(step, some)))
             if len(calls) > CALLS_AT_ONCE * self.pool.size:  # or the lines would pile up in memory
-                yield _result(*calls.pop(0))
-        yield from itertools.starmap(_result, calls)
+                yield calls.pop(0).result()
+        yield from (call.result() for call in calls)
 
-
-def _result(call: Future[str], step: int, trajectories: Some) -> str:
-    try:
-        return call.result()
-    except WorkerDied:  # which must cost neither the lines nor the checkpoint that waits for them
-        return _as_lines(step, trajectories)
-
-
-def _as_lines(step: int, trajectories: Some) -> str:
-    return "".join(write_line(trajectory, step) for trajectory in trajectories)
+    async def _from_a_worker(self, step: int, trajectories: Sequence[Trajectory]) -> str:
+        try:
+            return await self.pool.call(LineWriter.lines, step, trajectories)
+        except WorkerDied:  # which must cost neither the lines nor the checkpoint that waits for them
+            return await LineWriter().lines(step, trajectories)
 
 
 class LineWriter:
-    async def lines(self, step: int, trajectories: Some) -> str:
-        return _as_lines(step, trajectories)
+    async def lines(self, step: int, trajectories: Sequence[Trajectory]) -> str:
+        return "".join(write_line(trajectory, step) for trajectory in trajectories)
 
 
 if __name__ == "__main__":

@@ -9,43 +9,46 @@ from megatron_rl.config.schema import Config
 
 WINDOW = 5
 
-type History = list[dict[str, Any]]
+type MetricRows = list[dict[str, Any]]
 
 
-def _series(history: History, name: str) -> list[float]:
+def _series(history: MetricRows, name: str) -> list[float]:
     return [row[name] for row in history if row.get(name) is not None and math.isfinite(row[name])]
 
 
-def _early_and_recent(history: History, name: str) -> tuple[float, float] | None:
+def _early_and_recent(history: MetricRows, name: str) -> tuple[float, float]:
+    """NaN, with which no comparison holds, until there are enough steps."""
     values = _series(history, name)
-    return (fmean(values[:WINDOW]), fmean(values[-WINDOW:])) if len(values) >= 2 * WINDOW else None
+    return (fmean(values[:WINDOW]), fmean(values[-WINDOW:])) if len(values) >= 2 * WINDOW else (math.nan, math.nan)
 
 
-def _mostly(history: History, name: str, steps: int = WINDOW, share: float = 0.5) -> float | None:
+def _mostly(history: MetricRows, name: str, steps: int = WINDOW, share: float = 0.5) -> float | None:
     values = _series(history[-steps:], name)
     return fmean(values) if len(values) == steps and fmean(values) > share else None
 
 
-def entropy_collapse(history: History, config: Config) -> str | None:
-    if (pair := _early_and_recent(history, "train/entropy")) and pair[1] < 0.4 * pair[0]:
+def entropy_collapse(history: MetricRows, config: Config) -> str | None:
+    early, recent = _early_and_recent(history, "train/entropy")
+    if recent < 0.4 * early:
         return (
-            f"entropy fell from {pair[0]:.3g} in the first {WINDOW} steps to {pair[1]:.3g} in the last {WINDOW}. Try a "
+            f"entropy fell from {early:.3g} in the first {WINDOW} steps to {recent:.3g} in the last {WINDOW}. Try a "
             "higher clip_high_threshold, algorithm.entropy_coef, algorithm.kl_penalty_coef or a lower optimizer.lr"
         )
     return None
 
 
-def logprob_gap(history: History, config: Config) -> str | None:
+def logprob_gap(history: MetricRows, config: Config) -> str | None:
     floor = config.logprob_gap_limit / 10  # rounding noise may triple and mean nothing
-    if (pair := _early_and_recent(history, "rollout/logprob_gap")) and pair[1] > max(3 * pair[0], floor):
+    early, recent = _early_and_recent(history, "rollout/logprob_gap")
+    if recent > max(3 * early, floor):
         return (
-            f"the trainer/sampler logprob gap grew from {pair[0]:.3g} to {pair[1]:.3g}. Try "
+            f"the trainer/sampler logprob gap grew from {early:.3g} to {recent:.3g}. Try "
             "algorithm.correction.max_weight, train.logits_dtype: float32 or a lower rollout.max_staleness"
         )
     return None
 
 
-def gradient_spike(history: History, config: Config) -> str | None:
+def gradient_spike(history: MetricRows, config: Config) -> str | None:
     usual = [norm for norm in _series(history[-51:-1], "train/grad_norm") if norm > 0]
     latest = history[-1].get("train/grad_norm") or 0
     if len(usual) >= WINDOW and latest > 10 * median(usual):
@@ -56,7 +59,7 @@ def gradient_spike(history: History, config: Config) -> str | None:
     return None
 
 
-def tied_groups(history: History, config: Config) -> str | None:
+def tied_groups(history: MetricRows, config: Config) -> str | None:
     share = _mostly(history, "rollout/tied_group_fraction", share=0.75)
     if share and not config.algorithm.learns_from_ties:
         right, wrong = (
@@ -71,7 +74,7 @@ def tied_groups(history: History, config: Config) -> str | None:
     return None
 
 
-def idle_filter(history: History, config: Config) -> str | None:
+def idle_filter(history: MetricRows, config: Config) -> str | None:
     dropped = _series(history, "rollout/dropped_groups")
     if config.rollout.tie_key is None and len(dropped) >= WINDOW and max(dropped) <= 0:
         cause = "A reward with a length term or another fine grade never ties; name the part that should"
@@ -84,7 +87,7 @@ def idle_filter(history: History, config: Config) -> str | None:
     return None
 
 
-def truncated(history: History, config: Config) -> str | None:
+def truncated(history: MetricRows, config: Config) -> str | None:
     if share := _mostly(history, "rollout/truncated_fraction"):
         return (
             f"{share:.0%} of the last {WINDOW} steps' responses were cut off. Try a higher rollout.max_new_tokens, "
@@ -93,7 +96,7 @@ def truncated(history: History, config: Config) -> str | None:
     return None
 
 
-def rejected(history: History, config: Config) -> str | None:
+def rejected(history: MetricRows, config: Config) -> str | None:
     if share := _mostly(history, "train/rejected_fraction", steps=1):
         correction = config.algorithm.correction
         gap = history[-1].get("rollout/logprob_gap") or math.nan
@@ -105,7 +108,7 @@ def rejected(history: History, config: Config) -> str | None:
     return None
 
 
-CHECKS: list[Callable[[History, Config], str | None]] = [
+CHECKS: list[Callable[[MetricRows, Config], str | None]] = [
     entropy_collapse,
     logprob_gap,
     gradient_spike,
@@ -116,6 +119,6 @@ CHECKS: list[Callable[[History, Config], str | None]] = [
 ]
 
 
-def new_warnings(history: History, config: Config, fired: set[str]) -> dict[str, str]:
+def new_warnings(history: MetricRows, config: Config, fired: set[str]) -> dict[str, str]:
     messages = {check.__name__: check(history, config) for check in CHECKS if check.__name__ not in fired}
     return {name: message for name, message in messages.items() if message}

@@ -76,7 +76,8 @@ class RunFolder:
         if not resumed_step and self._exports():
             raise InputError(f"run.dir: {self.path} holds a finished run with no checkpoint; choose another run.dir")
         resolved = config_without_secrets(self.config.model_dump(mode="json"))
-        if resumed_step and (earlier := read_mapping(self.path / CONFIG_FILE)):
+        earlier = read_mapping(self.path / CONFIG_FILE) if resumed_step else {}
+        if earlier:
             for key, (old, new) in differences(config_without_secrets(earlier), resolved).items():
                 log.info(f"changed since the last launch: {key}, from {old} to {new}")
         (self.path / "logs").mkdir(exist_ok=True)
@@ -87,7 +88,8 @@ class RunFolder:
         for file in self._step_logs():
             self._rewind(file, resumed_step or -1)
         for file in (self.path / EVALUATIONS).glob("step-*.jsonl"):
-            if (step := file.stem.removeprefix("step-")).isdecimal() and int(step) > (resumed_step or -1):
+            step = file.stem.removeprefix("step-")
+            if step.isdecimal() and int(step) > (resumed_step or -1):
                 file.rename(self.path / "logs" / f"superseded-evaluation-{file.name}")
         return read_lines(self.path / "metrics.jsonl")
 
@@ -117,7 +119,8 @@ class RunFolder:
         """In place of any that a launch wrote just before it died."""
         if responses:
             (self.path / EVALUATIONS).mkdir(exist_ok=True)
-            (self.path / (name := f"{EVALUATIONS}/step-{step}.jsonl")).unlink(missing_ok=True)
+            name = f"{EVALUATIONS}/step-{step}.jsonl"
+            (self.path / name).unlink(missing_ok=True)
             self.record(name, step, responses)
 
     def set_status(self, status: str) -> None:

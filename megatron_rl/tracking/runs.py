@@ -79,8 +79,9 @@ def _metrics_file(file: Path, renames: dict[str, str]) -> tuple[dict[str, Curve]
         for number, line in enumerate(stream, 1):
             if not line.decode("utf-8-sig", "replace").strip():
                 continue
+            where = f"{file}:{number}"
             try:
-                row = parse_object(line, where := f"{file}:{number}")
+                row = parse_object(line, where)
             except InputError:
                 if number > 1 and not line.endswith(b"\n"):
                     return dict(curves), True

@@ -3,7 +3,6 @@
 import pytest
 
 from megatron_rl.rewards.math import grading as module
-from megatron_rl.rewards.math.grading import math_reward
 
 ENDINGS = [  # each ends on 41, after a draft of 38
     "I get \\boxed{38}. Oh, I forgot three crates, so \\boxed{41}.",
@@ -32,6 +31,10 @@ ENDINGS = [  # each ends on 41, after a draft of 38
     "From 38 we get $\\boxed 41$",
     "From 38 we get (in all, 41).",
 ]
+
+
+def math_reward(response, answer, **settings):
+    return module.graded(response, answer, **settings)["score"]
 
 
 @pytest.mark.parametrize("response", ENDINGS)

@@ -57,13 +57,14 @@ def _values(column: pa.Array, name: str, decode: Decoder | None, path: Path, row
         # Widened directly, the float32 0.1 would become 0.10000000149. Python's times stop at microseconds.
         stages = [_readable(column.type, short_floats) for short_floats in (pa.string(), pa.float64())]
         readable = column
-        for kind in stages if stages[0] != column.type else ():
-            readable = readable.cast(kind, safe=False)
+        if stages[0] != column.type:
+            readable = column.cast(stages[0], safe=False).cast(stages[1], safe=False)
         values = readable.to_pylist()
         return _each(decode, values) if decode else values
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        for row in range(len(column)) if len(column) > 1 else ():  # to name the row
-            _values(column.slice(row, 1), name, decode, path, rows_before + row)
+        if len(column) > 1:
+            for row in range(len(column)):  # to name the row
+                _values(column.slice(row, 1), name, decode, path, rows_before + row)
         raise InputError(
             f"{path}: row {rows_before + 1}: column {name} holds a value that cannot be read ({error}); "
             "mend it, store that column as text, or remove the column"

@@ -111,8 +111,10 @@ def _dataset_files(
         ) from None
     usual = ["train"] if for_training else ["test", "validation"]
     takes_any = len(splits) == 1 and not is_in_both  # or else the held-out rows would be those that are trained
-    wanted = [source.split] if source.split else list(splits) if takes_any else usual
-    if not (split := next((split for split in wanted if split in splits), None)):
+    unnamed = list(splits) if takes_any else usual
+    wanted = [source.split] if source.split else unnamed
+    split = next((split for split in wanted if split in splits), None)
+    if not split:
         raise InputError(f"{name} has no split {wanted[0]}; set the source's `split` to one of {', '.join(splits)}")
     if not source.split and split not in usual:
         cautions.append(f"{name} has only the split {split}; set the source's `split` to it if that is meant")

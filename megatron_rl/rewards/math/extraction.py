@@ -85,7 +85,7 @@ def final_answer(response: str) -> Final | None:
     if marked := marked_answer(text):
         return marked
     lines = [line for line in text.splitlines() if line.strip()]
-    values = next((found for line in reversed(lines) if (found := math_in(line))), [])
+    values = next(filter(None, map(math_in, reversed(lines))), None)
     return Final(lines[-1], values[-1].text if values else None) if lines else None
 
 
@@ -112,18 +112,18 @@ def marked_answer(text: str) -> Final | None:
     return marks[max(marks)] if marks else None
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     start: int
     end: int
     text: str
 
 
-def math_in(line: str) -> list[Span]:
+def math_in(line: str) -> list[Stretch]:
     """Each stretch of mathematics. Those that only "and", "or" or a comma separate are one list."""
-    spans: list[Span] = []
+    spans: list[Stretch] = []
     for span in _stretches(line):
         if spans and re.fullmatch(r"[\s*]*(,|,?\s*(and|or))[\s*]*", line[spans[-1].end : span.start]):
-            span = Span(spans[-1].start, span.end, f"{spans.pop().text}, {span.text}")
+            span = Stretch(spans[-1].start, span.end, f"{spans.pop().text}, {span.text}")
         spans.append(span)
     return spans
 
@@ -132,16 +132,18 @@ def has_prose(text: str) -> bool:
     return bool(_WORD.search(_outside_braces(text)))
 
 
-def _stretches(line: str) -> Iterator[Span]:
+def _stretches(line: str) -> Iterator[Stretch]:
     position = 0
     for match in _INLINE.finditer(line):
-        if not has_prose(inner := match[1] or match[2]):
+        inner = match[1] or match[2]
+        if not has_prose(inner):
             yield from _bare_stretches(line, position, match.start())
-            yield Span(match.start(), position := match.end(), inner.strip())
+            position = match.end()
+            yield Stretch(match.start(), position, inner.strip())
     yield from _bare_stretches(line, position, len(line))
 
 
-def _bare_stretches(line: str, start: int, end: int) -> Iterator[Span]:
+def _bare_stretches(line: str, start: int, end: int) -> Iterator[Stretch]:
     """What lies between the words, wherever that has a digit or a command in it."""
     words = [match.span() for match in _PROSE.finditer(_outside_braces(line), start, end)]
     for (_, low), (high, _) in zip([(0, start), *words], [*words, (end, 0)]):
@@ -150,7 +152,7 @@ def _bare_stretches(line: str, start: int, end: int) -> Iterator[Span]:
             text = text.rstrip(") ")
         if re.search(r"\d|\\[a-z]|[π∞]|\w\s*[-+^]\s*\w", text):
             offset = line.index(text, low)
-            yield Span(offset, offset + len(text), text)
+            yield Stretch(offset, offset + len(text), text)
 
 
 def _outside_braces(text: str) -> str:

@@ -42,10 +42,6 @@ def graded(response: str, answer: Any, seconds: float = GRADING_SECONDS, wrong: 
     return {"score": 1.0 if is_right else wrong, "pred": (final.value or final.statement) if final else ""}
 
 
-def math_reward(response: str, answer: Any, seconds: float = GRADING_SECONDS) -> float:
-    return graded(response, answer, seconds)["score"]
-
-
 def _parts(answer: Any) -> tuple[str, ...]:
     if isinstance(answer, str) and re.fullmatch(r"\[\s*['\"].*['\"]\s*\]", answer, re.DOTALL):
         with contextlib.suppress(ValueError, SyntaxError):  # a list in a CSV cell; LaTeX's \f is no form feed

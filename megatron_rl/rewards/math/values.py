@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 import re
@@ -11,7 +12,6 @@ import math_verify
 import sympy
 
 from megatron_rl.rewards.math.extraction import has_prose, math_in
-from megatron_rl.rewards.math.lists import listed_values
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 MAX_CHARACTERS = 2000  # of a value that is parsed; longer ones are compared as text
@@ -81,6 +81,19 @@ _PRIMES = re.compile(r"\^(?:\{(?:\s*\\prime)+\s*\}|\\prime)")
 _NAME = re.compile(r"([a-zA-Z]|\\[a-zA-Z]+)(?:_\{?\w+\}?)?\s*=")  # its letter, which x_1 and x_2 share
 _TYPOGRAPHIC = str.maketrans("−－０１２３４５６７８９．", "--0123456789.")
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
+MOST_SIGNS = 3  # of ± in one value that are written out
+_TOKEN = re.compile(
+    r"""
+    (?<![\d.,]) [1-9]\d{0,2} (?:,\d{3})+ (?!,?\d) | ,\\!        # commas between thousands
+    | (?P<separator> [,;] | \\text\s*\{\s*(?:and|or)\s*\} | \b(?:and|or)\b )
+    | (?P<opens> [(\[{] | \\\{ )
+    | (?P<closes> [)\]}] | \\\} )
+    | \\.                                                       # such as the space \,
+    """,
+    re.VERBOSE,
+)
+_SET = re.compile(r"\\\{((?:(?!\\[{}]).)*)\\\}")
+_SIGN = re.compile(r"\\(pm|mp)(?![a-zA-Z])")
 
 
 def plain(text: str) -> str:
@@ -95,7 +108,8 @@ def same_value(expected: str, given: str) -> bool:
         given = re.sub(pattern, spelling, given)
     if _compact(expected) == _compact(given):
         return True
-    if max(len(expected), len(given)) <= MAX_CHARACTERS and (verdict := _compare_lists(expected, given)) is not None:
+    verdict = _compare_lists(expected, given) if max(len(expected), len(given)) <= MAX_CHARACTERS else None
+    if verdict is not None:
         return verdict
     is_calculation = "=" in given and not re.search(r"[<>!]=|(,(?!\d{3})|\b(or|and)\b).*=", given)
     if is_calculation and not re.search(r"[=<>]|\\[lg]eq?\b", expected):
@@ -124,12 +138,13 @@ def _compact(text: str) -> str:
 
 def _compare_lists(expected: str, given: str) -> bool | None:
     """The verdict, where the values can be compared one by one."""
-    ours = listed_values(expected)
-    theirs = listed_values(given)
-    unknowns = {name[1] for value in ours if (name := _NAME.match(value))}
+    ours = _listed_values(expected)
+    theirs = _listed_values(given)
+    unknowns = {name[1] for name in map(_NAME.match, ours) if name}
     if len(unknowns) > 1 and "=" not in given:  # for x=2, y=3, only the order says which is which
-        if len(theirs) == 1 and (point := re.fullmatch(r"\((.*)\)", theirs[0])):
-            theirs = listed_values(point[1])
+        point = re.fullmatch(r"\((.*)\)", theirs[0]) if len(theirs) == 1 else None
+        if point:
+            theirs = _listed_values(point[1])
         return len(ours) == len(theirs) and all(map(same_value, ours, theirs))
     has_repeats = len(set(ours)) < len(ours)  # such as a double root
     if min(len(ours), len(theirs)) < 2:
@@ -192,8 +207,8 @@ def _without_words(text: str) -> str:
         text = whole[1].strip()
     if with_unit := _WITH_UNIT.fullmatch(text):
         text = with_unit[1] or with_unit[2]
-    elif has_prose(text) and (spans := math_in(text)):
-        text = ", ".join(span.text for span in spans)
+    elif has_prose(text) and math_in(text):
+        text = ", ".join(span.text for span in math_in(text))
     for pattern, spelling in _RESPELLINGS.items():
         text = re.sub(pattern, spelling, text)
     text = re.sub(r"(\d*\.(\d*))\\overline\{(\d+)\}", _repeating_decimal, text)
@@ -234,7 +249,9 @@ def _numbers(value: Any) -> list[Any] | None:
 
 def _too_large(value: Any) -> bool:
     """Innermost first, so that every part that is evaluated here is known to be small."""
-    for part in sympy.postorder_traversal(value) if isinstance(value, sympy.Basic) else ():
+    if not isinstance(value, sympy.Basic):
+        return False
+    for part in sympy.postorder_traversal(value):
         if isinstance(part, sympy.Pow) and part.exp.is_number:
             base = abs(part.base.evalf()) if part.base.is_number else sympy.Integer(10**10)  # expanding costs more
             digits = abs(part.exp.evalf()) * abs(sympy.log(base).evalf()) / math.log(10)
@@ -245,3 +262,30 @@ def _too_large(value: Any) -> bool:
         if digits.is_comparable and digits.is_finite and digits > MAX_DIGITS:
             return True
     return False
+
+
+def _listed_values(text: str) -> list[str]:
+    """`0, \\pm 2` gives three, and no list gives itself. math-verify reads only some, and loses names and repeats."""
+    text = text.strip(" $.")
+    if whole := _SET.fullmatch(text):
+        text = whole[1]
+    items = []
+    depth = start = 0
+    for token in _TOKEN.finditer(text):
+        depth += bool(token["opens"]) - bool(token["closes"])
+        if token["separator"] and not depth:
+            items.append(text[start : token.start()])
+            start = token.end()
+    items = [item.strip(" $") for item in [*items, text[start:]]]
+    return [value for item in items if item for value in _with_each_sign(item)]
+
+
+def _with_each_sign(value: str) -> list[str]:
+    signs = _SIGN.findall(value)
+    if len(signs) > MOST_SIGNS:
+        return [value]
+    choices = [("+", "-") if sign == "pm" else ("-", "+") for sign in signs]
+    # Only ∓ ties the signs to each other: (±1, ±2) is four points.
+    combinations = zip(*choices) if "mp" in signs else itertools.product(*choices)
+    between = _SIGN.split(value)[::2]
+    return ["".join(text + sign for text, sign in zip(between, [*chosen, ""])) for chosen in combinations]
