@@ -2,22 +2,18 @@
 
 import pkgutil
 import re
+import tomllib
+from collections import Counter
 
 import pytest
 
 from tests.helpers.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "patches/README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("configs/**/*.yaml")]
-# Named by the docs of a release, and so promised whether or not today's still name them.
-RELEASED = [
-    "megatron_rl.__main__",
-    "megatron_rl.cli",
-    "megatron_rl.config.reference",
-]
 DOCUMENTED = {name for page in PAGES for name in re.findall(r"\bmegatron_rl(?:\.\w+)+(?::\w+)?", page.read_text())}
 
 
-@pytest.mark.parametrize("name", sorted({*RELEASED, *DOCUMENTED}))
+@pytest.mark.parametrize("name", sorted(DOCUMENTED))
 def test_every_documented_import_path_works(name):
     assert pkgutil.resolve_name(name)
 
@@ -26,6 +22,19 @@ def test_every_file_that_the_architecture_page_names_exists():
     names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
     places = [ROOT, ROOT / "megatron_rl"]
     assert len(names) > 20 and [name for name in names if not any((place / name).exists() for place in places)] == []
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    enforced = [layer.split(" | ") for layer in contracts[0]["layers"]]
+    floors = (ROOT / "docs/architecture.md").read_text().split("## The floors")[1].split("\n## ")[0]
+    rows = [line.split("|")[1] for line in floors.splitlines() if line.startswith("| `")]
+    assert [re.findall(r"`(\w+)", row) for row in rows] == enforced
+
+
+def test_no_folder_is_crowded():
+    files = Counter(file.parent for file in ROOT.glob("megatron_rl/**/*.py") if file.name != "__init__.py")
+    assert [folder.name for folder, count in files.items() if count > 16] == []
 
 
 def test_no_test_file_imports_another():

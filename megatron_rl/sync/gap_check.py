@@ -36,12 +36,12 @@ class GapCheck:
         groups = self.trainer.groups
         world = self.trainer.world
         by_server: GapSamples = world.broadcast(samples)
-        own_servers = list(by_server)[groups.replica :: groups.replicas]
-        sequences = [sequence for server in own_servers for sequence in by_server[server]]
+        share = list(by_server)[groups.replica :: groups.replicas]
+        sequences = [sequence for server in share for sequence in by_server[server]]
         for sequence, logprobs in zip(sequences, self.trainer.logprobs(sequences)):
             sequence["gap"] = np.abs(logprobs - sequence["sampler_logprobs"])
-        own = {server: float(np.concatenate([s["gap"] for s in by_server[server]]).mean()) for server in own_servers}
-        return {server: gap for part in world.all_gather(own) for server, gap in part.items()}
+        gaps = {server: float(np.concatenate([s["gap"] for s in by_server[server]]).mean()) for server in share}
+        return {server: gap for part in world.all_gather(gaps) for server, gap in part.items()}
 
     def _diagnosis(self, sampler: str, gap: float, step: int) -> str:
         return (
