@@ -7,10 +7,8 @@ import time
 from pathlib import Path
 
 from megatron_rl.config.porting import flag_advice
-from megatron_rl.runtime import watchdog
+from megatron_rl.runtime import log, watchdog
 from megatron_rl.runtime.errors import InputError
-
-log = logging.getLogger("megatron_rl")
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Finds the checkpoint that a launch goes on from, and makes sure that it belongs to this launch."""
 
 import contextlib
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hf import peft_folder
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.lora import lora_for
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import read_mapping
 from megatron_rl.runtime.world import World
@@ -22,7 +22,6 @@ from megatron_rl.runtime.world import World
 if TYPE_CHECKING:
     from megatron_rl.prompts.task import Task
 
-log = logging.getLogger("megatron_rl")
 OTHER_MODEL = (
     "is from another model than model.path. Point model.path at the weights that the run started from, or choose "
     "another run.dir; to go on from the checkpoint in a new run, export it and name that folder as model.path"

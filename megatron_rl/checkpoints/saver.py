@@ -1,6 +1,5 @@
 """Decides which steps are saved: those that are due, and the best so far."""
 
-import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +10,12 @@ from megatron_rl.checkpoints.checkpoint_folder import BEST, Manifest, best_check
 from megatron_rl.checkpoints.origin import Origin
 from megatron_rl.config.schema import CheckpointConfig, Config
 from megatron_rl.data.batch import UsedPrompts
+from megatron_rl.runtime import log
 from megatron_rl.runtime.files import unused_path
 
 if TYPE_CHECKING:
     from megatron_rl.checkpoints.checkpoint import Checkpoints
 
-log = logging.getLogger("megatron_rl")
 
 type Row = dict[str, Any]
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 import math
 import os
 from collections.abc import Set
@@ -17,13 +16,12 @@ from megatron_rl.data.sequence import merge_turns
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.servers.client import TEACHER_KEY_VARIABLE, WrongKey
 from megatron_rl.servers.fleet import Affinity, Fleet
 from megatron_rl.servers.launch.keeper import Launch
 from megatron_rl.servers.server import Server
-
-log = logging.getLogger("megatron_rl")
 
 
 class Teacher:

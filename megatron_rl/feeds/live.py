@@ -1,6 +1,5 @@
 """Batches that SGLang servers sample from the trainer's own weights, and what keeps the two in step."""
 
-import logging
 import math
 import shutil
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from megatron_rl.feeds.feed import Feed, FeedSetup
 from megatron_rl.feeds.rollout_process import RolloutProcess
 from megatron_rl.policy.residency import Residency
 from megatron_rl.rollout.service import RolloutService
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import counted
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.servers.launch.job_servers import JobServers, prepare_servers
@@ -29,8 +29,6 @@ from megatron_rl.sync.weight_sync import Transport, WeightSync
 if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
     from megatron_rl.policy.trainer import Trainer
-
-log = logging.getLogger("megatron_rl")
 
 
 class LiveFeed(Feed):

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -23,14 +22,13 @@ from megatron_rl.prompts.mixture import Pick
 from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.prompts.sources import fits, make_screen
 from megatron_rl.prompts.task import Task
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError, excerpt, while_the_trainer_is_sound
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.workers import Worker, serve
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
-
-log = logging.getLogger("megatron_rl")
 
 
 class SupervisedFeed(Feed):

@@ -1,7 +1,6 @@
 """Puts a training job together from its parts, and takes it apart again."""
 
 import contextlib
-import logging
 from pathlib import Path
 
 from megatron_rl.algorithms.loss_config import takes_reference
@@ -19,7 +18,7 @@ from megatron_rl.models.hf.overrides import folder_with_overrides
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.writer import EXPORT_BYTES
 from megatron_rl.policy.startup import start_trainer
-from megatron_rl.runtime import watchdog
+from megatron_rl.runtime import log, watchdog
 from megatron_rl.runtime.errors import RolloutFailed
 from megatron_rl.runtime.world import World
 from megatron_rl.tracking import performance
@@ -27,8 +26,6 @@ from megatron_rl.tracking.progress import Progress
 from megatron_rl.tracking.run_folder import RunFolder
 from megatron_rl.tracking.stop_requests import StopRequests
 from megatron_rl.tracking.tracker import Tracker
-
-log = logging.getLogger("megatron_rl")
 
 
 class Job:

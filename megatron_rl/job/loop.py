@@ -1,12 +1,9 @@
 """The training loop. Every rank runs it; only rank 0 holds batches and writes logs."""
 
-import logging
-
 from megatron_rl.job.job import Job
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RolloutFailed
 from megatron_rl.tracking.performance import timed
-
-log = logging.getLogger("megatron_rl")
 
 
 def train(job: Job) -> None:

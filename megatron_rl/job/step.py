@@ -1,6 +1,5 @@
 """The trainer's part of a step: from rank 0's batch to new weights and the step's metrics on every rank."""
 
-import logging
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,12 +12,11 @@ from megatron_rl.algorithms.schedule import learning_rate
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch
 from megatron_rl.policy.update import Update
+from megatron_rl.runtime import log
 from megatron_rl.tracking import performance
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
-
-log = logging.getLogger("megatron_rl")
 
 
 class TrainingStep:

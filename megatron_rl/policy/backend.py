@@ -12,10 +12,10 @@ from megatron_rl.config.schema import KernelName, ModelConfig
 from megatron_rl.kernels import choices
 from megatron_rl.kernels.attention.dispatch import KERNELS, available_kernels
 from megatron_rl.policy.extensions import APEX, EXTENSIONS, TRANSFORMER_ENGINE
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl_patches import megatron_cpu, megatron_weight_gradients, require_version
 
-log = logging.getLogger("megatron_rl")
 ATTENTION_TITLES = {
     "flash_attention_4": "FlashAttention-4",
     "cudnn_attention": "cuDNN attention",

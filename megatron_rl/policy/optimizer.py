@@ -1,7 +1,6 @@
 """Megatron's distributed AdamW, stepped so that a non-finite gradient changes nothing on any rank."""
 
 import inspect
-import logging
 import math
 import os
 from collections.abc import Iterator
@@ -15,10 +14,9 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron_rl.checks.conflicts import adam_conflicts
 from megatron_rl.config.schema import AdamConfig
 from megatron_rl.policy.extensions import TRANSFORMER_ENGINE
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl_patches import megatron_norm, megatron_offload
-
-log = logging.getLogger("megatron_rl")
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 OFFLOAD = {

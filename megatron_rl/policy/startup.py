@@ -1,6 +1,5 @@
 """Puts a trainer together. Megatron is imported only here, once the device is known."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,12 +11,11 @@ from megatron_rl.layout.ranks import with_default_overlap
 from megatron_rl.models.families import read_architecture
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.packer import Packer
+from megatron_rl.runtime import log
 from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
     from megatron_rl.policy.trainer import Trainer
-
-log = logging.getLogger("megatron_rl")
 
 
 def start_trainer(

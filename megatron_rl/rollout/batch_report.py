@@ -1,6 +1,5 @@
 """Makes a batch of played groups, with what happened while they were sampled: failures, metrics and examples."""
 
-import logging
 from collections import defaultdict, deque
 from statistics import fmean
 from typing import Any
@@ -10,9 +9,8 @@ from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, sample_metrics
 from megatron_rl.episodes.group import Group
 from megatron_rl.rollout.failures import tolerable_failures
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
-
-log = logging.getLogger("megatron_rl")
 
 
 def make_batch(step: int, kept: list[Group], played: list[Group], chat: Chat, config: Config) -> Batch:

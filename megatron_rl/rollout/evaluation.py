@@ -4,7 +4,6 @@ Every problem weighs the same. An episode without a score stays in every figure,
 """
 
 import asyncio
-import logging
 import math
 from collections import defaultdict
 from statistics import fmean
@@ -24,8 +23,7 @@ from megatron_rl.prompts.task import Task
 from megatron_rl.rewards.math.normal_form import given_answer
 from megatron_rl.rollout.batch_report import NamedParts
 from megatron_rl.rollout.failures import tolerable_failures
-
-log = logging.getLogger("megatron_rl")
+from megatron_rl.runtime import log
 
 
 class Evaluator:

@@ -4,16 +4,14 @@ Those of a group that oversampling has aborted count against their own step, eve
 """
 
 import asyncio
-import logging
 from typing import Any
 
 from megatron_rl.data.environment import Problem
 from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.group import Group
 from megatron_rl.episodes.player import RunningGroup
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RolloutFailed, RunError, excerpt
-
-log = logging.getLogger("megatron_rl")
 
 
 def tolerable_failures(played: list[Group], max_failure_rate: float) -> list[dict[str, Any]]:

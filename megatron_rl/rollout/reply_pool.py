@@ -1,15 +1,14 @@
 """Parses and decodes replies in worker processes, which is most of a long response's cost. As a program, one worker."""
 
-import logging
 from collections.abc import Callable
 
 from megatron_rl.chat.template import Chat
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.runtime import log
 from megatron_rl.runtime.pool import WorkerPool
 from megatron_rl.runtime.workers import WorkerDied, serve
 from megatron_rl.servers.replies import Generation, Reply, read_reply
 
-log = logging.getLogger("megatron_rl")
 CALLS_AT_ONCE = 3  # for each worker, so that its next reply is there when it has finished one
 
 

@@ -4,7 +4,6 @@ import asyncio
 import faulthandler
 import functools
 import gc
-import logging
 import os
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
@@ -26,6 +25,7 @@ from megatron_rl.prompts.task import Task
 from megatron_rl.rollout.collector import Collector
 from megatron_rl.rollout.evaluation import Evaluator
 from megatron_rl.rollout.reply_pool import ReplyPool
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import remember_secrets
 from megatron_rl.runtime.workers import serve
@@ -33,9 +33,6 @@ from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.keeper import Launch
 from megatron_rl.servers.pauses import Pauses
-
-log = logging.getLogger("megatron_rl")
-
 
 HELD_BACK = 16  # SGLang takes a few positions fewer than its context has
 

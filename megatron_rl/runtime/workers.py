@@ -16,13 +16,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple
 
+from megatron_rl.runtime import log
 from megatron_rl.runtime.child_process import ChildProcess, child_environment
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.network import allow_many_sockets
 from megatron_rl.runtime.struck_log import StruckLog
 from megatron_rl.runtime.threads import background_loop
 
-log = logging.getLogger("megatron_rl")
 MAX_THREADS = 4096
 _between_loops: list[Callable[[], None]] = []
 _is_a_worker = False

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import secrets
 import time
@@ -20,6 +19,7 @@ from megatron_rl.data.batch import GapSamples
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.values import token_ids
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.claims import FREE, Claim, name_weights
 from megatron_rl.servers.client import POLL_SECONDS, Client, ServerBusy, ServerDown, new_session
@@ -28,7 +28,6 @@ from megatron_rl.servers.replies import Aborted, BadReply, Generation, Reply, re
 from megatron_rl.servers.server import Server
 from megatron_rl.servers.supervisor import Check, OutOfRestarts, Supervisor
 
-log = logging.getLogger("megatron_rl")
 MAX_ATTEMPTS = 8
 PROBE_TOKENS = 32
 

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from typing import Any, Literal
 
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import (
     ADMIN_KEY_VARIABLE,
@@ -18,8 +18,6 @@ from megatron_rl.servers.client import (
 )
 from megatron_rl.servers.launch.keeper import Process
 from megatron_rl.servers.launch.process import ServerLaunch
-
-log = logging.getLogger("megatron_rl")
 
 
 async def watch_from_outside(launch: ServerLaunch, url: str, admin_key: str, process: Process) -> None:

@@ -5,15 +5,13 @@ The trainer speaks to the servers itself (weight_client.py). A server is "ready"
 
 import asyncio
 import contextlib
-import logging
 from typing import Any, NamedTuple
 
+from megatron_rl.runtime import log
 from megatron_rl.servers.client import POLL_SECONDS, ServerDown
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.pause_limits import PauseLimits
 from megatron_rl.servers.server import Server
-
-log = logging.getLogger("megatron_rl")
 
 
 class Member(NamedTuple):

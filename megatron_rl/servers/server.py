@@ -1,16 +1,14 @@
 """What the rollout process knows about one SGLang server: its state, its weights and the requests in flight."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable
 from typing import Any, Literal
 
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.client import Client, ServerDown
 from megatron_rl.servers.launch.keeper import Launch
-
-log = logging.getLogger("megatron_rl")
 
 # A stale server answers but lacks the current weights: it has just started, or has given its memory to the trainer.
 type State = Literal["down", "stale", "ready"]

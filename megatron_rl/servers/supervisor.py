@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import json
-import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import NO_PIPELINE, NO_REPLICAS
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.claims import Claim, unload_left_adapters
 from megatron_rl.servers.client import POLL_SECONDS, NotSGLang, ServerDown, ServerRefused
@@ -18,7 +18,6 @@ from megatron_rl.servers.launch.keeper import Launch, Process
 from megatron_rl.servers.launch.process import reported_nccl
 from megatron_rl.servers.server import Server
 
-log = logging.getLogger("megatron_rl")
 TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.hang_seconds
 
 type Check = Callable[[Server], Awaitable[None]]

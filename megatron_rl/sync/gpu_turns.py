@@ -1,6 +1,5 @@
 """Whose turn it is on the GPUs, where the trainer and the servers share them."""
 
-import logging
 import os
 from dataclasses import dataclass
 
@@ -8,11 +7,10 @@ import torch
 
 from megatron_rl.config.cuda_settings import ALLOCATOR_VARIABLES, without_expandable_segments
 from megatron_rl.policy.residency import Residency
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.servers.pauses import Pauses
-
-log = logging.getLogger("megatron_rl")
 
 
 @dataclass

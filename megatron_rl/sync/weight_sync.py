@@ -3,16 +3,15 @@
 Every rank calls every method, and a failure is raised on all of them.
 """
 
-import logging
 from dataclasses import dataclass
 
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError, while_the_trainer_is_sound
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.servers.pauses import Member, Pause
 from megatron_rl.servers.weight_client import SyncInterrupted, WeightClient
 from megatron_rl.sync.gpu_turns import GpuTurns
 
-log = logging.getLogger("megatron_rl")
 MAX_ATTEMPTS = 5
 
 

@@ -1,7 +1,6 @@
 """`megatron-rl eval`: scores a model or a checkpoint on `data.eval`, with servers and no trainer."""
 
 import json
-import logging
 import os
 import secrets
 import tempfile
@@ -23,6 +22,7 @@ from megatron_rl.models.hf import peft_folder
 from megatron_rl.models.hf.writer import require_empty
 from megatron_rl.prompts.task import Task
 from megatron_rl.rollout.service import RolloutService
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import is_locked, json_lines, read_mapping, unused_path
 from megatron_rl.runtime.world import World
@@ -37,8 +37,6 @@ from megatron_rl.sync.folders import StoredFolder
 from megatron_rl.sync.weight_sync import WeightSync
 from megatron_rl.tools.scored_weights import ScoredWeights
 from megatron_rl.tracking.runs import CONFIG_FILE
-
-log = logging.getLogger("megatron_rl")
 
 
 def evaluate(config_file: Path, overrides: Sequence[str], model: str | None, output: Path | None) -> dict[str, float]:

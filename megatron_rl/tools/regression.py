@@ -1,21 +1,19 @@
 """`megatron-rl regress`: trains a folder of replayed configs, and compares each with its stored curve."""
 
 import json
-import logging
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_rl.runtime import log
 from megatron_rl.runtime.child_process import child_environment, tail
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.files import read_lines, read_mapping
 from megatron_rl.runtime.network import LOOPBACK, free_port
 from megatron_rl.tools.compare import DEFAULT_METRICS, Options, compare
 from megatron_rl.tracking.runs import read_run
-
-log = logging.getLogger("megatron_rl")
 
 
 def run_suite(

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 import os
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.layout.servers import place_servers
 from megatron_rl.models.hf.hub import download_model
 from megatron_rl.models.hf.overrides import folder_with_overrides
-from megatron_rl.runtime import network
+from megatron_rl.runtime import log, network
 from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.launch.failure_log import explain_log
@@ -20,8 +19,6 @@ from megatron_rl.servers.launch.roll_call import RollCall
 from megatron_rl.servers.launch.served_model import ServedModel, served_model
 from megatron_rl.servers.outside_checks import watch_from_outside
 from megatron_rl.servers.supervisor import keep_running
-
-log = logging.getLogger("megatron_rl")
 
 
 def model_to_serve(config: Config, on_gpu: bool) -> ServedModel:

@@ -4,7 +4,6 @@ import datetime
 import hashlib
 import importlib.metadata
 import json
-import logging
 import mmap
 import os
 import platform
@@ -19,12 +18,12 @@ import yaml
 
 from megatron_rl import __version__
 from megatron_rl.config.schema import Config
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import json_lines, lock, read_lines, read_mapping, replace_file, unused_path
 from megatron_rl.runtime.redaction import config_without_secrets
 from megatron_rl.tracking.runs import CONFIG_FILE, VERSIONS_FILE, differences
 
-log = logging.getLogger("megatron_rl")
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", "samples.jsonl", "failures.jsonl", "warnings.jsonl")
 EVALUATIONS = "evaluations"
 PACKAGES = ("torch", "triton", "megatron-core", "sglang", "transformers", "transformer-engine", "apex", "math-verify")

@@ -1,6 +1,5 @@
 """Sends a step's metrics, samples and warnings everywhere they go. Rank 0's alone."""
 
-import logging
 import math
 from typing import Any
 
@@ -8,6 +7,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from megatron_rl.data.batch import Batch, Evaluation
 from megatron_rl.layout.workers import rollout_workers
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError, suggestion
 from megatron_rl.runtime.files import read_lines
 from megatron_rl.runtime.redaction import config_without_secrets
@@ -15,8 +15,6 @@ from megatron_rl.tracking import health
 from megatron_rl.tracking.console import StepDisplay, sample_line
 from megatron_rl.tracking.dump import Dump
 from megatron_rl.tracking.run_folder import RunFolder
-
-log = logging.getLogger("megatron_rl")
 
 
 class Tracker:

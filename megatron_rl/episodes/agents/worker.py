@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import itertools
-import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +11,11 @@ from megatron_rl.config.schema import EnvironmentConfig
 from megatron_rl.data.environment import Endpoint, Outcome, Problem
 from megatron_rl.rewards.environments import agent_function
 from megatron_rl.rewards.function import as_outcome
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError, last_frames
 from megatron_rl.runtime.pool import Limit, PoolWorker, WorkerStuck
 from megatron_rl.runtime.workers import outside_the_loop, serve
 
-log = logging.getLogger("megatron_rl")
 ANSWER_SECONDS = 10  # in which a worker that is not blocked confirms a cancellation
 _numbers = itertools.count()
 

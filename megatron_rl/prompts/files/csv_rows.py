@@ -2,19 +2,18 @@
 
 import csv
 import itertools
-import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_rl.prompts.files.long_lines import MAX_LINE_BYTES, refuse_long_lines
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError, counted, excerpt
 
 type Rows = Iterator[tuple[str, dict[str, Any]]]
 type Record = tuple[int, tuple[str, ...]]  # its first line, and its cells
 
-log = logging.getLogger("megatron_rl")
 MAX_TITLE_ROWS = 20
 MAX_HEADER_CHARACTERS = 2**22
 MAX_CELL_CHARACTERS = 200  # in a total row

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 import json
-import logging
 import re
 import shutil
 import socket
@@ -15,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.config.server_flags import Arguments
+from megatron_rl.runtime import log
 from megatron_rl.runtime.child_process import child_environment
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.servers.launch import cuda_libraries
 
-log = logging.getLogger("megatron_rl")
 ANSWER_SECONDS = 300  # importing torch from a cold network file system is slow
 
 

@@ -1,6 +1,5 @@
 """What a server must load, and how, to hold the same model as the trainer."""
 
-import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +7,8 @@ from megatron_rl.config.schema import Config, RolloutConfig
 from megatron_rl.models.families import family_of, read_architecture, read_config
 from megatron_rl.models.hf.overrides import folder_with_config, overridden
 from megatron_rl.models.lora import Lora, lora_for
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
-
-log = logging.getLogger("megatron_rl")
 
 _NO_WEIGHTS = "--load-format=dummy"
 _DELTA_NET_ON_CPU = (

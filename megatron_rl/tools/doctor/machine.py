@@ -1,6 +1,5 @@
 """`megatron-rl doctor`: what this machine has, and whether a training step on it matches transformers."""
 
-import logging
 import os
 import tempfile
 from pathlib import Path
@@ -13,11 +12,11 @@ from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
 from megatron_rl.config.schema import ModelConfig
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.extensions import EXTENSIONS
+from megatron_rl.runtime import log
 from megatron_rl.runtime.world import World, choose_device
 from megatron_rl.tracking.performance import device_name
 from megatron_rl.tracking.run_folder import package_versions
 
-log = logging.getLogger("megatron_rl")
 HEAD_SIZE = 32
 # With this epsilon the weight change follows the gradient, so a wrong scale cannot hide.
 ADAM: dict[str, Any] = {"lr": 1.0, "eps": 1.0, "clip_grad": None}

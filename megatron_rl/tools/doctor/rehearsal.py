@@ -1,6 +1,5 @@
 """`megatron-rl doctor CONFIG`: every step of a launch, on the job's own nodes and a shrunken model."""
 
-import logging
 import math
 import os
 import secrets
@@ -29,7 +28,7 @@ from megatron_rl.models.hf.overrides import overridden_architecture
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.planning.memory import GIB
 from megatron_rl.policy.startup import start_trainer
-from megatron_rl.runtime import watchdog
+from megatron_rl.runtime import log, watchdog
 from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl.runtime.world import World, choose_device
@@ -47,7 +46,6 @@ from megatron_rl.tools.doctor.small_model import (
     small_model,
 )
 
-log = logging.getLogger("megatron_rl")
 LARGEST_SHARE_AFTER_RELEASE = 0.15  # of a card: two CUDA contexts and their NCCL buffers stay
 
 
