@@ -70,6 +70,8 @@ def cautions(config: Config) -> Iterator[str]:
         yield "with these train.avoid_kernels, plain torch takes more memory and time than `check` and `plan` estimate"
     if config.needs_servers:
         yield from evaluation_cautions(config.eval)
+    if config.needs_servers and config.reward.workers and not _calls_a_reward(config):
+        yield "reward.workers has no effect without reward.fn; remove it. Agents run in environment.workers"
     if not config.kind.samples:
         return
     if config.run.epochs and (rollout.drop_tied_groups or rollout.oversample):
@@ -432,10 +434,12 @@ def _reward_conflicts(config: Config) -> Iterator[Finding]:
     if reward.group_fn is None:
         yield from _unused(config, "reward", "group_args", "reward.group_fn")
     if reward.fn is None:
-        names = "args"
-        if not reward.group_fn and not any(source.reward for source in config.sources):
-            names += " timeout_seconds async_calls_per_worker workers"
+        names = "args" if _calls_a_reward(config) else "args timeout_seconds async_calls_per_worker"
         yield from _unused(config, "reward", names, "reward.fn", keys)
+
+
+def _calls_a_reward(config: Config) -> bool:
+    return bool(config.reward.fn or config.reward.group_fn) or any(source.reward for source in config.sources)
 
 
 def _group_conflicts(config: Config) -> Iterator[Finding]:

@@ -253,3 +253,9 @@ def test_a_changed_copy_counts_only_its_own_keys_as_set():
     assert (copy.rollout.top_p, copy.algorithm.correction.max_weight, copy.model.overrides) == (0.5, 3.0, {"a": 1})
     assert copy.rollout.model_fields_set == {"top_k", "top_p"} and copy.eval.model_fields_set == set()
     assert config.rollout.top_p == 1 and config.rollout.model_fields_set == {"top_k"}
+
+
+def test_reward_workers_without_a_reward_only_warn(live_config):
+    changes = {"reward": {"fn": None, "workers": 3}, "environment": {"name": "any:Environment"}}
+    cautions = preflight(live_config(changes), [], 1, read_data=False).inspection.cautions
+    assert ["reward.workers has no effect" in caution for caution in cautions] == [True]
