@@ -30,15 +30,11 @@ from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import remember_secrets
 from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.fleet import Fleet, NeedsWeights
 from megatron_rl.servers.launch.keeper import Launch
 from megatron_rl.servers.pauses import Pauses
 
 HELD_BACK = 16  # SGLang takes a few positions fewer than its context has
-
-
-class NeedsWeights:
-    """The answer while a server lacks the weights. Sync them and ask the same again; no work is lost."""
 
 
 class RolloutService:

@@ -32,6 +32,10 @@ MAX_ATTEMPTS = 8
 PROBE_TOKENS = 32
 
 
+class NeedsWeights:  # not in rollout/service.py, which runs as __main__, so that rank 0 could not unpickle it
+    """The answer while a server lacks the weights. Sync them and ask the same again; no work is lost."""
+
+
 @dataclass
 class Affinity:
     """Shared by the requests of one group, which then meet in one prefix cache."""
@@ -143,6 +147,8 @@ class Fleet:
                 sample.input_columns = reply.input_columns
                 samples[server.name] = [sample]
 
+        while self.needs_weights:  # or a server that has just come back would go unchecked
+            await asyncio.sleep(POLL_SECONDS / 10)
         await asyncio.gather(*(ask(server, prompts[server.name]) for server in self._ready() if server.name in prompts))
         return samples
 

@@ -17,15 +17,17 @@ from megatron_rl.config.server_flags import flag_value
 from megatron_rl.data.routes import ROUTES
 from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import read_architecture
+from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.servers.fleet import Affinity, Fleet
+from megatron_rl.runtime.workers import Worker
+from megatron_rl.servers.fleet import Affinity, Fleet, NeedsWeights
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.outside_checks import watch_from_outside
 from megatron_rl.servers.pauses import Pauses
 from megatron_rl.servers.weight_client import SyncInterrupted, WeightClient
 from tests.helpers import reference
-from tests.helpers.stand_ins import Faulty, here, sync
+from tests.helpers.stand_ins import Faulty, here, standing_in, sync
 from tests.helpers.support import quick_servers
 
 KEEP_CACHE = {"rollout": {"max_staleness": 1, "keep_cache": True}}
@@ -84,6 +86,29 @@ def test_a_sync_does_not_wait_for_a_silent_server_that_the_fleet_has_lost(with_s
         return [(server.state, server.version) for server in service.fleet.servers]
 
     assert with_service(scenario) == [("ready", 1), ("down", 0)]
+
+
+def test_a_probe_waits_for_the_sync_of_a_server_that_has_come_back(with_service):
+    async def scenario(service, stand_ins):
+        server = service.fleet.servers[1]
+        server.become("stale")
+        probe = asyncio.create_task(service.fleet.probe({server.name: np.arange(8, dtype=np.int32)}))
+        await sync(service, 0, only_stale=True)
+        assert list(await probe) == [server.name]
+
+    with_service(scenario)
+
+
+@pytest.mark.slow
+def test_the_rollout_process_can_ask_for_weights_across_its_pipe(live_config):
+    with standing_in() as (_, url):
+        config = preflight(live_config({"rollout": {"servers": [url]}}), [], 1, read_data=False).config
+        worker = Worker(RolloutService, "the rollout process")
+        try:
+            worker.call(RolloutService.start_servers, config, Path(config.model.path), [url]).result()
+            assert isinstance(worker.call(RolloutService.probe).result(), NeedsWeights)
+        finally:
+            worker.kill()
 
 
 class Pausable(Faulty):
