@@ -1,4 +1,5 @@
 import asyncio
+import collections
 import functools
 import gc
 import os
@@ -26,6 +27,29 @@ from tests.helpers.support import ROOT, cuda_wrapper, running_sglang, write_conf
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """Every extended test is slow. Under `--dist loadgroup`, the groups with the most slow tests start first."""
+    in_groups = config.getoption("loadgroup", False)
+    for item in items:
+        if item.get_closest_marker("extended"):
+            item.add_marker("slow")
+        if in_groups:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    result = yield  # to -m and -k
+    if in_groups:
+        slow_tests = collections.Counter(group_of(item) for item in items if item.get_closest_marker("slow"))
+        items.sort(key=lambda item: -slow_tests[group_of(item)])
+    return result
+
+
+def group_of(item):
+    """A file stays together for its fixtures. Ranks on CUDA take long to start, so only one process starts them."""
+    if "cuda_ranks" in item.fixturenames and item.get_closest_marker("cuda_path"):
+        return "cuda_ranks"
+    return f"{item.path.parent.name}.{item.path.stem}"
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.loss_probe import require_tokens_apart
 from tests.helpers import reference
 from tests.helpers.ranks import train_here, world
-from tests.helpers.support import metrics, weights
+from tests.helpers.support import metrics, quick_servers, weights
 
 BATCH = [Sample([1, 2, 3], [4, 5, 6], 1.0), Sample([7], [8, 9], -0.5)]
 
@@ -84,7 +84,7 @@ def test_other_ways_to_store_the_same_weights(family, change, parallel, model, r
 @pytest.mark.slow
 def test_a_server_starts_from_fused_experts_and_gets_the_trainers(model, live_config, ranks, tmp_path):
     folder = rewritten(model("qwen3-moe"), tmp_path / "model", fuse_experts)
-    assert ranks(1).run(train_here, live_config({"model": {"path": folder}}), timeout=400) == [None]
+    assert ranks(1).run(train_here, live_config({"model": {"path": folder}}, quick_servers()), timeout=400) == [None]
     assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-5
 
 

@@ -34,7 +34,7 @@ def test_doctor(ranks):
     assert ranks(2).run(in_ranks, "doctor", "--device", "cpu") == [0, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_benchmarks_check_their_results_and_write_json(ranks, tmp_path):
     names = [name for name in BENCHMARKS if name != "sync"]
     assert ranks(1).run(

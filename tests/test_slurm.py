@@ -66,12 +66,14 @@ def test_a_signalled_job_is_requeued_and_logs_each_step_once(sbatch, live_config
     wait_until(lambda: not processes_of(job), 30)
 
 
+@pytest.mark.extended
 def test_sbatch_wait_trains_with_a_server_on_the_other_node(sbatch, live_config, tmp_path):
     """With a list in --export, which steps would inherit, and which lacks the key that the script makes."""
     sbatch("--wait", "--export=PATH,HOME,SLURM_CONF,OMP_NUM_THREADS", "launch/slurm/train.sbatch", live_config())
     assert logged_steps(tmp_path / "run") == 3
 
 
+@pytest.mark.extended
 def test_two_colocated_nodes_lose_a_server_and_no_step(sbatch, live_config, tmp_path):
     gate, changes = gated(tmp_path)
     config = live_config(
@@ -93,6 +95,7 @@ def test_two_colocated_nodes_lose_a_server_and_no_step(sbatch, live_config, tmp_
     wait_until(lambda: not processes_of(job), 30)
 
 
+@pytest.mark.extended
 def test_a_server_spans_two_server_nodes(sbatch, live_config, tmp_path, monkeypatch):
     monkeypatch.setenv("SERVER_NODES", "2")
     config = live_config(quick_servers(), {"server": {"tensor": 2, "nodes": 2}, "run": {"steps": 2}})
@@ -102,11 +105,13 @@ def test_a_server_spans_two_server_nodes(sbatch, live_config, tmp_path, monkeypa
     assert "SGLang: 1 server;" in (run / "logs/trainer-n1.log").read_text() and (run / "logs/server-n3-0.log").exists()
 
 
+@pytest.mark.extended
 def test_two_nodes_train_one_pipeline(sbatch, replay_config, tmp_path):
     sbatch("--wait", "launch/slurm/train.sbatch", replay_config(), "parallel.pipeline=2")
     assert logged_steps(tmp_path / "run") == 3 and (tmp_path / "run/logs/trainer-n2.log").exists()
 
 
+@pytest.mark.extended
 def test_scancel_leaves_no_process(sbatch, live_config, tmp_path):
     job = sbatch("launch/slurm/train.sbatch", live_config(gated(tmp_path)[1]))
     wait_until(lambda: (tmp_path / "gate.reached").exists() or not queued(job), 300, poll=0.5)
@@ -115,6 +120,7 @@ def test_scancel_leaves_no_process(sbatch, live_config, tmp_path):
     wait_until(lambda: not processes_of(job), 60, poll=0.5)
 
 
+@pytest.mark.extended
 def test_losing_the_last_server_node_keeps_the_finished_steps(sbatch, live_config, tmp_path):
     changes = {"run": {"steps": 1000}, "server": {"max_restarts": 0, "start_timeout_seconds": 100}}
     job, run = sbatch("launch/slurm/train.sbatch", live_config(changes)), tmp_path / "run"
@@ -128,6 +134,7 @@ def test_losing_the_last_server_node_keeps_the_finished_steps(sbatch, live_confi
     assert (run / f"checkpoints/step-{logged_steps(run):06}").exists()
 
 
+@pytest.mark.extended
 def test_the_regression_script_stores_and_compares_a_users_curves(sbatch, tmp_path):
     arguments = (
         "--wait",
@@ -142,6 +149,7 @@ def test_the_regression_script_stores_and_compares_a_users_curves(sbatch, tmp_pa
     assert "differ: first at step 1" in (tmp_path / "job.out").read_text()
 
 
+@pytest.mark.extended
 def test_the_doctor_rehearses_with_a_server_on_the_other_node(sbatch, live_config, tmp_path):
     sbatch("--wait", "launch/slurm/doctor.sbatch", live_config())
     output = (tmp_path / "job.out").read_text()
@@ -150,6 +158,7 @@ def test_the_doctor_rehearses_with_a_server_on_the_other_node(sbatch, live_confi
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["doctor"]
 
 
+@pytest.mark.extended
 def test_the_doctor_names_the_node_whose_server_fails(sbatch, live_config, tmp_path):
     command = write_script(tmp_path / "server", "echo 'fatal error: Python.h: No such file'; exit 1")
     with pytest.raises(subprocess.CalledProcessError):
@@ -158,6 +167,7 @@ def test_the_doctor_names_the_node_whose_server_fails(sbatch, live_config, tmp_p
     assert "servers FAILED on n2" in output and "python3.12-dev" in output
 
 
+@pytest.mark.extended
 def test_an_image_may_keep_sglang_in_a_second_environment(sbatch, live_config, tmp_path, monkeypatch):
     """There is no pyxis here. This srun takes its flags, and hides SGLang from every Python but the second."""
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['sglang'] = None")

@@ -1,4 +1,4 @@
-"""The runner behind `launch/card`. `.ci/extended` runs its real steps."""
+"""The runner behind `launch/card`. `.ci/extended card` runs its real steps."""
 
 import json
 import os

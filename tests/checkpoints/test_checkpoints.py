@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from megatron_rl.cli import main
 from tests.helpers.ranks import train_and_listen, train_here
-from tests.helpers.support import assert_same_weights, metrics, read_lines, weights, write_lines
+from tests.helpers.support import assert_same_weights, extended, metrics, read_lines, weights, write_lines
 
 RESUMABLE = {
     "algorithm": {"kl_penalty_coef": 0.3},
@@ -60,9 +60,9 @@ def test_six_steps_equal_three_and_three_bit_for_bit(dtype, extra, ranks, replay
     ("family", "first", "second"),
     [
         pytest.param("llama", (8, "tensor: 4, pipeline: 2, virtual_pipeline: 2"), (2, ""), marks=pytest.mark.slow),
-        pytest.param("qwen2", (1, ""), (8, "tensor: 2, context: 2, pipeline: 2"), marks=pytest.mark.slow),
+        extended("qwen2", (1, ""), (8, "tensor: 2, context: 2, pipeline: 2")),
         ("qwen3-moe", (2, "expert: 2"), (1, "")),
-        pytest.param("qwen3-moe-unnormalised", (2, "tensor: 2"), (8, "pipeline: 2, expert: 4"), marks=pytest.mark.slow),
+        extended("qwen3-moe-unnormalised", (2, "tensor: 2"), (8, "pipeline: 2, expert: 4")),
     ],
 )
 def test_resuming_in_another_layout_and_exporting(family, first, second, model, ranks, replay_config, tmp_path):

@@ -77,7 +77,6 @@ def assert_all_are_taken(file, run):
         assert preflight(file, [f"checkpoint.keep_best={name}"], None).config.checkpoint.keep_best == name
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 def test_all_that_a_live_run_logs_is_taken(config, sglang, model, ranks, tmp_path):
     rollout = {"servers": [sglang], "drop_tied_groups": True, "oversample": 0.5, "overlong_buffer_tokens": 2}

@@ -13,7 +13,15 @@ from megatron_rl.cli import main
 from tests.helpers import reference
 from tests.helpers.ranks import train_here
 from tests.helpers.stand_ins import sync_with_a_wrong_name
-from tests.helpers.support import ROOT, assert_same_weights, logged_steps, metrics, read_lines, write_lines
+from tests.helpers.support import (
+    ROOT,
+    assert_same_weights,
+    first_then_extended,
+    logged_steps,
+    metrics,
+    read_lines,
+    write_lines,
+)
 
 
 @pytest.fixture
@@ -133,7 +141,7 @@ def test_three_turns_carry_the_sampled_ids_and_replay_exactly(attached, model, r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["verl", "slime", "trl"])
+@pytest.mark.parametrize("trainer", first_then_extended(["verl", "slime", "trl"]))
 def test_other_trainers_files_and_rewards_train_unedited(trainer, attached, ranks, tmp_path):
     messages = [[{"role": "user", "content": f"Say {i}"}] for i in range(4)]
     if trainer == "verl":

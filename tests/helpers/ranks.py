@@ -140,6 +140,7 @@ def import_once_for_all_ranks():
         from megatron_rl.runtime.world import choose_device
 
         prepare_backend(ModelConfig(path="any"), choose_device("cpu"))
+        importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")  # and inductor
     gc.freeze()
 
 

@@ -21,6 +21,7 @@ from tests.helpers.head_start import with_head_start
 ROOT = Path(__file__).resolve().parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NULL_CUDA = ROOT / "tests/null_cuda/run.py"
+TIERS = {"quick": [], "slow": [pytest.mark.slow], "extended": [pytest.mark.extended]}
 
 
 def cuda_wrapper(gpus=1, te=False):
@@ -39,6 +40,16 @@ def cuda_wrapper(gpus=1, te=False):
 def tier_for(ranks):
     """Marks for a case. Eight ranks on two cores belong in the slow tier."""
     return [pytest.mark.slow] if ranks >= 8 else []
+
+
+def extended(*values):
+    """A case that is left to .ci/extended."""
+    return pytest.param(*values, marks=pytest.mark.extended)
+
+
+def first_then_extended(values, count=1):
+    """Parameters of which every CI run takes only the first few."""
+    return [*values[:count], *map(extended, values[count:])]
 
 
 def torchrun(ranks, *program, options=()):
@@ -136,13 +147,14 @@ def quick_servers():
 
 
 @contextlib.contextmanager
-def running_sglang(folder, log):
-    """Gives the URL of a real SGLang server for the model in `folder`."""
+def running_sglang(folder, log, as_child=False):
+    """Gives the URL of a real SGLang server for the model in `folder`. As a child, it does its own imports."""
     from megatron_rl.config.schema import Config
     from megatron_rl.servers.launch.process import ServerLaunch, ServerProcess
     from megatron_rl.servers.launch.served_model import ServedModel
 
-    config = Config.model_validate({"model": {"path": str(folder), "dtype": "float32"}})
+    command = {} if as_child else quick_servers()
+    config = Config.model_validate({"model": {"path": str(folder), "dtype": "float32"}} | command)
     server = ServerProcess(
         ServerLaunch(config, ServedModel(folder), False, range(1), log), os.environ["SGLANG_ADMIN_API_KEY"]
     )

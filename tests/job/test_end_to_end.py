@@ -13,6 +13,8 @@ from tests.helpers.support import ROOT, Launch, logged_steps, metrics, read_line
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.extended
+@pytest.mark.alone
 @pytest.mark.timeout(900)
 def test_the_quickstart_learns(tmp_path):
     (config := tmp_path / "config.yaml").write_text(

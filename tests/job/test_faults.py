@@ -12,6 +12,7 @@ from tests.helpers.ranks import train_here
 from tests.helpers.support import (
     Launch,
     assert_same_weights,
+    extended,
     gated,
     logged_steps,
     metrics,
@@ -23,7 +24,8 @@ pytestmark = pytest.mark.slow
 SERVER = "sglang_cpu"
 
 
-def test_sigkill_at_ten_moments_always_resumes_to_the_same_weights(ranks, replay_config, tmp_path):
+@pytest.mark.parametrize(("moments", "least_in_a_save"), [(3, 1), extended(10, 3)])
+def test_sigkill_at_any_moment_resumes_to_the_same_weights(moments, least_in_a_save, ranks, replay_config, tmp_path):
     config, run, rng = (
         replay_config({"checkpoint": {"every": 1, "keep": 2}, "rollout": {"dump": True}}, steps=24),
         tmp_path / "run",
@@ -31,7 +33,7 @@ def test_sigkill_at_ten_moments_always_resumes_to_the_same_weights(ranks, replay
     )
     ranks(2).run(train_here, config, f"run.dir={tmp_path / 'whole'}", "checkpoint.every=null")
     kills_in_a_save = 0
-    for moment in range(10):
+    for moment in range(moments):
         next_step = max([0, *(int(path.name[5:]) for path in run.glob("checkpoints/step-??????"))]) + 1 + moment % 2
         partial = run / f"checkpoints/step-{next_step:06}.partial"
         with Launch(config, f"checkpoint.background={moment % 3 == 0}", ranks=2) as job:
@@ -46,7 +48,7 @@ def test_sigkill_at_ten_moments_always_resumes_to_the_same_weights(ranks, replay
             for worker in workers:
                 worker.kill()
         kills_in_a_save += any(run.glob("checkpoints/*.partial"))
-    assert kills_in_a_save >= 3
+    assert kills_in_a_save >= least_in_a_save
     ranks(2).run(train_here, config)
     assert_same_weights(run / "hf", tmp_path / "whole/hf")
     assert metrics(run, "train/loss") == metrics(tmp_path / "whole", "train/loss")
@@ -74,6 +76,7 @@ def test_a_hung_rank_ends_the_job_with_every_stack_and_torchrun_resumes_it(repla
     assert "optim_step" in (tmp_path / "run/logs/rank-0.log").read_text()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("request_by", ["file", "signal"])
 def test_a_stop_waits_for_a_step_that_outlasts_every_timeout(request_by, live_config, sglang, tmp_path):
     gate, changes = gated(tmp_path)
@@ -88,7 +91,14 @@ def test_a_stop_waits_for_a_step_that_outlasts_every_timeout(request_by, live_co
     assert metrics(tmp_path / "run", "step") == [1] and (tmp_path / "run/checkpoints/step-000001").exists()
 
 
-@pytest.mark.parametrize("ending", ["ctrl-c", "sigkill of rank 0", "sigkill of torchrun"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        extended("ctrl-c"),
+        extended("sigkill of rank 0"),
+        "sigkill of torchrun",
+    ],
+)
 def test_no_process_outlives_the_job(ending, live_config, tmp_path):
     _, changes = gated(tmp_path)
     with Launch(live_config(changes)) as job:

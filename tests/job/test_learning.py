@@ -41,6 +41,7 @@ def test_lora_learns_and_eval_scores_its_adapter(learn, tmp_path):
     assert json.loads((output / "metrics.json").read_text())["eval/reward"] == reward
 
 
+@pytest.mark.extended
 def test_a_policy_learns_with_a_critic_and_a_student_learns_from_it_with_no_reward(learn, tmp_path):
     learn("critic", {"algorithm": {"advantage": "gae"}, "critic": {"lr": 0.01}})
     teacher = {"distillation": {"coef": 1.0, "teacher": tmp_path / "critic/hf"}}

@@ -59,7 +59,6 @@ def trainers_logprobs(turns, lora):
         policy.close()
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("colocate", [True, False])

@@ -20,7 +20,7 @@ from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import ServedModel
 from tests.helpers.ranks import train_and_listen, train_here
 from tests.helpers.stand_ins import standing_in
-from tests.helpers.support import assert_same_weights, metrics, quick_servers, read_lines, weights
+from tests.helpers.support import assert_same_weights, extended, metrics, quick_servers, read_lines, weights
 
 
 @pytest.mark.parametrize(("family", "layout"), [("qwen3", "tensor=2"), ("qwen3-moe", "expert=2")])
@@ -80,8 +80,8 @@ def test_a_colocated_server_on_a_gpu_takes_adapters_and_keeps_its_frozen_weights
     ("family", "targets"),
     [
         ("qwen3-wide", None),
-        pytest.param("qwen3-moe", ["q_proj", "k_proj", "v_proj", "o_proj"], marks=pytest.mark.extended),
-        pytest.param("glm4-moe", ["q_proj", "v_proj"], marks=pytest.mark.extended),
+        extended("qwen3-moe", ["q_proj", "k_proj", "v_proj", "o_proj"]),
+        extended("glm4-moe", ["q_proj", "v_proj"]),
     ],
 )
 def test_colocated_servers_and_eval_take_the_adapter_itself(family, targets, live_config, ranks, tmp_path, capsys):

@@ -30,6 +30,7 @@ from tests.helpers.support import (
     logged_steps,
     merged,
     metrics,
+    quick_servers,
     read_lines,
     running_sglang,
     weights,
@@ -200,9 +201,8 @@ def test_servers_get_only_the_adapter_and_a_teacher_that_the_job_starts_needs_no
     live_config, model, ranks, tmp_path
 ):
     teacher = {"algorithm": {"distillation": {"teacher": model("qwen3")}}, "reward": {"fn": None, "workers": None}}
-    config = live_config(
-        LORA, DISTILLATION, teacher, {"run": {"steps": 4}, "optimizer": {"lr": 0.03}}, family="qwen3-wide"
-    )
+    changes = {"run": {"steps": 4}, "optimizer": {"lr": 0.03}}
+    config = live_config(LORA, DISTILLATION, teacher, changes, quick_servers(), family="qwen3-wide")
     ((problem, log),) = ranks(1).run(train_and_listen, config)
     assert problem is None and "servers get only the adapter" in log
     assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-3
@@ -232,7 +232,7 @@ def test_scores_are_checked_against_their_tokens_as_sglang_names_them():
         read_scores(reply(3, 7, 0), [7, 257], 259)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_stale_adapters_survive_the_loss_of_their_server_and_of_the_teacher(live_config, model, tmp_path):
     run = tmp_path / "run"
     changes = {

@@ -8,13 +8,14 @@ import pytest
 
 from megatron_rl.runtime.network import free_port
 from tests.helpers.ranks import train_and_listen
-from tests.helpers.support import Launch, gated, logged_steps, metrics, quick_servers, writer_of
+from tests.helpers.support import Launch, extended, gated, logged_steps, metrics, quick_servers, writer_of
 
 pytestmark = pytest.mark.slow
 COLOCATED = {"rollout": {"colocate": True}}
 SPANNING = {"server": {"tensor": 2, "nodes": 2}}
 
 
+@pytest.mark.extended
 def test_two_colocated_nodes_lose_a_server_and_no_step_and_leave_nothing(live_config, tmp_path):
     gate, changes = gated(tmp_path)
     until_stopped = {"run": {"steps": 1000}, "optimizer": {"lr": 0.002}, "checkpoint": {"every": 2}}
@@ -52,7 +53,7 @@ def train_as_a_node(config, *overrides):
     [
         ("llama", [{"parallel": {"pipeline": 2}}], "starting SGLang: 2 servers"),
         ("qwen3", [COLOCATED, SPANNING, {"parallel": {"pipeline": 2}}], "colocated SGLang: 1 server;"),
-        (
+        extended(
             "qwen3-moe",
             [SPANNING, {"server": {"args": ["--attn-dp-size", 2, "--ep-size", 2]}, "parallel": {"expert": 2}}],
             "starting SGLang: 1 server;",

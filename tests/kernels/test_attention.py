@@ -148,7 +148,7 @@ def compile_for_hopper():
     print(json.dumps(counts))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_flash_attention_4_compiles_for_hopper_and_no_new_length_compiles_it_again():
     environment = {"FLASH_ATTENTION_ARCH": "sm_90a", "CUTE_DSL_ARCH": "sm_90a", "FLASH_ATTENTION_NUM_SMS": "132"}
     first, *later = json.loads(in_own_process(compile_for_hopper, **environment).splitlines()[-1])

@@ -23,7 +23,7 @@ from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.policy.backend import prepare_backend
 from tests.helpers.ranks import world
-from tests.helpers.support import in_own_process
+from tests.helpers.support import extended, in_own_process
 
 KERNELS = {
     "norm_triton": ["norm_kernel", "norm_backward_kernel"],
@@ -170,7 +170,10 @@ def compiled_forms(name):
 
 @pytest.mark.slow
 @pytest.mark.cuda_path
-@pytest.mark.parametrize("name", ["Qwen/Qwen3-32B", "Qwen/Qwen3.5-35B-A3B", "deepseek-ai/DeepSeek-V3"])
+@pytest.mark.parametrize(
+    "name",
+    ["Qwen/Qwen3-32B", "Qwen/Qwen3.5-35B-A3B", extended("deepseek-ai/DeepSeek-V3")],
+)
 def test_at_real_widths_they_compile_to_vector_loads_without_spills(name, cuda_ranks):
     (forms,) = cuda_ranks(1).run(compiled_forms, name)
     assert len(forms) >= 6 and [form for form in forms if form[1:] != (True, 0)] == []

@@ -4,6 +4,7 @@ It runs on a card as well as on the null runtime. Collectives move nothing, so n
 """
 
 import contextlib
+import copy
 import itertools
 import json
 import tempfile
@@ -37,19 +38,35 @@ def lone_trainer(config, ranks, rank):
     with mock.patch.object(dist, "new_group", new_fake_group), tempfile.TemporaryDirectory() as scratch:
         world = World.join("cuda")
         prepare_backend(config.model, world.device)
-        from megatron_rl.policy import kernel_checks, model
-
         sections = (config.model, config.parallel, config.train, config.optimizer)
-        with (
-            mock.patch.object(model, "WeightFiles"),
-            mock.patch.object(model.ShardedWeights, "load"),
-            mock.patch.object(kernel_checks, "check_kernels", return_value=[]),  # large kernels compute nothing here
-        ):
+        with _without_weights():
             trainer = startup.start_trainer(world, _shape_folder(config.model.path, Path(scratch)), *sections, 1.0)
         trainer.optimizer.set_update_count(0)  # allocates AdamW's moments, as every step after the first finds them
         yield trainer
         trainer.groups.close()
     dist.destroy_process_group()
+
+
+def lone_critic(trainer, config):
+    from megatron_rl.policy.update.critic import Critic
+
+    with _without_weights():
+        critic = Critic(trainer, config)
+    with critic.on_the_device():
+        critic.learner.optimizer.set_update_count(0)
+    return critic
+
+
+@contextlib.contextmanager
+def _without_weights():
+    from megatron_rl.policy import kernel_checks, model
+
+    with (
+        mock.patch.object(model, "WeightFiles"),
+        mock.patch.object(model.ShardedWeights, "load"),
+        mock.patch.object(kernel_checks, "check_kernels", return_value=[]),  # large kernels compute nothing here
+    ):
+        yield
 
 
 def _shape_folder(model, scratch):
@@ -81,6 +98,26 @@ def add_even_routes(sequences, model):
 
 def accumulate(trainer, config, sequences):
     """The forward and backward passes. Returns the microbatches."""
+    with _without_neighbours(trainer, config, sequences) as microbatches:
+        trainer.accumulate(sequences, Update.of(trainer, config.algorithm, False).objective, Statistics(trainer.world))
+    return microbatches
+
+
+def update_critic(critic, config, sequences):
+    """Its whole stage: values, advantages, passes and optimizer step. The sequences given keep their columns."""
+    episodes = copy.deepcopy(sequences)
+    for number, episode in enumerate(episodes):
+        episode.trajectory = number
+        episode.set_by_turn("turn_numbers", [0])
+        episode.set_by_turn("rewards", [1.0])
+    critic.begin_step(1)
+    with _without_neighbours(critic.trainer, config, episodes):
+        critic.run(episodes)
+
+
+@contextlib.contextmanager
+def _without_neighbours(trainer, config, sequences):
+    """Gives the microbatches, and their shapes to a pipeline stage that would ask its neighbours for them."""
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
     microbatches = trainer.packer.microbatches(sequences, passes=0)
@@ -96,5 +133,4 @@ def accumulate(trainer, config, sequences):
         return next(forward) if from_previous else None, next(backward) if from_next else None
 
     with mock.patch.object(P2PCommunicator, "_communicate_shapes", neighbours_shapes):
-        trainer.accumulate(sequences, Update.of(trainer, config.algorithm, False).objective, Statistics(trainer.world))
-    return microbatches
+        yield microbatches

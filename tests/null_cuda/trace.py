@@ -17,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 LARGEST_COPY_BYTES = 2**16  # nothing larger is copied, so a full-size model touches few pages
 ROOMY_GIB = 4000  # so that a layout too large for a card still shows its peak
+SLOW_IMPORTS = ("tests.null_cuda.tracing", "torch._inductor.compile_fx", "torch.distributed.checkpoint", "transformers")
 
 
 def with_torch_imported():
@@ -24,7 +25,7 @@ def with_torch_imported():
     from tests.null_cuda import library
 
     cards = library.install(count=1, gib=ROOMY_GIB, largest_copy=LARGEST_COPY_BYTES)
-    for module in ("tests.null_cuda.tracing", "torch._dynamo", "torch.distributed.checkpoint", "transformers"):
+    for module in SLOW_IMPORTS:
         importlib.import_module(module)
     return functools.partial(main, cards)
 

@@ -98,8 +98,11 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         sequences = one_rank.even_groups(groups, config.rollout.samples_per_prompt, prompt_tokens, response_tokens)
         if config.algorithm.replay_routes:
             one_rank.add_even_routes(sequences, architecture)
+        critic = one_rank.lone_critic(trainer, config) if config.algorithm.advantage == "gae" else None
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
+        if critic:  # it counts in the memory, but the times are the policy's
+            one_rank.update_critic(critic, config, sequences)
         mode.reset()
         microbatches = one_rank.accumulate(trainer, config, sequences)
         passes = Passes.of(mode)
@@ -110,7 +113,7 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         Residency(trainer).offload()
 
     stage = rank * config.parallel.pipeline // ranks
-    largest = max(microbatches, key=lambda own: len(own.tokens) + len(own.prefix.tokens if own.prefix else ()))
+    largest = max(microbatches, key=lambda each: len(each.tokens) + len(each.prefix.tokens if each.prefix else ()))
     gathered_keys = max((len(lookback.key_rows) for lookback in largest.lookbacks), default=0)
     if architecture.delta_net and (largest.lookbacks or largest.prefix):
         gathered_keys = sum(map(len, largest.visible))
@@ -118,6 +121,8 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
     load = Load(len(largest.tokens), gathered_keys, len(largest.targets), len(microbatches), prefix)
     layers = "transformer_engine" if trainer.model.backend.transformer_engine else "local"
     as_run = config.changed({"model.layers": layers})
+    if critic:
+        as_run = as_run.changed({"critic.offload": critic.takes_turns})
 
     def estimate(load):
         return stage_memory(as_run, architecture, ranks, load)[stage].total_gib - RUNTIME_GIB

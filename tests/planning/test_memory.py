@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.helpers.support import ROOT, traced
+from tests.helpers.support import ROOT, extended, traced
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_path]
 # Each has a recipe, ranks, rank, prompt tokens, response tokens, groups and overrides.
@@ -12,39 +12,51 @@ SMALL = "qwen3-0.6b 1 0 1024 896 2"
 RECOMPUTED = f"{SMALL} train.recompute=full"
 DENSE = "qwen3-8b 8 0 1024 1920 1 parallel.tensor=4 train.max_tokens_per_microbatch=16384"
 LORA = "qwen3-8b-lora 1 0 1024 896 1"
+CRITIC = "qwen3-8b-ppo 8 0 1024 3968 3"
+RESIDENT_CRITIC = f"{CRITIC} critic.offload=false"
 EXPERTS = "qwen3-30b-a3b 16 0 1024 1920 3 parallel.tensor=4 parallel.expert=8"
+DELTA_NETS = "qwen3.5-4b 8 0 1024 896 1"
 LONG_PROMPT = (
     "qwen3-0.6b 1 0 8200 460 1 train.max_tokens_per_microbatch=8192 "
     "rollout.samples_per_prompt=16 data.max_prompt_tokens=8200 rollout.max_new_tokens=460"
 )
-TRACES = [
+# On the ranks that the recipe is written for. Where sequences are very long, a group has fewer of them.
+AS_SHIPPED = [
     SMALL,
+    "qwen3-8b 8 0 1024 128 4",
+    "qwen3-8b-lora 4 0 1024 896 1",
+    CRITIC,
+    "qwen3-8b-distillation 6 0 1024 1792 1",
+    "qwen3-32b 16 0 1024 7680 1",
+    "dapo-32b 128 0 2048 20480 1 rollout.samples_per_prompt=2",
+    "qwen3-30b-a3b 16 0 1024 1920 3",
+    "qwen3-235b-a22b 64 0 1024 3968 1",
+    DELTA_NETS,
+    "qwen3.5-35b-a3b 16 0 1024 1920 1",
+    "glm-4.7-flash 16 0 1024 1920 3",
+    "deepseek-v3 256 0 1024 8192 1",
+    "dr-kernel-8b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
+    "dr-kernel-14b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
+]
+VARIANTS = [
     "qwen3-0.6b 1 0 1024 128 8 train.recompute=attention",
     "qwen3-0.6b 1 0 1024 896 2 model.layers=transformer_engine",
     RECOMPUTED,
     LONG_PROMPT,
     DENSE,
-    "qwen3-8b 8 0 1024 128 4",
     "qwen3-8b 8 0 1024 3968 1 parallel.context=4 train.recompute=full",
     LORA,
-    "qwen3-8b-ppo 8 0 1024 3968 3",
-    "qwen3-8b-distillation 6 0 1024 1792 1",
-    "qwen3-32b 16 0 1024 7680 1",
+    "qwen3-8b-ppo 8 7 1024 3968 3",  # the stage with the critic's head
+    RESIDENT_CRITIC,
     "qwen3-32b 16 15 1024 128 24 parallel.tensor=8 train.recompute_layers=null",
-    "dapo-32b 128 0 2048 20480 1 rollout.samples_per_prompt=2",
     EXPERTS,
     "qwen3-30b-a3b 16 15 1024 128 24 algorithm.replay_routes=false",
-    "qwen3-235b-a22b 64 0 1024 3968 1",
-    "qwen3.5-4b 8 0 1024 896 1",
     "qwen3.5-35b-a3b 16 0 1024 8 105 parallel.pipeline=4 train.max_tokens_per_microbatch=16384",
-    "glm-4.7-flash 16 0 1024 1920 3",
     "glm-4.7-flash 16 0 1024 3968 1 parallel.pipeline=1 train.max_tokens_per_microbatch=4096 "
     "train.recompute_layers=null",
-    "deepseek-v3 256 0 1024 8192 1",
     "deepseek-v3 256 255 1024 7680 1 parallel.tensor=8 parallel.expert=32 train.recompute=full",
-    "dr-kernel-8b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
-    "dr-kernel-14b 16 0 10240 30720 1 rollout.samples_per_prompt=1",
 ]
+IN_EVERY_RUN = [SMALL, RECOMPUTED, LONG_PROMPT, DENSE, LORA, CRITIC, EXPERTS, DELTA_NETS]  # the rest are extended
 # These leave a microbatch far from the fullest that the config allows, which is all that check can know.
 PARTLY_FILLED = [
     "dr-kernel-8b 16 0 10240 128 2",
@@ -56,17 +68,15 @@ def figure(line, pattern):
     return float(re.search(pattern, traced(line))[1])
 
 
-def test_every_recipe_is_traced():
-    assert {line.split()[0] for line in TRACES} == {file.stem for file in (ROOT / "configs/recipes").iterdir()}
+def test_every_recipe_is_listed_for_a_trace_with_its_own_settings():
+    listed = [line.split() for line in AS_SHIPPED]
+    assert {words[0] for words in listed} == {file.stem for file in (ROOT / "configs/recipes").iterdir()}
+    assert {override.split("=")[0] for words in listed for override in words[6:]} <= {"rollout.samples_per_prompt"}
 
 
-def tier_of(line):
-    """Every CI run traces each recipe once, and also the lines that other tests here need."""
-    first_of_its_recipe = next(own for own in TRACES if own.split()[0] == line.split()[0])
-    return () if line in (first_of_its_recipe, RECOMPUTED, LONG_PROMPT) else pytest.mark.extended
-
-
-@pytest.mark.parametrize("line", [pytest.param(line, marks=tier_of(line)) for line in TRACES + PARTLY_FILLED])
+@pytest.mark.parametrize(
+    "line", [line if line in IN_EVERY_RUN else extended(line) for line in AS_SHIPPED + VARIANTS + PARTLY_FILLED]
+)
 def test_the_estimates_hold(line):
     peak, estimate = figure(line, r"peak ([\d.]+)"), figure(line, r"estimate ([\d.]+)")
     of_check = figure(line, r"fullest microbatch: ([\d.]+)")
@@ -91,6 +101,12 @@ def test_full_recompute_launches_no_second_attention_forward():
 
 def test_a_prompt_over_the_budget_is_computed_once():
     assert figure(LONG_PROMPT, r"compute (\d+) tokens") == 8200 + 16 * 459
+
+
+@pytest.mark.extended
+def test_a_critic_rests_in_as_much_as_the_policy_unless_they_take_turns():
+    resting = r"resting ([\d.]+)"
+    assert figure(RESIDENT_CRITIC, resting) == pytest.approx(2 * figure(CRITIC, resting), rel=0.01)
 
 
 def test_the_hosts_time_is_printed():

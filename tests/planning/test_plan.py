@@ -22,7 +22,7 @@ from megatron_rl.planning.memory import RUNTIME_GIB
 from megatron_rl.planning.search import Machines
 from megatron_rl.planning.update_time import UpdateTime
 from megatron_rl.tools.plan import best_plans, overrides_of, prepare_search
-from tests.helpers.support import ROOT, traced
+from tests.helpers.support import ROOT, first_then_extended, traced
 
 
 @pytest.fixture(autouse=True)
@@ -182,7 +182,11 @@ RECIPES = {  # their clusters, and the choices that were made by hand
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", sorted((ROOT / "configs/recipes").iterdir()), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "recipe",
+    first_then_extended(sorted((ROOT / "configs/recipes").iterdir(), reverse=True), 3),
+    ids=lambda file: file.stem,
+)
 def test_each_recipe_still_has_the_layout_that_the_plan_gives_it(recipe, command):
     """The plan set these layouts, so this catches drift between the two. It does not show that a layout is good."""
     best = plans_of(command, f"{recipe.stem} {RECIPES[recipe.stem]}")[0]
@@ -214,7 +218,6 @@ def by_the_trace(recipe, search, plan):
     return max(peaks), UpdateTime(scoring, with_bubble, max(steps)).of_a_step(config)
 
 
-@pytest.mark.slow
 @pytest.mark.cuda_path
 @pytest.mark.extended
 @pytest.mark.timeout(1500)  # up to six traces

@@ -86,7 +86,6 @@ def parser_of_sglang(quick):
     return printed_by(f"{source}print(json.dumps(described(build_parser({quick}))))")
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 def test_the_memory_fraction_is_sglangs(tmp_path):
     program = "import sys; from tests.null_cuda import library; library.install(8); "

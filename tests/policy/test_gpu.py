@@ -21,7 +21,7 @@ from tests.helpers import reference
 from tests.helpers.gradients import REVEALING, drifted, gradient_errors, gradient_pairs, held_copies, samples
 from tests.helpers.head_errors import head_errors
 from tests.helpers.ranks import train_here, world
-from tests.helpers.support import metrics
+from tests.helpers.support import TIERS, first_then_extended, metrics
 
 pytestmark = pytest.mark.cuda_path
 SMOOTH = "importance_sampling"  # under a clip, whose rounding happens to cross the edge would decide the test
@@ -31,46 +31,46 @@ FLAT = {"share_prefixes": False}
 LOCAL, TE = "local", "transformer_engine"
 
 
-def case(ranks, layers, family, dtype, parallel=None, train=None, quick=False):
+def case(ranks, layers, family, dtype, parallel=None, train=None, tier="slow"):
     settings = {"layers": layers, "dtype": dtype, "parallel": parallel or {}, "train": train or {}}
     name = " ".join([f"{ranks}-rank", layers, family, dtype, *settings["parallel"], *settings["train"]])
-    return pytest.param(ranks, family, settings, id=name, marks=() if quick else pytest.mark.slow)
+    return pytest.param(ranks, family, settings, id=name, marks=TIERS[tier])
 
 
 CASES = [
     case(1, LOCAL, "llama3", "float32"),
     case(1, LOCAL, "qwen2", "bfloat16", train={"logits_dtype": "float32", "recompute": "attention"}),
-    case(1, LOCAL, "qwen3", "bfloat16", train=FLAT | {"recompute": "full"}),
-    case(1, LOCAL, "qwen3-moe", "float32"),
+    case(1, LOCAL, "qwen3", "bfloat16", train=FLAT | {"recompute": "full"}, tier="extended"),
+    case(1, LOCAL, "qwen3-moe", "float32", tier="extended"),
     case(1, LOCAL, "qwen3-moe-all-experts", "bfloat16"),
-    case(2, LOCAL, "qwen3", "bfloat16", SEQUENCE | {"overlap_grad_reduce": True}, quick=True),
-    case(2, LOCAL, "llama", "float32", {"pipeline": 2}, quick=True),
+    case(2, LOCAL, "qwen3", "bfloat16", SEQUENCE | {"overlap_grad_reduce": True}, tier="quick"),
+    case(2, LOCAL, "llama", "float32", {"pipeline": 2}, tier="quick"),
     case(2, LOCAL, "llama", "bfloat16", INTERLEAVED, FLAT),
     case(2, LOCAL, "qwen2", "bfloat16", {"context": 2}),
     case(2, LOCAL, "mistral", "float32", OVERLAP),
     case(2, LOCAL, "qwen3-moe", "float32", {"expert": 2, "tensor": 2}, {"recompute": "full"}),
     case(2, TE, "qwen3", "bfloat16", SEQUENCE | {"overlap_grad_reduce": True}),
-    case(2, TE, "qwen2", "float32", {"tensor": 2}),
-    case(2, TE, "qwen3", "bfloat16", INTERLEAVED, FLAT),
+    case(2, TE, "qwen2", "float32", {"tensor": 2}, tier="extended"),
+    case(2, TE, "qwen3", "bfloat16", INTERLEAVED, FLAT, tier="extended"),
     case(2, TE, "llama", "bfloat16", {"context": 2}),
     case(2, TE, "qwen3-wide", "fp8", SEQUENCE, FLAT),
     case(2, TE, "qwen3-moe", "float32", {"expert": 2}),
-    case(2, TE, "qwen3-moe-all-experts", "bfloat16", {"expert": 2} | OVERLAP, {"recompute": "full"}),
-    case(2, TE, "qwen3-moe-all-experts", "fp8", {"expert": 2}, FLAT),
-    case(2, LOCAL, "qwen3-moe-all-experts", "bfloat16", {"tensor": 2}, {"recompute": "full"}),
-    case(2, TE, "qwen3-one-key-head", "bfloat16", SEQUENCE, FLAT),
-    case(2, TE, "qwen3", "bfloat16", OVERLAP, FLAT | {"recompute": "attention"}),
+    case(2, TE, "qwen3-moe-all-experts", "bfloat16", {"expert": 2} | OVERLAP, {"recompute": "full"}, tier="extended"),
+    case(2, TE, "qwen3-moe-all-experts", "fp8", {"expert": 2}, FLAT, tier="extended"),
+    case(2, LOCAL, "qwen3-moe-all-experts", "bfloat16", {"tensor": 2}, {"recompute": "full"}, tier="extended"),
+    case(2, TE, "qwen3-one-key-head", "bfloat16", SEQUENCE, FLAT, tier="extended"),
+    case(2, TE, "qwen3", "bfloat16", OVERLAP, FLAT | {"recompute": "attention"}, tier="extended"),
     case(1, LOCAL, "qwen3.5-smooth", "bfloat16"),
     case(1, LOCAL, "deepseek-v3-all-experts", "bfloat16"),
-    case(2, LOCAL, "qwen3.5-smooth", "bfloat16", SEQUENCE | OVERLAP, FLAT | {"recompute": "full"}),
+    case(2, LOCAL, "qwen3.5-smooth", "bfloat16", SEQUENCE | OVERLAP, FLAT | {"recompute": "full"}, tier="extended"),
     case(2, LOCAL, "qwen3.5-moe", "float32", {"context": 2, "expert": 2}),
-    case(2, LOCAL, "glm4-moe-lite", "float32", {"tensor": 2}),
+    case(2, LOCAL, "glm4-moe-lite", "float32", {"tensor": 2}, tier="extended"),
     case(2, TE, "qwen3.5-smooth", "bfloat16", SEQUENCE, FLAT),
-    case(2, TE, "qwen3.5-moe-text", "float32", {"tensor": 2, "expert": 2}),
+    case(2, TE, "qwen3.5-moe-text", "float32", {"tensor": 2, "expert": 2}, tier="extended"),
     case(2, TE, "deepseek-v3", "float32", {"tensor": 2}, {"recompute": "full"}),
     case(2, TE, "glm4-moe", "float32", {"pipeline": 2}),
-    case(4, LOCAL, "qwen3", "float32", SEQUENCE | {"pipeline": 2}),
-    case(4, LOCAL, "qwen3-moe", "float32", {"context": 2, "expert": 4} | OVERLAP),
+    case(4, LOCAL, "qwen3", "float32", SEQUENCE | {"pipeline": 2}, tier="extended"),
+    case(4, LOCAL, "qwen3-moe", "float32", {"context": 2, "expert": 4} | OVERLAP, tier="extended"),
 ]
 
 
@@ -191,7 +191,7 @@ def test_doctor(cuda_ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe"])
+@pytest.mark.parametrize("family", first_then_extended(["qwen3", "qwen3-moe"]))
 def test_a_resumed_run_gives_the_cpus_curve(family, replay_config, ranks, cuda_ranks, tmp_path):
     changes = {"model": {"layers": "local"}, "checkpoint": {"every": 2}, "algorithm": {"kl_penalty_coef": 0.1}}
     config = replay_config(changes, family)

@@ -19,7 +19,7 @@ from megatron_rl.models.mapping import tensor_shapes
 from tests.helpers import reference
 from tests.helpers.gradients import REVEALING, SCALE, samples
 from tests.helpers.ranks import world
-from tests.helpers.support import weights
+from tests.helpers.support import TIERS, weights
 
 RANK, ALPHA = 8, 12
 SMOOTH = "importance_sampling"
@@ -27,31 +27,31 @@ OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 SEQUENCE, FULL = {"tensor": 2, "sequence": True}, {"recompute": "full"}
 
 
-def case(family, ranks, parallel, train=None, layers=None, dtype="float32", quick=False):
+def case(family, ranks, parallel, train=None, layers=None, dtype="float32", tier="slow"):
     """Naming the `layers` runs it on CUDA."""
     settings = {"parallel": parallel, "train": train or {}, "dtype": dtype, "layers": layers or "local"}
-    marks = [pytest.mark.cuda_path] * bool(layers) + [pytest.mark.slow] * (not quick)
+    marks = [*TIERS[tier], pytest.mark.cuda_path] if layers else TIERS[tier]
     name = " ".join([family, str(ranks), *parallel, *settings["train"], layers or "cpu", dtype])
     return pytest.param(family, ranks, settings | {"device": "cuda" if layers else "cpu"}, id=name, marks=marks)
 
 
 CASES = [
-    case("llama", 2, {"pipeline": 2}, FULL, quick=True),
-    case("qwen2", 2, {"tensor": 2}, quick=True),
+    case("llama", 2, {"pipeline": 2}, FULL, tier="quick"),
+    case("qwen2", 2, {"tensor": 2}, tier="quick"),
     case("qwen3", 8, SEQUENCE | {"pipeline": 2, "virtual_pipeline": 2} | OVERLAP),
-    case("llama", 8, {"tensor": 4, "context": 2}),
+    case("llama", 8, {"tensor": 4, "context": 2}, tier="extended"),
     case("qwen3-moe", 2, {"tensor": 2}),
-    case("qwen3-moe", 8, {"tensor": 2, "pipeline": 2, "expert": 2} | OVERLAP, FULL),
+    case("qwen3-moe", 8, {"tensor": 2, "pipeline": 2, "expert": 2} | OVERLAP, FULL, tier="extended"),
     case("qwen3.5", 2, {"tensor": 2}),
-    case("qwen3.5-moe-text", 2, {"tensor": 2, "expert": 2}, quick=True),
-    case("deepseek-v3", 2, {"tensor": 2}, quick=True),
+    case("qwen3.5-moe-text", 2, {"tensor": 2, "expert": 2}, tier="quick"),
+    case("deepseek-v3", 2, {"tensor": 2}, tier="quick"),
     case("deepseek-v3-dense", 2, {"tensor": 2}),
     case("glm4-moe", 2, {"context": 2, "expert": 2}),
     case("qwen3", 2, SEQUENCE, layers="local", dtype="bfloat16"),
-    case("qwen3-moe-all-experts", 2, {"expert": 2}, layers="local", dtype="bfloat16"),
-    case("qwen2", 2, {"tensor": 2}, layers="transformer_engine"),
+    case("qwen3-moe-all-experts", 2, {"expert": 2}, layers="local", dtype="bfloat16", tier="extended"),
+    case("qwen2", 2, {"tensor": 2}, layers="transformer_engine", tier="extended"),
     case("qwen3", 2, SEQUENCE, FULL, layers="transformer_engine"),
-    case("deepseek-v3", 2, {"tensor": 2, "expert": 2}, layers="transformer_engine"),
+    case("deepseek-v3", 2, {"tensor": 2, "expert": 2}, layers="transformer_engine", tier="extended"),
 ]
 
 

@@ -23,7 +23,7 @@ from megatron_rl.policy.residency import Residency
 from tests.helpers import reference
 from tests.helpers.gradients import drifted, held_copies, samples
 from tests.helpers.ranks import train_and_listen, train_here, world
-from tests.helpers.support import metrics
+from tests.helpers.support import extended, metrics
 
 pytestmark = pytest.mark.cuda_path
 PLAIN, OFFLOAD, HALF = {}, {"offload": True}, {"moments_dtype": "bfloat16"}
@@ -116,11 +116,11 @@ def errors_of_the_update(folder, options, dtype, parallel):
     ("te", "family", "dtype", "parallel"),
     [
         (False, "qwen2", "bfloat16", OVERLAP),
-        (False, "qwen3", "float32", {"tensor": 2}),
-        (False, "qwen3-moe", "bfloat16", {"expert": 2}),
+        extended(False, "qwen3", "float32", {"tensor": 2}),
+        extended(False, "qwen3-moe", "bfloat16", {"expert": 2}),
         (False, "llama", "bfloat16", {"pipeline": 2}),  # both stages hold the tied embedding
         (True, "qwen3.5-moe-text", "bfloat16", {}),  # some of its weights stay in float32
-        (True, "qwen3-moe", "float32", {"expert": 2} | OVERLAP),
+        extended(True, "qwen3-moe", "float32", {"expert": 2} | OVERLAP),
     ],
 )
 def test_the_update_is_the_plain_optimizers(te, family, dtype, parallel, model, cuda_ranks):
@@ -186,11 +186,11 @@ def contents(root):
 @pytest.mark.parametrize(
     ("option", "family", "dtype", "parallel", "other"),
     [
-        (OFFLOAD, "qwen3.5-moe-text", "bfloat16", {"expert": 2}, {"pipeline": 2}),
+        extended(OFFLOAD, "qwen3.5-moe-text", "bfloat16", {"expert": 2}, {"pipeline": 2}),
         (OFFLOAD, "qwen2", "float32", OVERLAP, {"tensor": 2}),
         (HALF, "qwen3.5-moe-text", "bfloat16", {}, {"expert": 2}),
         # Its vocabulary needs no padding, whose made-up gradient would not survive in the other layout.
-        (HALF, "wide", "float32", {"tensor": 2}, {}),
+        extended(HALF, "wide", "float32", {"tensor": 2}, {}),
     ],
 )
 def test_a_checkpoint_fits_either_setting(

@@ -8,7 +8,7 @@ import torch
 from tests.helpers import reference, routes
 from tests.helpers.gradients import REVEALING, SCALE
 from tests.helpers.ranks import train_here
-from tests.helpers.support import metrics
+from tests.helpers.support import extended, metrics
 
 REPLAY = {"algorithm": {"replay_routes": True, "loss_fn": "cross_entropy", "minibatches": 1}, "optimizer": REVEALING}
 rollouts = functools.cache(routes.rollouts)
@@ -41,7 +41,7 @@ def assert_matches(folder, run):
         ("qwen3-moe", 2, "parallel.context=2 parallel.expert=2"),
         ("qwen3-moe-unnormalised", 2, "parallel.tensor=2 train.share_prefixes=false train.recompute=attention"),
         ("deepseek-v3", 2, "parallel.pipeline=2 train.recompute=full"),
-        pytest.param("qwen3-moe", 8, "parallel.expert=4 train.recompute=full", marks=pytest.mark.slow),
+        extended("qwen3-moe", 8, "parallel.expert=4 train.recompute=full"),
         pytest.param("qwen3.5-moe-text", 2, "parallel.tensor=2", marks=pytest.mark.slow),
         pytest.param(
             "qwen3-moe",

@@ -13,7 +13,7 @@ from megatron_rl.policy.startup import start_trainer
 from tests.helpers import reference
 from tests.helpers.gradients import REVEALING, drifted, gradient_errors, held_copies, samples
 from tests.helpers.ranks import world
-from tests.helpers.support import tier_for
+from tests.helpers.support import extended, tier_for
 
 pytestmark = pytest.mark.slow
 SMOOTH = "importance_sampling"
@@ -79,10 +79,10 @@ def test_rounds_give_transformers_gradients(family, size, parallel, train, model
     [
         ("qwen3", 1, {}, FULL | {"recompute_layers": 1}, "float32"),
         ("qwen2", 2, OVERLAP, {}, "float32"),
-        ("qwen2", 2, {"tensor": 2}, {}, "float32"),
+        extended("qwen2", 2, {"tensor": 2}, {}, "float32"),
         ("qwen3", 2, {"tensor": 2, "sequence": True}, FULL, "float32"),
         ("qwen3", 2, {"context": 2}, FULL, "bfloat16"),
-        ("qwen3.5-smooth", 1, {}, {}, "bfloat16"),
+        extended("qwen3.5-smooth", 1, {}, {}, "bfloat16"),
     ],
     ids=str,
 )
@@ -111,6 +111,7 @@ def error_of_adding_two_rounds_in_fp8(folder):
     return float((together - apart).norm() / apart.norm())
 
 
+@pytest.mark.extended
 @pytest.mark.cuda_path
 def test_in_fp8_a_prefix_does_not_overwrite_its_readers_gradients(model, cuda_ranks):
     assert cuda_ranks(1, te=True).run(error_of_adding_two_rounds_in_fp8, model("qwen3-wide"))[0] < 1e-3

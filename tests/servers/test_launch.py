@@ -28,7 +28,15 @@ from megatron_rl.servers.launch.process import ServerLaunch, ServerProcess, serv
 from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.outside_checks import health
 from tests.helpers.ranks import train_here
-from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, running_sglang, wait_until, write_script
+from tests.helpers.support import (
+    ROOT,
+    cuda_wrapper,
+    first_then_extended,
+    python_with_nccl,
+    running_sglang,
+    wait_until,
+    write_script,
+)
 from tests.null_cuda import flash_attention, library
 from tests.null_cuda.extensions import TRANSFORMER_ENGINE
 from tests.null_cuda.linear_attention import FLA_CORE
@@ -70,7 +78,7 @@ def test_only_a_colocated_server_loses_expandable_segments(name, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.cuda_path
-@pytest.mark.parametrize("name", ALLOCATOR_VARIABLES)
+@pytest.mark.parametrize("name", first_then_extended(ALLOCATOR_VARIABLES))
 def test_a_colocated_trainer_stops_using_expandable_segments(name, tmp_path):
     (script := tmp_path / "allocate.py").write_text(
         "import torch\nfrom megatron_rl.sync.gpu_turns import allocate_shareably\n"
@@ -120,7 +128,7 @@ def status(url):
         return error.code
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_real_server_starts_behind_a_proxy_and_is_healthy_after_a_stall(model, monkeypatch, tmp_path):
     proxy = socket.create_server(("127.0.0.1", 0))
     proxy.setblocking(False)
@@ -148,7 +156,7 @@ def test_a_real_server_starts_behind_a_proxy_and_is_healthy_after_a_stall(model,
         finally:
             await fleet.close()
 
-    with proxy, running_sglang(model(), tmp_path / "server.log") as url:
+    with proxy, running_sglang(model(), tmp_path / "server.log", as_child=True) as url:
         wait_until(lambda: "fired up" in (tmp_path / "server.log").read_text(), 60, "the end of the warm-up")
         with pytest.raises(BlockingIOError):
             proxy.accept()
@@ -176,7 +184,7 @@ def test_another_nccl_is_refused_before_any_server_starts(live_config, cuda_rank
     assert not list((tmp_path / "run/logs").glob("server*"))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.cuda_path
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_the_local_layers_work_beside_a_half_installed_transformer_engine(device):
@@ -257,7 +265,7 @@ def test_batch_scripts_ask_for_all_memory(script):
     assert "#SBATCH --mem=0" in script.read_text().partition("\nset -")[0].splitlines()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_environment_is_built_without_ensurepip_and_without_transformer_engine(tmp_path):
     shutil.copytree(ROOT / "launch", tmp_path / "launch")
     (tmp_path / "requirements").mkdir()

@@ -159,7 +159,6 @@ def chosen_experts(folder, tokens):
     return np.sort(torch.stack(logits, 1).topk(2).indices.numpy())
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 def test_routes_from_before_a_sync_in_mid_generation_stay_the_samplers(live_config, model, tmp_path):
     folder, prompt = model("qwen3-moe"), list(range(8))

@@ -207,7 +207,6 @@ def test_a_real_server_off_loopback_generates_only_for_the_key_and_never_shows_i
         server.stop()
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 def test_a_job_of_one_node_listens_only_on_loopback(live_config, tmp_path, monkeypatch):
     def torchrun(ranks, *program, options):

@@ -27,7 +27,7 @@ from megatron_rl.sync.broadcast import Broadcast
 from megatron_rl.sync.broadcast_group import BroadcastGroup, open_meeting
 from megatron_rl.sync.weight_sync import WeightSync
 from tests.helpers.ranks import world
-from tests.helpers.support import wait_until
+from tests.helpers.support import extended, wait_until
 
 TIMEOUT_SECONDS = 10
 
@@ -141,7 +141,7 @@ def lose_a_server_in_a_broadcast(folder, answers_early):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("answers_early", [False, True], ids=["it is silent", "only its GPU waits"])
+@pytest.mark.parametrize("answers_early", [False, extended(True)], ids=["it is silent", "only its GPU waits"])
 def test_a_server_that_is_stuck_in_a_broken_broadcast_is_restarted_promptly(answers_early, ranks, tmp_path):
     ((seconds, held_up, restarts, version),) = ranks(1).run(lose_a_server_in_a_broadcast, tmp_path, answers_early)
     assert seconds < TIMEOUT_SECONDS

@@ -91,6 +91,8 @@ def test_sglang_takes_the_flags_of_a_colocated_server(model, cuda_ranks):
     assert read.items() >= expected.items() and reported_nccl(read).startswith("2.")
 
 
+@pytest.mark.extended
+@pytest.mark.alone
 def test_the_quickstart_trains_on_cuda_against_a_real_server(tmp_path):
     config, port = tmp_path / "config.yaml", free_port()
     config.write_text(f"extends: {ROOT}/configs/quickstart.yaml\nrun: {{dir: {tmp_path}/run, steps: 2}}")

@@ -8,7 +8,7 @@ import torch
 
 from tests.helpers import published_forms, reference
 from tests.helpers.ranks import in_ranks, train_here
-from tests.helpers.support import ROOT, assert_same_weights, metrics, quick_servers, read_lines
+from tests.helpers.support import ROOT, assert_same_weights, extended, metrics, quick_servers, read_lines
 
 pytestmark = pytest.mark.slow
 COLOCATED = {"rollout": {"colocate": True}, "checkpoint": {"every": 1}, "algorithm": {"kl_penalty_coef": 0.1}}
@@ -26,9 +26,11 @@ def live_config(live_config):
         ("mistral", {"parallel": {"context": 2}, "sync": {"method": "folder"}}),
         ("qwen2", {"parallel": {"tensor": 2, "sequence": True}, "server": {"tensor": [1, 2]}}),
         ("qwen3", COLOCATED | {"parallel": {"overlap_grad_reduce": True, "overlap_param_gather": True}}),
-        ("qwen3-yarn", {"model": {"overrides": {"rope_scaling": {"factor": 16}, "max_position_embeddings": 1024}}}),
-        ("qwen3-moe", {"parallel": {"expert": 2}}),
-        ("qwen3-moe-unnormalised", {"parallel": {"tensor": 2}}),
+        extended(
+            "qwen3-yarn", {"model": {"overrides": {"rope_scaling": {"factor": 16}, "max_position_embeddings": 1024}}}
+        ),
+        extended("qwen3-moe", {"parallel": {"expert": 2}}),
+        extended("qwen3-moe-unnormalised", {"parallel": {"tensor": 2}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -77,14 +79,14 @@ ROUTES = {"algorithm": {"replay_routes": True}}
 @pytest.mark.parametrize(
     ("family", "form", "changes"),
     [
-        ("qwen3.5", "published", {"model": {"overrides": LONGER}, "parallel": {"tensor": 2}}),
+        extended("qwen3.5", "published", {"model": {"overrides": LONGER}, "parallel": {"tensor": 2}}),
         ("qwen3.5-moe", "published", ROUTES | {"parallel": {"expert": 2}}),
-        ("qwen3.5-text", "saved", {"rollout": {"colocate": True}}),
-        ("qwen3.5-moe-text", "saved", {"parallel": {"pipeline": 2}}),
+        extended("qwen3.5-text", "saved", {"rollout": {"colocate": True}}),
+        extended("qwen3.5-moe-text", "saved", {"parallel": {"pipeline": 2}}),
         ("deepseek-v3", "fp8", ROUTES | {"parallel": {"tensor": 2}}),
-        ("deepseek-v3", "fp8", {"sync": {"method": "folder", "bucket_mib": None}}),
+        extended("deepseek-v3", "fp8", {"sync": {"method": "folder", "bucket_mib": None}}),
         ("glm4-moe", "saved", {"parallel": {"expert": 2}}),
-        ("glm4-moe-lite", "saved", ROUTES | {"parallel": {"pipeline": 2}}),
+        extended("glm4-moe-lite", "saved", ROUTES | {"parallel": {"pipeline": 2}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -100,7 +100,6 @@ def test_every_family_has_a_case():
     assert {family: config["model_type"] for family, config in CASES.items()} == {name: name for name in FAMILIES}
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_sync_restores_every_tensor_where_the_cuda_graphs_expect_it(family, folders):

@@ -149,6 +149,7 @@ def doctor(*launcher, config, **variables):
     return result.returncode, result.stdout
 
 
+@pytest.mark.alone
 @pytest.mark.slow
 def test_the_quickstarts_launch_works_under_torchrun(tmp_path):
     config = ["configs/quickstart.yaml", f"run.dir={tmp_path}", "rollout.colocate=true"]
@@ -165,7 +166,7 @@ def sync_that_sends_a_wrong_name():
 def test_a_sync_that_misses_one_tensor_fails(live_config, ranks):
     call = functools.partial(rehearse, on_last_node=sync_that_sends_a_wrong_name)
     try:
-        (output,) = ranks(1).run(call, live_config(family="qwen3"))
+        (output,) = ranks(1).run(call, live_config(quick_servers(), family="qwen3"))
     finally:
         ranks(1).stop()  # the failed rehearsal has left its process groups behind
     assert "sync FAILED on n0" in output and "hold different models" in output, output
@@ -208,7 +209,7 @@ def server_that_keeps_half_the_card():
     return [mock.patch("torch.cuda.mem_get_info", lambda: (40 * 2**30, 80 * 2**30))]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.cuda_path
 def test_colocation_on_cuda_and_a_server_that_keeps_its_memory(live_config, cuda_ranks, tmp_path):
     """SGLang's CPU engine stands for the GPU's, so weights pass through a folder and its memory saver is left out."""
