@@ -91,14 +91,7 @@ def test_a_stop_waits_for_a_step_that_outlasts_every_timeout(request_by, live_co
     assert metrics(tmp_path / "run", "step") == [1] and (tmp_path / "run/checkpoints/step-000001").exists()
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [
-        extended("ctrl-c"),
-        extended("sigkill of rank 0"),
-        "sigkill of torchrun",
-    ],
-)
+@pytest.mark.parametrize("ending", [extended("ctrl-c"), extended("sigkill of rank 0"), "sigkill of torchrun"])
 def test_no_process_outlives_the_job(ending, live_config, tmp_path):
     _, changes = gated(tmp_path)
     with Launch(live_config(changes)) as job:

@@ -111,7 +111,9 @@ def update_critic(critic, config, sequences):
         episode.set_by_turn("turn_numbers", [0])
         episode.set_by_turn("rewards", [1.0])
     critic.begin_step(1)
-    with _without_neighbours(critic.trainer, config, episodes):
+    # Only one rank of a replica adds to these sums, so any other would find itself dividing by 0.
+    lone_sums = mock.patch.object(type(critic.trainer.groups), "sum_over_replicas", lambda _, *values: values)
+    with lone_sums, _without_neighbours(critic.trainer, config, episodes):
         critic.run(episodes)
 
 
