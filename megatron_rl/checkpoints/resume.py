@@ -8,7 +8,7 @@ from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.changes import Changed, changes_since, comparable
 from megatron_rl.checkpoints.checkpoint_folder import Manifest
 from megatron_rl.checkpoints.origin import Origin, recorded_origin
-from megatron_rl.config.schema import Config, LoraConfig, as_sources
+from megatron_rl.config.schema import Config, LoraConfig, RunConfig, as_sources
 from megatron_rl.data.rollout_file import RolloutFile
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.hf import peft_folder
@@ -29,13 +29,13 @@ OTHER_MODEL = (
 EVERY_WEIGHT = "every weight"
 
 
-def weight_digests(config: Config, world: World, files: WeightFiles) -> dict[str, str]:
+def weight_digests(run: RunConfig, world: World, files: WeightFiles) -> dict[str, str]:
     """Reads and checks all the weights, unless the newest checkpoint has seen these very files."""
     stamp = None
     known = {}
     if world.is_leader:
         stamp = files.stamp()
-        if folder := checkpoint_folder.newest_checkpoint(Path(config.run.dir, "checkpoints")):
+        if folder := checkpoint_folder.newest_checkpoint(Path(run.dir, "checkpoints")):
             with contextlib.suppress(InputError):  # `find_checkpoint` will say that it is damaged
                 known = read_mapping(folder / checkpoint_folder.ORIGIN)
     stamp, digest = world.broadcast((stamp, known.get("weights") if known.get("weight_files") == stamp else None))
@@ -62,9 +62,9 @@ def _trained_part(settings: LoraConfig | None, model: Architecture) -> str:
     return f"adapters of rank {lora.rank} and alpha {lora.alpha:g} on {', '.join(lora.targets)}"
 
 
-def find_checkpoint(config: Config, world: World, origin: Origin) -> tuple[Path, Manifest] | None:
+def find_checkpoint(world: World, origin: Origin) -> tuple[Path, Manifest] | None:
     """The newest complete one, verified before anything in the run folder changes. `origin` then goes on from it."""
-    root = Path(config.run.dir, "checkpoints")
+    root = Path(origin.config.run.dir, "checkpoints")
     found = None
     if world.is_leader:
         for leftover in checkpoint_folder.half_written(root):

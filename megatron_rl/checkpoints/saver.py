@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.checkpoint_folder import BEST, Manifest, best_checkpoint, complete_checkpoints, step_of
 from megatron_rl.checkpoints.origin import Origin
-from megatron_rl.config.schema import CheckpointConfig, Config
+from megatron_rl.config.schema import CheckpointConfig
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.runtime import log
 from megatron_rl.runtime.files import unused_path
@@ -23,13 +23,13 @@ type Row = dict[str, Any]
 class Saver:
     """Knows whether the last logged step has a checkpoint, and saves one if it has not."""
 
-    def __init__(self, checkpoints: "Checkpoints", origin: Origin, config: Config, prepare: Callable[[], None]) -> None:
+    def __init__(self, checkpoints: "Checkpoints", origin: Origin, prepare: Callable[[], None]) -> None:
         """Every rank calls `prepare` before a save."""
         self.checkpoints = checkpoints
         self.origin = origin
-        self.config = config
+        self.config = origin.config
         self.prepare = prepare
-        self.best = BestStep(config.checkpoint, checkpoints.root, origin)
+        self.best = BestStep(self.config.checkpoint, checkpoints.root, origin)
         self.unsaved: Manifest | None = None
 
     def is_due(self, step: int) -> bool:

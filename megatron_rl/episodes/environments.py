@@ -34,10 +34,9 @@ async def play_environment(
 async def _play(environment: "GuardedEnvironment", recorder: EpisodeRecorder) -> None:
     spec = recorder.spec
     episode = recorder.episode
-    parser = recorder.parser
     prompt, declared = await environment.start()
     if tools := tool_definitions(declared):
-        parser.require_tools()
+        recorder.parser.require_tools()
     prompt = checked_prompt(prompt, "the first prompt")
     tools = tools or spec.tools
     conversation = Conversation(recorder.chat, prompt, spec.environment.history == "template", tools)
@@ -46,9 +45,9 @@ async def _play(environment: "GuardedEnvironment", recorder: EpisodeRecorder) ->
         number = len(recorder.turns)
         sampled = await recorder.sample(conversation, number)
         message = None
-        if tools and parser.supports_tools:
+        if tools and recorder.parser.supports_tools:
             text = recorder.text_to_parse(sampled)
-            parsed = parser.parse(text, conversation.is_in_reasoning, tools, (spec.seed, number))
+            parsed = recorder.parser.parse(text, conversation.is_in_reasoning, tools, (spec.seed, number))
             sampled = sampled.with_calls(parsed.calls)
             message = parsed.as_message()
         turn = recorder.record(sampled)

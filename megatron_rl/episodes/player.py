@@ -44,7 +44,8 @@ class Player:
         """The episodes take turns among the `copies`, which are the rows of one problem."""
         affinity = Affinity()
         recorders = [self.recorder(spec, affinity) for spec in self._specs(name, copies, size, sampling)]
-        return RunningGroup(recorders, self.task_code.begin(self._play_group(copies[0], recorders, is_overlong)))
+        task = self.task_code.in_progress.start(self._play_group(copies[0], recorders, is_overlong))
+        return RunningGroup(recorders, task)
 
     def recorder(self, spec: EpisodeSpec, affinity: Affinity) -> EpisodeRecorder:
         return EpisodeRecorder(spec, affinity, self.fleet, self.chat, self.parser, self.context_tokens)

@@ -86,9 +86,8 @@ class EpisodeRecorder:
     def text_to_parse(self, sampled: Sampled) -> str:
         """With its special tokens, but without the one that ended it."""
         tokens = sampled.response.tokens
-        is_closed = (
-            tokens[-1] in self.chat.stop_ids and self.chat.decode(tokens[-1:], special=True) in self.chat.special
-        )
+        last = tokens[-1]
+        is_closed = last in self.chat.stop_ids and self.chat.decode([last], special=True) in self.chat.special
         return self.chat.decode(tokens[:-1] if is_closed else tokens, special=True)
 
     def record(self, sampled: Sampled) -> Turn:

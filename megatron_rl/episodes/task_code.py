@@ -2,8 +2,6 @@
 
 import asyncio
 import pickle
-from collections.abc import Coroutine
-from typing import Any
 
 from megatron_rl.config.schema import Config
 from megatron_rl.episodes.agents.play import Agents
@@ -13,6 +11,7 @@ from megatron_rl.layout.workers import episodes_per_step
 from megatron_rl.prompts.mixture import Part
 from megatron_rl.rewards.environments import environment_class
 from megatron_rl.rewards.pool import RewardEnvironment, RewardPool
+from megatron_rl.runtime.threads import RunningTasks
 
 
 class TaskCode:
@@ -25,7 +24,7 @@ class TaskCode:
         self.all_pools = [pool for pool in (*self.pools.values(), self.group_pool) if pool]
         self.environment = environment_class(config.environment) if config.environment.name else None
         self.agents = Agents(config) if config.environment.agent else None
-        self.in_progress: set[asyncio.Task[Any]] = set()
+        self.in_progress = RunningTasks()  # groups may outlast their step, and `close` must close their environments
 
     async def start(self) -> None:
         await asyncio.gather(*(pool.start() for pool in (*self.all_pools, self.agents) if pool))
@@ -43,13 +42,6 @@ class TaskCode:
         else:  # a reward keeps its own time limit, which leaves out the wait for a free worker
             pool = self.pools.get(repr(spec.reward))
             await play_environment(lambda: RewardEnvironment(spec.problem, pool, spec.answer_key), None, recorder)
-
-    def begin[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Work that may outlast its step. `close` cancels it, so that its environments are closed too."""
-        task = asyncio.create_task(work)
-        self.in_progress.add(task)
-        task.add_done_callback(self.in_progress.discard)
-        return task
 
     async def close(self) -> None:
         for task in self.in_progress:

@@ -39,13 +39,11 @@ class Teacher:
         if self.settings.model:
             self.folders |= {await asyncio.to_thread(model_folder, self.settings.model, TOKENIZER_FILES)}
         try:
-            missing = await self.fleet.started()
+            await self.fleet.started()
         except WrongKey:
             raise InputError(
                 f"algorithm.distillation.teacher: the teacher asks for its key; give it in {TEACHER_KEY_VARIABLE}"
             ) from None
-        for name, reason in missing.items():
-            log.warning(f"beginning without {name}, which is taken in if it comes up: {reason}")
 
     async def score(self, trajectory: Trajectory, policy_endings: Set[int] = frozenset()) -> None:
         """Gives each turn its `teacher_logprobs`. Turns that extend each other take one request.

@@ -31,15 +31,8 @@ class RolloutProcess:
         if self.world.is_leader:
             file = Path(config.run.dir, "logs/rollout.log")
             worker = self.worker = Worker(RolloutService, f"the rollout process (see {file})", file)
-            self.missing = worker.call(
-                RolloutService.start_servers,
-                config,
-                setup.model_folder,
-                servers.targets,
-                servers.admin_key,
-                servers.teachers,
-            )
-            self.starts: list[Future[Any]] = [self.missing]
+            arguments = (config, setup.model_folder, servers.targets, servers.admin_key, servers.teachers)
+            self.starts: list[Future[Any]] = [worker.call(RolloutService.start_servers, *arguments)]
             if setup.task:
                 self.starts.append(worker.call(RolloutService.start_sampling, setup.task, setup.used_prompts))
             worker.call(RolloutService.watch_event_loop, config.run.timeout_seconds + 60)
@@ -50,8 +43,8 @@ class RolloutProcess:
 
     def wait_until_started(self) -> dict[str, str]:
         """Returns the reason for each server that the job begins without."""
-        self.world.on_leader(lambda: [start.result() for start in self.starts])
-        return self.world.broadcast(self.missing.result() if self.world.is_leader else None)
+        results = self.world.on_leader(lambda: [start.result() for start in self.starts])
+        return self.world.broadcast(results[0] if self.world.is_leader else None)
 
     def sample[**P, T](
         self,

@@ -146,18 +146,17 @@ class Renderer:
     def _render(self, pick: Pick, name: str) -> Trajectory | None:
         """A row that the checks at the start have missed is passed over: every resume would stop at it again."""
         problem = pick.problem
-        part = pick.part
         assert isinstance(problem.prompt, list)
         try:
-            tools = part.prompts.tools(problem.row)
+            tools = pick.part.prompts.tools(problem.row)
             trajectory = demonstrated(self.chat, problem.prompt, tools, self.config.environment.history)
             for turn in trajectory.turns:
                 token_ids(np.concatenate([turn.added, turn.response]), "the row", self.model.vocab_size)
         except InputError as error:
-            log.warning(f"{part.source.path}: the row {excerpt(problem.row, 300)} is passed over: {error}")
+            log.warning(f"{pick.part.source.path}: the row {excerpt(problem.row, 300)} is passed over: {error}")
             return None
         trajectory.group = name
-        trajectory.notes = {"source": part.source_of(problem.row)}
+        trajectory.notes = {"source": pick.part.source_of(problem.row)}
         return trajectory
 
 

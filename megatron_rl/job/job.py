@@ -39,11 +39,14 @@ class Job:
         world.on_leader(lambda: download_model(config.model.path))
         folder = download_model(config.model.path)  # cached by now, unless this node has a disk of its own
         folder = folder_with_overrides(folder, config.model.overrides, self.path)
-        origin = _origin(checked, WeightFiles(folder, read_architecture(folder)), world)
+        files = WeightFiles(folder, read_architecture(folder))
+        digests = weight_digests(config.run, world, files) | input_digests(config, files.model, checked.task)
+        fingerprint = world.broadcast(files.fingerprint() if world.is_leader else None)
+        origin = Origin(config, fingerprint, digests, checked.replay)
 
         template_date = checked.task.template_date if checked.task else None
-        run_folder = RunFolder(config, origin.fingerprint, template_date) if world.is_leader else None
-        checkpoint, manifest = find_checkpoint(config, world, origin) or (None, None)
+        run_folder = RunFolder(config, fingerprint, template_date) if world.is_leader else None
+        checkpoint, manifest = find_checkpoint(world, origin) or (None, None)
         self.resumed_step = manifest.step if manifest else 0
         facts = {"device": performance.device_name(world.device), "ranks": world.size}
         self.tracker = Tracker(run_folder, self.resumed_step, facts) if run_folder else None
@@ -70,7 +73,7 @@ class Job:
             self.checkpoints.load(checkpoint, manifest)
             log.info(f"resumed from {checkpoint}")
         self.feed.connect(self.trainer, self._save_if_signalled)
-        self.saver = Saver(self.checkpoints, origin, config, self._prepare_to_save)
+        self.saver = Saver(self.checkpoints, origin, self._prepare_to_save)
         if self.tracker and manifest:
             self.saver.best.take_up(self.tracker.history, self.resumed_step)
             origin.record_new_scoring(manifest)
@@ -150,19 +153,11 @@ class Job:
         self.feed.free_devices()
 
     def _start_feed(self, setup: FeedSetup) -> Feed:
-        config = self.config
         if self._has_nothing_left():
             return Feed(setup)  # which starts nothing
-        feed = feed_class(config.kind)(setup)
-        if config.needs_servers and not config.kind.samples:
+        feed = feed_class(self.config.kind)(setup)
+        if self.config.needs_servers and not self.config.kind.samples:
             from megatron_rl.feeds.live import EvaluatedByServers
 
             return EvaluatedByServers(feed, setup)
         return feed
-
-
-def _origin(checked: Preflight, files: WeightFiles, world: World) -> Origin:
-    digests = weight_digests(checked.config, world, files)
-    digests |= input_digests(checked.config, files.model, checked.task)
-    fingerprint = world.broadcast(files.fingerprint() if world.is_leader else None)
-    return Origin(checked.config, fingerprint, digests, checked.replay)

@@ -23,7 +23,6 @@ class TrainingStep:
     def __init__(self, trainer: "Trainer", config: Config) -> None:
         """Make it before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
         self.trainer = trainer
-        self.world = trainer.world
         self.config = config
         self.critic = None
         if config.algorithm.has_critic:
@@ -39,13 +38,13 @@ class TrainingStep:
         config = self.config
         started = time.perf_counter()
         torch.manual_seed((config.run.seed + step * 1_000_003) % 2**63)  # a user's loss may draw random numbers
-        trace_file = Path(config.run.dir, "profiles", f"step-{step}-rank-{self.world.rank}.json")
+        trace_file = Path(config.run.dir, "profiles", f"step-{step}-rank-{self.trainer.world.rank}.json")
         with performance.trace(trace_file) if step in config.train.profile_steps else nullcontext():
             sequences = training_sequences(batch.trajectories, config.algorithm) if batch else None
             metrics = self.update.train(sequences, learning_rate(config.optimizer, step, config.run.steps), step)
         seconds = time.perf_counter() - started
 
-        metrics = self.world.broadcast(batch.metrics if batch else None) | metrics
+        metrics = self.trainer.world.broadcast(batch.metrics if batch else None) | metrics
         metrics |= performance.update_performance(self.trainer, seconds)
         expects_sharing = config.train.share_prefixes and config.kind.has_sampler
         if expects_sharing and not metrics["perf/shared_token_fraction"] and not self.told_of_sharing:

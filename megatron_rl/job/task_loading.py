@@ -59,17 +59,16 @@ def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task
     if train and held_out and (shared := overlap(train, held_out)):
         inspection.cautions.append(f"data.eval: {shared}")
     for key, mixture in (("data.train", train), ("data.eval", held_out)):
-        with inspection.checking(key):
-            for part in mixture.parts if mixture and chat else ():
-                assert chat
-                refuse_solved_prefills(part.prompts, chat, rewards.function(part.reward))
+        if mixture and chat:
+            with inspection.checking(key):
+                for part in mixture.parts:
+                    refuse_solved_prefills(part.prompts, chat, rewards.function(part.reward))
     facts += rewards.check_calls(task.parts) + (rewards.check_tools(chat) if chat else [])
     if chat and task.parts and not config.kind.has_sampler:
         facts += _first_conversation(config, chat, task.parts[0])
     elif chat and task.parts:
-        facts += _first_problem(
-            inspection, chat, task.parts, rewards if try_reward and not inspection.problems else None
-        )
+        may_try = try_reward and not inspection.problems
+        facts += _first_problem(inspection, chat, task.parts, rewards if may_try else None)
     return task if task.parts else None, facts
 
 

@@ -63,10 +63,7 @@ class RolloutService:
             self.teacher = Teacher(config, teachers, admin_key, self.model)
             starts.append(self.teacher.start())
         self.starting = asyncio.gather(self.fleet.started(), *starts)
-        missing: dict[str, str] = (await self.starting)[0] or {}
-        for name, reason in missing.items():
-            log.warning(f"beginning without {name}, which is taken in if it comes up: {reason}")
-        return missing
+        return (await self.starting)[0] or {}
 
     async def start_sampling(self, task: Task, used: UsedPrompts) -> None:
         """May be called while the servers are still starting."""

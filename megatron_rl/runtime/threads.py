@@ -1,4 +1,4 @@
-"""Work in a thread of its own."""
+"""Work that goes on beside its caller, in a thread or a task of its own."""
 
 import asyncio
 import functools
@@ -6,6 +6,16 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent import futures
 from typing import Any
+
+
+class RunningTasks(set[asyncio.Task[Any]]):
+    """Holds each task until it has ended, as an event loop does not."""
+
+    def start[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self.add(task)
+        task.add_done_callback(self.discard)
+        return task
 
 
 def in_thread[T](function: Callable[[], T]) -> futures.Future[T]:

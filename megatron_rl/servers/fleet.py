@@ -21,6 +21,7 @@ from megatron_rl.data.values import token_ids
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.threads import RunningTasks
 from megatron_rl.servers.claims import FREE, Claim, name_weights
 from megatron_rl.servers.client import POLL_SECONDS, Client, ServerBusy, ServerDown, new_session
 from megatron_rl.servers.launch.keeper import Launch
@@ -61,11 +62,9 @@ class Fleet:
         self.servers: list[Server] = []
         role = "teacher" if self.is_teacher else "server"
         for index, target in enumerate(targets):
-            if isinstance(target, str):
-                client = Client(target, target, self.session, admin_key)
-            else:
-                client = Client(f"{role} {index}", "", self.session, admin_key)
             launch = None if isinstance(target, str) else target
+            url = target if isinstance(target, str) else ""  # a launch gets one each time that it starts
+            client = Client(url or f"{role} {index}", url, self.session, admin_key)
             self.servers.append(Server(client, launch, config.server.max_concurrent_requests, self._on_state_change))
         is_shared = not self.is_teacher and any(isinstance(target, str) for target in targets)
         self.claim = Claim(Path(config.run.dir, "logs") if is_shared else None)
@@ -76,7 +75,7 @@ class Fleet:
         self.context_tokens = 0
         self.read: Callable[[Reply], Awaitable[Generation]] = self._read_here
         self.groups_sent: Counter[str] = Counter()
-        self.aborts: set[asyncio.Task[Any]] = set()
+        self.aborts = RunningTasks()
         self.may_start = asyncio.Event()  # it is cleared while the trainer has the GPUs of colocated servers
         self.may_start.set()
         self.supervisors = [
@@ -104,6 +103,8 @@ class Fleet:
         }
         if len(missing) == len(self.servers):
             raise RunError(next(iter(missing.values())))
+        for name, reason in missing.items():
+            log.warning(f"beginning without {name}, which is taken in if it comes up: {reason}")
         self.context_tokens = min(server.context_tokens for server in self.servers if server.incarnation)
         return missing
 
@@ -136,11 +137,10 @@ class Fleet:
     async def probe(self, prompts: dict[str, np.ndarray]) -> GapSamples:
         """A few tokens from each named server that is up, under its current weights. They pass the job's queue."""
         samples = {}
-        temperature = self.config.rollout.temperature
 
         async def ask(server: Server, prompt: np.ndarray) -> None:
             length = min(PROBE_TOKENS, self.context_tokens - len(prompt))
-            sampling = {"max_new_tokens": length, "temperature": temperature, "ignore_eos": True}
+            sampling = {"max_new_tokens": length, "temperature": self.config.rollout.temperature, "ignore_eos": True}
             with contextlib.suppress(ServerDown, ServerBusy):
                 reply = await self._generate_on(server, prompt.tolist(), sampling, True, Affinity())
                 sample = Sequence.of_one_turn(prompt, reply.tokens, **reply.columns)
@@ -247,9 +247,7 @@ class Fleet:
             with server.idleness:
                 return await server.call("generate", body | {"rid": request_id})
         except asyncio.CancelledError:  # SGLang would go on for some seconds before it noticed the closed connection
-            abort = asyncio.create_task(self._abort(server, request_id))
-            self.aborts.add(abort)
-            abort.add_done_callback(self.aborts.discard)
+            self.aborts.start(self._abort(server, request_id))
             raise
 
     async def _abort(self, server: Server, request_id: str) -> None:

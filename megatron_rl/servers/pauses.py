@@ -5,13 +5,18 @@ The trainer speaks to the servers itself (weight_client.py). A server is "ready"
 
 import asyncio
 import contextlib
+import time
 from typing import Any, NamedTuple
 
 from megatron_rl.runtime import log
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.threads import RunningTasks
 from megatron_rl.servers.client import POLL_SECONDS, ServerDown
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.pause_limits import PauseLimits
+from megatron_rl.servers.launch.process import WATCHDOG_SECONDS
 from megatron_rl.servers.server import Server
+
+ADVICE = f"start it with --watchdog-timeout {WATCHDOG_SECONDS}, as the job and `megatron-rl serve` do by default"
 
 
 class Member(NamedTuple):
@@ -38,8 +43,8 @@ class Pauses:
         self.fleet = fleet
         self.servers = {server.name: server for server in fleet.servers}
         self.paused: list[Server] = []
-        self.limits = PauseLimits(fleet.config)
-        self.unloading: set[asyncio.Task[None]] = set()
+        self.cache_kept_since: float | None = None  # such a pause goes on across attempts
+        self.unloading = RunningTasks()
 
     async def begin(self, version: int, only_stale: bool) -> Pause:
         """Takes every live server, or only those that lack the weights."""
@@ -49,16 +54,17 @@ class Pauses:
         await fleet.wait_for_any()
         states = ("stale",) if only_stale else ("stale", "ready")
         self.paused = [server for server in fleet.servers if server.state in states]
-        members = list(map(_as_member, self.paused))
-        await self.limits.begin(self.paused)
+        if fleet.config.rollout.keep_cache:
+            self._require_patient_watchdogs()
+            self.cache_kept_since = self.cache_kept_since or time.monotonic()
         for server in self.paused:
             server.paused = True
         marks = {"flush_cache": not fleet.config.rollout.keep_cache, "weight_version": fleet.version_name(version)}
-        return Pause(members, marks)
+        return Pause(list(map(_as_member, self.paused)), marks)
 
     async def end(self, members: list[Member], version: int, adapter: str | None) -> None:
         """The members hold this version now, with `adapter` if the sync has loaded one."""
-        self.limits.end()
+        self.cache_kept_since = None
         for member in members:
             if await self.is_up(member):
                 server = self.servers[member.name]
@@ -78,7 +84,12 @@ class Pauses:
             self.servers[member.name].fail(reason)
 
     async def explain_failure(self) -> str:
-        return self.limits.explain(self.paused)
+        """What to add to the message of a failed attempt."""
+        paused_for = time.monotonic() - self.cache_kept_since if self.cache_kept_since else 0
+        for server in self.paused:
+            if server.state == "down" and server.watchdog_seconds < paused_for:
+                return f"; {server.name} was paused for longer than its watchdog allows, so {ADVICE}"
+        return ""
 
     async def least_adapter_rank(self) -> int:
         """The highest that every server which has come up can serve."""
@@ -99,6 +110,16 @@ class Pauses:
             server.become("stale")  # so whatever is asked next brings on a sync
         await asyncio.gather(*(_release(server, self.fleet.config.sync.timeout_seconds) for server in live))
 
+    def _require_patient_watchdogs(self) -> None:
+        """Refuses a server that a single request of the sync could outlast."""
+        for server in self.paused:
+            if server.watchdog_seconds < self.fleet.config.sync.timeout_seconds:
+                raise RunError(
+                    f"{server.name} has a --watchdog-timeout of {server.watchdog_seconds:g} s, below "
+                    "sync.timeout_seconds, so with rollout.keep_cache it could end itself during a weight sync; "
+                    f"{ADVICE}"
+                )
+
     def _loading(self) -> list[str]:
         return [server.name for server in self.fleet.servers if server.has_process and server.state == "down"]
 
@@ -108,9 +129,7 @@ class Pauses:
         server.adapters.append(name)
         if len(server.adapters) > kept:
             # The server waits for the generations that use it, so nothing here may wait for the server.
-            task = asyncio.create_task(_unload(server, server.adapters.pop(0)))
-            self.unloading.add(task)
-            task.add_done_callback(self.unloading.discard)
+            self.unloading.start(_unload(server, server.adapters.pop(0)))
 
 
 def _as_member(server: Server) -> Member:

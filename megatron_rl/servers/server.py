@@ -1,6 +1,7 @@
 """What the rollout process knows about one SGLang server: its state, its weights and the requests in flight."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Literal
@@ -63,6 +64,7 @@ class Server:
         self.attention_replicas = 1
         self.context_tokens = 0
         self.nccl: str | None = None
+        self.watchdog_seconds = math.inf  # SGLang takes a longer pause that keeps the cache for a hang
         self.adapter_rank = 0  # the highest that it can serve
         self.adapters: list[str] = []  # the names of those that it has loaded. Requests name the last
 

@@ -175,18 +175,18 @@ class Supervisor:
         self.server.adapter_rank = (info.get("max_lora_rank") or 0) if takes_adapters else 0
         self.server.model_path = info.get("tokenizer_path") or info.get("model_path")
         self.server.nccl = reported_nccl(info)
+        self.server.watchdog_seconds = info.get("watchdog_timeout") or math.inf
 
     async def _hangs(self) -> bool:
         """Whether it has been silent for long though it has requests, and fails a health check too."""
-        client = self.client
         hang_seconds = self.settings.hang_seconds
         if self.server.paused or not self.server.requests:  # it owes no answer, so its clocks start afresh
-            client.last_heard = client.last_generated = time.monotonic()
-        if time.monotonic() - client.last_heard <= hang_seconds:
+            self.client.last_heard = self.client.last_generated = time.monotonic()
+        if time.monotonic() - self.client.last_heard <= hang_seconds:
             return False
         with contextlib.suppress(ServerDown, ServerRefused):
-            await client.request("health_generate", None, hang_seconds)
-        return not self.server.paused and time.monotonic() - client.last_heard > hang_seconds
+            await self.client.request("health_generate", None, hang_seconds)
+        return not self.server.paused and time.monotonic() - self.client.last_heard > hang_seconds
 
     async def _has_lost_its_requests(self) -> bool:
         """Whether no generation has come back for long, and the server is not at work on any."""

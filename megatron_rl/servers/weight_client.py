@@ -15,6 +15,7 @@ import aiohttp
 
 from megatron_rl.config.schema import Config
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.threads import RunningTasks
 from megatron_rl.runtime.workers import Method, Remote
 from megatron_rl.servers.client import Client, ServerDown, ServerRefused, new_session
 from megatron_rl.servers.pauses import Member, Pause, Pauses
@@ -48,7 +49,7 @@ class WeightClient:
         self.admin_key = admin_key
         self.fleet = fleet
         self.requests: dict[Member, asyncio.Task[None]] = {}  # the latest to each member
-        self.unwatched: set[asyncio.Task[None]] = set()
+        self.unwatched = RunningTasks()
         self.adapter: str | None = None  # which this attempt has loaded
         self.in_session = False
         self.interrupted = False
@@ -114,9 +115,7 @@ class WeightClient:
             if await self._ask_fleet(Pauses.is_up, member):
                 leaving.append(leave(member, is_watched=True))
             elif not member.started_from:  # it may still run, and would then hold up the others on its node
-                task = asyncio.create_task(leave(member, is_watched=False))
-                self.unwatched.add(task)
-                task.add_done_callback(self.unwatched.discard)
+                self.unwatched.start(leave(member, is_watched=False))
         await asyncio.gather(*leaving)
 
     async def report(self, failures: dict[Member, RunError]) -> None:

@@ -37,6 +37,10 @@ class Connection:
     store: dist.Store | None  # on rank 0
     group: BroadcastGroup | None  # on a sender
 
+    def announcement(self, bucket: Bucket) -> Announcement:
+        dtype = str(bucket.flat.dtype).removeprefix("torch.")
+        return Announcement(self.meeting.group_name(bucket.owner), bucket.shapes, dtype, bucket.is_last)
+
     def is_replaced_by(self, members: list[Member]) -> bool:
         """The fleet's groups outlive the sync of one server that has returned, since the others are still in them."""
         names = {member.name for member in members}
@@ -79,15 +83,7 @@ class Broadcast(Transport):
         work = []
         assert connection
         if self.world.is_leader:
-            announcements = [
-                Announcement(
-                    connection.meeting.group_name(bucket.owner),
-                    bucket.shapes,
-                    str(bucket.flat.dtype).removeprefix("torch."),
-                    bucket.is_last,
-                )
-                for bucket in buckets
-            ]
+            announcements = list(map(connection.announcement, buckets))
             work.append(self.client.call(WeightClient.load_broadcasts, announcements))
         if connection.group:
             work += [connection.group.send(bucket.flat) for bucket in buckets if bucket.owner == self.world.rank]
@@ -125,16 +121,15 @@ class Broadcast(Transport):
             return
         meeting, store = self.world.on_leader(lambda: self._open_meeting(members)) or (None, None)
         meeting = self.world.broadcast(meeting)
-        senders = self.senders
-        names = list(map(meeting.group_name, senders))
+        names = list(map(meeting.group_name, self.senders))
         self._leave([connection for connection in self.connections if connection.is_replaced_by(members)])
         group = None
         work = []
         if self.world.is_leader:
             backend = "nccl" if self.on_gpu else "gloo"
             work.append(self.client.call(WeightClient.join_groups, meeting.address, meeting.port, names, backend))
-        if self.world.rank in senders:
-            group = BroadcastGroup(meeting, self.world.rank, self.world.device, self.seconds, len(senders))
+        if self.world.rank in self.senders:
+            group = BroadcastGroup(meeting, self.world.rank, self.world.device, self.seconds, len(self.senders))
             work.append(group.latest)
         self.in_use = Connection(members, meeting, names, store, group)
         self.connections.append(self.in_use)

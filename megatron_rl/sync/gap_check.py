@@ -34,14 +34,13 @@ class GapCheck:
     def gaps(self, samples: GapSamples | None) -> dict[str, float]:
         """Each server's mean absolute difference from the trainer's logprobs. Only rank 0 passes samples."""
         groups = self.trainer.groups
-        world = self.trainer.world
-        by_server: GapSamples = world.broadcast(samples)
+        by_server: GapSamples = self.trainer.world.broadcast(samples)
         share = list(by_server)[groups.replica :: groups.replicas]
         sequences = [sequence for server in share for sequence in by_server[server]]
         for sequence, logprobs in zip(sequences, self.trainer.logprobs(sequences)):
             sequence["gap"] = np.abs(logprobs - sequence["sampler_logprobs"])
         gaps = {server: float(np.concatenate([s["gap"] for s in by_server[server]]).mean()) for server in share}
-        return {server: gap for part in world.all_gather(gaps) for server, gap in part.items()}
+        return {server: gap for part in self.trainer.world.all_gather(gaps) for server, gap in part.items()}
 
     def _diagnosis(self, sampler: str, gap: float, step: int) -> str:
         return (

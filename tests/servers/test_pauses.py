@@ -38,6 +38,13 @@ def launch_of(**sections):
     return ServerLaunch(config, ServedModel(Path("any")), False, range(1), Path(os.devnull))
 
 
+async def come_back(server):
+    """So that it reports its settings again."""
+    server.fail("the test says so")
+    while server.state == "down":
+        await asyncio.sleep(0.05)
+
+
 def test_sglangs_watchdog_outlasts_any_pause_even_where_only_the_job_keeps_the_cache():
     assert float(flag_value(launch_of().command(30000), "--watchdog-timeout") or 300) >= 24 * 3600
 
@@ -47,7 +54,7 @@ def test_a_server_whose_watchdog_one_request_could_outlast_is_refused_before_it_
     async def scenario(service, stand_ins):
         server = service.fleet.servers[1]
         stand_ins[1].info = {"watchdog_timeout": 10}
-        server.incarnation += 1
+        await come_back(server)
         if not keep_cache:  # such a pause disarms the watchdog
             await sync(service, 1)
             assert server.version == 1
@@ -63,7 +70,7 @@ def test_a_server_whose_watchdog_one_request_could_outlast_is_refused_before_it_
 def test_a_server_that_ends_in_a_pause_longer_than_its_watchdog_is_explained(with_service):
     async def scenario(service, stand_ins):
         stand_ins[1].info = {"watchdog_timeout": 0.6}
-        service.fleet.servers[1].incarnation += 1
+        await come_back(service.fleet.servers[1])
         client = WeightClient(service.config, "", here(service.pauses))
         await client.begin(1)
         await asyncio.sleep(0.7)

@@ -124,18 +124,16 @@ def _request(body: dict[str, Any], chat: Chat) -> ChatRequest:
 def _refuse_what_cannot_be_honoured(body: dict[str, Any], chat: Chat) -> None:
     for key, value in body.items():
         if key in REFUSED and value != REFUSED[key][0]:
-            raise Refusal(
-                f"{key} = {excerpt(value)} is not supported in training: {REFUSED[key][1]}", key, "unsupported_value"
-            )
+            message = f"{key} = {excerpt(value)} is not supported in training: {REFUSED[key][1]}"
+            raise Refusal(message, key, "unsupported_value")
         if key == "chat_template_kwargs":
             if not isinstance(value, dict) or not chat.agrees_with(value):
                 raise Refusal(f"{key} must agree with the run's data.chat_template_args", key, "unsupported_value")
         elif key not in {*ChatRequest.model_fields, *OVERRIDDEN, *BOOKKEEPING, *REFUSED}:
             raise Refusal(f"the parameter {excerpt(key)} is not supported; remove it", key, "unsupported_parameter")
     if body.get("tool_choice", "auto") not in ("auto", "none"):
-        raise Refusal(
-            f"a forced tool_choice is not supported in training: {_BIASES}", "tool_choice", "unsupported_value"
-        )
+        message = f"a forced tool_choice is not supported in training: {_BIASES}"
+        raise Refusal(message, "tool_choice", "unsupported_value")
 
 
 def _messages(given: Messages) -> Messages:
@@ -188,9 +186,8 @@ class Completion:
         message = self._message()
         deltas: list[dict[str, Any]] = [{"role": "assistant", "content": None if message["content"] is None else ""}]
         deltas += [{key: message[key]} for key in ("reasoning_content", "content") if message.get(key)]
-        deltas += [
-            {"tool_calls": [call | {"index": index}]} for index, call in enumerate(message.get("tool_calls", []))
-        ]
+        for index, call in enumerate(message.get("tool_calls", [])):
+            deltas.append({"tool_calls": [call | {"index": index}]})
         choices: list[dict[str, Any]] = [{"delta": delta, "finish_reason": None} for delta in deltas]
         choices.append({"delta": {}, "finish_reason": self.finish_reason})
         chunks = [head | {"choices": [{"index": 0} | choice]} for choice in choices]

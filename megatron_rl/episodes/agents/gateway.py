@@ -69,9 +69,8 @@ class Gateway:
         key, session = self.sessions.get(request.match_info["name"], ("", None))
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if session is None or not secrets.compare_digest(given, f"Bearer {key}".encode()):
-            raise Refusal(
-                "this key does not open this endpoint, or its episode has ended", None, "invalid_api_key", 401
-            )
+            message = "this key does not open this endpoint, or its episode has ended"
+            raise Refusal(message, code="invalid_api_key", status=401)
         return session
 
 

@@ -40,9 +40,8 @@ class ModelCall:
 class Session:
     def __init__(self, recorder: EpisodeRecorder) -> None:
         self.recorder = recorder
-        self.settings = recorder.spec.environment
         self.parser = recorder.parser
-        self.history = CallHistory(recorder.chat, self.settings.history == "template")
+        self.history = CallHistory(recorder.chat, recorder.spec.environment.history == "template")
         self.calls: list[ModelCall] = []
         self.started = 0
         self.own_time = Idleness()  # the agent's, when it waits for no generation
@@ -86,12 +85,11 @@ class Session:
         return next((call for call in same if call.is_abandoned), same[-1] if same and is_retry else None)
 
     def _check_the_turn_limit(self, is_new: bool) -> None:
-        most = self.settings.max_turns
+        most = self.recorder.spec.environment.max_turns
         made = sum(not call.is_abandoned for call in self.calls)
         if made >= most or (is_new and self.started >= MOST_ATTEMPTS * most):
-            raise Refusal(
-                f"this episode has made all its {most} calls (environment.max_turns)", code="max_turns_exceeded"
-            )
+            message = f"this episode has made all its {most} calls (environment.max_turns)"
+            raise Refusal(message, code="max_turns_exceeded")
 
     def _start(self, request: ChatRequest, digest: bytes) -> ModelCall:
         abandoned = [call for call in self.calls if call.is_abandoned]

@@ -100,12 +100,11 @@ class KeptServer:
     """A server as the rollout process drives it through its keepers. It runs only as long as all of its parts do."""
 
     def __init__(self, launch: KeptLaunch, admin_key: str) -> None:
-        self.index = launch.index
+        self.launch = launch
         self.session = new_session()
         self.url = ""
         self.keepers = [Client(f"the node at {url}", url, self.session, admin_key) for url in launch.keepers]
         self.endings: list[asyncio.Task[Any]] = []
-        self.log_files = launch.log_files
         self.ended_parts: list[int] = []
 
     @property
@@ -115,12 +114,12 @@ class KeptServer:
     @property
     def log_file(self) -> Path:
         """Of the part that ended first, which is the likeliest cause of the others' end."""
-        return self.log_files[self.ended_parts[0] if self.ended_parts else 0]
+        return self.launch.log_files[self.ended_parts[0] if self.ended_parts else 0]
 
     async def start(self) -> None:
         meeting = None  # which the first node chooses
         for part, keeper in enumerate(self.keepers):
-            body = {"index": self.index, "meeting": meeting}
+            body = {"index": self.launch.index, "meeting": meeting}
             reply = json.loads(await keeper.request("start", body, REQUEST_SECONDS))
             if "error" in reply:
                 raise RunError(f"on {keeper.name}: {reply['error']}")
@@ -131,10 +130,10 @@ class KeptServer:
     async def end(self) -> None:
         for ending in self.endings:
             ending.cancel()
-        stops = [keeper.request("stop", {"index": self.index}, REQUEST_SECONDS) for keeper in self.keepers]
+        stops = [keeper.request("stop", {"index": self.launch.index}, REQUEST_SECONDS) for keeper in self.keepers]
         await asyncio.gather(*stops, *self.endings, return_exceptions=True)
         await self.session.close()
 
     async def _wait_for(self, part: int) -> None:
-        await self.keepers[part].request("wait", {"index": self.index}, None)
+        await self.keepers[part].request("wait", {"index": self.launch.index}, None)
         self.ended_parts.append(part)
