@@ -230,9 +230,7 @@ FORMATS = {
     ),
     "Mistral": CallFormat.of({"open": "[TOOL_CALLS]", "content": "json"}),
     "Mistral, since Small 3.2": CallFormat(
-        r"\[TOOL_CALLS\]",
-        None,
-        _named(r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]", None),
+        r"\[TOOL_CALLS\]", None, _named(r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]", None)
     ),
     "Llama, or bare JSON": CallFormat(
         rf"\A\s*+{_BARE_JSON}|<\|python_tag\|>",

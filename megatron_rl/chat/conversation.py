@@ -4,6 +4,7 @@ import re
 import uuid
 from typing import Any
 
+from megatron_rl.chat.messages import as_messages
 from megatron_rl.chat.template import Chat
 from megatron_rl.chat.tools import Tools
 from megatron_rl.data.environment import Message, Messages, Response, SampledResponse
@@ -64,14 +65,13 @@ class Conversation:
         inserted = self.protected({"role": "tool", "content": feedback})["content"]
         message = {"role": "assistant", "content": self.prefill + spoken + inserted}
         self.messages = [*_without_prefill(self.messages), message]
-        self.text = self.text + spoken + inserted
+        self.text += spoken + inserted
         self.tokens = self._continued(response, inserted)
         self.continues = True
 
     def advance(self, response: Response, feedback: str | Messages, parsed: Message | None = None) -> None:
         """`parsed` is the response as a message with tool calls or reasoning, for the template to write its own way."""
-        asked = [{"role": "user", "content": feedback}] if isinstance(feedback, str) else feedback
-        asked = [self.protected(message) for message in asked]
+        asked = [self.protected(message) for message in as_messages(feedback)]
         spoken = self.protected(parsed or self._as_message(response))
         earlier = _without_prefill(self.messages)
         messages = [*earlier, spoken | {"content": self.prefill + spoken["content"]}, *asked]
@@ -161,18 +161,13 @@ class Conversation:
         marker = uuid.uuid4().hex
         marked: Message = {"role": "assistant", "content": marker}
         if calls := spoken.get("tool_calls"):  # beside which some templates show no content
-            marked["tool_calls"] = [_with_arguments(call, {"marker": marker}) for call in calls]
+            arguments = {"arguments": {"marker": marker}}
+            marked["tool_calls"] = [call | {"function": call["function"] | arguments} for call in calls]
         _, found, after = self.chat.render([*earlier, marked, *asked], self.tools).partition(marker)
         if calls:  # the rest of the calls is the model's own text, which ends with its end of turn
             _, found, after = self.chat.split_at_stop(after)
             after = found + after
         return after if found else None
-
-
-def _with_arguments(call: dict[str, Any], arguments: dict[str, str]) -> dict[str, Any]:
-    if "function" in call:
-        return call | {"function": _with_arguments(call["function"], arguments)}
-    return call | {"arguments": arguments}
 
 
 def _without_prefill(messages: Messages) -> Messages:

@@ -228,7 +228,7 @@ def _has_all_of(reasoning: Reasoning, message: Message, text: str) -> bool:
     written = reasoning.written_out(message)
     closing = [reasoning.closing] if reasoning.closing in written else []
     pieces = re.split("|".join(map(re.escape, reasoning.marks)), written)
-    names = [str(call.get("function", call).get("name", "")) for call in message.get("tool_calls", [])]
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
     for piece in [*closing, *pieces, *names]:
         if piece.strip() not in text:
             return False

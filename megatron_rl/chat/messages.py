@@ -35,13 +35,12 @@ class HoldsNoText(InputError):
     """Its fix is worded for a row of a file."""
 
 
-def checked_prompt(prompt: Any, name: str) -> str | Messages:
-    """Text, or messages from which the model can go on."""
-    return as_prompt(checked_messages(prompt, name), name)
+def as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def as_prompt(messages: str | Messages, name: str) -> str | Messages:
-    """The same, for what `checked_messages` has given."""
+    """Takes what `checked_messages` has given, and requires that the model can go on from it."""
     if isinstance(messages, str):
         return messages
     for message in messages:

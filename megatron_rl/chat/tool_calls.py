@@ -18,14 +18,8 @@ from megatron_rl.data.environment import Message, ToolCall
 from megatron_rl.runtime.errors import InputError, excerpt
 
 _PROBE_ARGUMENTS = {"text": "a b", "count": 2}
-_PROBE_TOOL = {
-    "name": "probe_tool",
-    "description": "",
-    "parameters": {
-        "type": "object",
-        "properties": {"text": {"type": "string", "description": ""}, "count": {"type": "integer", "description": ""}},
-    },
-}
+_PROBE_TYPES = {"text": {"type": "string", "description": ""}, "count": {"type": "integer", "description": ""}}
+_PROBE_TOOL = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": _PROBE_TYPES}}
 
 
 @dataclass

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from megatron_rl.chat.conversation import Conversation
-from megatron_rl.chat.messages import checked_feedback, checked_prompt
+from megatron_rl.chat.messages import as_prompt, checked_feedback, checked_messages
 from megatron_rl.chat.tool_calls import tool_definitions
 from megatron_rl.chat.tool_turns import advance_past_calls, advance_past_text
 from megatron_rl.data.environment import Environment, Message, Messages, Outcome, Response
@@ -37,7 +37,7 @@ async def _play(environment: "GuardedEnvironment", recorder: EpisodeRecorder) ->
     prompt, declared = await environment.start()
     if tools := tool_definitions(declared):
         recorder.parser.require_tools()
-    prompt = checked_prompt(prompt, "the first prompt")
+    prompt = as_prompt(checked_messages(prompt, "the first prompt"), "the first prompt")
     tools = tools or spec.tools
     conversation = Conversation(recorder.chat, prompt, spec.environment.history == "template", tools)
     episode.transcript += conversation.messages

@@ -5,16 +5,26 @@ import functools
 import math
 from collections.abc import Iterable
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
 from megatron_rl.data.cells import structured
-from megatron_rl.prompts.files.class_label import ClassLabel
 
 type Row = dict[str, Any]
 
 SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
 MISSING = object()
 _EMPTY: tuple[Any, ...] = (None, "", [], {}, *SPREADSHEET_ERRORS)
+
+
+class ClassLabel(int):
+    """A value of such a column of `datasets`: the stored number, which code expects. As an answer, it is its name."""
+
+    name: str
+
+    def __new__(cls, number: int, name: str = "") -> Self:
+        label = super().__new__(cls, number)
+        label.name = name
+        return label
 
 
 def lookup(row: Any, path: str) -> Any:

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
-from megatron_rl.chat.messages import as_prompt, checked_messages, encodable, trained_messages
+from megatron_rl.chat.messages import as_messages, as_prompt, checked_messages, encodable, trained_messages
 from megatron_rl.chat.strictness import NotUnderstood
 from megatron_rl.chat.tools import Tools, checked_tools
 from megatron_rl.config.schema import DataConfig
@@ -130,7 +130,7 @@ class Layout:
         return RowReading(context, tools, prompt, None)
 
     def _with_earlier_messages(self, prompt: str | Messages, row: Row) -> str | Messages:
-        messages = _as_messages(prompt)
+        messages = as_messages(prompt)
         start = int(messages[0]["role"] == "system")
         in_the_prompt = {self.prompt_key.lower(), *self.in_the_template}
         history = lookup(row, "history")
@@ -176,42 +176,16 @@ class ConversationLayout(Layout):
 
     def _reading(self, row: Row, prompt: str | Messages, context: str | Messages, tools: Tools | None) -> RowReading:
         key = self._response_key(row, prompt)
-        response = self._response(row, key, tools) if key else []
-        return RowReading(self._demonstration(prompt, context, response, tools), tools, prompt, key)
-
-    def _response_key(self, row: Row, prompt: str | Messages) -> str | None:
-        if self._holds_conversations and _is_solved(prompt) and not self.data.answer_key:
-            return None
-        wanted = [self.data.answer_key] if self.data.answer_key else self.response_keys
-        found = next((key for key in wanted if lookup(row, key) is not MISSING), None)
-        has_response = any(message["role"] == "assistant" for message in _as_messages(prompt))
-        # A conversation may end with the user's thanks, but a prompt or a preference's context waits for an answer.
-        may_end_unanswered = self._holds_conversations and not is_filled(lookup(row, "chosen"))
-        ends_with_a_question = _as_messages(prompt)[-1]["role"] == "user"
-        if found and found.lower() == self.prompt_key.lower():
-            raise InputError(f"{found} would be both prompt and response; plain text without a prompt is not trained")
-        if not found and (
-            self.data.answer_key or not has_response or (ends_with_a_question and not may_end_unanswered)
-        ):
-            raise NotUnderstood(
-                f"no assistant's message ends {self.prompt_key}, and there is no column {' or '.join(wanted)}; "
-                f"set data.answer_key to the one of {excerpt(list(row), 200)} that holds the response"
-            )
-        return found
-
-    def _demonstration(
-        self, prompt: str | Messages, conversation: str | Messages, response: Messages, tools: Tools | None
-    ) -> Messages:
-        messages = _as_messages(conversation)
-        if response:
-            for message in _as_messages(prompt):
+        messages = as_messages(context)
+        if key:
+            messages = messages + self._response(row, key, tools)
+            for message in as_messages(prompt):
                 if message["role"] == "assistant":
                     message["weight"] = 0  # what a prompt holds is only context
-            messages = messages + response
         if tools:
             with_calls = [_with_calls_as_calls(message, tools) for message in messages]
             if with_calls != messages:  # checked again, so that the new calls get their ids and their results
-                messages = _as_messages(checked_messages(with_calls, "the conversation"))
+                messages = as_messages(checked_messages(with_calls, "the conversation"))
         for one, other in pairwise(messages):
             if one["role"] == other["role"] == "assistant":
                 raise NotUnderstood(
@@ -224,7 +198,26 @@ class ConversationLayout(Layout):
                 f"no assistant's message in {self.prompt_key} answers a user's and has weight, so nothing is learnt; "
                 "remove the row"
             )
-        return messages
+        return RowReading(messages, tools, prompt, key)
+
+    def _response_key(self, row: Row, prompt: str | Messages) -> str | None:
+        if self._holds_conversations and _is_solved(prompt) and not self.data.answer_key:
+            return None
+        wanted = [self.data.answer_key] if self.data.answer_key else self.response_keys
+        found = next((key for key in wanted if lookup(row, key) is not MISSING), None)
+        has_response = any(message["role"] == "assistant" for message in as_messages(prompt))
+        # A conversation may end with the user's thanks, but a prompt or a preference's context waits for an answer.
+        may_end_unanswered = self._holds_conversations and not is_filled(lookup(row, "chosen"))
+        ends_with_a_question = as_messages(prompt)[-1]["role"] == "user"
+        needs_a_column = self.data.answer_key or not has_response or (ends_with_a_question and not may_end_unanswered)
+        if found and found.lower() == self.prompt_key.lower():
+            raise InputError(f"{found} would be both prompt and response; plain text without a prompt is not trained")
+        if needs_a_column and not found:
+            raise NotUnderstood(
+                f"no assistant's message ends {self.prompt_key}, and there is no column {' or '.join(wanted)}; "
+                f"set data.answer_key to the one of {excerpt(list(row), 200)} that holds the response"
+            )
+        return found
 
     def _response(self, row: Row, key: str, tools: Tools | None) -> Messages:
         given = lookup(row, key)
@@ -244,10 +237,6 @@ class ConversationLayout(Layout):
 
 def layout_type(data: DataConfig) -> type[Layout]:
     return ConversationLayout if data.supervised else Layout
-
-
-def _as_messages(prompt: str | Messages) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def _is_solved(prompt: str | Messages) -> bool:

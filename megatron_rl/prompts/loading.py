@@ -42,7 +42,6 @@ def load_prompts(
 ) -> PromptSet:
     """Rows that `screen` finds too long are counted, and by default left out."""
     row_map = RowMap(data.map) if data.map else None
-    cells_are_text = path.suffix.lower() in (".csv", ".tsv")
     template = PromptTemplate(data.prompt_template) if data.prompt_template else None
     in_the_template = frozenset(map(str.lower, template.variables if template else ()))
     is_arrow = path.suffix.lower() in (".parquet", ".arrow")
@@ -66,7 +65,7 @@ def load_prompts(
     if loader is None:
         raise NoRows(f"{path} has no rows")
     loader.prompts.unmapped = unmapped
-    return loader.finish(cells_are_text)
+    return loader.finish()
 
 
 def place_in(error: InputError, where: str, data: DataConfig) -> InputError:
@@ -96,7 +95,6 @@ class _Loader:
         self.digest = hashlib.sha256()
         self.columns: dict[str, None] = {}  # of all rows, in their order
         self.last_names: tuple[Any, ...] = ()
-        self.watched: list[tuple[str, Any]] = []
         self.names_its_source = False
         self.has_tools = False
         self.always_ends_unanswered = self.layout.is_learnt
@@ -118,8 +116,8 @@ class _Loader:
             self._take_names(where, row)
         if isinstance(bare_prompt, str) and len(bare_prompt) < 20:
             _refuse_header(bare_prompt, row)
-        if self.watched:
-            self.other_columns.check(row, self.watched, conversation)
+        if self.other_columns.present:
+            self.other_columns.check(row, conversation)
         if not self.layout.is_learnt:
             self.answers.add(where, row)
         if len(prompts.data_sources) <= MOST_SOURCES:
@@ -140,12 +138,12 @@ class _Loader:
         if self.data.eval:
             prompts.question_hashes.append(_question_hash(conversation))
 
-    def finish(self, cells_are_text: bool) -> PromptSet:
+    def finish(self) -> PromptSet:
         prompts = self.prompts
         if self.data.tools_key not in (None, DataConfig().tools_key) and not self.has_tools:
             raise InputError(f"{prompts.path}: no row has tools in {self.data.tools_key}; correct data.tools_key")
         if not self.layout.is_learnt:
-            self._choose_answers(cells_are_text)
+            self._choose_answers()
         prompts.cautions += [
             f"the model does not see {name}; put it in with data.prompt_template if the model needs it"
             for name in self.other_columns.unseen
@@ -169,7 +167,7 @@ class _Loader:
         """Most rows have the columns of the row before, so what depends only on those is done here."""
         self.last_names = tuple(row)
         self.answers.take_names(where, self.last_names)
-        self.watched = self.other_columns.present(self.last_names)
+        self.other_columns.take_names(self.last_names)
         self.names_its_source = lookup(row, "data_source") is not MISSING
         if row.keys() <= self.columns.keys():
             return
@@ -181,11 +179,11 @@ class _Loader:
                 "set data.prompt_key"
             )
 
-    def _choose_answers(self, cells_are_text: bool) -> None:
+    def _choose_answers(self) -> None:
         prompts = self.prompts
         prompts.answer_keys = self.answers.choose(str(prompts.path))
         pair = next((self.answers.first_pair.get(key) for key in prompts.answer_keys), None)
-        if pair and cells_are_text:  # which spreadsheets write
+        if pair and prompts.path.suffix.lower() in (".csv", ".tsv"):  # which spreadsheets write
             prompts.cautions.append(
                 f"{pair} is left as it is, which the math reward reads as two numbers, not a decimal"
             )

@@ -76,10 +76,8 @@ class Mixture:
         weights = [parts[0].source.weight for parts in sources]
         self.weights = [weight or 1.0 for weight in weights] if any(weights) and len(sources) > 1 else None
         names = {part.source.name or name or part.name for part in self.parts for name in part.prompts.data_sources}
-        is_cut_short = any(
-            len(part.prompts.data_sources) > MOST_SOURCES and not part.source.name for part in self.parts
-        )
-        self.names = set() if is_cut_short or len(names) > MOST_SOURCES else names  # those that get metrics
+        lacks_some = any(len(part.prompts.data_sources) > MOST_SOURCES and not part.source.name for part in self.parts)
+        self.names = set() if lacks_some or len(names) > MOST_SOURCES else names  # those that get metrics
 
     def __len__(self) -> int:
         return len(self.everything)

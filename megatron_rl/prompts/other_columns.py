@@ -27,13 +27,13 @@ class OtherColumns:
         self.watched = (_WATCHED - layout.keys) | _MEDIA
         self.is_prompt_chosen = bool(self.data.prompt_key or self.data.prompt_template or sets_the_task)
         self.unseen: dict[str, None] = {}  # columns that look like a part of a prompt which the user has chosen
+        self.present: list[tuple[str, Any]] = []  # those that need checking, each in lower case and as it is spelt
 
-    def present(self, names: tuple[Any, ...]) -> list[tuple[str, Any]]:
-        """Those that need checking in a row with these columns, each in lower case and as it is spelt."""
-        return [(key, name) for key, name in spellings(names).items() if key in self.watched]
+    def take_names(self, names: tuple[Any, ...]) -> None:
+        self.present = [(key, name) for key, name in spellings(names).items() if key in self.watched]
 
-    def check(self, row: Row, present: list[tuple[str, Any]], conversation: str | Messages) -> None:
-        for key, name in present:
+    def check(self, row: Row, conversation: str | Messages) -> None:
+        for key, name in self.present:
             value = row[name]
             if not is_filled(value) or (isinstance(value, str) and value.strip().lower() in ("[]", "none", "null")):
                 continue

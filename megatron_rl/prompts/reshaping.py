@@ -13,8 +13,7 @@ import jinja2.sandbox
 
 from megatron_rl.chat.messages import encodable
 from megatron_rl.data.cells import structured
-from megatron_rl.prompts.columns import MISSING, Row, is_filled, lookup
-from megatron_rl.prompts.files.class_label import ClassLabel
+from megatron_rl.prompts.columns import MISSING, ClassLabel, Row, is_filled, lookup
 from megatron_rl.runtime.errors import InputError, excerpt, last_frames, suggestion
 from megatron_rl.runtime.imports import import_object
 

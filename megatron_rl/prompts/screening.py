@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from megatron_rl.chat.demonstrations import demonstrated, opening
-from megatron_rl.chat.messages import trained_messages
+from megatron_rl.chat.messages import as_messages, trained_messages
 from megatron_rl.chat.strictness import NotUnderstood
 from megatron_rl.chat.template import Chat
 from megatron_rl.chat.tools import Tools
-from megatron_rl.data.environment import Message, Messages
+from megatron_rl.data.environment import Messages
 from megatron_rl.runtime.errors import InputError, excerpt
 
 FIRST_ROWS_ENCODED = 100
@@ -91,7 +91,7 @@ class PromptScreen:
 
     def _is_oversize(self, prompt: str | Messages, tools: Tools | None) -> bool:
         size = len(json.dumps(tools, default=str)) if tools else 0
-        for message in [{"content": prompt}] if isinstance(prompt, str) else prompt:
+        for message in as_messages(prompt):
             size += len(message["content"].encode()) + len(message.get("reasoning_content", "").encode())
             if "tool_calls" in message:
                 size += len(str(message["tool_calls"]))
@@ -123,14 +123,15 @@ class PromptScreen:
             return
         self.shapes.add(shape)
         marker = uuid.uuid4().hex
-        marked = [
+        marked: Messages = [
             message if message["role"] == "assistant" else message | {"content": f"{marker}_{place}_"}
             for place, message in enumerate(prompt)
         ]
         whole = self.chat.render(self.chat.messages(marked), tools)
         for place, message in enumerate(marked):
             if message["role"] == "assistant":
-                if place + 1 < len(marked) and any(name not in whole for name in _called(message)):
+                called = [call["function"]["name"] for call in message.get("tool_calls", ())]
+                if place + 1 < len(marked) and any(name not in whole for name in called):
                     raise InputError("the chat template does not show this row's tool calls; use a template that does")
             elif message["content"] not in whole and not self._is_shown_at_first(marked, place, tools):
                 raise NotUnderstood(f"the chat template drops message {place + 1}, of the role {message['role']}")
@@ -215,7 +216,3 @@ class ConversationScreen(PromptScreen):
             return False  # found at once, though a template that rewrites history would be rendered for each turn
         turns = demonstrated(self.chat, prompt, tools, self.history, self.token_limit).turns
         return all(turn.length <= self.token_limit for turn in turns)
-
-
-def _called(message: Message) -> list[str]:
-    return [call["function"]["name"] for call in message.get("tool_calls", ())]

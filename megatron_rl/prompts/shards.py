@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -41,15 +42,13 @@ class ShardReader:
     async def read(self, file: Path, load: Load) -> ShardRows:
         examples: list[Example] = []
         shapes = set()
-        seen = 0
+        numbers = itertools.count()
 
         def set_aside(where: str, prompt: str | Messages, tools: Tools | None) -> bool:
-            nonlocal seen
             shape = (shape_of(prompt), bool(tools))
-            if seen % ONE_ROW_IN == 0 or shape not in shapes:
+            if next(numbers) % ONE_ROW_IN == 0 or shape not in shapes:
                 shapes.add(shape)
                 examples.append((where, prompt, tools))
-            seen += 1
             return True
 
         try:

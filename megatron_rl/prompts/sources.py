@@ -50,13 +50,12 @@ class SourceLoader:
         """`key` is data.train or data.eval."""
         self.inspection = inspection
         self.config = inspection.config
-        self.model = inspection.architecture
         self.key = key
         self.chat = chat
         self.needs = needs
         self.for_training = key == "data.train"
         self.is_learnt = layout_type(self.config.data).is_learnt
-        self.sources = as_sources(self.config.data.train if self.for_training else self.config.data.eval)
+        self.fate_of_overlong_rows = "are left out" if self.for_training or self.is_learnt else "count as wrong"
 
     def load(self, held_out: Mixture | None = None) -> Mixture | None:
         """Gives None after reporting a problem. No folder or glob sweeps in a file of `held_out`."""
@@ -66,7 +65,7 @@ class SourceLoader:
         cautions: list[str] = []
         others = as_sources(self.config.data.eval if self.for_training else self.config.data.train)
         kept_out = [part.prompts.path for part in held_out.parts] if held_out else []
-        for source in self.sources:
+        for source in as_sources(self.config.data.train if self.for_training else self.config.data.eval):
             is_in_both = any((other.path, other.subset) == (source.path, source.subset) for other in others)
             with self.inspection.checking(self.key):
                 found = source_files(source, self.for_training, is_in_both, kept_out, cautions)
@@ -88,7 +87,8 @@ class SourceLoader:
         data = _settings_for(source, self.config.data, usual)
         environment = self.config.environment
         sets_the_task = bool(environment.name or environment.agent) and not (source.reward or self.is_learnt)
-        screen = make_screen(self.config, self.model, self.chat) if self.chat and self.model else None
+        model = self.inspection.architecture
+        screen = make_screen(self.config, model, self.chat) if self.chat and model else None
         is_large = are_large(list(names)) and data.overlong == "drop"
         load = functools.partial(load_prompts, data=data, answer_use=answer_use, sets_the_task=sets_the_task)
         if is_large:
@@ -128,7 +128,7 @@ class SourceLoader:
             share = f"{fitting.count(False):,} of a sample of {len(fitting):,} {screen.too_long}"
             if not any(fitting):
                 raise InputError(f"{share}; shorten them, or raise {screen.limit_key}")
-            self._warn([f"{share}, and such rows {self._fate_of_overlong_rows}"])
+            self._warn([f"{share}, and such rows {self.fate_of_overlong_rows}"])
         return sets
 
     def _report_overlong(self, sets: list[PromptSet], screen: PromptScreen) -> None:
@@ -140,11 +140,7 @@ class SourceLoader:
         found = f"{overlong:,} of {kept + overlong:,} {screen.too_long} (first at {first})"
         if self.config.data.overlong == "error" or not kept:
             raise InputError(f"{found}; shorten them, or raise {screen.limit_key}")
-        self._warn([f"{found} and {self._fate_of_overlong_rows}"])
-
-    @property
-    def _fate_of_overlong_rows(self) -> str:
-        return "are left out" if self.for_training or self.is_learnt else "count as wrong"
+        self._warn([f"{found} and {self.fate_of_overlong_rows}"])
 
     def _warn(self, cautions: list[str]) -> None:
         self.inspection.cautions += [f"{self.key}: {caution}" for caution in cautions]

@@ -171,12 +171,7 @@ class RewardFunction:
         elif self.convention == "TRL":
             offered = self._trl_arguments(call)
         else:
-            offered = {
-                "prompt": call.prompt,
-                "response": response.text,
-                "answer": problem.answer,
-                "row": problem.row,
-            }
+            offered = {"prompt": call.prompt, "response": response.text, "answer": problem.answer, "row": problem.row}
             # As slime's rule-based graders name them.
             aliases = {"label": problem.answer, "ground_truth": problem.answer, "metadata": call.mapping("metadata")}
             offered |= {name: value for name, value in aliases.items() if name in self.parameters}

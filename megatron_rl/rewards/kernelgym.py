@@ -120,9 +120,8 @@ def extract_code(text: str, class_name: str = "ModelNew") -> str | None:
     """The last code block that defines the class, leaving out any reasoning."""
     answer = Reasoning().conclusion(text)
     blocks = re.findall(r"^[ \t]*```[\w+-]*[ \t]*\r?\n(.*?)^[ \t]*```", answer, re.DOTALL | re.M)
-    return next(
-        (block for block in reversed(blocks) if re.search(rf"\bclass\s+{re.escape(class_name)}\b", block)), None
-    )
+    defining = [block for block in blocks if re.search(rf"\bclass\s+{re.escape(class_name)}\b", block)]
+    return defining[-1] if defining else None
 
 
 def coverage(result: dict[str, Any]) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import excerpt, printable
 from megatron_rl.runtime.redaction import without_known_secrets
 
@@ -37,10 +38,9 @@ class _Lines(logging.Handler):
 def show_log() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
-    logger = logging.getLogger("megatron_rl")
-    logger.handlers = [_Lines()]
-    logger.propagate = False
-    logger.setLevel(logging.INFO)
+    log.handlers = [_Lines()]
+    log.propagate = False
+    log.setLevel(logging.INFO)
 
 
 def sample_line(sample: dict[str, Any]) -> str:

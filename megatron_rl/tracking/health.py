@@ -1,7 +1,6 @@
 """Warnings for runs that are going wrong. Each is a function of the metrics so far."""
 
 import math
-from collections.abc import Callable
 from statistics import fmean, median
 from typing import Any
 
@@ -62,9 +61,8 @@ def gradient_spike(history: MetricRows, config: Config) -> str | None:
 def tied_groups(history: MetricRows, config: Config) -> str | None:
     share = _mostly(history, "rollout/tied_group_fraction", share=0.75)
     if share and not config.algorithm.learns_from_ties:
-        right, wrong = (
-            fmean(_series(history[-WINDOW:], f"rollout/all_{kind}_fraction") or [0]) for kind in ("right", "wrong")
-        )
+        right = fmean(_series(history[-WINDOW:], "rollout/all_right_fraction") or [0])
+        wrong = fmean(_series(history[-WINDOW:], "rollout/all_wrong_fraction") or [0])
         verdict = "too easy" if right > wrong else "too hard, or the reward is broken"
         return (
             f"{share:.0%} of the last {WINDOW} steps' groups tied and gave no gradient; {right:.0%} were all right and "
@@ -108,15 +106,7 @@ def rejected(history: MetricRows, config: Config) -> str | None:
     return None
 
 
-CHECKS: list[Callable[[MetricRows, Config], str | None]] = [
-    entropy_collapse,
-    logprob_gap,
-    gradient_spike,
-    tied_groups,
-    idle_filter,
-    truncated,
-    rejected,
-]
+CHECKS = [entropy_collapse, logprob_gap, gradient_spike, tied_groups, idle_filter, truncated, rejected]
 
 
 def new_warnings(history: MetricRows, config: Config, fired: set[str]) -> dict[str, str]:

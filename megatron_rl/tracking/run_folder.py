@@ -157,12 +157,11 @@ class RunFolder:
                     if found and int(found[1]) <= step:
                         break
                     end = start
-            if end < file.stat().st_size:
-                stream.seek(end)
-                with (self.path / "logs" / f"superseded-{file.name}").open("ab") as kept:
-                    kept.writelines(stream)
-                stream.truncate(end)
-                which = (
-                    f"after step {step}, where this launch resumes" if step > 0 else "of a launch with no checkpoint"
-                )
-                log.warning(f"the lines of {file.name} {which} are set aside in {kept.name}")
+            if end == file.stat().st_size:
+                return
+            stream.seek(end)
+            with (self.path / "logs" / f"superseded-{file.name}").open("ab") as kept:
+                kept.writelines(stream)
+            stream.truncate(end)
+        which = f"after step {step}, where this launch resumes" if step > 0 else "of a launch with no checkpoint"
+        log.warning(f"the lines of {file.name} {which} are set aside in {kept.name}")

@@ -11,9 +11,8 @@ import pyarrow.parquet
 import pytest
 
 from megatron_rl import InputError
-from megatron_rl.prompts.columns import as_text, is_filled
+from megatron_rl.prompts.columns import ClassLabel, as_text, is_filled
 from megatron_rl.prompts.files import csv_rows, long_lines
-from megatron_rl.prompts.files.class_label import ClassLabel
 from megatron_rl.prompts.files.rows import read_rows
 from megatron_rl.prompts.reshaping import RowMap
 from tests.helpers.support import write_lines

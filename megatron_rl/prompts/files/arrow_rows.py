@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from megatron_rl.prompts.files.class_label import ClassLabel
+from megatron_rl.prompts.columns import ClassLabel
 from megatron_rl.prompts.files.csv_rows import Rows
 from megatron_rl.prompts.files.json_rows import unique_keys
 from megatron_rl.runtime.errors import InputError
@@ -91,9 +91,8 @@ def _column_decoders(schema: pa.Schema) -> list[Decoder | None]:
     features = _part(_part(described, "info"), "features")
     # A prompt is text, so a file without any comes from a writer that stores text as plain bytes.
     text_is_binary = not any("string" in str(kind) or "json" in str(kind) for kind in schema.types)
-    return [
-        _decoder(_readable(field.type, pa.float64()), _part(features, field.name), text_is_binary) for field in schema
-    ]
+    kinds = [_readable(kind, pa.float64()) for kind in schema.types]
+    return [_decoder(kind, _part(features, name), text_is_binary) for name, kind in zip(schema.names, kinds)]
 
 
 def _decoder(kind: pa.DataType, feature: Any, text_is_binary: bool) -> Decoder | None:

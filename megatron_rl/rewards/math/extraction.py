@@ -96,7 +96,7 @@ def marked_answer(text: str) -> Final | None:
     in_passing = {}
     for match in (*_HASHES.finditer(text), *_PHRASE.finditer(text)):
         statement = match[1]
-        values = math_in(match[1])
+        values = math_in(statement)
         final = Final(statement, values[0].text if values else None)
         # "The answer is about 1.4" and "the answer is correct" only comment on an earlier mark.
         if values:

@@ -265,7 +265,7 @@ def _too_large(value: Any) -> bool:
 
 
 def _listed_values(text: str) -> list[str]:
-    """`0, \\pm 2` gives three, and no list gives itself. math-verify reads only some, and loses names and repeats."""
+    """`0, \\pm 2` gives three. math-verify reads only some lists, and loses their names and repeats."""
     text = text.strip(" $.")
     if whole := _SET.fullmatch(text):
         text = whole[1]
