@@ -31,7 +31,10 @@ def run(config_file: Path, overrides: list[str]) -> None:
     from megatron_rl.tracking.console import show_log
 
     leads = os.environ.get("RANK", "0") == "0"
-    show_log() if leads else log.addHandler(logging.NullHandler())
+    if leads:
+        show_log()
+    else:
+        log.addHandler(logging.NullHandler())
     try:
         checked = preflight(config_file, overrides, int(os.environ.get("WORLD_SIZE", 1)), read_data=leads)
     except InputError:

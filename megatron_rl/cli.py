@@ -16,22 +16,11 @@ from typing import Any
 
 from megatron_rl import __version__
 from megatron_rl.config.porting import flag_advice
-from megatron_rl.planning.hardware import CARDS
+from megatron_rl.planning.hardware import CARDS, Card
 from megatron_rl.runtime.errors import InputError, RunError, printable
 
-BENCHMARKS = (
-    "head",
-    "update",
-    "sync",
-    "packing",
-    "episodes",
-    "fleet",
-    "overlap",
-    "scale",
-    "refill",
-    "checkpoint",
-    "agents",
-)
+USUAL_BENCHMARKS = ("head", "update", "sync")
+BENCHMARKS = (*USUAL_BENCHMARKS, "packing", "episodes", "fleet", "overlap", "scale", "refill", "checkpoint", "agents")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,14 +54,8 @@ def check(arguments: Namespace) -> None:
 
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Allocation)}
     allocation = Allocation(**{name: value for name, value in given.items() if value is not None})
-    checked = preflight(
-        arguments.config,
-        arguments.overrides,
-        arguments.ranks,
-        hub_optional=True,
-        allocation=allocation,
-        try_reward=arguments.trial,
-    )
+    job = (arguments.config, arguments.overrides, arguments.ranks)
+    checked = preflight(*job, hub_optional=True, allocation=allocation, try_reward=arguments.trial)
     checked.facts += resume_facts(checked.config, checked.inspection.architecture, checked.task, checked.replay)
     for label, text in checked.facts:
         print(printable(f"{label + ':':14}" + text.replace("\n", "\n" + " " * 14)))
@@ -85,11 +68,11 @@ def check(arguments: Namespace) -> None:
 
 
 def plan(arguments: Namespace) -> None:
-    from megatron_rl.planning.search import Machines
+    from megatron_rl.planning.cluster import Allocation
     from megatron_rl.tools.plan import as_json, as_text, best_plans, prepare_search
 
     node = (arguments.gpus_per_node, CARDS[arguments.card], arguments.node_memory_gib)
-    machines = Machines(arguments.nodes, *node, arguments.server_nodes)
+    machines = Allocation(arguments.nodes, arguments.server_nodes, *node)
     lengths = (arguments.prompt_tokens, arguments.response_tokens)
     with contextlib.redirect_stdout(sys.stderr):  # scripts read our output, and a user's loss may print on import
         search = prepare_search(arguments.config, arguments.overrides, machines, *lengths)
@@ -129,8 +112,7 @@ def report(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from megatron_rl.tools.evaluate import evaluate
-    from megatron_rl.tools.score_table import as_table
+    from megatron_rl.tools.evaluate import as_table, evaluate
 
     with contextlib.redirect_stdout(sys.stderr):
         metrics = evaluate(arguments.config, arguments.overrides, arguments.model, arguments.output)
@@ -179,9 +161,9 @@ def bench(arguments: Namespace) -> None:
 
     if unknown := set(arguments.names) - set(BENCHMARKS):
         raise InputError(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
-    names = arguments.names or BENCHMARKS[:3]
-    choices = (arguments.shape, arguments.peer, arguments.small)
-    run_benchmarks(names, arguments.device, arguments.repeats, *choices, arguments.json)
+    names = arguments.names or USUAL_BENCHMARKS
+    choices = {"shapes": arguments.shape, "peers": arguments.peer, "small": arguments.small}
+    run_benchmarks(names, arguments.device, arguments.repeats, arguments.json, **choices)
 
 
 def serve(arguments: Namespace) -> None:
@@ -206,9 +188,8 @@ def serve(arguments: Namespace) -> None:
         folder, flags = model_to_serve(config, on_gpu=config.run.device != "cpu")
         print(shlex.join(["--model-path", str(folder), *flags]))
         return
-    serve_forever(
-        config, gpus, arguments.host, arguments.port, arguments.name, arguments.node_rank, arguments.first_host
-    )
+    place_in_a_server = (arguments.node_rank, arguments.first_host)
+    serve_forever(config, gpus, arguments.host, arguments.port, arguments.name, *place_in_a_server)
 
 
 def get(arguments: Namespace) -> None:
@@ -258,9 +239,9 @@ def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
     return number
 
 
-def _card_gib(text: str) -> float:
+def _card(text: str) -> Card:
     try:
-        return CARDS[text.upper()].gib if text.upper() in CARDS else _at_least(1, float)(text)
+        return CARDS.get(text.upper()) or Card(gib=_at_least(1, float)(text))
     except ValueError:
         raise argparse.ArgumentTypeError(f"must be {', '.join(CARDS)} or a number of GiB") from None
 
@@ -271,6 +252,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    repeatable = {"action": "append", "default": []}
+    devices = ("auto", "cpu", "cuda")
 
     def command(run: Callable[[Namespace], int | None], summary: str, name: str = "") -> Callable[..., Any]:
         sub = commands.add_parser(name or run.__name__, help=summary, description=summary)
@@ -282,30 +265,21 @@ def _parser() -> argparse.ArgumentParser:
         add("overrides", nargs="*", default=[], metavar="section.key=value")
 
     def add_judging(add: Callable[..., Any], renames: bool = True) -> None:
-        add(
-            "--metric",
-            action="append",
-            default=[],
-            help="judge this one; by default loss, gradient norm, entropy, reward",
-        )
+        add("--metric", **repeatable, help="judge this one; by default loss, gradient norm, entropy, reward")
         add("--rtol", type=_at_least(0, float), default=1e-3, help="relative tolerance (default %(default)s)")
         add("--atol", type=_at_least(0, float), default=1e-5, help="absolute tolerance (default %(default)s)")
         add("--steps", type=_at_least(1), help="judge only up to this step")
         if renames:
-            add("--map", action="append", default=[], metavar="THEIRS=OURS", help="rename another trainer's metric")
+            add("--map", **repeatable, metavar="THEIRS=OURS", help="rename another trainer's metric")
 
-    devices = {"choices": ("auto", "cpu", "cuda"), "default": "auto"}
     add = command(check, "check a config, its data and its fit on a cluster; exit 0, or 2 with every problem")
     add_config(add)
     add("--ranks", type=_at_least(1), help="trainer ranks; by default the trainer nodes' GPUs, or the fewest possible")
     add("--nodes", type=_at_least(1), help="in all; by default as many as the ranks need")
     add("--gpus-per-node", type=_at_least(0), help="8 by default")
-    add(
-        "--server-nodes",
-        type=_at_least(0),
-        help="those that only generate; by default half of --nodes, or none when colocated",
-    )
-    add("--card", dest="card_gib", type=_card_gib, metavar="CARD", help="H100 (the default), H200, or its GiB")
+    usual_split = "by default half of --nodes, or none when colocated"
+    add("--server-nodes", type=_at_least(0), help=f"those that only generate; {usual_split}")
+    add("--card", type=_card, metavar="CARD", help="H100 (the default), H200, or its GiB")
     add("--node-memory-gib", type=_at_least(1, float), metavar="GIB", help="of host memory; 1024 by default")
     add("--no-trial", dest="trial", action="store_false", help="do not call the reward on the first row")
     add = command(plan, "rank the layouts that fit a cluster by modelled time, and print the overrides for the best")
@@ -321,10 +295,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", dest="as_json", action="store_true", help="print them as JSON")
     add = command(evaluate, "score a model or a checkpoint on data.eval, with no trainer", "eval")
     add_config(add)
-    add(
-        "--model",
-        help="a Hugging Face folder or hub name, a checkpoint, or a run for its newest; by default model.path",
-    )
+    models = "a Hugging Face folder or hub name, a checkpoint, or a run for its newest"
+    add("--model", help=f"{models}; by default model.path")
     add("-o", "--output", type=Path, metavar="FOLDER", help="by default a new one in RUN/scores")
     add("--json", dest="as_json", action="store_true", help="print every metric as JSON")
     add = command(rollouts, "print a step's episodes as text, with the trained tokens marked")
@@ -350,7 +322,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(regress, "train a suite of replayed configs and compare each with its stored curve")
     add("suite", type=Path, metavar="FOLDER")
     add("overrides", nargs="*", default=[], metavar="section.key=value")
-    add("--case", action="append", default=[], help="run only this one")
+    add("--case", **repeatable, help="run only this one")
     add("--curves", type=Path, help="where the curves are stored (default FOLDER/curves)")
     add("--update", action="store_true", help="store the new curves in place of comparing")
     add_judging(add, renames=False)
@@ -361,14 +333,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--base", metavar="MODEL", help="for a LoRA run: the model that it started from, if that has moved")
     add = command(doctor, "check a training step on this machine, or with a config rehearse that job's launch")
     add_config(add, nargs="?")
-    add("--device", choices=devices["choices"])
+    add("--device", choices=devices)
     add("--layers", choices=("auto", "transformer_engine", "local"))
     add = command(bench, "run benchmarks; by default head, update and sync")
     add("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-    add("--device", **devices)
+    add("--device", choices=devices, default="auto")
     add("--repeats", type=_at_least(1), default=3)
-    add("--shape", action="append", default=[], help="of the update benchmark; see docs/performance.md")
-    add("--peer", action="append", default=[], help="of the head: torch, megatron, liger, cut-cross-entropy or verl")
+    add("--shape", **repeatable, help="of the update benchmark; see docs/performance.md")
+    add("--peer", **repeatable, help="of the head: torch, megatron, liger, cut-cross-entropy or verl")
     add("--small", action="store_true", help="tiny sizes, which only show that the benchmarks work")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add = command(serve, "keep this node's SGLang servers running, for a job that attaches with rollout.servers")

@@ -1,13 +1,12 @@
 """Many agents' episodes at once against a stand-in server, to show how time and memory grow with their number."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 
 import aiohttp
 
-from megatron_rl.benchmarks.harness import Bench, watch_memory
-from megatron_rl.benchmarks.refill import start_service
+from megatron_rl.benchmarks.fleet import start_service
+from megatron_rl.benchmarks.harness import Bench, timed, watch_memory
 from megatron_rl.benchmarks.stand_in import StandIn, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.environment import Endpoint, Problem
@@ -15,6 +14,7 @@ from megatron_rl.job.preflight import preflight
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import allow_many_sockets
+from megatron_rl.runtime.workers import Remote
 
 SAMPLES = 8
 CALLS = 3
@@ -42,17 +42,15 @@ def run(bench: Bench) -> Iterator[Table]:
 async def _time_steps(bench: Bench, episodes: int) -> tuple[list[float], int]:
     server = StandIn()
     service = RolloutService()
-    config = write_task(
-        bench.scratch, {}, [await server.start()], prompts_per_step=episodes // SAMPLES, max_new_tokens=64
-    )
+    urls = [await server.start()]
+    config = write_task(bench.scratch, {}, urls, prompts_per_step=episodes // SAMPLES, max_new_tokens=64)
     environment = f"environment={{name: null, agent: '{__name__}:agent', max_turns: {CALLS}, workers: 1}}"
-    await start_service(service, preflight(config, [environment], 1))
-    seconds = []
+    await start_service(Remote.here(service, asyncio.get_running_loop()), preflight(config, [environment], 1))
+    seconds: list[float] = []
     peak = watch_memory()
     for step in range(1, bench.repeats + 1):
-        started = time.perf_counter()
-        batch = await service.collector.collect(step)
-        seconds.append(time.perf_counter() - started)
+        with timed(seconds):
+            batch = await service.collector.collect(step)
         if [len(trajectory.turns) for trajectory in batch.trajectories] != [CALLS] * episodes:
             raise RunError("not every episode has all its calls, so the step is not timed")
     await service.close()

@@ -3,11 +3,10 @@
 import json
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from megatron_rl.benchmarks.harness import Bench, watch_memory
+from megatron_rl.benchmarks.harness import Bench, timed, watch_memory
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_random_model
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.checkpoints.checkpoint_folder import Manifest, folder_for
@@ -17,7 +16,6 @@ from megatron_rl.models.families import read_architecture
 from megatron_rl.planning.capacity import SAVED_OPTIMIZER_BYTES
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.runtime.network import LOOPBACK, free_port
 from megatron_rl.runtime.world import World
 
 RANKS = 4
@@ -26,9 +24,8 @@ SHAPE = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 8,
 
 def run(bench: Bench) -> Iterator[Table]:
     write_random_model(bench.scratch / "model", TINY_CONFIG | ({} if bench.small else SHAPE))
-    torchrun = [sys.executable, "-m", "megatron_rl.tools.torchrun", f"--nproc-per-node={RANKS}"]
-    place = [f"--master-addr={LOOPBACK}", f"--master-port={free_port()}"]
-    command = [*torchrun, *place, "-m", __name__, str(bench.scratch), str(bench.repeats)]
+    torchrun = [sys.executable, "-m", "megatron_rl.tools.torchrun", "--standalone", f"--nproc-per-node={RANKS}"]
+    command = [*torchrun, "-m", __name__, str(bench.scratch), str(bench.repeats)]
     ended = subprocess.run(command, capture_output=True, text=True)
     if ended.returncode:
         raise RunError(f"the ranks of the benchmark failed:\n{ended.stderr[-4000:]}")
@@ -59,10 +56,9 @@ def _as_a_rank(scratch: Path, repeats: int) -> None:
     for step in range(1, repeats + 1):
         for name, action in actions.items():
             peak = watch_memory()
-            started = time.perf_counter()
-            action(Manifest(step, 0, 0, 0, "", model.dtype))
-            peaks[name] = max(peaks[name], world.maximum(peak()))
-            seconds[name].append(time.perf_counter() - started)
+            with timed(seconds[name]):  # until the slowest rank has finished
+                action(Manifest(step, 0, 0, 0, "", model.dtype))
+                peaks[name] = max(peaks[name], world.maximum(peak()))
     if world.is_leader:
         (scratch / "results.json").write_text(json.dumps({name: (seconds[name], peaks[name]) for name in actions}))
     checkpoints.close()

@@ -9,8 +9,9 @@ import re
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ class Bench:
         for repeat in range(self.repeats):
             for name, run in contenders.items():
                 peak = watch_memory(self.on_gpu) if repeat == 0 else lambda: 0
-                seconds[name].append(self.seconds(run, calls))
+                seconds[name].append(self.seconds(run, 1 if self.small else calls))
                 peaks.setdefault(name, peak() / 2**20)
         return {name: summarise_times(times, peaks[name]) for name, times in seconds.items()}
 
@@ -84,6 +85,14 @@ class Bench:
         return time.perf_counter()
 
 
+@contextmanager
+def timed(seconds: list[float]) -> Iterator[None]:
+    """Appends how long the block took."""
+    started = time.perf_counter()
+    yield
+    seconds.append(time.perf_counter() - started)
+
+
 def watch_memory(on_gpu: bool = False, process: str | int = "self") -> Callable[[], int]:
     """Returns a function that gives the most bytes that have been in use beyond today's."""
     gc.collect()
@@ -101,15 +110,8 @@ def watch_memory(on_gpu: bool = False, process: str | int = "self") -> Callable[
     return lambda: high_water() - resident
 
 
-def run_benchmarks(
-    names: Sequence[str],
-    device: str,
-    repeats: int,
-    shapes: Sequence[str],
-    peers: Sequence[str],
-    small: bool,
-    json_file: Path | None,
-) -> None:
+def run_benchmarks(names: Sequence[str], device: str, repeats: int, json_file: Path | None, **choices: Any) -> None:
+    """`choices` are the remaining fields of Bench."""
     if json_file and not json_file.parent.is_dir():
         raise InputError(f"--json: there is no folder {json_file.parent}")
     world = World.join(device)
@@ -121,23 +123,22 @@ def run_benchmarks(
     for name in names:
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
             module = importlib.import_module(f"megatron_rl.benchmarks.{name}")
-            for table in module.run(Bench(world, repeats, shapes, small, Path(scratch), peers)):
+            for table in module.run(Bench(world, repeats, scratch=Path(scratch), **choices)):
                 print(table, flush=True)
                 results["tables"].append({"benchmark": name} | dataclasses.asdict(table))
                 if json_file:
                     json_file.write_text(json.dumps(results, indent=1) + "\n")
 
 
+@dataclass
 class Contest:
     """Gathers the contenders of a table, each at the fastest of its settings that gives the right result."""
 
-    def __init__(self, bench: Bench, expected: Sequence[Any], stops_at_a_difference: bool = False) -> None:
-        """`stops_at_a_difference` is for results of ours, which a peer that disagrees puts in doubt."""
-        self.bench = bench
-        self.expected = expected
-        self.stops_at_a_difference = stops_at_a_difference
-        self.contenders: dict[str, Contender] = {}
-        self.notes: list[str] = []
+    bench: Bench
+    expected: Sequence[Any]
+    stops_at_a_difference: bool = False  # for results of ours, which a peer that disagrees puts in doubt
+    contenders: dict[str, Contender] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def enter(self, name: str, contender: Contender) -> None:
         outcome = self._trial(name, contender)

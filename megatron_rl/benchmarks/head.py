@@ -53,9 +53,8 @@ class HeadProblem:
         return ppo(logprobs, self.old[rows], self.advantages[rows]).sum() / len(self.old)
 
     def fused(self) -> tuple[Tensor, Tensor]:
-        out = fused_head(
-            self.hidden, self.weight, self.targets, self.settings, lambda rows, p, _: self.loss(p, rows), self.main_grad
-        )
+        inputs = (self.hidden, self.weight, self.targets, self.settings)
+        out = fused_head(*inputs, lambda rows, logprobs, _: self.loss(logprobs, rows), self.main_grad)
         assert out.hidden_grad is not None
         return out.hidden_grad, self.main_grad
 
@@ -169,18 +168,15 @@ def enter_liger(contest: Contest, problem: HeadProblem) -> None:
 def enter_cut_cross_entropy(contest: Contest, problem: HeadProblem) -> None:
     """By default it leaves small probabilities out of the gradient. That is other work, so it has a row of its own."""
 
-    def with_filter(filter_eps: str | None) -> Forward:
-        def forward(hidden: Tensor, weight: Tensor) -> tuple[Tensor, None]:
-            from cut_cross_entropy import linear_cross_entropy
+    def forward(filter_eps: str | None, hidden: Tensor, weight: Tensor) -> tuple[Tensor, None]:
+        from cut_cross_entropy import linear_cross_entropy
 
-            scaled = hidden / TEMPERATURE
-            losses = linear_cross_entropy(scaled, weight, problem.targets, reduction="none", filter_eps=filter_eps)
-            return problem.loss(-losses), None
+        scaled = hidden / TEMPERATURE
+        losses = linear_cross_entropy(scaled, weight, problem.targets, reduction="none", filter_eps=filter_eps)
+        return problem.loss(-losses), None
 
-        return forward
-
-    contest.enter("Cut Cross-Entropy (no entropy)", problem.by_autograd(with_filter(None)))
-    contest.enter("Cut Cross-Entropy (no entropy, filtered)", problem.by_autograd(with_filter("high")))
+    contest.enter("Cut Cross-Entropy (no entropy)", problem.by_autograd(partial(forward, None)))
+    contest.enter("Cut Cross-Entropy (no entropy, filtered)", problem.by_autograd(partial(forward, "high")))
 
 
 def enter_verl(contest: Contest, problem: HeadProblem) -> None:

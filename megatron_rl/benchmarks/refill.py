@@ -3,18 +3,16 @@
 import asyncio
 import dataclasses
 import random
-import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from megatron_rl.benchmarks.harness import Bench
-from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, sync_stand_ins, write_task
+from megatron_rl.benchmarks.fleet import start_service
+from megatron_rl.benchmarks.harness import Bench, timed
+from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
-from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.data.environment import Outcome, Response
 from megatron_rl.episodes.group import Group
-from megatron_rl.job.preflight import Preflight, preflight
+from megatron_rl.job.preflight import preflight
 from megatron_rl.rollout.collector import Collector
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime.errors import RunError
@@ -64,26 +62,18 @@ async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
     rollout = {"prompts_per_step": prompts, "max_new_tokens": 4, "drop_tied_groups": True, "max_sampling_rounds": 100}
     config = write_task(bench.scratch, {}, [await server.start()], **rollout)
     checked = preflight(config, [f"environment.name={__name__}:HalfTied", "server.max_concurrent_requests=1024"], 1)
-    await start_service(service, checked)
+    await start_service(Remote.here(service, asyncio.get_running_loop()), checked)
     parts = [getattr(service.collector, field.name) for field in dataclasses.fields(Collector)]
     collectors = {"as each group ends": service.collector, "in rounds": InRounds(*parts)}
     seconds: dict[str, list[float]] = {name: [] for name in collectors}
     for step in range(1, bench.repeats + 1):
         groups = []
         for name, collector in collectors.items():
-            started = time.perf_counter()
-            sampled = await collector.sample_step(step, collector.first_positions())
-            seconds[name].append(time.perf_counter() - started)
+            with timed(seconds[name]):
+                sampled = await collector.sample_step(step, collector.first_positions())
             groups.append([trajectory.group for trajectory in sampled.batch.trajectories])
         if groups[0] != groups[1] or len(groups[0]) != 8 * prompts:
             raise RunError("the two ways fill the step with different groups, so they are not timed")
     await service.close()
     await server.runner.cleanup()
     return seconds
-
-
-async def start_service(service: RolloutService, checked: Preflight) -> None:
-    assert checked.task
-    await service.start_servers(checked.config, Path(checked.config.model.path), list(checked.config.rollout.servers))
-    await service.start_sampling(checked.task, UsedPrompts())
-    await sync_stand_ins(checked.config, Remote.here(service.pauses, asyncio.get_running_loop()))

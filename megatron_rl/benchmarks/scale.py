@@ -1,14 +1,13 @@
 """A cluster-sized step outside generation, by phase, against stand-in servers that answer at once."""
 
-import time
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_rl.algorithms.minibatches import training_sequences
-from megatron_rl.benchmarks.fleet import collect, synced_rollout_process
-from megatron_rl.benchmarks.harness import Bench
+from megatron_rl.benchmarks.fleet import collect, start_service
+from megatron_rl.benchmarks.harness import Bench, timed
 from megatron_rl.benchmarks.stand_in import StandIns, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.packing import deal_to_replicas
@@ -23,8 +22,6 @@ from megatron_rl.tracking.run_folder import RunFolder
 SERVERS = 64
 REPLICAS = 64
 WAITED_FOR = ("read the replies", "deal to the replicas", "wait for the dump")
-
-type Seconds = dict[str, list[float]]
 
 
 def run(bench: Bench) -> Iterator[Table]:
@@ -43,29 +40,23 @@ def run(bench: Bench) -> Iterator[Table]:
     yield Table(f"scale: what a step of {episodes:,} episodes of {tokens:,} tokens waits for outside generation", rows)
 
 
-def _time_steps(checked: Preflight, repeats: int) -> Seconds:
+def _time_steps(checked: Preflight, repeats: int) -> dict[str, list[float]]:
     config = checked.config
-    model = read_architecture(Path(checked.config.model.path))
-    process = synced_rollout_process(checked)
+    model = read_architecture(Path(config.model.path))
+    process = Worker(RolloutService, "the rollout process")
+    asyncio.run(start_service(process, checked))
     folder = RunFolder(config, "any")
     dump = Dump(folder, config.rollout.workers or 0)
     file = folder.path / "rollouts.jsonl"
-    seconds: Seconds = defaultdict(list)
-
-    @contextmanager
-    def phase(name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        seconds[name].append(time.perf_counter() - started)
-
+    seconds: dict[str, list[float]] = defaultdict(list)
     for step in range(1, repeats + 1):
-        with phase("read the replies"):
+        with timed(seconds["read the replies"]):
             trajectories = collect(process, step).trajectories
-        with phase("deal to the replicas"):
+        with timed(seconds["deal to the replicas"]):
             deal_to_replicas(training_sequences(trajectories, config.algorithm), REPLICAS, model, True)
-        with phase("wait for the dump"):
+        with timed(seconds["wait for the dump"]):
             dump.write(step, trajectories)
-        with phase("(the dump, in the background)"):
+        with timed(seconds["(the dump, in the background)"]):
             dump.wait()
         with file.open("rb") as lines:
             if sum(1 for _ in lines) != 8 * config.rollout.prompts_per_step:

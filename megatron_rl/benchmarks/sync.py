@@ -25,8 +25,7 @@ FINAL_NORM = "model.norm.weight"
 
 
 def run(bench: Bench) -> Iterator[Table]:
-    shape = TINY_CONFIG if bench.small else QWEN3_06B if bench.on_gpu else SMOLLM2_135M
-    trainer = random_trainer(bench, shape, TrainConfig())
+    trainer = random_trainer(bench, bench.sized(TINY_CONFIG, SMOLLM2_135M, QWEN3_06B), TrainConfig())
     settings = {"path": str(trainer.model.folder), "dtype": bench.dtype}
     config = Config.model_validate({"run": {"dir": str(bench.scratch)}, "model": settings, "server": {"count": 1}})
     bucket_bytes = config.sync.bucket_bytes(bench.on_gpu)
@@ -77,7 +76,7 @@ def _against_server(
 
     sizes = [bucket.flat.nbytes for bucket in trainer.model.buckets(config.sync.bucket_bytes(bench.on_gpu))]
     spare = flat.clone()
-    norm = _final_norm(trainer)
+    norm = next(b.tensors()[FINAL_NORM].clone() for b in trainer.model.buckets(2**20) if FINAL_NORM in b.shapes)
 
     def in_buckets() -> None:
         for part in flat.view(torch.uint8).split(sizes):
@@ -105,10 +104,6 @@ def _against_server(
     receiver.kill()
     _, whole, *parts = (row.median_seconds for row in rows.values())
     return Table(title, rows, [f"the whole less its parts: {whole - sum(parts):.2g} s"])
-
-
-def _final_norm(trainer: "Trainer") -> torch.Tensor:
-    return next(b.tensors()[FINAL_NORM].clone() for b in trainer.model.buckets(2**20) if FINAL_NORM in b.shapes)
 
 
 class _BareReceiver:

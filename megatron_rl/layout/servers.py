@@ -43,18 +43,13 @@ def place_servers(config: Config, gpus: int, trainer_gpus: int = 0, nodes: int |
         raise SettingError("rollout.colocate", f"the trainer leaves no GPU for the servers; {mend}")
     sizes, span = _sizes_on_a_node(config, free if gpus else 0)
     if gpus and sum(sizes) > free:
-        raise SettingError(
-            "server.tensor",
-            f"server.count and server.tensor ask for {sum(sizes)} GPUs, but the node has {free} for servers; "
-            "lower them, change rollout.colocate, or attach to other nodes with rollout.servers",
-        )
+        why = f"server.count and server.tensor ask for {sum(sizes)} GPUs, but the node has {free} for servers"
+        mend = "lower them, change rollout.colocate, or attach to other nodes with rollout.servers"
+        raise SettingError("server.tensor", f"{why}; {mend}")
     nodes = nodes or span
     if nodes % span:
-        raise SettingError(
-            "server.tensor",
-            f"a server of this server.tensor spans {span} nodes, and servers have {counted(nodes, 'node')}; "
-            f"give them a multiple of {span}, or lower server.tensor",
-        )
+        why = f"a server of this server.tensor spans {span} nodes, and servers have {counted(nodes, 'node')}"
+        raise SettingError("server.tensor", f"{why}; give them a multiple of {span}, or lower server.tensor")
     bounds = pairwise(accumulate(sizes, initial=0 if colocate else trainer_gpus))
     return ServerPlacement(colocate, [range(first, end) for first, end in bounds], span, nodes // span)
 

@@ -11,7 +11,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import flag_value
 from megatron_rl.layout.ranks import fewest_ranks
 from megatron_rl.layout.servers import TEACHER_KEY, ServerPlacement, gpus_beside_the_teacher, place_servers
-from megatron_rl.planning.hardware import CARDS
+from megatron_rl.planning.hardware import CARDS, Card
 from megatron_rl.runtime.errors import InputError, SettingError, counted
 
 NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run.device=cpu"
@@ -19,12 +19,12 @@ NO_FLOAT32_ON_GPU = "SGLang's GPU attention has no float32; use bfloat16, or run
 
 @dataclass(frozen=True)
 class Allocation:
-    """What the user has said about the machines. `Cluster.of` works out what is None."""
+    """What the user has said about the machines. `Cluster.of` or a plan works out the nodes that are left open."""
 
-    nodes: int | None = None
+    nodes: int = 0  # in all; 0 leaves them open
     server_nodes: int | None = None
     gpus_per_node: int = 8
-    card_gib: float = CARDS["H100"].gib
+    card: Card = CARDS["H100"]
     node_memory_gib: float = 1024
 
 
@@ -56,9 +56,8 @@ class Cluster:
             if server_nodes is None:
                 needs_nodes = config.starts_servers and config.rollout.colocate is False and 0 < gpus <= ranks
                 server_nodes = trainer_nodes if needs_nodes else 0
-        return cls(
-            ranks, trainer_nodes, server_nodes, gpus, allocation.card_gib, allocation.node_memory_gib, is_assumed
-        )
+        memory_gib = (allocation.card.gib, allocation.node_memory_gib)
+        return cls(ranks, trainer_nodes, server_nodes, gpus, *memory_gib, is_assumed)
 
     @property
     def ranks_per_node(self) -> int:

@@ -13,14 +13,14 @@ PCIE_BYTES_A_SECOND = 45e9
 
 class Card(NamedTuple):
     gib: float
-    bytes_a_second: float
+    bytes_a_second: float = 3e12  # the defaults are an H100's
     product_flops: float = 700e12  # a second, in bfloat16
     # These count the backward pass as 2.5 forward passes. The first is from published figures, the second measured.
     attention_flops: float = 450e12  # with Hopper's own instructions
     older_attention_flops: float = 280e12  # of FlashAttention-2
 
 
-CARDS = {"H100": Card(gib=79.6, bytes_a_second=3e12), "H200": Card(gib=140.4, bytes_a_second=4.3e12)}
+CARDS = {"H100": Card(gib=79.6), "H200": Card(gib=140.4, bytes_a_second=4.3e12)}
 
 
 def gather_seconds(whole_bytes: float, ranks: Sequence[int], gpus_per_node: int) -> float:

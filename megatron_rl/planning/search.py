@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from megatron_rl.layout.servers import gpus_beside_the_teacher, place_servers
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware
 from megatron_rl.planning.capacity import FEW_SEQUENCES, host_memory_gib
-from megatron_rl.planning.cluster import Cluster
+from megatron_rl.planning.cluster import Allocation, Cluster
 from megatron_rl.planning.memory import USABLE_SHARE, optimizer_bytes, stage_memory, value_bytes
 from megatron_rl.planning.rollout_time import rollout_seconds
 from megatron_rl.planning.server_memory import ServerMemory
@@ -29,14 +29,6 @@ NEARLY_AS_FAST = 1.02  # among such budgets and recomputes, the one that needs t
 POWERS = (1, 2, 4, 8, 16, 32, 64)
 BUDGETS = (4096, 8192, 16384, 32768)
 RECOMPUTE = ("attention", "full")
-
-
-class Machines(NamedTuple):
-    nodes: int
-    gpus_per_node: int
-    card: hardware.Card
-    node_memory_gib: float
-    server_nodes: int | None = None  # if the user has chosen
 
 
 class GpuSplit(NamedTuple):
@@ -64,7 +56,7 @@ class LayoutPlan:
 class Search:
     config: Config
     model: Architecture
-    machines: Machines
+    machines: Allocation
     workload: Workload
     fixed: Settings  # what the user has chosen, and the search must keep
     least_gib: float = float("inf")  # of any layout that was tried
@@ -79,22 +71,22 @@ class Search:
         return sorted(plans, key=lambda plan: (plan.step_seconds, plan.update_seconds))
 
     def _splits(self) -> Iterator[GpuSplit]:
-        nodes, gpus, _, _, server_nodes = self.machines
-        gpus = gpus_beside_the_teacher(self.config, gpus, 0)  # plan takes such a teacher only on a single node
+        nodes = self.machines.nodes
+        server_nodes = self.machines.server_nodes
+        # A plan takes a teacher that the job serves only on a single node.
+        gpus = gpus_beside_the_teacher(self.config, self.machines.gpus_per_node, 0)
         if not self.config.starts_servers:
             yield GpuSplit(nodes * gpus, 0, 0, False)
-            return
-        if nodes > 1 and (self.config.rollout.colocate or server_nodes == 0):  # across nodes, only if the user asks
+        elif nodes > 1 and (self.config.rollout.colocate or server_nodes == 0):  # across nodes, only if the user asks
             yield GpuSplit(nodes * gpus, 0, nodes * gpus, True)
-            return
-        if nodes > 1:
+        elif nodes > 1:
             for count in range(1, nodes) if server_nodes is None else [server_nodes]:
                 yield GpuSplit((nodes - count) * gpus, count, count * gpus, False)
-            return
-        if self.fixed.get("rollout.colocate") is not False and not any(colocation_conflicts(self.config)):
-            yield GpuSplit(gpus, 0, gpus, True)
-        if not self.fixed.get("rollout.colocate"):
-            yield from (GpuSplit(ranks, 0, gpus - ranks, False) for ranks in range(1, gpus))
+        else:
+            if self.fixed.get("rollout.colocate") is not False and not any(colocation_conflicts(self.config)):
+                yield GpuSplit(gpus, 0, gpus, True)
+            if not self.fixed.get("rollout.colocate"):
+                yield from (GpuSplit(ranks, 0, gpus - ranks, False) for ranks in range(1, gpus))
 
     def _plans_for(self, split: GpuSplit, further: Settings) -> Iterator[LayoutPlan]:
         if (servers := self._best_servers(split)) is None:
@@ -143,11 +135,10 @@ class Search:
         return gib if gib <= USABLE_SHARE * self.machines.card.gib else None
 
     def _fits_the_hosts(self, config: Config, split: GpuSplit) -> bool:
-        nodes, gpus, card, node_gib, _ = self.machines
-        cluster = Cluster(split.ranks, nodes - split.server_nodes, split.server_nodes, gpus, card.gib, node_gib)
+        cluster = Cluster.of(replace(self.machines, server_nodes=split.server_nodes), config, split.ranks)
         needed = sum(host_memory_gib(config, self.model, cluster, split.colocated).values())
         self.least_host_gib = min(self.least_host_gib, needed)
-        return needed <= USABLE_SHARE * node_gib
+        return needed <= USABLE_SHARE * cluster.node_memory_gib
 
     def _best_servers(self, split: GpuSplit) -> tuple[float, Settings] | None:
         """Their seconds for a step, and their settings. None if no size of server fits."""
@@ -196,11 +187,11 @@ class Search:
     def _plan(self, split: GpuSplit, settings: Settings, generating: float) -> LayoutPlan | None:
         config = self.config.changed(settings)
         model = self.model
-        _, gpus, card, _, _ = self.machines
         if (memory_gib := self._fitting_gib(config, split.ranks)) is None:
             return None
+        gpus = self.machines.gpus_per_node
         minibatch = Minibatch.of(config, model, self.workload, split.ranks // config.parallel.ranks_per_replica)
-        time = UpdateModel(config, model, split.ranks, card, gpus, minibatch).time()
+        time = UpdateModel(config, model, split.ranks, self.machines.card, gpus, minibatch).time()
         sizes = (config.parallel.pipeline, config.parallel.context, config.parallel.expert)
         updating = time.of_a_step(config) * UNEVENNESS ** sum(size > 1 for size in sizes)
         step = max(updating, generating) if config.rollout.max_staleness else updating + generating

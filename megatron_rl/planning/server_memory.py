@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import (
@@ -19,8 +20,8 @@ from megatron_rl.models.attention_kinds import LatentAttention
 from megatron_rl.planning.memory import GIB, value_bytes
 
 STATE_RATIO = 0.9  # SGLang's default for the memory of delta nets' states over that of keys and values
-# SGLang captures a prefill graph at every so many tokens, up to each of these lengths.
-PREFILL_GRAPH_STRIDES = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096), (512, math.inf))
+# SGLang captures a prefill graph up to each of these lengths, at every so many tokens.
+PREFILL_GRAPH_STRIDES = {32: 4, 256: 16, 512: 32, 1024: 64, 4096: 256, math.inf: 512}
 
 
 @dataclass
@@ -114,9 +115,5 @@ def _has_graphs(flags: Arguments, phase: str) -> bool:
 
 
 def _prefill_graphs(tokens: float) -> int:
-    count = 0
-    start = 0.0
-    for stride, end in PREFILL_GRAPH_STRIDES:
-        count += int(max(min(tokens, end) - start, 0) // stride)
-        start = end
-    return count
+    spans = pairwise([0, *PREFILL_GRAPH_STRIDES])
+    return sum(int((min(tokens, end) - start) // PREFILL_GRAPH_STRIDES[end]) for start, end in spans if start < tokens)

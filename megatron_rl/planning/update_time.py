@@ -57,7 +57,7 @@ class UpdateTime(NamedTuple):
 
     def of_a_step(self, config: Config) -> float:
         algorithm = config.algorithm
-        minibatches = config.algorithm.minibatches
+        minibatches = algorithm.minibatches
         scored = minibatches * takes_reference(algorithm)
         if algorithm.old_logprobs == "trainer":  # see policy/update/stages.py
             adjusts = algorithm.kl_penalty_coef or algorithm.distillation.coef or algorithm.correction.rejects

@@ -87,13 +87,10 @@ def compare(run: Run, baselines: list[Run], options: Options | None = None) -> C
     by_spread = f"against the spread of {len(baselines)} baselines"
     if len(baselines) < ENOUGH_SEEDS:
         by_spread += f" (fewer than {ENOUGH_SEEDS} show only large shifts)"
-    return Comparison(
-        one_to_one if len(baselines) == 1 else by_spread,
-        metrics,
-        sorted(found, key=lambda difference: difference.step),
-        _varying([each.config for each in runs]),
-        _varying([each.versions for each in runs]),
-    )
+    found.sort(key=lambda difference: difference.step)
+    config = _varying([each.config for each in runs])
+    versions = _varying([each.versions for each in runs])
+    return Comparison(one_to_one if len(baselines) == 1 else by_spread, metrics, found, config, versions)
 
 
 def _unfinished(runs: list[Run], metric: str) -> Iterator[Difference]:

@@ -13,8 +13,9 @@ from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.config.server_flags import attention_replicas, expert_ranks
 from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.planning.cluster import Allocation
 from megatron_rl.planning.memory import USABLE_SHARE
-from megatron_rl.planning.search import LayoutPlan, Machines, Search, Settings
+from megatron_rl.planning.search import LayoutPlan, Search, Settings
 from megatron_rl.planning.workload import Workload
 from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.tracking.runs import flatten
@@ -34,7 +35,7 @@ COLUMNS = {
 
 
 def prepare_search(
-    path: Path, overrides: Sequence[str], machines: Machines, prompt_tokens: int | None, response_tokens: int | None
+    path: Path, overrides: Sequence[str], machines: Allocation, prompt_tokens: int | None, response_tokens: int | None
 ) -> Search:
     """The file's layout is what the plan replaces, so it may be wrong. An override of such a key is kept."""
     defaults = flatten(Config.model_validate({"model": {"path": "any"}}).model_dump())
@@ -75,7 +76,7 @@ def _require_within_limits(workload: Workload, config: Config, model: Architectu
             raise InputError(f"{flag} is {tokens:,}, but {key} allows {limit:,}; lower the one or raise the other")
 
 
-def _require_plannable(config: Config, model: Architecture, machines: Machines, fixed: Settings) -> None:
+def _require_plannable(config: Config, model: Architecture, machines: Allocation, fixed: Settings) -> None:
     # Sizes that the plan will choose stand at 2 here, so that they conflict with nothing.
     open_sizes = {"parallel.tensor": 2, "parallel.pipeline": 2} | fixed
     neutral = config.changed({"parallel": ParallelConfig()}).changed(open_sizes).parallel
@@ -115,25 +116,20 @@ def best_plans(search: Search, count: int) -> list[LayoutPlan]:
     if not search.servers_fit:
         problem = "no server on these GPUs has room for the weights and a few sequences of full length"
         if servers := search.config.server.count:
-            problem = (
-                f"a node has no room for {servers} servers (server.count), each with the weights and a few sequences"
-            )
+            problem = f"a node has no room for {servers} servers (server.count)"
+            problem += ", each with the weights and a few sequences"
         if machines.nodes * machines.gpus_per_node == 1 and search.config.rollout.max_staleness:
             problem = "with rollout.max_staleness, the servers need a GPU of their own"
         raise InputError(f"nothing fits: {problem}. {mend}, or attach to servers with rollout.servers")
     if search.least_host_gib == float("inf"):
         raise InputError(f"nothing fits: no parallel sizes divide both the model and the trainer's GPUs. {mend}")
-    needs = search.least_gib
+    needs = f"{search.least_gib:.0f} GiB on a card"
     has = machines.card.gib
-    where = "on a card"
-    if needs == float("inf"):
-        needs = search.least_host_gib
+    if search.least_gib == float("inf"):
+        needs = f"{search.least_host_gib:.0f} GiB of host memory (--node-memory-gib)"
         has = machines.node_memory_gib
-        where = "of host memory (--node-memory-gib)"
-    raise InputError(
-        f"nothing fits: the smallest layout needs {needs:.0f} GiB {where}, "
-        f"and a plan may take {USABLE_SHARE * has:.0f} of the {has:.0f}. {mend}"
-    )
+    limit = f"a plan may take {USABLE_SHARE * has:.0f} of the {has:.0f}"
+    raise InputError(f"nothing fits: the smallest layout needs {needs}, and {limit}. {mend}")
 
 
 def overrides_of(plan: LayoutPlan) -> list[str]:
@@ -172,8 +168,8 @@ def as_text(search: Search, plans: list[LayoutPlan], path: Path, overrides: Sequ
 def _row(place: int, plan: LayoutPlan) -> list[str]:
     settings = plan.settings
     split = plan.split
-    servers = "none"
     data = split.ranks // (settings["parallel.tensor"] * settings["parallel.pipeline"] * settings["parallel.context"])
+    servers = "none"
     if split.server_gpus:
         where = "colocated" if split.colocated else f"on {counted(split.server_gpus, 'GPU')}"
         servers = f"tensor {settings['server.tensor']} {where}"
@@ -192,7 +188,7 @@ def _recompute(settings: Settings) -> str:
     return text if settings["train.keep_attention"] else f"{text}, attention too"
 
 
-def _launcher(machines: Machines, plan: LayoutPlan) -> str:
+def _launcher(machines: Allocation, plan: LayoutPlan) -> str:
     if machines.nodes == 1:
         return f"launch/run torchrun --nproc-per-node {plan.split.ranks} launch/train.py"
     allocation = f"--nodes {machines.nodes} --gpus-per-node {machines.gpus_per_node}"

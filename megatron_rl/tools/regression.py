@@ -11,7 +11,6 @@ from megatron_rl.runtime import log
 from megatron_rl.runtime.child_process import child_environment, tail
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.files import read_lines, read_mapping
-from megatron_rl.runtime.network import LOOPBACK, free_port
 from megatron_rl.tools.compare import DEFAULT_METRICS, Options, compare
 from megatron_rl.tracking.runs import read_run
 
@@ -45,10 +44,9 @@ def run_suite(
 
 
 def _train(config: Path, ranks: int, overrides: Sequence[str], scratch: Path) -> Path:
-    torchrun = [sys.executable, "-m", "megatron_rl.tools.torchrun", f"--nproc-per-node={ranks}"]
-    address = [f"--master-addr={LOOPBACK}", f"--master-port={free_port()}"]
+    torchrun = [sys.executable, "-m", "megatron_rl.tools.torchrun", "--standalone", f"--nproc-per-node={ranks}"]
     job = ["-m", "megatron_rl", str(config), *overrides, f"run.dir={json.dumps(str(scratch / 'run'))}"]
     with (scratch / "log").open("wb") as output:
-        if subprocess.run(torchrun + address + job, stdout=output, stderr=output, env=child_environment()).returncode:
+        if subprocess.run(torchrun + job, stdout=output, stderr=output, env=child_environment()).returncode:
             raise RunError(f"{config} did not train:\n{tail(scratch / 'log')}")
     return scratch / "run"

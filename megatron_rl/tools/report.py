@@ -14,7 +14,6 @@ import jinja2
 import matplotlib
 import numpy as np
 from markupsafe import Markup
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -69,13 +68,13 @@ class SeedGroup:
     colour: str
 
 
-def render_report(runs: list[Run], options: Options | None = None) -> str:
+def render_report(runs: list[Run], options: Options) -> str:
     """The first run is judged against the others."""
     names = _names(runs)
     groups = _seed_groups(runs)
     name_of = {id(run): name for run, name in zip(runs, names)}
     verdict, first_steps = _verdict(runs, names, options)
-    metrics = dict.fromkeys([*(options.metrics if options else ()), *CHARTED, *_LOST_EPISODES])
+    metrics = dict.fromkeys([*options.metrics, *CHARTED, *_LOST_EPISODES])
     shown = [m for m in metrics if any(any(run.curves.get(m, {}).values()) or m in first_steps for run in runs)]
     further = _further_metrics(runs, shown)
     shown += further[:MOST_FURTHER_CHARTS]
@@ -166,7 +165,7 @@ def _seed_groups(runs: list[Run]) -> list[SeedGroup]:
     return [SeedGroup(alike, colour) for alike, colour in zip(members, itertools.cycle(COLOURS))]
 
 
-def _verdict(runs: list[Run], names: list[str], options: Options | None) -> tuple[dict[str, Any], dict[str, int]]:
+def _verdict(runs: list[Run], names: list[str], options: Options) -> tuple[dict[str, Any], dict[str, int]]:
     if len(runs) == 1:
         return {}, {}
     named = [Run(Path(name), run.curves, run.config, run.versions, run.torn) for name, run in zip(names, runs)]
@@ -190,7 +189,8 @@ def _side_by_side(mappings: list[dict[str, Any]]) -> list[tuple[str, list[str]]]
 
 def _curve_chart(metric: str, groups: list[SeedGroup], marked_step: int | None) -> str:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        axes = Figure(figsize=(3.9, 2.4), layout="constrained").subplots()
+        figure = Figure(figsize=(3.9, 2.4), layout="constrained")
+        axes = figure.subplots()
         for order, group in reversed(list(enumerate(groups))):
             curves = [run.curves[metric] for run in group.runs if metric in run.curves]
             steps = sorted(set().union(*curves))
@@ -205,15 +205,11 @@ def _curve_chart(metric: str, groups: list[SeedGroup], marked_step: int | None) 
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.2)
         axes.set_xlabel("step")
-        return _svg(axes)
+        text = io.StringIO()
+        figure.savefig(text, format="svg")
+    svg = text.getvalue()
+    return re.sub(r'<metadata>.*?</metadata>| xmlns(:\w+)?="[^"]*"', "", svg[svg.index("<svg") :], flags=re.DOTALL)
 
 
 def _mean_seconds(run: Run) -> dict[str, float]:
     return {part: fmean(run.curves[part].values()) for part in TIME_PARTS if run.curves.get(part)}
-
-
-def _svg(axes: Axes) -> str:
-    text = io.StringIO()
-    axes.figure.savefig(text, format="svg")  # type: ignore[union-attr]
-    svg = text.getvalue()
-    return re.sub(r'<metadata>.*?</metadata>| xmlns(:\w+)?="[^"]*"', "", svg[svg.index("<svg") :], flags=re.DOTALL)

@@ -51,7 +51,6 @@ def serve_forever(
     on_gpu = gpus > 0 and config.run.device != "cpu"
     model = model_to_serve(config, on_gpu)
     launches = []
-    urls = []
     count = len(placement.devices)
     for index, devices in enumerate(placement.devices):
         launch = ServerLaunch(config, model, on_gpu, devices, logs / f"server-{name}-{index}.log", host=host)
@@ -62,7 +61,7 @@ def serve_forever(
             launch.node_rank = node_rank
             launch.meeting = network.host_and_port(first_host, first_port + count + index * MEETING_PORTS)
         launches.append(launch)
-        urls.append(f"http://{network.host_and_port(first_host, first_port + index)}")
+    urls = [f"http://{network.host_and_port(first_host, first_port + index)}" for index in range(count)]
     log.info(f"starting servers at {first_host} from port {first_port}: {count}; logs are in {logs}")
     roll_call = RollCall(host, first_host, first_port + count + MEETING_PORTS - 1, admin_key)
     asyncio.run(_find_peers_and_keep_running(launches, urls, admin_key, roll_call))

@@ -6,9 +6,9 @@ import torch
 
 from megatron_rl.benchmarks.card.profiles import profile_kernels
 from megatron_rl.benchmarks.card.step import read_recipe
+from megatron_rl.benchmarks.update import time_steps
 from megatron_rl.benchmarks.update.shapes import BatchShape
 from megatron_rl.benchmarks.update.steps import Setting, configure
-from megatron_rl.benchmarks.update.table import time_steps
 from tests.null_cuda import one_rank
 
 

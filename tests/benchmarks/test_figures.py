@@ -93,7 +93,7 @@ def test_transformers_has_the_optimizer_precision_of_ours(model):
 def printed_on_a_gpu():
     with (
         mock.patch.object(head, "GPU_SHAPE", (128, 32, 64)),
-        mock.patch.object(update.table, "GOAL_SHAPE", "small"),
+        mock.patch.object(update, "GOAL_SHAPE", "small"),
         tempfile.TemporaryDirectory() as scratch,
     ):
         of_head = head.run(Bench(world(), 1, [], small=False, scratch=Path(scratch), peers=["megatron", "verl"]))

@@ -17,9 +17,8 @@ from megatron_rl.layout.ranks import layers_per_chunk, with_default_overlap
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.hf.hub import HubUnavailable
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
-from megatron_rl.planning.hardware import CARDS
+from megatron_rl.planning.cluster import Allocation
 from megatron_rl.planning.memory import RUNTIME_GIB
-from megatron_rl.planning.search import Machines
 from megatron_rl.planning.update_time import UpdateTime
 from megatron_rl.tools.plan import best_plans, overrides_of, prepare_search
 from tests.helpers.support import ROOT, first_then_extended, traced
@@ -225,7 +224,7 @@ def by_the_trace(recipe, search, plan):
     ("recipe", "nodes", "gpus"), [("qwen3-0.6b", 1, 8), ("qwen3-8b", 1, 8), ("qwen3-30b-a3b", 4, 8)]
 )
 def test_the_trace_agrees_with_the_first_three_choices(recipe, nodes, gpus):
-    machines = Machines(nodes, gpus, CARDS["H100"], node_memory_gib=1024)
+    machines = Allocation(nodes, gpus_per_node=gpus)
     search = prepare_search(ROOT / f"configs/recipes/{recipe}.yaml", [], machines, None, None)
     plans = best_plans(search, 3)
     peaks, updates = zip(*(by_the_trace(recipe, search, plan) for plan in plans))

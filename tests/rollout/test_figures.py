@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 from megatron_rl.rewards.math.normal_form import given_answer
-from megatron_rl.tools.score_table import as_table
+from megatron_rl.tools.evaluate import as_table
 from tests.helpers.stand_ins import scripted
 from tests.helpers.support import merged, write_lines
 

@@ -114,7 +114,7 @@ def _compare(bench: Bench, case: Case, heads: int, key_heads: int, size: int) ->
     if not case.prompt:
         contest.enter("cuDNN on a batch of equal lengths", dense_cudnn)
     title = f"attention: {case}, {heads} heads and {key_heads} of keys, of size {size}"
-    table = Table(title, bench.measure(contest.contenders, calls=1 if bench.small else 10), contest.notes)
+    table = Table(title, bench.measure(contest.contenders, calls=10), contest.notes)
     # Two products forward and five backward, which is how attention's rates are published.
     table.columns["TFLOP/s"] = table.rates(7 * 2 * case.pairs * heads * size / 1e12)
     return table

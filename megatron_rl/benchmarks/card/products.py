@@ -1,6 +1,6 @@
 """The experts' grouped products, and products in FP8."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_rl.benchmarks.card.step import Setup
 from megatron_rl.benchmarks.harness import Bench, Contest
-from megatron_rl.benchmarks.tables import Goal, Table, Timing
+from megatron_rl.benchmarks.tables import Goal, Table
 from megatron_rl.kernels.products import grouped_linear
 
 GOAL_TFLOPS = 550
@@ -19,6 +19,7 @@ SMALL_GROUPED_SHAPES = ((256, 4, 64, 32),)
 SCALED_SHAPE = (8192, 4096, 12288)  # the 8B recipe's widest product
 SMALL_SCALED_SHAPE = (64, 128, 32)
 GROUPED = "grouped product"
+CALLS = 20
 
 
 def grouped(setup: Setup) -> Iterator[Table]:
@@ -57,7 +58,7 @@ def _grouped_table(bench: Bench, rows: int, experts: int, inputs: int, outputs: 
     _, expected, results = (run() for run in contenders.values())
     bench.require_close(GROUPED, results, expected)
     title = f"experts, forward and backward: {rows:,} rows through {experts} of {inputs:,} × {outputs:,}"
-    table = Table(title, _measure(bench, contenders), [f"an expert has {loads.min():,} to {loads.max():,} rows"])
+    table = Table(title, bench.measure(contenders, CALLS), [f"an expert has {loads.min():,} to {loads.max():,} rows"])
     table.columns["TFLOP/s"] = table.rates(3 * 2 * rows * inputs * outputs / 1e12)
     return table
 
@@ -77,7 +78,7 @@ def scaled(setup: Setup) -> Iterator[Table]:
     ready_weight = _in_fp8(weight, (0, 1))
     contest.enter("FP8, with an unfused cast of the input", lambda: product(_in_fp8(x, (0, 1)), ready_weight))
     title = f"one product: {rows:,} rows through {inputs:,} × {outputs:,}"
-    table = Table(title, _measure(bench, contest.contenders), contest.notes)
+    table = Table(title, bench.measure(contest.contenders, CALLS), contest.notes)
     table.columns["TFLOP/s"] = table.rates(2 * rows * inputs * outputs / 1e12)
     yield table
 
@@ -86,7 +87,3 @@ def _in_fp8(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The values and their scales."""
     scale = x.abs().amax(dims, keepdim=True).float() / torch.finfo(torch.float8_e4m3fn).max
     return (x / scale).to(torch.float8_e4m3fn), scale
-
-
-def _measure(bench: Bench, contenders: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
-    return bench.measure(contenders, calls=1 if bench.small else 20)

@@ -10,9 +10,9 @@ from torch.profiler import ProfilerActivity
 
 from megatron_rl.benchmarks.card.step import Setup, read_recipe
 from megatron_rl.benchmarks.tables import Goal, Table
+from megatron_rl.benchmarks.update import budgets, time_steps
 from megatron_rl.benchmarks.update.shapes import BatchShape, random_trainer
 from megatron_rl.benchmarks.update.steps import Setting, fused_step
-from megatron_rl.benchmarks.update.table import budgets, time_steps
 from megatron_rl.config.schema import TrainConfig
 
 GOAL_SECONDS = 0.30
@@ -53,7 +53,6 @@ def budgets_of_the_update(setup: Setup) -> Iterator[Table | Profile]:
     shape = BatchShape(model, 4, 16, 8) if setup.small else BatchShape(model, 4, 1024, 896)
     trainer = random_trainer(bench, model, TrainConfig())
     step = partial(fused_step, trainer, share=True)
-    sequences = shape.sequences()
     for budget in budgets(bench):  # a table each, since the last may not fit
         name = f"budget {budget:,}"
         setting = Setting(budget)
@@ -63,5 +62,5 @@ def budgets_of_the_update(setup: Setup) -> Iterator[Table | Profile]:
         table.goals.append(Goal(f"update at {name}", seconds, GOAL_SECONDS, " s", more_is_better=False))
         table.notes += [trainer.model.description, "with unfused layers, this update took 0.595 s on an H100"]
         yield table
-        yield profile_kernels(name, partial(step, sequences, setting))
+        yield profile_kernels(name, partial(step, shape.sequences(), setting))
     trainer.groups.close()

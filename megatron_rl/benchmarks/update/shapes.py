@@ -101,6 +101,7 @@ SMALL_SHAPES = {
     "small": BatchShape(TINY_QWEN3, 2, 16, 8),
     "small-episode": BatchShape(TINY_QWEN3, 1, 8, 8, samples=1, turns=4),
 }
+USUAL_SHAPES = (SMALL_SHAPES, CPU_SHAPES, GPU_SHAPES)
 SHAPES = GPU_SHAPES | CPU_SHAPES | SMALL_SHAPES | {"smollm2-135m": BatchShape(SMOLLM2_135M, 2, 64, 48)}
 
 

@@ -15,6 +15,7 @@ import torch
 from megatron_rl.config.cuda_settings import MAX_CONNECTIONS, needs_ordered_launches
 from megatron_rl.config.schema import Config
 from megatron_rl.planning.cluster import Allocation
+from megatron_rl.planning.hardware import Card
 from megatron_rl.planning.memory import GIB
 from megatron_rl.policy.extensions import EXTENSIONS
 from megatron_rl.runtime import network
@@ -50,7 +51,7 @@ def own_allocation(device: torch.device) -> Allocation:
     memory = slurm_memory_gib() or psutil.virtual_memory().total / GIB
     if device.type != "cuda":
         return Allocation(_node_count(), server_nodes=0, gpus_per_node=0, node_memory_gib=memory)
-    card = torch.cuda.get_device_properties(device).total_memory / GIB
+    card = Card(gib=torch.cuda.get_device_properties(device).total_memory / GIB)
     return Allocation(_node_count(), 0, torch.cuda.device_count(), card, memory)
 
 

@@ -37,14 +37,7 @@ from megatron_rl.servers.launch.job_servers import restrict_nccl
 from megatron_rl.servers.launch.process import reported_nccl
 from megatron_rl.tools.doctor import server_nodes
 from megatron_rl.tools.doctor.nodes import Node, inspect_trainer_node, node_name, own_allocation, version_differences
-from megatron_rl.tools.doctor.small_model import (
-    SERVER_SEED,
-    TRAINER_SEED,
-    VOCABULARY,
-    rehearsal_config,
-    remove_weights,
-    small_model,
-)
+from megatron_rl.tools.doctor.small_model import SERVER_SEED, TRAINER_SEED, VOCABULARY, rehearsal_config, small_model
 
 LARGEST_SHARE_AFTER_RELEASE = 0.15  # of a card: two CUDA contexts and their NCCL buffers stay
 
@@ -94,7 +87,8 @@ def rehearse(world: World, checked: Preflight) -> None:
             with _step(name):
                 log.info(f"{name}: {step()}")
     except BaseException:
-        rehearsal.stop_servers()
+        if rehearsal.servers:
+            rehearsal.servers.process.kill()
         raise
     rehearsal.close()
     if checked.config.needs_servers and not rehearsal.servers:
@@ -161,11 +155,8 @@ class Rehearsal:
         except RuntimeError as error:
             problem = str(error).strip()
         backend = dist.get_backend().upper()
-        self._fail_where(
-            problem,
-            f"Set {backend}_SOCKET_IFNAME to an interface that joins the nodes, and check their firewalls"
-            + ("; NCCL_DEBUG=INFO shows what NCCL tried" if self.on_gpu else ""),
-        )
+        mend = f"Set {backend}_SOCKET_IFNAME to an interface that joins the nodes, and check their firewalls"
+        self._fail_where(problem, f"{mend}; NCCL_DEBUG=INFO shows what NCCL tried" if self.on_gpu else mend)
         return f"an all-reduce over {backend} is right on every rank"
 
     def find_weights(self) -> str:
@@ -272,16 +263,13 @@ class Rehearsal:
         checkpoints.close()
         return f"saved into {self.folder} and loaded again"
 
-    def stop_servers(self) -> None:
-        if self.servers:
-            self.servers.process.kill()
-
     def close(self) -> None:
         if self.servers:
             self.servers.close()
         self.trainer.groups.close()
         if self.world.is_leader:
-            remove_weights(self.config)
+            for weights in ("models", "checkpoints"):
+                shutil.rmtree(self.folder / weights, ignore_errors=True)
 
     def _attached_servers_rehearse(self) -> bool:
         servers = server_nodes.await_servers(self.config)

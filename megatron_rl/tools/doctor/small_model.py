@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +46,6 @@ def small_model(rehearsal: Config, seed: int) -> Path:
     folder = Path(rehearsal.run.dir).resolve() / "models" / digest
     dtype = getattr(torch, rehearsal.model.dtype)
     return folder_made_once(folder, lambda draft: write_random_model(draft, shape, dtype, seed))
-
-
-def remove_weights(rehearsal: Config) -> None:
-    for name in ("models", "checkpoints"):
-        shutil.rmtree(Path(rehearsal.run.dir, name), ignore_errors=True)
 
 
 def shrunken_shape(config: Config) -> dict[str, Any]:
