@@ -1,4 +1,4 @@
-"""From the rewards of one group to an advantage for each turn, by a built-in estimator or a user's function."""
+"""From rewards to advantages: for each turn by an estimator or a user's function, or for each token by a critic."""
 
 import inspect
 from collections.abc import Iterator
@@ -80,6 +80,15 @@ def group_advantages(estimator: str, rewards: list[list[float]], gamma: float = 
     if len(totals) > 1 and estimator == "rloo":
         advantages *= len(totals) / (len(totals) - 1)
     return [[advantage] * len(row) for advantage, row in zip(advantages.tolist(), rewards)]
+
+
+def generalised_advantages(values: np.ndarray, rewards: np.ndarray, gamma: float, lam: float) -> np.ndarray:
+    """For the response tokens of one trajectory, over all its turns. The value after the last is 0."""
+    from scipy.signal import lfilter  # which is slow to import
+
+    values = values.astype(np.float64)
+    errors = rewards + gamma * np.append(values[1:], 0) - values
+    return lfilter([1], [1, -gamma * lam], errors[::-1])[::-1]  # each is its error plus γλ times the next
 
 
 def _centred(values: np.ndarray) -> np.ndarray:

@@ -42,9 +42,7 @@ class Loss:
 
     def __call__(self, **tensors: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The losses and the loss's own metrics, each with one value for each token."""
-        result = self.function(**{name: tensors[name] for name in self.inputs if name in tensors}, **self.settings)
-        losses: Any
-        metrics: Any
+        result: Any = self.function(**{name: tensors[name] for name in self.inputs if name in tensors}, **self.settings)
         losses, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
 
         def is_by_token(values: Any) -> bool:

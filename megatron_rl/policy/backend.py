@@ -45,9 +45,8 @@ class Backend:
 
 def prepare_backend(model: ModelConfig, device: torch.device, offloads_optimizer: bool = False) -> Backend:
     cuda = device.type == "cuda"
-    has_te = cuda and TRANSFORMER_ENGINE.works
     use_te = model.layers == "transformer_engine" or model.fp8  # the local layers take less of the host's time
-    if use_te and (not has_te or model.layers == "local"):
+    if use_te and (not cuda or not TRANSFORMER_ENGINE.works or model.layers == "local"):
         advice = (cuda and TRANSFORMER_ENGINE.fault) or "install it as docs/install.md describes"
         raise InputError(f"model.layers: transformer_engine and model.fp8 need Transformer Engine on CUDA; {advice}")
     for extension in EXTENSIONS:

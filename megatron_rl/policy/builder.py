@@ -28,7 +28,7 @@ from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.policy.backend import Backend
 from megatron_rl.policy.layers.adapter import Adapter
 from megatron_rl.policy.layers.common import RMSNorm
-from megatron_rl.policy.layers.decoder import DecoderLayer, LayerSettings
+from megatron_rl.policy.layers.decoder import DecoderLayer
 from megatron_rl.policy.weights.adapters import Adapters
 from megatron_rl.policy.weights.shards import WeightShard
 
@@ -143,7 +143,7 @@ def build_chunks(
     is_plain = config.transformer_impl == "local" and not adapters
     has_kernels = all(map(choices.allowed, DIRECT_LAYER_KERNELS))
     direct = device.type == "cuda" and is_plain and has_kernels
-    layer = ModuleSpec(DecoderLayer, params={"settings": LayerSettings(model, train, direct)})
+    layer = ModuleSpec(DecoderLayer, params={"model": model, "train": train, "direct": direct})
     stages = range(parallel.virtual_pipeline) if parallel.virtual_pipeline > 1 else [None]
     chunks = []
     for stage in stages:

@@ -37,16 +37,15 @@ class HeadInputs:
         weight = output_layer.weight if output_weight is None else output_weight
         ensure_params_ready([weight])  # the layer's own forward hook would have awaited an overlapped gather
         group = parallel_state.get_tensor_model_parallel_group()
-        device = hidden_states.device
         hidden = hidden_states.squeeze(1)
-        rows = on_device(microbatch.rows, device)
+        rows = on_device(microbatch.rows, hidden.device)
         # Either way, the backward pass ends by summing the vocabulary shards' gradients. Were rows selected first, each
         # rank would add up a row that several targets share in its own order, and the ranks would drift apart.
         if config.sequence_parallel:
             hidden = gather_from_sequence_parallel_region(hidden, group=group)
         else:
             hidden = copy_to_tensor_model_parallel_region(hidden, group=group)
-        return cls(hidden.index_select(0, rows), weight, on_device(microbatch.targets, device))
+        return cls(hidden.index_select(0, rows), weight, on_device(microbatch.targets, hidden.device))
 
     def columns(self, microbatch: Microbatch, names: Iterable[str]) -> Columns:
         """All in one copy to the device."""

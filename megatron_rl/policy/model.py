@@ -171,16 +171,15 @@ class Model:
         self, microbatch: Microbatch, most_tokens: int, prefixes: dict[Microbatch, Prefix], is_last: bool
     ) -> LayerInputs:
         device = self.world.device
-        architecture = self.architecture
+        yarn = self.architecture.yarn
         segments = Segments(
             microbatch.query_lengths, microbatch.lookbacks, device, self.groups.context, microbatch.prefix_lookbacks
         )
         positions = on_device(microbatch.positions, device)
-        magnitude = architecture.yarn.magnitude if architecture.yarn else 1.0
         return LayerInputs(
             segments=segments,
-            rotary=rotary_table(self.frequencies, positions, self.config.params_dtype, magnitude),
-            histories=Histories(microbatch, segments.is_flat, device) if architecture.delta_net else None,
+            rotary=rotary_table(self.frequencies, positions, self.config.params_dtype, yarn.magnitude if yarn else 1.0),
+            histories=Histories(microbatch, segments.is_flat, device) if self.architecture.delta_net else None,
             routes=self.route_replay.routes_of(microbatch),
             most_tokens=most_tokens,
             trains=torch.is_grad_enabled(),

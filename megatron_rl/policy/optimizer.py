@@ -95,10 +95,10 @@ class Optimizer:
             return norm
         for group in self.megatron.param_groups:
             group["lr"] = lr
-        for part in self.parts:
-            parameters = part.get_parameters()
-            if parameters and self.adam.clip_grad is not None:
-                clip_grad_by_total_norm_fp32(parameters, self.adam.clip_grad, norm, use_decoupled_grad=self.offloaded)
+        if (limit := self.adam.clip_grad) is not None:
+            for part in self.parts:
+                if parameters := part.get_parameters():
+                    clip_grad_by_total_norm_fp32(parameters, limit, norm, use_decoupled_grad=self.offloaded)
         with _share_of_the_cores() if self.offloaded else nullcontext():
             self.megatron.step_with_ready_grads()
         self.updates += 1

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from megatron_rl.policy.trainer import Learner
+
 PIECE_BYTES = 2**28  # pinned allocations are rounded up to a power of two
 
 
@@ -53,10 +56,6 @@ class Parking:
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Learner
 
 
 class Residency:

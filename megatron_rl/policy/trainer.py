@@ -34,12 +34,11 @@ class Scorer:
     def score(self, sequences: list[Sequence], head: Callable[[HeadInputs], Tensor]) -> list[np.ndarray]:
         """What `head` gives for each sequence's trained tokens, on every rank of the replica."""
         microbatches = self.packer.microbatches(sequences, passes=1)
-        device = self.world.device
-        values = torch.zeros(sum(sequence.target_count for sequence in sequences), device=device)
+        values = torch.zeros(sum(sequence.target_count for sequence in sequences), device=self.world.device)
         parts = dict(zip(microbatches, values.split([microbatch.turn_bounds[-1] for microbatch in microbatches])))
 
         def fill_in(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
-            parts[microbatch][on_device(microbatch.held, device)] = head(inputs)
+            parts[microbatch][on_device(microbatch.held, values.device)] = head(inputs)
             return values.new_zeros(())
 
         self.model.run(microbatches, fill_in, forward_only=True)

@@ -12,7 +12,7 @@ import torch
 from aiohttp import web
 
 from megatron_rl import InputError
-from megatron_rl.algorithms.values import generalised_advantages
+from megatron_rl.algorithms.advantages import generalised_advantages
 from megatron_rl.benchmarks.synthetic import random_episode
 from megatron_rl.cli import main
 from megatron_rl.episodes.teacher import Teacher

@@ -91,7 +91,6 @@ def gradients(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, attended: Attended, segments: Segments, kept: Kept
 ) -> Sequence[Tensor]:
     plan = segments.plan_for(query)
-    ring = segments.ring
     grads = plan.within.backward(grad, query, key, value, attended)
     for index in range(3):  # one at a time, so that each narrow one is freed at once
         grads[index] = _widened(grads[index], plan.has_many_parts)
@@ -106,12 +105,12 @@ def gradients(
         read.add_to(key_grads[1], of_part[2])
 
     def add_source(all_parts: list[LookbackPart], own_key: Tensor, own_value: Tensor, key_grads: Any) -> None:
-        for distance, parts, keys, values in ring.visit(all_parts, own_key, own_value):
+        for distance, parts, keys, values in segments.ring.visit(all_parts, own_key, own_value):
             sums = key_grads[0].new_zeros(2, *own_key.shape) if distance else key_grads
             for part in parts:
                 add_part(part, keys, values, sums)
             if distance:  # another rank's keys, so their gradients go back there
-                for total, returned in zip(key_grads, ring.shift(sums.to(key.dtype), -distance).wait()):
+                for total, returned in zip(key_grads, segments.ring.shift(sums.to(key.dtype), -distance).wait()):
                     total.add_(returned)
 
     add_source(plan.parts, key, value, grads[1:])

@@ -46,9 +46,8 @@ def collect_kernel(
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + token * CHOICES + choice).to(tl.int64)
-        total += tl.load(x + place * WIDTH + column, mask=column < tl.where(place < rows, WIDTH, 0), other=0.0).to(
-            tl.float32
-        )
+        row = tl.load(x + place * WIDTH + column, mask=column < tl.where(place < rows, WIDTH, 0), other=0.0)
+        total += row.to(tl.float32)
     tl.store(out + token * WIDTH + column, total, mask=column < WIDTH)
 
 

@@ -1,6 +1,6 @@
 """One layer of the model: attention and an MLP, each after a norm and added to the residual stream."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
@@ -28,27 +28,21 @@ ATTENTION_LAYERS: dict[type, Any] = {
 }
 
 
-class LayerSettings(NamedTuple):
-    model: Architecture
-    train: TrainConfig
-    direct: bool  # whether the weights and the kernels suit direct.py
-
-
 class DecoderLayer(MegatronModule):
     """Takes the place of Megatron's TransformerLayer. A norm is None where the linear layer after it applies it."""
 
     def __init__(
         self,
         config: Any,
-        settings: LayerSettings,
+        model: Architecture,
+        train: TrainConfig,
+        direct: bool,  # whether the weights and the kernels suit direct.py
         layer_number: int,
         pg_collection: Any,
         vp_stage: int | None,
         **_: Any,
     ) -> None:
         super().__init__(config)
-        model = settings.model
-        train = settings.train
         self.layer_number = layer_number + get_transformer_layer_offset(config, vp_stage)  # Megatron counts from 1
         self.kinds = model.layers[self.layer_number - 1]
         self.tp_group = pg_collection.tp
@@ -73,7 +67,7 @@ class DecoderLayer(MegatronModule):
                 config, parts, ffn_hidden_size=mlp.width, tp_group=self.tp_group, pg_collection=pg_collection
             )
         self.direct = None
-        if settings.direct and recompute != "attention" and runs_as_one_function(self.kinds, self.tp_group.size()):
+        if direct and recompute != "attention" and runs_as_one_function(self.kinds, self.tp_group.size()):
             from megatron_rl.policy.layers.direct import DirectLayer  # which imports Triton
 
             self.direct = DirectLayer(self)

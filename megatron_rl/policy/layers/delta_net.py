@@ -47,7 +47,6 @@ class DeltaNetLayer(AttentionLayer):
 
     def _mix(self, by_head: Tensor, inputs: LayerInputs) -> Tensor:
         """Runs over each segment's whole history, and keeps the segment's own tokens."""
-        kind = self.kind
         histories = inputs.histories
         assert histories is not None
 
@@ -69,9 +68,9 @@ class DeltaNetLayer(AttentionLayer):
         query, key, value = qkv.unflatten(1, (self.key_heads, -1)).split(self.qkv_sizes, -1)
         strength, step = (x.flatten(1) for x in history_of(strength_and_step, "gates").chunk(2, -1))
         log_decay = -self.log_rate.exp() * F.softplus(step.float() + self.step_bias)
-        value = value.reshape(len(value), -1, kind.value_size)
+        value = value.reshape(len(value), -1, self.kind.value_size)
         out = histories.drop_history(delta_rule(query, key, value, log_decay, strength.sigmoid(), histories.bounds))
-        normed = F.rms_norm(out, [kind.value_size], self.norm_weight.to(out.dtype), self.config.layernorm_epsilon)
+        normed = F.rms_norm(out, [self.kind.value_size], self.norm_weight.to(out.dtype), self.config.layernorm_epsilon)
         return normed * F.silu(gate).reshape(out.shape)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class GroupedAttentionLayer(AttentionLayer):
     def _own_heads(self, qkv: Tensor) -> Tensor:
         """To [tokens, key heads, slots, head size]."""
         kind = self.kind
-        ranks_per_key_head = self.tp_group.size() // self.kind.kv_heads
+        ranks_per_key_head = self.tp_group.size() // kind.kv_heads
         if ranks_per_key_head <= 1:
             return qkv.view(len(qkv), -1, self.slots, kind.head_size)
         # A rank has then computed a part of one key head's slots, and needs some of its queries and all of the rest.

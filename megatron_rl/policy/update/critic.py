@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl.algorithms.advantages import generalised_advantages
 from megatron_rl.algorithms.schedule import learning_rate
 from megatron_rl.algorithms.skipping import Needs
-from megatron_rl.algorithms.values import generalised_advantages, value_loss
 from megatron_rl.config.schema import Config
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.packing import split_by
@@ -100,7 +100,7 @@ class Critic(Stage):
 
         def loss(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
             old, returns, scales = inputs.columns(microbatch, ("old_values", "returns", "scales")).values()
-            summed = (value_loss(self._values(inputs), old, returns, self.config.critic.value_clip) * scales).sum()
+            summed = (_value_loss(self._values(inputs), old, returns, self.config.critic.value_clip) * scales).sum()
             total.add_(summed.detach() * (self.trainer.groups.tensor.rank() == 0))
             return summed
 
@@ -126,3 +126,8 @@ class Critic(Stage):
         squares = sum(float(np.square(part.astype(np.float64) - mean).sum()) for part in values)
         total, count = self.trainer.groups.sum_over_replicas(squares, sum(map(len, values)))
         return total / max(count - 1, 1)
+
+
+def _value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)

@@ -40,12 +40,11 @@ class StartingWeights:
     def __init__(self, trainer: Trainer) -> None:
         """Copies the parameters that the model has now. Its buffers never change, and so need no copy."""
         self.trainer = trainer
-        self.model = trainer.model
-        self.frozen = [HostCopy(buffer.param_data) for buffer in self.model.flat_buffers]
+        self.frozen = [HostCopy(buffer.param_data) for buffer in trainer.model.flat_buffers]
 
     def logprobs(self, sequences: list[Sequence]) -> list[np.ndarray]:
-        self.model.settle_weights()
-        buffers = self.model.flat_buffers
+        self.trainer.model.settle_weights()
+        buffers = self.trainer.model.flat_buffers
         for buffer, frozen in zip(buffers, self.frozen):
             _spare_room(buffer).copy_(buffer.param_data)
             frozen.write_to(buffer.param_data)

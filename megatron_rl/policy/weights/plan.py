@@ -37,12 +37,8 @@ class PlannedBucket:
     sources: dict[int, list[Piece]]  # by the rank that contributes them
 
     @property
-    def size(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
-
-    @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return sum(map(math.prod, self.shapes.values())) * self.dtype.itemsize
 
 
 type WeightPlan = list[list[PlannedBucket]]  # rounds, in each of which an owner has at most one bucket
@@ -60,10 +56,9 @@ class WeightPlanner:
         for weight in mapping.weights(model):
             shapes = weight.tensors | {copies[name]: shape for name, shape in weight.tensors.items() if name in copies}
             home = min((rank for name in shapes for rank, _ in self.sources[name]), default=0)
+            weight_dtype = torch.float32 if weight.rule.float32 else dtype
             for name, shape in shapes.items():
-                self.tensors[name] = torch.empty(
-                    shape, dtype=torch.float32 if weight.rule.float32 else dtype, device="meta"
-                )
+                self.tensors[name] = torch.empty(shape, dtype=weight_dtype, device="meta")
                 self.homes[name] = home
                 self.layer_of[name] = weight.layer
 
