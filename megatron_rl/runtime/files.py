@@ -1,7 +1,8 @@
 """JSON lines and small JSON or YAML files, with errors that say where the fault is; writing by rename; and locks.
 
-Whatever must never be seen half-written is written as a draft and then renamed. A crash leaves only the draft, which
-the next write replaces. Run folders may hold the drafts of earlier launches, so their names must stay.
+Whatever must never be seen half-written is written as a draft and then renamed. A crash leaves the draft, which the
+next write replaces. One between a folder's two renames also leaves the old folder as `.NAME.previous`, until a write
+succeeds. Run folders may hold the drafts of earlier launches, so their names must stay.
 """
 
 import fcntl
@@ -76,8 +77,9 @@ def replace_file(file: Path, text: str) -> None:
 
 def begin_folder(folder: Path) -> Path:
     """Returns an empty draft to write into. `folder` stays as it is until `replace_folder`."""
-    for leftover in (draft_of(folder), _previous(folder)):
-        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(draft_of(folder), ignore_errors=True)
+    if folder.exists():  # otherwise this is the only whole copy
+        shutil.rmtree(_previous(folder), ignore_errors=True)
     draft_of(folder).mkdir(parents=True, exist_ok=True)
     return draft_of(folder)
 
