@@ -18,18 +18,12 @@ from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture
+from megatron_rl.models.hf import writer
 from megatron_rl.models.hf.folder_form import FolderForm
 from megatron_rl.models.hf.hub import download_model
 from megatron_rl.models.hf.peft_folder import CONFIG, read_factors
 from megatron_rl.models.hf.reader import WeightFiles
-from megatron_rl.models.hf.writer import (
-    EXPORT_BYTES,
-    copy_companions,
-    name_and_index,
-    require_empty,
-    write_files,
-    write_folder,
-)
+from megatron_rl.models.hf.writer import EXPORT_BYTES
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.merging import merged
 from megatron_rl.runtime.errors import InputError
@@ -47,7 +41,7 @@ def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTE
     form = model.folder_form
     draft = world.broadcast(begin_folder(target.absolute()) if world.is_leader else None)
     if world.is_leader:
-        copy_companions(model.folder, draft, model.dtype)
+        writer.copy_companions(model.folder, draft, model.dtype)
     plan = planner.for_export(bucket_bytes) if _all_ranks_see(draft, world) else planner.to_rank_0(bucket_bytes)
     # A rank that writes nothing goes through the rounds too, since that is what sends its pieces.
     to_write: Iterator[dict[str, Tensor]] = (
@@ -55,9 +49,9 @@ def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTE
     )
     if not plain:
         to_write = form.exported(to_write, model.dtype, bucket_bytes) if world.is_leader else form.converted(to_write)
-    files = world.all_gather(write_files(draft, to_write, world.rank))
+    files = world.all_gather(writer.write_files(draft, to_write, world.rank))
     if world.is_leader:
-        name_and_index(draft, [file for of_a_rank in files for file in of_a_rank])
+        writer.name_and_index(draft, [file for of_a_rank in files for file in of_a_rank])
         replace_folder(target)
     world.barrier()
 
@@ -95,7 +89,7 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
     """Returns the checkpoint that was used. `base` is where the model under its adapters is now, if that has moved."""
     if not (folder := checkpoint_in(source)):
         raise InputError(f"{source} holds no complete checkpoint; give a run folder or one of its checkpoints/step-*")
-    require_empty(target)
+    writer.require_empty(target)
     manifest = checkpoint_folder.read_manifest(folder)
     checkpoint_folder.verify(folder, manifest)
     model = read_architecture(folder / "model")
@@ -110,7 +104,7 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
         form = FolderForm.load(folder / "model", model)
         tensors = _read_tensors(folder, model)
     files = form.exported(in_buckets(tensors, bucket_bytes), manifest.dtype, bucket_bytes)
-    write_folder(target.resolve(), folder / "model", manifest.dtype, files)
+    writer.write_folder(target.resolve(), folder / "model", manifest.dtype, files)
     return folder
 
 
@@ -118,7 +112,7 @@ def export_merged(base: Path, adapter: Path, dtype: str, target: Path) -> None:
     """From a Hugging Face folder and a PEFT folder."""
     frozen = WeightFiles(base, read_architecture(base))
     buckets = in_buckets(_merged_tensors(frozen, adapter, getattr(torch, dtype)), EXPORT_BYTES)
-    write_folder(target, base, dtype, frozen.form.exported(buckets, dtype, EXPORT_BYTES))
+    writer.write_folder(target, base, dtype, frozen.form.exported(buckets, dtype, EXPORT_BYTES))
 
 
 def base_model(adapter: Path, model: Architecture, fingerprint: str, base: str | None) -> WeightFiles:

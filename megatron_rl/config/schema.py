@@ -54,16 +54,13 @@ class Section(BaseModel):
 
     def changed(self, values: Mapping[str, Any]) -> Self:
         """A copy with other values for these dotted keys. They are not validated, and count as set by the user."""
-        update = {}
-        inside: dict[str, dict[str, Any]] = {}
+        result = self
         for key, value in values.items():
             name, _, rest = key.partition(".")
             if rest:
-                inside.setdefault(name, {})[rest] = value
-            else:
-                update[name] = value
-        update |= {name: getattr(self, name).changed(inner) for name, inner in inside.items()}
-        return self.model_copy(update=update)
+                value = getattr(result, name).changed({rest: value})
+            result = result.model_copy(update={name: value})
+        return result
 
 
 class RunConfig(Section):

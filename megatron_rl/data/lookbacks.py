@@ -63,19 +63,15 @@ def lookbacks(histories: list[SegmentHistory], ranks: int, tokens_per_rank: int)
     for source in range(ranks):
         for parts in (prompts, rests):
             if blocks := list(_blocks(parts, source * tokens_per_rank, tokens_per_rank if ranks > 1 else None)):
-                result.append(Lookback.of(source, [(_rows(runs), keys) for runs, keys in blocks]))
+                result.append(Lookback.of(source, blocks))
     return result
-
-
-def _rows(runs: list[range]) -> np.ndarray:
-    return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
 def _blocks(
     parts: list[tuple[range, np.ndarray]], first_slot: int, slot_count: int | None
-) -> Iterator[tuple[list[range], np.ndarray]]:
-    """The runs of queries and the keys of each block. Without a count, all slots are this source's."""
-    runs: list[range] = []
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The query rows and the key rows of each block. Without a count, all slots are this source's."""
+    runs: list[np.ndarray] = []
     keys = np.empty(0, np.int64)
     for rows, slots in parts:
         if slot_count is not None:
@@ -84,9 +80,9 @@ def _blocks(
             continue
         # A token has only one history, so the last key and the number of keys tell all the others.
         if runs and (len(slots), slots[-1]) != (len(keys), keys[-1]):
-            yield runs, keys
+            yield np.concatenate(runs), keys
             runs = []
-        runs.append(rows)
+        runs.append(np.arange(rows.start, rows.stop))
         keys = slots
     if runs:
-        yield runs, keys
+        yield np.concatenate(runs), keys

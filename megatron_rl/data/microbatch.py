@@ -98,12 +98,10 @@ def build_microbatch(
     tokens = [sequences[segment.sequence].tokens[segment.start : segment.end] for segment in segments]
     positions = [np.arange(segment.start, segment.end) for segment in segments]
     visible = [slots[segment.sequence][: segment.end] for segment in segments]
-    histories = [
-        SegmentHistory(
-            range(end - length, end), seen[kept : segment.start], branches[segment.sequence].shared_prompt - kept
-        )
-        for segment, seen, length, end in zip(segments, visible, map(len, tokens), accumulate(map(len, tokens)))
-    ]
+    histories = []
+    for segment, seen, end in zip(segments, visible, accumulate(map(len, tokens))):
+        shared_prompt = branches[segment.sequence].shared_prompt - kept
+        histories.append(SegmentHistory(range(end - segment.length, end), seen[kept : segment.start], shared_prompt))
     if padding := tokens_per_rank - used:  # it forms one more segment, which attends only to itself
         tokens.append(np.zeros(padding, np.int64))
         positions.append(np.arange(padding))

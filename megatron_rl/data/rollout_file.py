@@ -7,14 +7,8 @@ import zlib
 from collections import defaultdict
 from pathlib import Path
 
-from megatron_rl.data.rollout_format import (
-    COLUMN_KEYS,
-    LINE_KEYS,
-    TURN_KEYS,
-    optional_columns,
-    read_line,
-    unread_fields,
-)
+from megatron_rl.data import rollout_format
+from megatron_rl.data.rollout_format import COLUMN_KEYS, LINE_KEYS, TURN_KEYS, optional_columns
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
@@ -100,9 +94,9 @@ class RolloutFile:
     def _parse(self, line: bytes, where: str) -> tuple[int, Trajectory]:
         record = parse_object(line, where)
         try:
-            step, trajectory = read_line(record, self.model, self.with_routes)
+            step, trajectory = rollout_format.read_line(record, self.model, self.with_routes)
             self.has_unread_routes |= not self.with_routes and "routed_experts" in record["turns"][0]
-            for key, place in unread_fields(record):
+            for key, place in rollout_format.unread_fields(record):
                 self.unread.setdefault(key, f"{where}: {place}")
             self._require_same_columns(trajectory)
             longest = max(turn.length for turn in trajectory.turns)

@@ -31,12 +31,8 @@ def checked_routes(values: np.ndarray, name: str, model: Architecture) -> np.nda
 
 
 def encode_routes(routes: np.ndarray) -> dict[str, Any]:
-    stored = routes.astype(_STORED_TYPES[routes.dtype.name], copy=False)
-    return {
-        "dtype": routes.dtype.name,
-        "shape": list(routes.shape),
-        "base64": base64.b64encode(stored.tobytes()).decode(),
-    }
+    data = routes.astype(_STORED_TYPES[routes.dtype.name], copy=False).tobytes()
+    return {"dtype": routes.dtype.name, "shape": list(routes.shape), "base64": base64.b64encode(data).decode()}
 
 
 def decode_routes(stored: Any, name: str, model: Architecture) -> np.ndarray:

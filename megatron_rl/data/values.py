@@ -1,6 +1,5 @@
 """Checks of the numbers and token ids that come from users, files and servers."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ LOGPROB_ROUNDING = 1e-3  # by which the logprob of a certain token may exceed 0
 
 
 def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e38 and math.isfinite(value)
+    return type(value) in (int, float) and abs(value) < 1e38  # which NaN is not
 
 
 def token_ids(values: Any, name: str, vocab_size: int) -> np.ndarray:

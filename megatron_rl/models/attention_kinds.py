@@ -30,13 +30,9 @@ class Attention:
     def rules(self, hidden: int) -> list[Rule]:
         matrices: dict[str, Shape] = {f"self_attn.{name}.weight": (size, hidden) for name, size in self._rows.items()}
         biases: dict[str, Shape] = {f"self_attn.{name}.bias": (size,) for name, size in self._rows.items()}
+        norm: dict[str, Shape] = {"input_layernorm.weight": (hidden,)}
         rules = [
-            Rule(
-                "self_attention.linear_qkv.layer_norm_weight",
-                Split.NONE,
-                {"input_layernorm.weight": (hidden,)},
-                local_name="input_layernorm.weight",
-            ),
+            Rule("self_attention.linear_qkv.layer_norm_weight", Split.NONE, norm, local_name="input_layernorm.weight"),
             Rule("self_attention.linear_qkv.weight", Split.ROWS, matrices, self._by_kv_head(matrices)),
         ]
         if self.qkv_bias:
@@ -169,25 +165,17 @@ class DeltaNet:
             "linear_attn.in_proj_b.weight": (self.value_heads, hidden),
             "linear_attn.in_proj_a.weight": (self.value_heads, hidden),
         }
+        projections: dict[str, Shape] = {qkv: (2 * keys + values, hidden), **gates}
+        projection_order = in_turns(query_key_value(qkv) + whole(gates), self.key_heads)
+        filter_order = in_turns(query_key_value(filters), self.key_heads)
+        norm: dict[str, Shape] = {"linear_attn.norm.weight": (self.value_size,)}
         return [
             Rule("input_layernorm.weight", Split.NONE, {"input_layernorm.weight": (hidden,)}),
-            Rule(
-                "self_attention.to_heads.weight",
-                Split.ROWS,
-                {qkv: (2 * keys + values, hidden), **gates},
-                in_turns(query_key_value(qkv) + whole(gates), self.key_heads),
-            ),
-            Rule(
-                "self_attention.filters",
-                Split.ROWS,
-                {filters: (2 * keys + values, 1, self.window)},
-                in_turns(query_key_value(filters), self.key_heads),
-            ),
+            Rule("self_attention.to_heads.weight", Split.ROWS, projections, projection_order),
+            Rule("self_attention.filters", Split.ROWS, {filters: (2 * keys + values, 1, self.window)}, filter_order),
             Rule("self_attention.log_rate", Split.ROWS, {"linear_attn.A_log": (self.value_heads,)}, float32=True),
             Rule("self_attention.step_bias", Split.ROWS, {"linear_attn.dt_bias": (self.value_heads,)}),
-            Rule(
-                "self_attention.norm_weight", Split.NONE, {"linear_attn.norm.weight": (self.value_size,)}, float32=True
-            ),
+            Rule("self_attention.norm_weight", Split.NONE, norm, float32=True),
             Rule("self_attention.to_output.weight", Split.COLUMNS, {"linear_attn.out_proj.weight": (hidden, values)}),
         ]
 

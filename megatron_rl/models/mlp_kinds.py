@@ -15,13 +15,9 @@ class DenseMLP:
 
     def rules(self, hidden: int) -> list[Rule]:
         gate_and_up, down = _swiglu_tensors("mlp", hidden, self.width)
+        norm: dict[str, Shape] = {"post_attention_layernorm.weight": (hidden,)}
         return [
-            Rule(
-                "mlp.linear_fc1.layer_norm_weight",
-                Split.NONE,
-                {"post_attention_layernorm.weight": (hidden,)},
-                local_name="pre_mlp_layernorm.weight",
-            ),
+            Rule("mlp.linear_fc1.layer_norm_weight", Split.NONE, norm, local_name="pre_mlp_layernorm.weight"),
             Rule("mlp.linear_fc1.weight", Split.ROWS_OF_EACH, gate_and_up),
             Rule("mlp.linear_fc2.weight", Split.COLUMNS, down),
         ]

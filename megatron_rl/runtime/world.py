@@ -7,7 +7,6 @@ from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
-from enum import IntEnum
 from typing import Any
 
 import torch
@@ -65,7 +64,8 @@ class World:
                 choose_gloo_interface(store, rank, size)
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        return cls(dist.get_rank(), dist.get_world_size(), device, _gloo_group(timeout), timeout, store)
+        control: Any = dist.new_group(backend="gloo", timeout=timeout)
+        return cls(dist.get_rank(), dist.get_world_size(), device, control, timeout, store)
 
     @classmethod
     def alone(cls) -> "World":
@@ -155,32 +155,15 @@ class World:
     def _on_leader(self, function: Callable[[], Any], shared_errors: tuple[type[Exception], ...]) -> Any:
         future = in_thread(function) if self.is_leader else None
         while True:
-            state = _Progress.RUNNING
-            result = None
-            if future and futures.wait([future], timeout=1).done:
-                try:
-                    state = _Progress.RETURNED
-                    result = future.result()
-                except shared_errors as error:
-                    state = _Progress.RAISED
-                    result = error
-            state = _Progress(int(self.maximum(state)))  # the others say RUNNING, so this is rank 0's state
-            if state == _Progress.RAISED:
-                raise self.broadcast(result)
-            if state == _Progress.RETURNED:
-                return result
-
-
-class _Progress(IntEnum):
-    RUNNING = 0
-    RETURNED = 1
-    RAISED = 2
-
-
-def _gloo_group(timeout: timedelta) -> dist.ProcessGroup:
-    group = dist.new_group(backend="gloo", timeout=timeout)
-    assert isinstance(group, dist.ProcessGroup)
-    return group
+            is_done = bool(future and futures.wait([future], timeout=1).done)
+            error = future.exception() if future and is_done else None
+            if error and not isinstance(error, shared_errors):
+                raise error  # before any other rank goes on
+            has_ended, has_failed = self.reduce(torch.tensor([is_done, error is not None], dtype=torch.int64)).tolist()
+            if has_failed:
+                raise self.broadcast(error)
+            if has_ended:
+                return future.result() if future else None
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:

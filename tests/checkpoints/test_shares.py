@@ -12,8 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_rl.checkpoints import checkpoint_folder, export
+from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.boxes import boxes
+from megatron_rl.models.hf import writer
 from megatron_rl.models.hf.stored_tensors import StoredTensor
 from tests.helpers import published_forms
 from tests.helpers.ranks import train_here, world
@@ -67,7 +68,7 @@ def test_replicas_share_the_reading_and_the_writing_and_a_resume_reads_no_weight
 
 def exported_tensors(config, hidden):
     """The names that this rank writes. With `hidden`, only rank 0 sees the folder."""
-    names, write = [], export.write_files
+    names, write = [], writer.write_files
 
     def listening(*arguments):
         files = write(*arguments)
@@ -77,7 +78,7 @@ def exported_tensors(config, hidden):
     def exists(path, exists=Path.exists):
         return exists(path) and not (hidden and world().rank and path.name.startswith("seen-by-all"))
 
-    with mock.patch.object(export, "write_files", listening), mock.patch.object(Path, "exists", exists):
+    with mock.patch.object(writer, "write_files", listening), mock.patch.object(Path, "exists", exists):
         assert train_here(config) is None
     return names
 

@@ -67,9 +67,8 @@ def overridden_architecture(config: dict[str, Any], overrides: dict[str, Any]) -
         except InputError:  # the model cannot do without it
             is_idle = False
         if is_idle:
-            raise InputError(
-                f"{key} is not in the model's config.json and changes nothing{suggestion(key, in_the_file)}"
-            )
+            hint = suggestion(key, in_the_file)
+            raise InputError(f"{key} is not in the model's config.json and changes nothing{hint}")
     return model
 
 

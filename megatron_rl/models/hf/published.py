@@ -30,7 +30,6 @@ def _qwen3_5(model_type: str, tied: bool, **sizes: int) -> dict[str, Any]:
     return {"model_type": model_type, "tie_word_embeddings": tied, "text_config": text | sizes}
 
 
-_QWEN3_5_4B = _qwen3_5("qwen3_5", True, num_hidden_layers=32, hidden_size=2560, intermediate_size=9216)
 _QWEN3_5_35B = _qwen3_5(
     "qwen3_5_moe",
     False,
@@ -92,7 +91,7 @@ PUBLISHED_CONFIGS = {
     "Qwen/Qwen3-32B": _qwen3(64, 5120, 25600, 64),
     "Qwen/Qwen3-30B-A3B": _qwen3(48, 2048, 6144, 32, moe_intermediate_size=768, **_EXPERTS),
     "Qwen/Qwen3-235B-A22B": _qwen3(94, 4096, 12288, 64, moe_intermediate_size=1536, **_EXPERTS),
-    "Qwen/Qwen3.5-4B": _QWEN3_5_4B,
+    "Qwen/Qwen3.5-4B": _qwen3_5("qwen3_5", True, num_hidden_layers=32, hidden_size=2560, intermediate_size=9216),
     "Qwen/Qwen3.5-35B-A3B": _QWEN3_5_35B,
     "zai-org/GLM-4.7-Flash": _GLM_4_7_FLASH,
     "deepseek-ai/DeepSeek-V3": _DEEPSEEK_V3,
