@@ -1,4 +1,4 @@
-"""Estimates how an SGLang server divides its cards. tests/planning/test_sglang.py holds it to SGLang's resolver."""
+"""Estimates how an SGLang server divides its cards. tests/checks/test_sglang.py holds it to SGLang's resolver."""
 
 import math
 from dataclasses import dataclass

@@ -89,7 +89,7 @@ def parser_of_sglang(quick):
 @pytest.mark.extended
 def test_the_memory_fraction_is_sglangs(tmp_path):
     program = "import sys; from tests.null_cuda import library; library.install(8); "
-    program += "from tests.planning.test_sglang import print_fractions; print_fractions(sys.argv[1])"
+    program += "from tests.checks.test_sglang import print_fractions; print_fractions(sys.argv[1])"
     ours = [
         default_fraction(flags.split(), parse_architecture(PUBLISHED_CONFIGS[name]), card_mib / 1024, tensor)
         for name, card_mib, tensor, flags in SERVERS
