@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -29,12 +29,10 @@ from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.writer import require_empty
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.policy.statistics import Statistics
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.policy.update import Update
 from megatron_rl.runtime.errors import InputError, excerpt
 from megatron_rl.runtime.world import World
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
 
 DISCARDED = "The gradient since the last optim_step was incomplete, and has been discarded."
 _join_once = functools.cache(World.join)
@@ -109,7 +107,7 @@ class Policy:
     _open = False
 
     @property
-    def _trainer(self) -> "Trainer":
+    def _trainer(self) -> Trainer:
         if self._open_trainer is None:
             raise InputError("this Policy is closed; make a new one")
         return self._open_trainer

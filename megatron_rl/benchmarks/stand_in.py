@@ -1,7 +1,4 @@
-"""Stands for SGLang servers where a benchmark needs many, or ones of a known speed. It runs no model.
-
-As a program it is a worker that serves them on loopback.
-"""
+"""Stands for SGLang servers where a benchmark needs many, or ones of a known speed. It runs no model."""
 
 import asyncio
 import functools
@@ -16,7 +13,7 @@ from aiohttp import web
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG, write_byte_tokenizer, write_random_model
 from megatron_rl.config.schema import Config
 from megatron_rl.data.environment import Outcome, Problem, Response
-from megatron_rl.runtime.workers import Remote, serve
+from megatron_rl.runtime.workers import Remote
 from megatron_rl.servers.pauses import Pauses
 from megatron_rl.servers.weight_client import WeightClient
 
@@ -129,7 +126,3 @@ class StandIns:
     async def set_delay(self, seconds_per_request: float) -> None:
         for server in self.servers:
             server.seconds_per_request = seconds_per_request
-
-
-if __name__ == "__main__":
-    serve(StandIns())

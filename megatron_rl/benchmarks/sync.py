@@ -3,7 +3,7 @@
 import asyncio
 import importlib.util
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,13 +13,11 @@ from megatron_rl.benchmarks.synthetic import TINY_CONFIG
 from megatron_rl.benchmarks.tables import Table
 from megatron_rl.benchmarks.update.shapes import QWEN3_06B, SMOLLM2_135M, random_trainer
 from megatron_rl.config.schema import Config, TrainConfig
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.policy.weights.shards import Bucket
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.network import LOOPBACK
-from megatron_rl.runtime.workers import Worker, serve
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
+from megatron_rl.runtime.workers import Worker
 
 FINAL_NORM = "model.norm.weight"
 
@@ -45,7 +43,7 @@ def run(bench: Bench) -> Iterator[Table]:
 
 
 def _against_server(
-    bench: Bench, trainer: "Trainer", config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
+    bench: Bench, trainer: Trainer, config: Config, flat: torch.Tensor, title: str, gather: Callable[[], None]
 ) -> Table:
     from megatron_rl.feeds.feed import FeedSetup
     from megatron_rl.feeds.live import LiveFeed
@@ -123,7 +121,3 @@ class _BareReceiver:
         self.group.broadcast(self.buffer[:size], 0).wait()
         if self.buffer.is_cuda:
             torch.cuda.synchronize(self.buffer.device)
-
-
-if __name__ == "__main__":
-    serve(_BareReceiver())

@@ -15,10 +15,10 @@ from megatron_rl.config.kinds import JobKind
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, Evaluation, UsedPrompts
 from megatron_rl.data.rollout_file import RolloutFile
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.runtime.world import World
 
 if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
     from megatron_rl.prompts.task import Task
 
 
@@ -52,7 +52,7 @@ class Feed:
     def __init__(self, setup: FeedSetup) -> None:
         """Comes before the trainer is built, so a process that is started here loads while the trainer does."""
 
-    def connect(self, trainer: "Trainer", while_waiting: Callable[[], None] = lambda: None) -> None:
+    def connect(self, trainer: Trainer, while_waiting: Callable[[], None] = lambda: None) -> None:
         """In a long wait for a batch, all ranks should call `while_waiting` once a second."""
 
     def publish(self, version: int) -> None:

@@ -11,6 +11,7 @@ from megatron_rl.data.batch import Batch, Evaluation
 from megatron_rl.feeds.feed import Feed, FeedSetup
 from megatron_rl.feeds.rollout_process import RolloutProcess
 from megatron_rl.policy.residency import Residency
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import counted
@@ -28,7 +29,6 @@ from megatron_rl.sync.weight_sync import Transport, WeightSync
 
 if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
-    from megatron_rl.policy.trainer import Trainer
 
 
 class LiveFeed(Feed):
@@ -49,7 +49,7 @@ class LiveFeed(Feed):
             self.process.wait_until_started()
             self.process.pauses.ask(Pauses.release_memory)
 
-    def connect(self, trainer: "Trainer", while_waiting: Callable[[], None] = lambda: None) -> None:
+    def connect(self, trainer: Trainer, while_waiting: Callable[[], None] = lambda: None) -> None:
         process = self.process
         process.wait_until_started()
         self.while_waiting = while_waiting
@@ -100,7 +100,7 @@ class EvaluatedByServers(Feed):
         self.batches = batches
         self.live = LiveFeed(setup)
 
-    def connect(self, trainer: "Trainer", while_waiting: Callable[[], None] = lambda: None) -> None:
+    def connect(self, trainer: Trainer, while_waiting: Callable[[], None] = lambda: None) -> None:
         self.batches.connect(trainer, while_waiting)
         self.live.connect(trainer, while_waiting)
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from megatron_rl.feeds.feed import FeedSetup
-from megatron_rl.rollout.service import RolloutService
+from megatron_rl.rollout.service import NeedsWeights, RolloutService
 from megatron_rl.runtime.errors import while_the_trainer_is_sound
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.runtime.workers import Method, Remote, Worker
-from megatron_rl.servers.fleet import NeedsWeights
 from megatron_rl.servers.launch.job_servers import JobServers
 from megatron_rl.servers.weight_client import WeightClient
 from megatron_rl.sync.weight_sync import WeightSync

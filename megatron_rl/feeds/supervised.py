@@ -1,11 +1,10 @@
-"""Trajectories from conversations in files, and their held-out loss. As a program, the worker that renders them."""
+"""Trajectories from conversations in files, and their held-out loss."""
 
 import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.data.values import token_ids
 from megatron_rl.feeds.feed import Feed, FeedSetup
 from megatron_rl.models.families import read_architecture
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.prompts.mixture import Pick
 from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.prompts.sources import fits, make_screen
@@ -25,10 +25,7 @@ from megatron_rl.prompts.task import Task
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError, excerpt, while_the_trainer_is_sound
 from megatron_rl.runtime.leaders_worker import LeadersWorker
-from megatron_rl.runtime.workers import Worker, serve
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
+from megatron_rl.runtime.workers import Worker
 
 
 class SupervisedFeed(Feed):
@@ -43,7 +40,7 @@ class SupervisedFeed(Feed):
             self.started = self.worker.call(Renderer.start, setup.config, setup.model_folder, task, setup.used_prompts)
         self.renderer = LeadersWorker(self.world, self.worker)
 
-    def connect(self, trainer: "Trainer", while_waiting: Callable[[], None] = lambda: None) -> None:
+    def connect(self, trainer: Trainer, while_waiting: Callable[[], None] = lambda: None) -> None:
         self.trainer = trainer
         self.world.on_leader(lambda: self.started.result())
 
@@ -161,6 +158,3 @@ class Renderer:
 
 
 FEED = SupervisedFeed
-
-if __name__ == "__main__":
-    serve(Renderer())

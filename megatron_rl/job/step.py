@@ -3,7 +3,6 @@
 import time
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,16 +10,14 @@ from megatron_rl.algorithms.minibatches import training_sequences
 from megatron_rl.algorithms.schedule import learning_rate
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.policy.update import Update
 from megatron_rl.runtime import log
 from megatron_rl.tracking import performance
 
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
-
 
 class TrainingStep:
-    def __init__(self, trainer: "Trainer", config: Config) -> None:
+    def __init__(self, trainer: Trainer, config: Config) -> None:
         """Make it before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
         self.trainer = trainer
         self.config = config

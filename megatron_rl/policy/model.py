@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
@@ -159,6 +160,9 @@ class Model:
             forward_only=forward_only,
         )
         self.awaits_gather = False
+
+    def finalize_gradients(self) -> None:
+        finalize_model_grads(self.chunks)
 
     def _most_tokens(self, microbatches: list[Microbatch]) -> dict[Microbatch, int]:
         """Under expert parallelism, of any replica's microbatch at the same place in the pass."""

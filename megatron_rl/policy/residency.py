@@ -4,13 +4,11 @@ A parked tensor keeps its identity, so that every view of it survives.
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Learner
+from megatron_rl.policy.trainer import Learner
 
 PIECE_BYTES = 2**28  # pinned allocations are rounded up to a power of two
 
@@ -59,7 +57,7 @@ def _bytes(storage: torch.UntypedStorage) -> Tensor:
 
 
 class Residency:
-    def __init__(self, trainer: "Learner") -> None:
+    def __init__(self, trainer: Learner) -> None:
         self.model = trainer.model
         self.optimizer = trainer.optimizer
         self.parked_state = Parking()

@@ -1,7 +1,6 @@
 """Puts a trainer together. Megatron is imported only here, once the device is known."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,11 +10,9 @@ from megatron_rl.layout.ranks import with_default_overlap
 from megatron_rl.models.families import read_architecture
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.packer import Packer
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.runtime import log
 from megatron_rl.runtime.world import World
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
 
 
 def start_trainer(
@@ -28,7 +25,7 @@ def start_trainer(
     temperature: float,
     read_weights: bool = True,
     seed: int = 0,
-) -> "Trainer":
+) -> Trainer:
     """Also starts the process groups, which `trainer.groups.close()` ends."""
     backend = prepare_backend(settings, world.device, adam.offload)
     parallel = with_default_overlap(parallel, world.size)
@@ -36,7 +33,6 @@ def start_trainer(
     from megatron_rl.policy.model import Model
     from megatron_rl.policy.optimizer import Optimizer, check_optimizer
     from megatron_rl.policy.process_groups import ProcessGroups
-    from megatron_rl.policy.trainer import Trainer
 
     check_optimizer(adam, world.device)
     choices.begin_job(train.avoid_kernels)

@@ -1,24 +1,32 @@
-"""A model with its head and optimizer: logprobs, gradients and optimizer steps."""
+"""A model with its head and optimizer: logprobs, gradients and optimizer steps.
+
+Megatron may be imported only once the device is known (startup.py). This file does not import it, so any other can
+name a Trainer.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.kernels.transfers import on_device
-from megatron_rl.policy.head import HeadInputs, LogprobHead
-from megatron_rl.policy.model import HeadFunction, Model
-from megatron_rl.policy.optimizer import Optimizer
 from megatron_rl.policy.packer import Packer
 from megatron_rl.policy.statistics import Statistics
 from megatron_rl.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from megatron_rl.policy.head import HeadInputs, LogprobHead
+    from megatron_rl.policy.model import HeadFunction, Model
+    from megatron_rl.policy.optimizer import Optimizer
 
 
 class Scorer:
@@ -69,7 +77,7 @@ class Learner(Scorer):
         """Returns the gradient's norm. If that is not finite, no rank has changed anything."""
         if not self.has_gradient:
             raise InputError("optim_step needs a forward_backward first")
-        finalize_model_grads(self.model.chunks)
+        self.model.finalize_gradients()
         norm = self.optimizer.step(lr)
         self.clear_gradient()
         self.model.awaits_gather = self.groups.parallel.overlap_param_gather
@@ -77,7 +85,7 @@ class Learner(Scorer):
 
     def discard_gradient(self) -> None:
         """Takes the place of `optim_step` after an `accumulate` that ran to its end."""
-        finalize_model_grads(self.model.chunks)  # overlapped reductions must end first
+        self.model.finalize_gradients()  # overlapped reductions must end first
         self.clear_gradient()
 
     def clear_gradient(self) -> None:

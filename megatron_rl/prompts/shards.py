@@ -1,4 +1,4 @@
-"""Reads a large source's shards side by side. As a program, this is one worker."""
+"""Reads a large source's shards side by side."""
 
 import contextlib
 import gc
@@ -14,7 +14,6 @@ from megatron_rl.prompts.prompt_set import PromptSet
 from megatron_rl.prompts.screening import shape_of
 from megatron_rl.runtime.pool import WorkerPool
 from megatron_rl.runtime.threads import on_background_loop
-from megatron_rl.runtime.workers import serve
 
 LARGE_BYTES = 2**22  # of all shards together. Below it, starting workers costs more than it saves
 MOST_WORKERS = 32
@@ -39,6 +38,9 @@ def read_shards(files: list[Path], load: Load, in_one_process: bool) -> Iterator
 
 
 class ShardReader:
+    def __init__(self) -> None:
+        gc.disable()  # rows hold no cycles, and looking for some would take a fifth of the time
+
     async def read(self, file: Path, load: Load) -> ShardRows:
         examples: list[Example] = []
         shapes = set()
@@ -55,8 +57,3 @@ class ShardReader:
             return load(file, screen=set_aside), examples
         except NoRows:
             return None, []
-
-
-if __name__ == "__main__":
-    gc.disable()  # rows hold no cycles, and looking for some would take a fifth of the time
-    serve(ShardReader())

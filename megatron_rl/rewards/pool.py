@@ -1,4 +1,4 @@
-"""Runs a reward function in worker processes that can be killed. As a program, this is one worker."""
+"""Runs a reward function in worker processes that can be killed."""
 
 import asyncio
 import inspect
@@ -10,7 +10,7 @@ from megatron_rl.layout.workers import plain_reward_workers
 from megatron_rl.rewards.function import GroupCall, GroupRewardFunction, MissingRewardKey, RewardCall, RewardFunction
 from megatron_rl.runtime.errors import RunError, last_frames
 from megatron_rl.runtime.pool import Limit, WorkerPool
-from megatron_rl.runtime.workers import outside_the_loop, serve
+from megatron_rl.runtime.workers import outside_the_loop
 
 KILL_GRACE_SECONDS = 2  # in which a worker reports its own timeout, unless it is stuck where no signal reaches it
 START_SECONDS = 30  # for a worker's own imports
@@ -89,7 +89,3 @@ class RewardService:
         if timeout.expired():  # the function has swallowed it, and what it then returned is no grade
             raise overdue
         return outcomes
-
-
-if __name__ == "__main__":
-    serve(RewardService())

@@ -1,4 +1,4 @@
-"""Parses and decodes replies in worker processes, which is most of a long response's cost. As a program, one worker."""
+"""Parses and decodes replies in worker processes, which is most of a long response's cost."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from megatron_rl.chat.template import Chat
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime import log
 from megatron_rl.runtime.pool import WorkerPool
-from megatron_rl.runtime.workers import WorkerDied, serve
+from megatron_rl.runtime.workers import WorkerDied
 from megatron_rl.servers.replies import Generation, Reply, read_reply
 
 CALLS_AT_ONCE = 3  # for each worker, so that its next reply is there when it has finished one
@@ -43,7 +43,3 @@ class ReplyService:
         generation = read_reply(reply, self.model)
         generation.texts = self.chat.decode_response(generation.tokens.tolist())
         return generation
-
-
-if __name__ == "__main__":
-    serve(ReplyService())

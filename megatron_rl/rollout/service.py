@@ -28,13 +28,16 @@ from megatron_rl.rollout.reply_pool import ReplyPool
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import remember_secrets
-from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.fleet import Fleet, NeedsWeights
+from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.keeper import Launch
 from megatron_rl.servers.pauses import Pauses
 
 HELD_BACK = 16  # SGLang takes a few positions fewer than its context has
+
+
+class NeedsWeights:
+    """The answer while a server lacks the weights. Sync them and ask the same again; no work is lost."""
 
 
 class RolloutService:
@@ -52,6 +55,8 @@ class RolloutService:
         teachers: Sequence[str | Launch] = (),
     ) -> dict[str, str]:
         """Returns the reason for each server that the job begins without."""
+        if admin_key:
+            os.environ.pop(ADMIN_KEY_VARIABLE, None)  # so that no reward or its subprocess sees it
         self.config = config
         self.folder = folder
         self.model = read_architecture(folder)
@@ -147,8 +152,3 @@ def _require_context(config: Config, context: int, wanted: int) -> None:
         )
     if context + HELD_BACK < wanted:
         log.warning(f"a server takes only {context} tokens of context, so longer episodes are cut off there")
-
-
-if __name__ == "__main__":
-    os.environ.pop(ADMIN_KEY_VARIABLE, None)  # so that no reward or its subprocess sees it
-    serve(RolloutService())

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import os
+import pkgutil
 import sys
 import threading
 import traceback
@@ -70,13 +71,14 @@ class Remote[Service]:
 
 
 class Worker[Service](Remote[Service]):
-    """Runs the module of `service` as a program, which must pass an instance to `serve`."""
+    """A process that makes an instance of `service`, without arguments, and serves it."""
 
     def __init__(self, service: type[Service], name: str, log_file: Path | None = None) -> None:
         super().__init__(self._send)
         self.name = name
         self.connection, theirs = Pipe()
-        command = [sys.executable, "-uP", "-m", service.__module__, str(theirs.fileno())]
+        main = f"from {__name__} import serve; serve()"
+        command = [sys.executable, "-uP", "-c", main, f"{service.__module__}:{service.__name__}", str(theirs.fileno())]
         # What a worker's own workers print passes through its log.
         self.log = None if _is_a_worker else StruckLog(log_file)
         with theirs, self.log.inlet if self.log else contextlib.nullcontext() as output:
@@ -135,11 +137,12 @@ def _settle(future: Future[Any], error: Exception | None, value: Any) -> None:
             future.set_result(value)
 
 
-def serve(service: object) -> None:
+def serve() -> None:
     """The child's side, as its main program. Calls run concurrently on the main thread's event loop."""
     global _is_a_worker
     _is_a_worker = True
-    connection = Connection(int(sys.argv[1]))
+    service = pkgutil.resolve_name(sys.argv[1])()
+    connection = Connection(int(sys.argv[2]))
     sending = threading.Lock()
     os.set_inheritable(connection.fileno(), False)
     allow_many_sockets()

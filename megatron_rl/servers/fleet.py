@@ -33,10 +33,6 @@ MAX_ATTEMPTS = 8
 PROBE_TOKENS = 32
 
 
-class NeedsWeights:  # not in rollout/service.py, which runs as __main__, so that rank 0 could not unpickle it
-    """The answer while a server lacks the weights. Sync them and ask the same again; no work is lost."""
-
-
 @dataclass
 class Affinity:
     """Shared by the requests of one group, which then meet in one prefix cache."""

@@ -1,21 +1,17 @@
 """Makes sure that the trainer and the servers hold the same model, by comparing their logprobs of sampled tokens."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, GapSamples
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.runtime.errors import RolloutFailed, RunError
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
 
 
 class GapCheck:
     """Every rank calls every method."""
 
-    def __init__(self, trainer: "Trainer", config: Config) -> None:
+    def __init__(self, trainer: Trainer, config: Config) -> None:
         self.trainer = trainer
         self.limit = config.logprob_gap_limit
         self.dtype = config.model.dtype

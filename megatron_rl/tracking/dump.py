@@ -1,4 +1,4 @@
-"""Writes rollouts.jsonl. With workers, it does so while the next step runs. As a program, this is one worker."""
+"""Writes rollouts.jsonl. With workers, it does so while the next step runs."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.runtime.pool import WorkerPool
 from megatron_rl.runtime.redaction import without_known_secrets
 from megatron_rl.runtime.threads import in_thread, on_background_loop
-from megatron_rl.runtime.workers import WorkerDied, serve
+from megatron_rl.runtime.workers import WorkerDied
 
 if TYPE_CHECKING:
     from megatron_rl.tracking.run_folder import RunFolder
@@ -64,7 +64,3 @@ class Dump:
 class LineWriter:
     async def lines(self, step: int, trajectories: Sequence[Trajectory]) -> str:
         return "".join(write_line(trajectory, step) for trajectory in trajectories)
-
-
-if __name__ == "__main__":
-    serve(LineWriter())

@@ -5,12 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
+from megatron_rl.policy.trainer import Trainer
 
 # NVIDIA's dense bfloat16 peaks, in FLOPs a second. The first name that matches counts.
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12}
@@ -27,7 +25,7 @@ def peak_flops(device: torch.device) -> float | None:
     return next((peak for name, peak in PEAK_FLOPS.items() if name in device_name(device)), None)
 
 
-def update_performance(trainer: "Trainer", seconds: float) -> dict[str, float]:
+def update_performance(trainer: Trainer, seconds: float) -> dict[str, float]:
     """Every rank calls this. It covers the trainer's latest update."""
     world = trainer.world
     work = trainer.packer.work

@@ -5,7 +5,7 @@ import os
 import sys
 from unittest import mock
 
-if __name__ == "__main__" and os.environ.get("NULL_CUDA_MESSAGES"):  # on the null runtime, as the trainer is
+if f"{__name__}:Receiver" in sys.argv and os.environ.get("NULL_CUDA_MESSAGES"):  # as the trainer does
     from tests.null_cuda import library
 
     library.install()
@@ -15,7 +15,6 @@ import torch.distributed as dist
 from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
-from megatron_rl.runtime.workers import serve
 from megatron_rl.servers.launch.cuda_libraries import nccl_version
 from megatron_rl.servers.pauses import Member, Pause
 
@@ -85,11 +84,10 @@ class Receiver(StandIn):
         self.received |= {name: tensor.cpu() for name, tensor in bucket.reconstruct_tensors()}
 
 
-if __name__ == "__main__":
+if f"{__name__}:Receiver" in sys.argv:
     # Only in the worker: the trainer's process imports this file too, to name the methods.
     from sglang.srt.utils import MultiprocessingSerializer, init_custom_process_group
     from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
     from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
     sys.meta_path.append(MissingKernels())
-    serve(Receiver())

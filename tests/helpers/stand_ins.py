@@ -10,8 +10,8 @@ from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn, sync_stand_ins
 from megatron_rl.policy.weights.shards import ShardedWeights
+from megatron_rl.rollout.service import NeedsWeights
 from megatron_rl.runtime.workers import Remote
-from megatron_rl.servers.fleet import NeedsWeights
 from tests.helpers.support import write_lines
 
 

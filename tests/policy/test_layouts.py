@@ -75,7 +75,7 @@ def one_step(folder, target, parallel, train, dtype="float32", loss_fn="ppo", fi
     )
     logprobs = policy.logprobs(samples())
     result = policy.forward_backward(samples(), loss_fn, entropy_coef=0.05)
-    with mock.patch("megatron_rl.policy.trainer.finalize_model_grads") if not finalise else torch.enable_grad():
+    with mock.patch("megatron_rl.policy.model.finalize_model_grads") if not finalise else torch.enable_grad():
         result |= policy.optim_step()
     policy.save(target)
     copies = held_copies(policy)

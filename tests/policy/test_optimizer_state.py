@@ -53,7 +53,7 @@ def step(policy, lr, poisoned=False):
     trainer.has_gradient = True
     if trainer.groups.parallel.pipeline > 1:  # the stages must agree on a tied embedding's gradient
         return policy.optim_step(lr)
-    with mock.patch("megatron_rl.policy.trainer.finalize_model_grads"):
+    with mock.patch("megatron_rl.policy.model.finalize_model_grads"):
         return policy.optim_step(lr)
 
 

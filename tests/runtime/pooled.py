@@ -1,11 +1,9 @@
-"""A service that misbehaves on request. As a program, this is one worker."""
+"""A service that misbehaves on request."""
 
 import asyncio
 import os
 import time
 from pathlib import Path
-
-from megatron_rl.runtime.workers import serve
 
 
 class Troubled:
@@ -22,7 +20,3 @@ class Troubled:
             raise KeyError("no such thing")
         time.sleep(3600 if what == "block" else 0)
         return os.getpid(), self.loaded
-
-
-if __name__ == "__main__":
-    serve(Troubled())

@@ -17,10 +17,10 @@ from megatron_rl.config.server_flags import flag_value
 from megatron_rl.data.routes import ROUTES
 from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import read_architecture
-from megatron_rl.rollout.service import RolloutService
+from megatron_rl.rollout.service import NeedsWeights, RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.workers import Worker
-from megatron_rl.servers.fleet import Affinity, Fleet, NeedsWeights
+from megatron_rl.servers.fleet import Affinity, Fleet
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.outside_checks import watch_from_outside

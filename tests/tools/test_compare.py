@@ -109,17 +109,15 @@ def test_a_rare_step_of_loss_is_no_shift_if_seeds_have_them_too(tmp_path, capsys
 
 
 def train_with_fault(config, fault, *overrides):
-    from megatron_rl.policy import trainer
+    from megatron_rl.policy import model
 
-    finalise = trainer.finalize_model_grads
+    finalise = model.finalize_model_grads
 
     def doubled(chunks):
         finalise(chunks)
         chunks[0].scale_gradients(torch.tensor(2.0))
 
-    with mock.patch.object(
-        trainer, "finalize_model_grads", {"doubled": doubled, "unsynced": lambda chunks: None}[fault]
-    ):
+    with mock.patch.object(model, "finalize_model_grads", {"doubled": doubled, "unsynced": lambda chunks: None}[fault]):
         train_here(config, "parallel.overlap_grad_reduce=false", *overrides)  # or the backward pass would sync them
 
 

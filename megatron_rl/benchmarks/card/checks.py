@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,13 +15,11 @@ from megatron_rl.kernels import choices
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.policy.statistics import Statistics
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.policy.update import Update
 from megatron_rl.runtime.world import choose_device
 from megatron_rl.tracking.performance import device_name
 from megatron_rl.tracking.run_folder import package_versions
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
 
 RECIPES = ("qwen3-0.6b", "qwen3-8b", "qwen3-30b-a3b")
 OPTIONAL_PACKAGES = ("flash-attn-4", "liger-kernel", "cut-cross-entropy", "verl")
@@ -99,7 +96,7 @@ def gradients(setup: Setup) -> Iterator[Check]:
     trainer.groups.close()
 
 
-def _whole_gradients(trainer: "Trainer", like: dict[str, Tensor]) -> dict[str, Tensor]:
+def _whole_gradients(trainer: Trainer, like: dict[str, Tensor]) -> dict[str, Tensor]:
     """By the names of transformers. What no shard holds stays NaN."""
     whole = {name: torch.full_like(tensor, torch.nan) for name, tensor in like.items()}
     for shard in trainer.model.weights.held:

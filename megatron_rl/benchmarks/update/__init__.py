@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,11 +12,9 @@ from megatron_rl.benchmarks.update.shapes import SHAPES, USUAL_SHAPES, BatchShap
 from megatron_rl.benchmarks.update.steps import Setting, TransformersTrainer, fused_step, unfused_step
 from megatron_rl.config.schema import TrainConfig
 from megatron_rl.data.sequence import Sequence
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.tracking.performance import peak_flops
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
 
 GOAL_SHAPE = "qwen3-0.6b"
 GOAL_MFU_PERCENT = 40
@@ -51,7 +48,7 @@ def budgets(bench: Bench) -> tuple[int, int, int]:
     return bench.sized(SMALL_BUDGETS, CPU_BUDGETS, GPU_BUDGETS)
 
 
-def _compare(bench: Bench, trainer: "Trainer", shape: BatchShape, title: str) -> Table:
+def _compare(bench: Bench, trainer: Trainer, shape: BatchShape, title: str) -> Table:
     sequences = shape.sequences()
     own_setting = Setting(budgets(bench)[1])
     ours: dict[str, tuple[Step, Setting]] = {FLAT: (partial(fused_step, trainer, share=False), own_setting)}
@@ -67,7 +64,7 @@ def _compare(bench: Bench, trainer: "Trainer", shape: BatchShape, title: str) ->
     return table
 
 
-def _best_baselines(contest: Contest, trainer: "Trainer", shape: BatchShape) -> dict[str, tuple[Step, Setting]]:
+def _best_baselines(contest: Contest, trainer: Trainer, shape: BatchShape) -> dict[str, tuple[Step, Setting]]:
     bench = contest.bench
     sequences = shape.sequences()
     transformers = TransformersTrainer(trainer.model.folder, bench.world.device, getattr(torch, bench.dtype))

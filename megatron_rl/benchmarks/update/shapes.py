@@ -1,7 +1,7 @@
 """The models and batches that updates are timed on."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +14,7 @@ from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.policy.startup import start_trainer
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
+from megatron_rl.policy.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ USUAL_SHAPES = (SMALL_SHAPES, CPU_SHAPES, GPU_SHAPES)
 SHAPES = GPU_SHAPES | CPU_SHAPES | SMALL_SHAPES | {"smollm2-135m": BatchShape(SMOLLM2_135M, 2, 64, 48)}
 
 
-def random_trainer(bench: Bench, config: dict[str, Any], train: TrainConfig) -> "Trainer":
+def random_trainer(bench: Bench, config: dict[str, Any], train: TrainConfig) -> Trainer:
     folder = bench.scratch / "model"
     write_random_model(folder, config, getattr(torch, bench.dtype))
     model = ModelConfig(path=str(folder), dtype=bench.dtype)

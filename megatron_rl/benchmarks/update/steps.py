@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,11 +21,9 @@ from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.kernels.head import HeadSettings
 from megatron_rl.kernels.transfers import on_device
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.policy.update import Update
 from megatron_rl.runtime.rounding import divide_up
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
 
 RECOMPUTED_CHUNK_ROWS = 4096
 
@@ -61,14 +59,14 @@ class Setting:
         return f"{self.head} at {self.budget:,} tokens" + (", recomputed" if self.recomputes else "")
 
 
-def fused_step(trainer: "Trainer", sequences: list[Sequence], setting: Setting, share: bool) -> list[float]:
+def fused_step(trainer: Trainer, sequences: list[Sequence], setting: Setting, share: bool) -> list[float]:
     """What a job runs."""
     configure(trainer, setting, share)
     metrics = Update.of(trainer, AlgorithmConfig(), skips_idle_turns=True).train(sequences, 0.0)
     return [metrics["train/grad_norm"], metrics["train/loss"], metrics["train/entropy"]]
 
 
-def unfused_step(trainer: "Trainer", sequences: list[Sequence], setting: Setting) -> list[float]:
+def unfused_step(trainer: Trainer, sequences: list[Sequence], setting: Setting) -> list[float]:
     """The same layers, schedule and optimizer, with a head that holds the logits of all of a microbatch's responses."""
     configure(trainer, setting, share=False)
     loss = _Loss(setting, trainer.world.device)
@@ -87,7 +85,7 @@ def unfused_step(trainer: "Trainer", sequences: list[Sequence], setting: Setting
     return [trainer.optim_step(0.0), *loss.totals.tolist()]
 
 
-def configure(trainer: "Trainer", setting: Setting, share: bool) -> None:
+def configure(trainer: Trainer, setting: Setting, share: bool) -> None:
     changes = {"max_tokens_per_microbatch": setting.budget // setting.shortening, "share_prefixes": share}
     trainer.packer.train = trainer.packer.train.changed(changes)
     usual_rows = HeadSettings(vocab_size=0).rows_per_chunk(trainer.model.weight_tensors[0])

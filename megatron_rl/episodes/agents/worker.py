@@ -1,4 +1,4 @@
-"""Runs agents in a process that can be killed, many at a time. As a program, this is that process."""
+"""Runs agents in a process that can be killed, many at a time."""
 
 import asyncio
 import inspect
@@ -14,7 +14,7 @@ from megatron_rl.rewards.function import as_outcome
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError, last_frames
 from megatron_rl.runtime.pool import Limit, PoolWorker, WorkerStuck
-from megatron_rl.runtime.workers import outside_the_loop, serve
+from megatron_rl.runtime.workers import outside_the_loop
 
 ANSWER_SECONDS = 10  # in which a worker that is not blocked confirms a cancellation
 _numbers = itertools.count()
@@ -72,7 +72,3 @@ class AgentService:
     async def cancel(self, number: int) -> None:
         if task := self.running.get(number):
             task.cancel()
-
-
-if __name__ == "__main__":
-    serve(AgentService())

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from megatron_rl.algorithms.loss_config import bind_loss
 from megatron_rl.algorithms.objective import Objective
@@ -10,17 +9,15 @@ from megatron_rl.algorithms.skipping import Needs, mark_always_scored, without_i
 from megatron_rl.config.schema import AlgorithmConfig
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.policy.statistics import Statistics
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.policy.update.stages import Stage, stages_for
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
 
 
 @dataclass
 class Update:
     """The loop calls `train`. `Policy` calls its parts, since there the user decides when the optimizer steps."""
 
-    trainer: "Trainer"
+    trainer: Trainer
     objective: Objective
     stages: list[Stage]
     skips_idle_turns: bool
@@ -29,7 +26,7 @@ class Update:
     @classmethod
     def of(
         cls,
-        trainer: "Trainer",
+        trainer: Trainer,
         algorithm: AlgorithmConfig,
         skips_idle_turns: bool,
         critic: Stage | None = None,

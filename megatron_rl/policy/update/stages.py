@@ -5,7 +5,6 @@ Columns can share memory, so a stage assigns a new array and never changes one i
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,16 +14,14 @@ from megatron_rl.algorithms.skipping import Needs
 from megatron_rl.config.schema import AlgorithmConfig, CorrectionConfig
 from megatron_rl.data.packing import split_by
 from megatron_rl.data.sequence import Sequence, without_routes
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.trainer import Trainer
+from megatron_rl.policy.trainer import Trainer
 
 
 @dataclass
 class Stage:
     """Runs on every rank, on its replica's share of the step, which has whole trajectories and may be empty."""
 
-    trainer: "Trainer"
+    trainer: Trainer
     needs = Needs.TRAINED_TURNS
     reads_old_logprobs = False  # unless some stage does, the first minibatch may have no such column
     holds_the_policy = False  # if so, the policy takes no update in this step
@@ -43,7 +40,7 @@ class Stage:
         return total / count
 
 
-def stages_for(algorithm: AlgorithmConfig, trainer: "Trainer", critic: Stage | None) -> list[Stage]:
+def stages_for(algorithm: AlgorithmConfig, trainer: Trainer, critic: Stage | None) -> list[Stage]:
     """Call before a checkpoint is loaded: the KL reference is the weights that the trainer has now."""
     stages = [critic] if critic else []
     if takes_reference(algorithm):
