@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.chat.messages import with_json_arguments
+from megatron_rl.chat.messages import as_messages, with_json_arguments
 from megatron_rl.chat.reasoning import Reasoning, named_by_tokens, shown_by_template
 from megatron_rl.chat.tools import Tools
 from megatron_rl.config.schema import DataConfig
@@ -55,7 +55,7 @@ class Chat:
     def messages(self, prompt: str | Messages) -> Messages:
         if not isinstance(prompt, str) and not self.data.chat_template:
             raise InputError("a prompt made of messages needs data.chat_template: true")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        messages = list(as_messages(prompt))
         if self.data.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.data.system_prompt})
         return messages

@@ -6,15 +6,8 @@ from typing import Any, NamedTuple
 
 from megatron_rl.runtime.errors import InputError
 
-_YARN_KEYS = (
-    "factor",
-    "original_max_position_embeddings",
-    "beta_fast",
-    "beta_slow",
-    "truncate",
-    "mscale",
-    "mscale_all_dim",
-)
+_MSCALE_KEYS = ("mscale", "mscale_all_dim")
+_YARN_KEYS = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate", *_MSCALE_KEYS)
 # Which dimensions turn, and how fast before any scaling. Text has one position, so the mrope keys do nothing to it.
 UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _OTHER_KEYS = ("type", "rope_type", "finetuned", *UNSCALED_KEYS)
@@ -50,8 +43,8 @@ def read_yarn(rope: dict[str, Any], max_positions: int) -> Yarn:
         raise InputError(f"YaRN's factor must be at least 1, not {factor}")
 
     scale = yarn_magnitude(factor, 1)
-    if rope.get("mscale") is not None and rope.get("mscale_all_dim") is not None:
-        for_rotation, for_all = (yarn_magnitude(factor, _number(rope, key)) for key in ("mscale", "mscale_all_dim"))
+    if all(rope.get(key) is not None for key in _MSCALE_KEYS):
+        for_rotation, for_all = (yarn_magnitude(factor, _number(rope, key)) for key in _MSCALE_KEYS)
         scale = for_rotation / for_all
     return Yarn(
         factor,

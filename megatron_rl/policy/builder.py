@@ -14,13 +14,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from megatron_rl.config.schema import ModelConfig, ParallelConfig, TrainConfig
 from megatron_rl.kernels import choices
-from megatron_rl.layout.ranks import (
-    DIRECT_LAYER_KERNELS,
-    expert_tensor_size,
-    layers_per_chunk,
-    padded_vocab_size,
-    uses_sequence_parallel,
-)
+from megatron_rl.layout import ranks
 from megatron_rl.models import mapping
 from megatron_rl.models.architecture import Architecture, Kind
 from megatron_rl.models.attention_kinds import Attention, DeltaNet, LatentAttention
@@ -40,7 +34,7 @@ def transformer_config(
     interleaved = parallel.virtual_pipeline > 1
     options: dict[str, Any] = {}
     if parallel.pipeline > 1:
-        stages = [["decoder"] * count for count in layers_per_chunk(model, parallel)]
+        stages = [["decoder"] * count for count in ranks.layers_per_chunk(model, parallel)]
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         options |= {"pipeline_model_parallel_layout": stages}
@@ -70,7 +64,7 @@ def transformer_config(
         params_dtype=dtype,
         pipeline_dtype=dtype,
         tensor_model_parallel_size=parallel.tensor,
-        sequence_parallel=uses_sequence_parallel(parallel, model),
+        sequence_parallel=ranks.uses_sequence_parallel(parallel, model),
         pipeline_model_parallel_size=parallel.pipeline,
         virtual_pipeline_model_parallel_size=parallel.virtual_pipeline if interleaved else None,
         overlap_p2p_comm=interleaved,
@@ -78,7 +72,7 @@ def transformer_config(
         deallocate_pipeline_outputs=True,
         context_parallel_size=parallel.context,
         expert_model_parallel_size=parallel.expert,
-        expert_tensor_parallel_size=expert_tensor_size(parallel),
+        expert_tensor_parallel_size=ranks.expert_tensor_size(parallel),
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
         moe_grouped_gemm=settings.fp8 and model.experts is not None,
@@ -141,7 +135,7 @@ def build_chunks(
         overlap_param_gather=bool(parallel.overlap_param_gather),
     )
     is_plain = config.transformer_impl == "local" and not adapters
-    has_kernels = all(map(choices.allowed, DIRECT_LAYER_KERNELS))
+    has_kernels = all(map(choices.allowed, ranks.DIRECT_LAYER_KERNELS))
     direct = device.type == "cuda" and is_plain and has_kernels
     layer = ModuleSpec(DecoderLayer, params={"model": model, "train": train, "direct": direct})
     stages = range(parallel.virtual_pipeline) if parallel.virtual_pipeline > 1 else [None]
@@ -150,7 +144,7 @@ def build_chunks(
         gpt = GPTModel(
             config,
             TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, stage), layer_norm=RMSNorm),
-            vocab_size=padded_vocab_size(model.vocab_size, parallel.tensor),
+            vocab_size=ranks.padded_vocab_size(model.vocab_size, parallel.tensor),
             max_sequence_length=model.max_positions,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),

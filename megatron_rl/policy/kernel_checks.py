@@ -72,9 +72,8 @@ class _Checker:
         try:
             torch.cuda.synchronize()
         except RuntimeError as error:  # after a bad access, CUDA refuses all further work of this process
-            raise RunError(
-                f"the kernel {name} broke CUDA ({_summary(error)}); add it to train.avoid_kernels"
-            ) from error
+            cause = _summary(error)
+            raise RunError(f"the kernel {name} broke CUDA ({cause}); add it to train.avoid_kernels") from error
         if fault := next(filter(None, self.all_gather(own_fault)), None):
             self.reject(name, fault)
         return not fault

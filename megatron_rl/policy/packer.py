@@ -118,11 +118,10 @@ class Packer:
 
     def _pack(self, minibatch: Minibatch, in_rounds: bool) -> Packing:
         sequences = list(minibatch)
-        parallel = self.groups.parallel
-        budget = self.train.max_tokens_per_microbatch * parallel.context
+        budget = self.train.max_tokens_per_microbatch * self.groups.parallel.context
         if in_rounds:
             return rounds.pack_in_rounds(sequences, budget, self.architecture)
-        least = 2 * parallel.pipeline - 1  # enough to keep a pipeline busy
+        least = 2 * self.groups.parallel.pipeline - 1  # enough to keep a pipeline busy
         settings = (self.architecture, self.train.share_prefixes, least, self.count_multiple)
         return Packing(others=pack(sequences, budget, *settings)[0])
 

@@ -75,7 +75,8 @@ class RewardFunction:
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
         name = self.name = str(config.fn)
-        if ":" not in name and name not in BUILT_IN:
+        self.is_built_in = name in BUILT_IN
+        if ":" not in name and not self.is_built_in:
             choices = " nor ".join([*BUILT_IN, "path/to/file.py:function"])
             raise InputError(f"{name!r} is neither {choices}{suggestion(name, BUILT_IN)}")
         self.function: Callable[..., Any] = import_object(BUILT_IN.get(name, name), config.import_seconds)
@@ -187,13 +188,12 @@ class RewardFunction:
         return [], taken | self.settings
 
     def _trl_arguments(self, call: RewardCall) -> dict[str, Any]:
-        prompt = call.prompt
         text = call.response.text
         named = {name: lookup(call.problem.row, name) for name in self.parameters}
         columns = call.problem.row | {name: value for name, value in named.items() if value is not MISSING}
         return {name: [value] for name, value in columns.items() if name != "prompt" or name in named} | {
-            "prompts": [prompt],
-            "completions": [text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]],
+            "prompts": [call.prompt],
+            "completions": [text if isinstance(call.prompt, str) else [{"role": "assistant", "content": text}]],
             "completion_ids": [call.response.tokens],
             "trainer_state": None,
         }
@@ -273,10 +273,9 @@ class GroupRewardFunction(RewardFunction):
 
     def outcomes(self, result: Any, call: GroupCall) -> list[Outcome]:
         result = result.tolist() if hasattr(result, "tolist") else result
-        if not isinstance(result, list | tuple) or len(result) != len(call.calls):
-            raise ValueError(
-                f"expected a list with a reward for each of {len(call.calls)} responses: {excerpt(result)}"
-            )
+        count = len(call.calls)
+        if not isinstance(result, list | tuple) or len(result) != count:
+            raise ValueError(f"expected a list with a reward for each of {count} responses: {excerpt(result)}")
         return [Outcome(None) if each is None else as_outcome(each, self.reward_key) for each in result]
 
     def _convention(self, names: list[str]) -> str:

@@ -28,9 +28,7 @@ OWN_FAULT_MESSAGES = re.compile(
     r"|failed to get (an )?idle worker|failed after \d+ retries|max(imum)? retries|retries (exceeded|exhausted)",
     re.IGNORECASE,
 )
-KERNEL_CRASHES = re.compile(
-    r"illegal (memory|address|instruction)|device-side assert|misaligned address", re.IGNORECASE
-)
+KERNEL_CRASHES = re.compile(r"illegal (memory|address|instruction)|device-side assert|misaligned address", re.I)
 FEEDBACK_ERROR_CHARACTERS = 2000
 MOST_UNPROFILED = 32
 _unprofiled: Counter[str] = Counter()  # the latest correct kernels without a profile, by the evaluator's URL
@@ -167,14 +165,12 @@ async def evaluate(settings: KernelGymSettings, reference: str, code: str) -> di
         "enable_profiling": True,
         "enable_triton_detection": settings.backend == "triton",
     }
-    async with _slots(asyncio.get_running_loop(), settings.url, settings.max_concurrent_requests):
-        try:
-            async with asyncio.timeout(settings.deadline_seconds):
-                result = await _post_until_settled(settings, request)
-        except TimeoutError:
-            raise RunError(
-                f"the evaluator gave no verdict in deadline_seconds ({settings.deadline_seconds:g})"
-            ) from None
+    slots = _slots(asyncio.get_running_loop(), settings.url, settings.max_concurrent_requests)
+    try:
+        async with slots, asyncio.timeout(settings.deadline_seconds):  # which starts once there is a slot
+            result = await _post_until_settled(settings, request)
+    except TimeoutError:
+        raise RunError(f"the evaluator gave no verdict in deadline_seconds ({settings.deadline_seconds:g})") from None
     if fault := _own_fault(result):
         raise RunError(f"the evaluator failed, which says nothing about the kernel: {fault}")
     return result
@@ -199,9 +195,8 @@ async def _post_until_settled(settings: KernelGymSettings, request: dict[str, An
             try:
                 async with session.post(f"{settings.url.rstrip('/')}/evaluate", json=request) as reply:
                     if reply.status not in (200, *RETRIED_STATUSES):
-                        raise RunError(
-                            f"the evaluator refused the request: {reply.status} {(await reply.text())[:300]}"
-                        )
+                        reason = await reply.text()
+                        raise RunError(f"the evaluator refused the request: {reply.status} {reason[:300]}")
                     result = await reply.json() if reply.status == 200 else None
                     status = result.get("status") if isinstance(result, dict) else None
                     problem = None if status in ("pending", "processing") else f"HTTP {reply.status}, status {status}"

@@ -15,14 +15,7 @@ from megatron_rl.prompts.held_out import RowUse
 from megatron_rl.prompts.mixture import Part
 from megatron_rl.prompts.prompt_set import PromptSet
 from megatron_rl.rewards.environments import BUILT_IN_ENVIRONMENTS, agent_function, environment_class
-from megatron_rl.rewards.function import (
-    BUILT_IN,
-    GroupCall,
-    GroupRewardFunction,
-    MissingRewardKey,
-    RewardCall,
-    RewardFunction,
-)
+from megatron_rl.rewards.function import GroupCall, GroupRewardFunction, MissingRewardKey, RewardCall, RewardFunction
 from megatron_rl.rewards.math.extraction import marked_answer
 from megatron_rl.rewards.math.normal_form import ENDING_CHARACTERS, given_answer, stored_answer
 from megatron_rl.rewards.pool import RewardPool
@@ -66,7 +59,7 @@ class RewardChecks:
 
     def answer_needs(self, source: SourceConfig) -> tuple[AnswerUse, str]:
         if reward := self.function(self.config.reward_of(source)):
-            return reward.answer_use, "error" if reward.name in BUILT_IN else "skip"
+            return reward.answer_use, "error" if reward.is_built_in else "skip"
         if self.config.environment.name in BUILT_IN_ENVIRONMENTS:
             return AnswerUse.NEEDED, "error"
         return AnswerUse.POSSIBLE, "skip"

@@ -26,6 +26,7 @@ _SECRET_TEXT = re.compile(
     r"\b(sk-|ghp_|gho_|github_pat_|xox[abp]-|AKIA)[\w-]{12,}|\bhf_[a-zA-Z\d]{12,}"
     r"|(?<=Bearer )[^\s{<$]\S*|(?<=: Basic )\S+|(?<=://)[^/\s]+(?=@)"
 )
+_FLAG = re.compile(r"-[\w-]+")
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,64})=([^\s&\"']+)")
 _URL_PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]{7,})@")
 _NAMES_A_THING = re.compile(r"(model|name|path|file|dir|folder|url|backend|entry_point|reward_key)s?$", re.IGNORECASE)
@@ -73,9 +74,7 @@ def without_secrets(value: Any) -> Any:
             for key, item in value.items()
         }
     if isinstance(value, list):
-        flags = [
-            isinstance(item, str) and re.fullmatch(r"-[\w-]+", item) and _SECRET_NAME.search(item) for item in value
-        ]
+        flags = [isinstance(item, str) and _FLAG.fullmatch(item) and _SECRET_NAME.search(item) for item in value]
         return [HIDDEN if after_flag else without_secrets(item) for item, after_flag in zip(value, [False, *flags])]
     if not isinstance(value, str):
         return value

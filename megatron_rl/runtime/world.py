@@ -141,18 +141,11 @@ class World:
             if not busy:
                 return None
 
-    def on_leader(self, function: Callable[[], Any]) -> Any:
+    def on_leader(self, function: Callable[[], Any], shared_errors: tuple[type[Exception], ...] = ()) -> Any:
         """Runs `function` on rank 0 for as long as it takes. Other ranks wait, and get None.
 
         All ranks meet every second meanwhile, so no timeout runs out and a dead rank is still noticed.
         """
-        return self._on_leader(function, shared_errors=())
-
-    def ask_leader(self, function: Callable[[], Any]) -> Any:
-        """As `on_leader`, but a RunError is raised on every rank, so that all can handle it together."""
-        return self._on_leader(function, shared_errors=(RunError,))
-
-    def _on_leader(self, function: Callable[[], Any], shared_errors: tuple[type[Exception], ...]) -> Any:
         future = in_thread(function) if self.is_leader else None
         while True:
             is_done = bool(future and futures.wait([future], timeout=1).done)
@@ -164,6 +157,10 @@ class World:
                 raise self.broadcast(error)
             if has_ended:
                 return future.result() if future else None
+
+    def ask_leader(self, function: Callable[[], Any]) -> Any:
+        """As `on_leader`, but a RunError is raised on every rank, so that all can handle it together."""
+        return self.on_leader(function, shared_errors=(RunError,))
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:

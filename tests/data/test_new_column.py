@@ -13,7 +13,7 @@ from tests.helpers.ranks import train_here
 from tests.helpers.support import metrics, write_lines
 
 OWN_COLUMNS = {"advantages", "weights", "scales", "old_logprobs", "trainer_logprobs", "always_scored"}
-OWN_COLUMNS |= {"loss_mask", "ref_logprobs", "old_values", "returns"}
+OWN_COLUMNS |= {"loss_mask", "ref_logprobs", "old_values", "returns", "rewards", "turn_numbers"}
 
 
 def train_with_the_column(config, *overrides):

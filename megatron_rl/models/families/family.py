@@ -26,6 +26,7 @@ class Family:
     layer_types: tuple[str, ...] = ("full_attention",)  # those that `attention` tells apart
     rotates_part_of_a_head = False  # whether transformers reads partial_rotary_factor for this family
     model_class_ending = "ForCausalLM"
+    refused_keys: tuple[str, ...] = ()  # that `unsupported` names if they are set
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, **self.defaults, **config}
@@ -79,7 +80,7 @@ class Family:
             yield f"architectures {classes}"
         if config.get("use_sliding_window"):
             yield from self.short_sliding_window()
-        yield from self.keys_that_are_set("rope_interleaved")
+        yield from self.keys_that_are_set("rope_interleaved", *self.refused_keys)
 
     def untrained(self) -> tuple[str, ...]:
         """How the names begin of any tensors that a folder may hold besides the model that is trained."""

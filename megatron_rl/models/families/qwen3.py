@@ -1,6 +1,5 @@
 """Qwen3, which normalises each query head and each key head."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from megatron_rl.models.attention_kinds import Attention
@@ -9,10 +8,7 @@ from megatron_rl.models.families.family import Family
 
 class Qwen3(Family):
     defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128}
+    refused_keys = ("attention_bias",)
 
     def attention(self, layer: int) -> Attention:
         return replace(self.plain_attention(), qk_norm=True)
-
-    def unsupported(self) -> Iterator[str]:
-        yield from super().unsupported()
-        yield from self.keys_that_are_set("attention_bias")

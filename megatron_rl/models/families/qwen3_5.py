@@ -33,6 +33,7 @@ class Qwen35(Family):
     sglang_module = "qwen3_5_text"
     layer_types = (_FULL, _LINEAR)
     rotates_part_of_a_head = True
+    refused_keys = ("attention_bias", "mlp_only_layers")
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.multimodal = not config["model_type"].endswith("_text")
@@ -66,7 +67,6 @@ class Qwen35(Family):
 
     def unsupported(self) -> Iterator[str]:
         yield from super().unsupported()
-        yield from self.keys_that_are_set("attention_bias", "mlp_only_layers")
         yield from self.keys_that_differ(attn_output_gate=True)
         if self.config.get("output_gate_type") not in (None, "silu", "swish"):
             yield f"output_gate_type {self.config['output_gate_type']!r}"

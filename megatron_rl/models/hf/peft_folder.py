@@ -79,9 +79,8 @@ def adapted_matrices(folder: Path, rank: int, adaptable: dict[str, Shape]) -> di
         if stored.get(key) != expected.get(key):
             found = f"has shape {stored[key]}" if key in stored else "is missing"
             wanted = f"needs {expected[key]}" if key in expected else "has no such matrix that can be adapted"
-            raise InputError(
-                f"{folder / WEIGHTS}: {key} {found}, and the model {wanted}; give an adapter of this model"
-            )
+            mismatch = f"{key} {found}, and the model {wanted}"
+            raise InputError(f"{folder / WEIGHTS}: {mismatch}; give an adapter of this model")
     if not adapted:
         raise InputError(f"{folder / WEIGHTS} holds no tensors")
     return adapted

@@ -56,6 +56,7 @@ _GLM_4_7_FLASH = {
     "moe_intermediate_size": 1536,
     "rope_theta": 1e6,
 }
+_YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
 _DEEPSEEK_V3 = {
     "model_type": "deepseek_v3",
     "vocab_size": 129280,
@@ -71,13 +72,7 @@ _DEEPSEEK_V3 = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 2048,
     "max_position_embeddings": 163840,
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 40,
-        "original_max_position_embeddings": 4096,
-        "mscale": 1.0,
-        "mscale_all_dim": 1.0,
-    },
+    "rope_scaling": _YARN,
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 

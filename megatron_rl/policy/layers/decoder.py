@@ -63,9 +63,8 @@ class DecoderLayer(MegatronModule):
         else:
             self.pre_mlp_layernorm = None if linears.normed_column else RMSNorm(config, hidden)
             parts = MLPSubmodules(linear_fc1=linears.normed_column or linears.column, linear_fc2=linears.row)
-            self.mlp = MLP(
-                config, parts, ffn_hidden_size=mlp.width, tp_group=self.tp_group, pg_collection=pg_collection
-            )
+            groups = {"tp_group": self.tp_group, "pg_collection": pg_collection}
+            self.mlp = MLP(config, parts, ffn_hidden_size=mlp.width, **groups)
         self.direct = None
         if direct and recompute != "attention" and runs_as_one_function(self.kinds, self.tp_group.size()):
             from megatron_rl.policy.layers.direct import DirectLayer  # which imports Triton

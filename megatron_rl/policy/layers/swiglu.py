@@ -34,9 +34,8 @@ class SwiGLU:
         self.width = width
         self.blocks = divide_up(width, block)
         self.launch = Launcher(_fwd_kernel, out_row_stride=width, WEIGHTED=False, **fixed)
-        self.launch_backward = Launcher(
-            _bwd_kernel, grad_row_stride=width, dx_row_stride=2 * width, INCL=False, **fixed
-        )
+        strides = {"grad_row_stride": width, "dx_row_stride": 2 * width}
+        self.launch_backward = Launcher(_bwd_kernel, **strides, INCL=False, **fixed)
 
     def forward(self, gate_and_up: Tensor, _inputs: object = None) -> tuple[Tensor, Tensor]:
         rows = gate_and_up.shape[0]

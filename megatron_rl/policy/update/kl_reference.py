@@ -23,15 +23,10 @@ def reference_for(trainer: Trainer, other_model: str | None) -> Callable[[list[S
     """What gives the reference's logprobs."""
     if other_model:
         return OtherModel(trainer, other_model).logprobs
-    adapters = trainer.model.adapters
-    if not adapters:
-        return StartingWeights(trainer).logprobs
-
-    def without_adapters(sequences: list[Sequence]) -> list[np.ndarray]:
-        with adapters.switched_off():
-            return trainer.logprobs(sequences)
-
-    return without_adapters
+    if adapters := trainer.model.adapters:
+        without_adapters = adapters.switched_off()  # as a decorator, it holds during each call
+        return without_adapters(trainer.logprobs)
+    return StartingWeights(trainer).logprobs
 
 
 class StartingWeights:

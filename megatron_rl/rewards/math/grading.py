@@ -87,9 +87,8 @@ def expected_answer(answer: str) -> Expected:
         return Expected(choice=choice, value=rest or None)
     # math-verify would take a word for a product of letters, so that "east" equalled "seat".
     text = plain(answer)
-    if re.fullmatch(r"[^\W\d_]+([ '-][^\W\d_]{2,})*", text) and (
-        len(text) > 3 or has_prose(text) or "\\text" in answer
-    ):
+    is_only_letters = re.fullmatch(r"[^\W\d_]+([ '-][^\W\d_]{2,})*", text)
+    if is_only_letters and (len(text) > 3 or has_prose(text) or "\\text" in answer):
         return Expected(words=text.casefold())
     if not text or (len(answer) <= MAX_CHARACTERS and not readings(answer) and len(text.split()) > 12):
         raise ValueError(f"the math reward cannot read the row's answer {excerpt(answer)}")

@@ -117,8 +117,7 @@ def same_value(expected: str, given: str) -> bool:
     if (verdict := _compare_notations(expected, given)) is not None:
         return verdict
     expected, given = _with_cases_apart(expected, given)
-    pairs = [(one, other) for one in readings(expected) for other in readings(given)]
-    return any(_equal(one, other) for one, other in pairs)
+    return any(_equal(one, other) for one in readings(expected) for other in readings(given))
 
 
 def rounds_to(value: str, decimal: str) -> bool:
