@@ -46,7 +46,7 @@ def _time_steps(checked: Preflight, repeats: int) -> dict[str, list[float]]:
     process = Worker(RolloutService, "the rollout process")
     asyncio.run(start_service(process, checked))
     folder = RunFolder(config, "any")
-    dump = Dump(folder, config.rollout.workers or 0)
+    dump = Dump(folder.append, config.rollout.workers or 0)
     file = folder.path / "rollouts.jsonl"
     seconds: dict[str, list[float]] = defaultdict(list)
     for step in range(1, repeats + 1):

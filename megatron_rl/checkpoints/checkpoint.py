@@ -27,7 +27,6 @@ CRITIC_PREFIX = "critic."
 class Checkpoints:
     def __init__(self, trainer: Trainer, root: Path, settings: CheckpointConfig, critic: Critic | None = None) -> None:
         self.model = trainer.model
-        self.optimizer = trainer.optimizer
         self.world = trainer.world
         self.trainer = trainer
         self.root = root

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.changes import Changed, guarded_settings
-from megatron_rl.checkpoints.checkpoint_folder import Manifest
+from megatron_rl.checkpoints.checkpoint_folder import Manifest, newest_checkpoint, read_manifest, read_origin
 from megatron_rl.config.load import resume_classes
 from megatron_rl.config.schema import Config, RolloutConfig
 from megatron_rl.data.rollout_file import RolloutFile
@@ -62,7 +61,7 @@ def _identity(manifest: Manifest) -> int:
 
 def recorded_origin(folder: Path, manifest: Manifest) -> dict[str, Any]:
     """A checkpoint that holds no settings is judged by those of the run's last launch."""
-    origin = checkpoint_folder.read_origin(folder, manifest)
+    origin = read_origin(folder, manifest)
     if "settings" not in origin:
         last_config = read_mapping(folder.parent.parent / LAST_CONFIG)
         origin["settings"] = guarded_settings(last_config) | {"run.seed": manifest.seed}
@@ -81,7 +80,7 @@ def prompts_trained(recorded: dict[str, Any], step: int, rollout: RolloutConfig)
 
 def progress_so_far(config: Config) -> tuple[int, int]:
     """The step of the run's newest checkpoint, and the prompts that were trained up to it."""
-    if folder := checkpoint_folder.newest_checkpoint(Path(config.run.dir, "checkpoints")):
-        manifest = checkpoint_folder.read_manifest(folder)
+    if folder := newest_checkpoint(Path(config.run.dir, "checkpoints")):
+        manifest = read_manifest(folder)
         return manifest.step, prompts_trained(recorded_origin(folder, manifest), manifest.step, config.rollout)
     return 0, 0

@@ -16,7 +16,6 @@ from megatron_rl.runtime.files import unused_path
 if TYPE_CHECKING:
     from megatron_rl.checkpoints.checkpoint import Checkpoints
 
-
 type Row = dict[str, Any]
 
 
@@ -50,24 +49,17 @@ class Saver:
             self.checkpoints.world.on_leader(self.best.link)
 
     def step_is_logged(self, step: int, used: UsedPrompts) -> None:
-        updates = self.checkpoints.optimizer.updates
+        updates = self.checkpoints.trainer.optimizer.updates
         dtype = self.checkpoints.model.dtype
-        self.unsaved = Manifest(
-            step,
-            updates,
-            used.taken,
-            self.config.run.seed,
-            self.origin.fingerprint,
-            dtype,
-            prompts_ahead=list(used.ahead),
-            prompts_passed_over=list(used.passed_over),
-        )
+        self.unsaved = Manifest(step, updates, used.taken, self.config.run.seed, self.origin.fingerprint, dtype)
+        self.unsaved.prompts_ahead = list(used.ahead)
+        self.unsaved.prompts_passed_over = list(used.passed_over)
 
     def save(self, is_best: bool = False) -> None:
         """Does nothing if the step is saved already, or if a later one has begun to change the weights."""
         manifest = self.unsaved
         self.unsaved = None
-        if manifest and manifest.optimizer_updates == self.checkpoints.optimizer.updates:
+        if manifest and manifest.optimizer_updates == self.checkpoints.trainer.optimizer.updates:
             self.prepare()
             self.checkpoints.save(manifest, self.origin.at(manifest.step), is_best)
 

@@ -81,9 +81,7 @@ class Job:
             can_be_scored = config.needs_servers and config.data.eval
             advice = "; `megatron-rl eval` scores its weights on data.eval" if can_be_scored else ""
             log.info(f"this run has all its steps already, so nothing is trained or evaluated{advice}")
-        self.progress = Progress(
-            self.trainer.optimizer, max(self.resumed_step, config.critic.warmup_steps), config.run.steps
-        )
+        self.progress = Progress(self.trainer, max(self.resumed_step, config.critic.warmup_steps), config.run.steps)
 
     def lacks_its_evaluation(self) -> bool:
         """Whether the step that this launch starts from is due an evaluation which no launch has completed."""

@@ -6,14 +6,7 @@ from dataclasses import dataclass, replace
 from megatron_rl.config.schema import Config
 from megatron_rl.data.packing import Limits
 from megatron_rl.kernels.head import HEAD_CHUNK_ROWS
-from megatron_rl.layout.ranks import (
-    StageShard,
-    layers_by_recompute,
-    longest_sequence,
-    packs_in_rounds,
-    shard_of,
-    vocabulary_rows,
-)
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.lora import lora_for
 from megatron_rl.planning.activations import Widths, residual_width
@@ -65,9 +58,9 @@ def optimizer_bytes(config: Config) -> int:
     return (4 if config.optimizer.moments_dtype == "bfloat16" else 8) + (4 if value_bytes(config) == 2 else 0)
 
 
-def trained_shard(config: Config, model: Architecture, ranks: int, stage: int) -> StageShard:
+def trained_shard(config: Config, model: Architecture, ranks: int, stage: int) -> layout.StageShard:
     """The parameters that have gradients and optimizer state. Tensor ranks hold adapters whole."""
-    shard = shard_of(config.parallel, model, ranks, stage)
+    shard = layout.shard_of(config.parallel, model, ranks, stage)
     if not config.model.lora:
         return shard
     share = shard.layers.total() / len(model.layers)
@@ -89,7 +82,7 @@ def fullest_loads(config: Config, model: Architecture) -> list[Load]:
     context = config.parallel.context
     shares = config.train.share_prefixes
     budget = config.train.max_tokens_per_microbatch * context
-    longest = longest_sequence(config, model)
+    longest = layout.longest_sequence(config, model)
     prompt = min(config.data.max_prompt_tokens or 0, longest)
     limits = Limits.of(budget, model, prompt * shares, longest)
     whole_group = prompt + config.rollout.samples_per_prompt * config.environment.max_turns * (longest - prompt)
@@ -100,7 +93,7 @@ def fullest_loads(config: Config, model: Architecture) -> list[Load]:
     elif shares:
         keys = max(keys, limits.keys / context)
     loads = [Load(tokens, keys, scored_rows=tokens)]
-    if packs_in_rounds(config.parallel, config.train) and (whole_group > limits.tokens or not prompt):
+    if layout.packs_in_rounds(config.parallel, config.train) and (whole_group > limits.tokens or not prompt):
         prefix = (prompt or USUAL_PROMPT_TOKENS) / context
         rest = max(tokens - prefix, 0)
         loads.append(Load(rest, keys, scored_rows=rest, prefix=min(prefix, tokens)))
@@ -113,7 +106,7 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
     result = []
     loads = [load] if load else fullest_loads(config, model)
     for stage in range(config.parallel.pipeline):
-        shard = shard_of(config.parallel, model, ranks, stage)
+        shard = layout.shard_of(config.parallel, model, ranks, stage)
         activations, workspace = max(_peaks(config, model, loads, stage), key=sum)
         trained = trained_shard(config, model, ranks, stage)
         held = shard.parameters + (trained.parameters if config.model.lora else 0)
@@ -130,7 +123,7 @@ def stage_memory(config: Config, model: Architecture, ranks: int, load: Load | N
 def _peaks(config: Config, model: Architecture, loads: list[Load], stage: int) -> Iterator[tuple[float, float]]:
     """Activations and workspace, counted in values, at each moment that can be the peak."""
     parallel = config.parallel
-    counts = layers_by_recompute(config, model, stage)
+    counts = layout.layers_by_recompute(config, model, stage)
     layers = {Widths(config, model, *kind): count for kind, count in counts.items()}
     by_token = sum(count * widths.kept_until_backward for widths, count in layers.items())
     for_readers = sum(count * widths.kept_for_readers for widths, count in layers.items())
@@ -150,4 +143,4 @@ def _peaks(config: Config, model: Architecture, loads: list[Load], stage: int) -
             chunk = min(config.train.head_chunk_tokens or HEAD_CHUNK_ROWS, load.scored_rows)
             copies = 3 if config.train.logits_dtype == "float32" and value_bytes(config) == 2 else 1
             hidden_states = 2 * (load.scored_rows * model.hidden_size + load.tokens * residual_width(parallel, model))
-            yield kept, chunk * vocabulary_rows(parallel, model) * copies + hidden_states
+            yield kept, chunk * layout.vocabulary_rows(parallel, model) * copies + hidden_states

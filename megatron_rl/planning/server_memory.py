@@ -4,15 +4,9 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
+from megatron_rl.config import server_flags
 from megatron_rl.config.schema import Config
-from megatron_rl.config.server_flags import (
-    FRACTION_FLAG,
-    STATE_RATIO_FLAG,
-    Arguments,
-    attention_replicas,
-    flag_number,
-    flag_value,
-)
+from megatron_rl.config.server_flags import Arguments, attention_replicas, flag_number, flag_value
 from megatron_rl.layout.ranks import parameter_count
 from megatron_rl.layout.servers import COLOCATED_MEMORY_FRACTION
 from megatron_rl.models.architecture import Architecture
@@ -39,11 +33,11 @@ class ServerMemory:
     @classmethod
     def of(cls, config: Config, model: Architecture, card_gib: float, colocated: bool, tensor: int) -> "ServerMemory":
         flags = config.server.args
-        if colocated:  # the job's own flag wins over a --config file
-            fraction = flag_number(flags, FRACTION_FLAG, with_file=False) or COLOCATED_MEMORY_FRACTION
-        else:
-            fraction = flag_number(flags, FRACTION_FLAG) or default_fraction(flags, model, card_gib, tensor)
-        state_ratio = (flag_number(flags, STATE_RATIO_FLAG) or STATE_RATIO) if model.delta_net else 0
+        # For a colocated server, the job's own flag wins over a --config file.
+        fraction = flag_number(flags, server_flags.FRACTION_FLAG, with_file=not colocated)
+        if not fraction:
+            fraction = COLOCATED_MEMORY_FRACTION if colocated else default_fraction(flags, model, card_gib, tensor)
+        state_ratio = (flag_number(flags, server_flags.STATE_RATIO_FLAG) or STATE_RATIO) if model.delta_net else 0
         # Under data-parallel attention each group of ranks caches only its own tokens.
         replicas = min(attention_replicas(flags), tensor)
         cached = sum(layer.attention.cached_values(tensor // replicas) for layer in model.layers) / replicas

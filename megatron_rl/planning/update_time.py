@@ -9,15 +9,7 @@ from typing import NamedTuple
 
 from megatron_rl.algorithms.loss_config import takes_reference
 from megatron_rl.config.schema import Config, Recompute
-from megatron_rl.layout.ranks import (
-    DIRECT_LAYER_KERNELS,
-    StageShard,
-    gathers_tokens,
-    layers_by_recompute,
-    runs_as_one_function,
-    shard_of,
-    uses_sequence_parallel,
-)
+from megatron_rl.layout import ranks as layout
 from megatron_rl.models.architecture import Architecture, Layer
 from megatron_rl.models.attention_kinds import DeltaNet
 from megatron_rl.models.mlp_kinds import Experts
@@ -89,19 +81,20 @@ class UpdateModel:
 
     def time(self) -> UpdateTime:
         """The slowest stage sets the pace."""
-        shards = [shard_of(self.parallel, self.model, self.ranks, stage) for stage in range(self.parallel.pipeline)]
+        stages = range(self.parallel.pipeline)
         # The host launches kernels ahead of the card, so the slower of the two counts.
-        stages = [self.stage_passes(stage, shard) for stage, shard in enumerate(shards)]
-        stages += [_host_passes(self.config, self.model, stage) for stage in range(len(shards))]
-        trained = [trained_shard(self.config, self.model, self.ranks, stage) for stage in range(len(shards))]
+        paces = [self.stage_passes(stage) for stage in stages]
+        paces += [_host_passes(self.config, self.model, stage) for stage in stages]
+        trained = [trained_shard(self.config, self.model, self.ranks, stage) for stage in stages]
         turns = self.minibatch.microbatches + (self.parallel.pipeline - 1) / self.parallel.virtual_pipeline
-        scoring = max(stage.forward for stage in stages)
-        passes = max(map(sum, stages))
+        scoring = max(pace.forward for pace in paces)
+        passes = max(map(sum, paces))
         return UpdateTime(turns * scoring, turns * passes, max(map(self._optimizer, trained)))
 
-    def stage_passes(self, stage: int, shard: StageShard) -> Passes:
+    def stage_passes(self, stage: int) -> Passes:
         """On the card, for one microbatch."""
-        layers = layers_by_recompute(self.config, self.model, stage)
+        shard = layout.shard_of(self.parallel, self.model, self.ranks, stage)
+        layers = layout.layers_by_recompute(self.config, self.model, stage)
         parts = [(count, self._layer(*kind)) for kind, count in layers.items()]
         if stage == self.parallel.pipeline - 1:
             parts.append((1, self._head()))
@@ -129,7 +122,7 @@ class UpdateModel:
         parallel_blocks = 1 + (not isinstance(layer.mlp, Experts) or layer.mlp.shared_width > 0)
         gather = parallel_blocks * self.stream_gather
         forward += products + attention.forward + 2 * gather + 2 * dispatch
-        gathers_again = uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
+        gathers_again = layout.uses_sequence_parallel(self.parallel, self.model)  # for the weights' gradients
         backward += self.backward_products * products + attention.backward + (2 + gathers_again) * gather + 2 * dispatch
         is_delta_net = isinstance(layer.attention, DeltaNet)
         again = {"none": 0, "attention": attention.forward * (not is_delta_net), "full": forward - dispatch}[recompute]
@@ -179,7 +172,7 @@ class UpdateModel:
         expert = self.parallel.expert
         size = self.tokens * widths.in_transit * self.size
         moved = widths.routed + max(widths.in_transit, widths.residual)
-        if gathers_tokens(expert, layer.mlp):
+        if layout.gathers_tokens(expert, layer.mlp):
             ranks = range(expert if expert > 1 else self.parallel.tensor)
             link = hardware.gather_seconds(size, ranks, self.gpus_per_node)
         else:
@@ -195,7 +188,7 @@ class UpdateModel:
         gather = self.stream_gather
         return Passes(product + read + gather, self.backward_products * product + read + self._moving(logits) + gather)
 
-    def _optimizer(self, shard: StageShard) -> float:
+    def _optimizer(self, shard: layout.StageShard) -> float:
         stage_ranks = self.ranks // self.parallel.pipeline
         seconds = shard.optimized * OPTIMIZER_BYTES / self.card.bytes_a_second
         if self.config.optimizer.offload:
@@ -212,10 +205,10 @@ class UpdateModel:
 def _host_passes(config: Config, model: Architecture, stage: int) -> Passes:
     """How long the host takes to launch a microbatch's kernels, however few its tokens."""
     tensor = config.parallel.tensor
-    may_be_direct = not config.model.lora and set(config.train.avoid_kernels).isdisjoint(DIRECT_LAYER_KERNELS)
+    may_be_direct = not config.model.lora and set(config.train.avoid_kernels).isdisjoint(layout.DIRECT_LAYER_KERNELS)
     forward = backward = 0.0
-    for (layer, recompute), count in layers_by_recompute(config, model, stage).items():
-        is_direct = runs_as_one_function(layer, tensor) and may_be_direct and recompute != "attention"
+    for (layer, recompute), count in layout.layers_by_recompute(config, model, stage).items():
+        is_direct = layout.runs_as_one_function(layer, tensor) and may_be_direct and recompute != "attention"
         if config.model.layers == "transformer_engine" or config.model.fp8:
             seconds = TRANSFORMER_ENGINE_LAYER
         elif is_direct:

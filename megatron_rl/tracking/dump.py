@@ -1,9 +1,8 @@
 """Writes rollouts.jsonl. With workers, it does so while the next step runs."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
 
 from megatron_rl.data.rollout_format import write_line
 from megatron_rl.data.trajectory import Trajectory
@@ -12,16 +11,13 @@ from megatron_rl.runtime.redaction import without_known_secrets
 from megatron_rl.runtime.threads import in_thread, on_background_loop
 from megatron_rl.runtime.workers import WorkerDied
 
-if TYPE_CHECKING:
-    from megatron_rl.tracking.run_folder import RunFolder
-
 TRAJECTORIES_A_CALL = 16
 CALLS_AT_ONCE = 2  # for each worker
 
 
 class Dump:
-    def __init__(self, folder: "RunFolder", workers: int) -> None:
-        self.folder = folder
+    def __init__(self, append: Callable[[str, Iterable[str]], None], workers: int) -> None:
+        self.append = append  # lines to the run's file of that name
         self.pool = WorkerPool(LineWriter, "a worker for rollout.dump")
         on_background_loop(self.pool.start(workers, CALLS_AT_ONCE)).result()
         self.pending: Future[None] | None = None
@@ -31,9 +27,9 @@ class Dump:
         for trajectory, notes in zip(trajectories, without_known_secrets([each.notes for each in trajectories])):
             trajectory.notes = notes
         if self.pool.size:
-            self.pending = in_thread(lambda: self.folder.append("rollouts.jsonl", self._lines(step, trajectories)))
+            self.pending = in_thread(lambda: self.append("rollouts.jsonl", self._lines(step, trajectories)))
         else:
-            self.folder.append("rollouts.jsonl", (write_line(trajectory, step) for trajectory in trajectories))
+            self.append("rollouts.jsonl", (write_line(trajectory, step) for trajectory in trajectories))
 
     def wait(self) -> None:
         """Call before a checkpoint, which must never be on disk before its step's lines."""

@@ -1,21 +1,17 @@
 """A run in which the weights no longer change must not end as a success, nor take a week to end."""
 
-from typing import TYPE_CHECKING
-
+from megatron_rl.policy.trainer import Trainer
 from megatron_rl.runtime.errors import RunError, counted
-
-if TYPE_CHECKING:
-    from megatron_rl.policy.optimizer import Optimizer
 
 MAX_STEPS_WITHOUT_UPDATE = 10
 
 
 class Progress:
-    def __init__(self, optimizer: "Optimizer", resumed_step: int, last_step: int) -> None:
-        self.optimizer = optimizer
+    def __init__(self, trainer: Trainer, resumed_step: int, last_step: int) -> None:
+        self.optimizer = trainer.optimizer
         self.resumed_step = resumed_step
         self.last_step = last_step
-        self.updates = optimizer.updates
+        self.updates = self.optimizer.updates
         self.last_step_that_updated = resumed_step
 
     def require(self, step: int) -> None:

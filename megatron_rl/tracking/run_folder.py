@@ -29,9 +29,9 @@ EVALUATIONS = "evaluations"
 PACKAGES = ("torch", "triton", "megatron-core", "sglang", "transformers", "transformer-engine", "apex", "math-verify")
 
 
-def package_versions() -> dict[str, str]:
+def package_versions(packages: Iterable[str] = PACKAGES) -> dict[str, str]:
     versions = {"megatron-rl": __version__, "python": platform.python_version()}
-    for package in PACKAGES:
+    for package in packages:
         for found in importlib.metadata.distributions(name=package):
             versions.setdefault(package, found.version)
     return versions

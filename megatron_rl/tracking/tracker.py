@@ -28,7 +28,7 @@ class Tracker:
         self.fired = {row["name"] for row in read_lines(folder.path / "warnings.jsonl")}
         self.display = StepDisplay(self.config.run.steps, resumed_step)
         self.stop_reason: str | None = None
-        self.dump = Dump(folder, rollout_workers(self.config) if self.config.rollout.dump else 0)
+        self.dump = Dump(folder.append, rollout_workers(self.config) if self.config.rollout.dump else 0)
         # Events cannot be cut short, so they are written anew from the metrics.
         for stale in (folder.path / "tensorboard").glob("events.out.tfevents.*.megatron-rl"):
             stale.unlink()

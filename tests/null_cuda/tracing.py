@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_rl.layout.ranks import shard_of
 from megatron_rl.planning.hardware import CARDS
 from megatron_rl.planning.memory import GIB, RUNTIME_GIB, Load, stage_memory
 from megatron_rl.planning.update_time import UpdateModel
@@ -154,4 +153,4 @@ def planned_seconds(config, model, ranks, stage, workload, groups):
     config = config.changed({"rollout.prompts_per_step": groups, "algorithm.minibatches": 1})
     minibatch = Minibatch.of(config, model, workload, replicas=1)
     update = UpdateModel(config, model, ranks, CARDS["H100"], GPUS_PER_NODE, minibatch)
-    return minibatch.microbatches * sum(update.stage_passes(stage, shard_of(config.parallel, model, ranks, stage)))
+    return minibatch.microbatches * sum(update.stage_passes(stage))

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -138,7 +137,7 @@ def test_workers_read_the_same_replies_even_when_one_dies(with_service):
 
 def test_workers_dump_the_same_lines_in_order_even_when_one_dies():
     lines, trajectories = [], random_trajectories(100, groups=20, samples=5, prompt=10, response=10)
-    dump = Dump(SimpleNamespace(append=lambda _, more: lines.extend(more)), workers=2)
+    dump = Dump(lambda _, more: lines.extend(more), workers=2)
     for step in (1, 2):
         dump.write(step, trajectories)
         dump.wait()

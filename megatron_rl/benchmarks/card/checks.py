@@ -1,6 +1,5 @@
 """What the machine is, and whether the trainer's results on it are right."""
 
-import importlib.metadata
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -55,9 +54,7 @@ class Check:
 def machine(_: Setup) -> Iterator[Machine]:
     device = choose_device("cuda")
     versions = package_versions() | {"CUDA": str(torch.version.cuda)}
-    for name in ("nvidia-cudnn-cu13", *OPTIONAL_PACKAGES):
-        for found in importlib.metadata.distributions(name=name):
-            versions.setdefault(name, found.version)
+    versions |= package_versions(["nvidia-cudnn-cu13", *OPTIONAL_PACKAGES])
     gib = torch.cuda.get_device_properties(device).total_memory / 2**30
     yield Machine(device_name(device), gib, device_name(torch.device("cpu")), len(os.sched_getaffinity(0)), versions)
 

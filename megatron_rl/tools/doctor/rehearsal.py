@@ -6,7 +6,6 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from concurrent import futures
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -150,7 +149,7 @@ class Rehearsal:
         result = in_thread(total)
         try:
             problem = None if result.result(seconds) == self.world.size else "the sum is wrong"
-        except futures.TimeoutError:
+        except TimeoutError:
             problem = f"no answer in {seconds:.0f} s"
         except RuntimeError as error:
             problem = str(error).strip()
