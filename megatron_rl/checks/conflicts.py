@@ -158,7 +158,6 @@ def _tensor_problem(size: int, model: Architecture) -> str | None:
 
 def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
     algorithm = config.algorithm
-    correction = config.algorithm.correction
     problems_of_the_loss = list(loss_problems(algorithm.loss_fn, algorithm.loss_fn_config))
     for key, message in problems_of_the_loss:
         yield Finding(f"algorithm.{key} algorithm.loss_fn", message)
@@ -172,25 +171,22 @@ def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator
     if algorithm.loss_fn == "cross_entropy":
         yield from _unused(config, "algorithm", "kl_penalty_coef", "a loss that uses advantages", "")
     if algorithm.replay_routes and model and not model.experts:
-        yield Finding(
-            "algorithm.replay_routes", f"has no effect, since this {model.family} model has no experts; remove it"
-        )
+        why = f"has no effect, since this {model.family} model has no experts"
+        yield Finding("algorithm.replay_routes", f"{why}; remove it")
     if keeps_cache_for_routes(config) and not config.rollout.keep_cache:
         yield Finding(
             "rollout.keep_cache algorithm.replay_routes rollout.max_staleness",
             "must be true with algorithm.replay_routes and rollout.max_staleness, or a sync replaces the routes of "
             "the responses in flight with those of the new weights; remove the key",
         )
-    bounds = {name: getattr(correction, name) for name in ("reject_level", "reject_low", "reject_high")}
+    bounds = {name: getattr(algorithm.correction, name) for name in ("reject_level", "reject_low", "reject_high")}
     missing = [name for name, value in bounds.items() if value is None]
     if 0 < len(missing) < len(bounds):
         keys = " ".join(f"algorithm.correction.{name}" for name in missing)
         yield Finding(keys, f"reject_level, reject_low and reject_high go together; set {' and '.join(missing)}")
-    if correction.active and algorithm.old_logprobs == "rollout":
-        yield Finding(
-            "algorithm.correction algorithm.old_logprobs",
-            "has no effect with old_logprobs: rollout, where the ratio already covers the mismatch; remove one",
-        )
+    if algorithm.correction.active and algorithm.old_logprobs == "rollout":
+        why = "has no effect with old_logprobs: rollout, where the ratio already covers the mismatch"
+        yield Finding("algorithm.correction algorithm.old_logprobs", f"{why}; remove one")
 
 
 def _trainer_conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
@@ -223,10 +219,9 @@ def warmup_conflicts(config: Config) -> Iterator[Finding]:
         keys = "optimizer.warmup_steps optimizer.decay_steps run.steps"
         yield Finding(keys, f"must be below optimizer.decay_steps, which is run.steps ({config.run.steps}) by default")
     if config.algorithm.has_critic and config.critic.warmup_steps >= config.run.steps:
+        keys = "critic.warmup_steps run.steps"
         steps = counted(config.run.steps, "step")
-        yield Finding(
-            "critic.warmup_steps run.steps", f"must be below the run's {steps}, or the policy is never trained"
-        )
+        yield Finding(keys, f"must be below the run's {steps}, or the policy is never trained")
 
 
 def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
@@ -240,9 +235,8 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         if not _is_server_url(url):
             yield Finding("rollout.servers", f"entry {index + 1} must look like http://host:port, with no password")
     if not all(map(_is_server_url, config.algorithm.distillation.urls)):
-        yield Finding(
-            "algorithm.distillation.teacher", "must be one model, or URLs like http://host:port with no password"
-        )
+        key = "algorithm.distillation.teacher"
+        yield Finding(key, "must be one model, or URLs like http://host:port with no password")
     if len({url.rstrip("/") for url in rollout.servers}) < len(rollout.servers):
         yield Finding("rollout.servers", "names a server twice; list each once")
     if isinstance(server.tensor, list) and server.count not in (None, len(server.tensor)):

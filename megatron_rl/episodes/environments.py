@@ -24,14 +24,7 @@ GRACE_SECONDS = 2  # for an environment to let its timeout through
 CLOSE_SECONDS = 60
 
 
-async def play_environment(
-    make: Callable[[], Environment], limit_seconds: float | None, recorder: EpisodeRecorder
-) -> None:
-    environment = GuardedEnvironment(make, limit_seconds)
-    await environment.run(_play(environment, recorder))
-
-
-async def _play(environment: "GuardedEnvironment", recorder: EpisodeRecorder) -> None:
+async def play_environment(environment: "GuardedEnvironment", recorder: EpisodeRecorder) -> None:
     spec = recorder.spec
     episode = recorder.episode
     prompt, declared = await environment.start()

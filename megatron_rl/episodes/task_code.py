@@ -5,7 +5,7 @@ import pickle
 
 from megatron_rl.config.schema import Config
 from megatron_rl.episodes.agents.play import Agents
-from megatron_rl.episodes.environments import play_environment
+from megatron_rl.episodes.environments import GuardedEnvironment, play_environment
 from megatron_rl.episodes.recorder import EpisodeRecorder
 from megatron_rl.layout.workers import episodes_per_step
 from megatron_rl.prompts.mixture import Part
@@ -35,13 +35,15 @@ class TaskCode:
         settings = spec.environment
         if self.agents and not spec.reward:
             await self.agents.play(spec.problem, recorder)
-        elif self.environment and not spec.reward:
+            return
+        if self.environment and not spec.reward:
             cls = self.environment
             problem = pickle.loads(pickle.dumps(spec.problem))  # a copy, which the environment may change
-            await play_environment(lambda: cls(problem, **settings.args), settings.timeout_seconds, recorder)
+            environment = GuardedEnvironment(lambda: cls(problem, **settings.args), settings.timeout_seconds)
         else:  # a reward keeps its own time limit, which leaves out the wait for a free worker
             pool = self.pools.get(repr(spec.reward))
-            await play_environment(lambda: RewardEnvironment(spec.problem, pool, spec.answer_key), None, recorder)
+            environment = GuardedEnvironment(lambda: RewardEnvironment(spec.problem, pool, spec.answer_key), None)
+        await environment.run(play_environment(environment, recorder))
 
     async def close(self) -> None:
         for task in self.in_progress:

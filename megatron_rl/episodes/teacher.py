@@ -20,12 +20,12 @@ from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.servers.client import TEACHER_KEY_VARIABLE, WrongKey
 from megatron_rl.servers.fleet import Affinity, Fleet
-from megatron_rl.servers.launch.keeper import Launch
+from megatron_rl.servers.launch.keeper import Target
 from megatron_rl.servers.server import Server
 
 
 class Teacher:
-    def __init__(self, config: Config, targets: list[str | Launch], admin_key: str, policy: Architecture) -> None:
+    def __init__(self, config: Config, targets: list[Target], admin_key: str, policy: Architecture) -> None:
         self.config = config
         self.settings = config.algorithm.distillation
         own_key = os.environ.pop(TEACHER_KEY_VARIABLE, "")  # so that no reward or its subprocess sees it

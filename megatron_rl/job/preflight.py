@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,11 +16,10 @@ from megatron_rl.checks.conflicts import rank_conflicts, warmup_conflicts
 from megatron_rl.checks.inspection import Inspection, inspect_config
 from megatron_rl.checks.logged_metrics import LoggedSources, why_never_logged
 from megatron_rl.checks.other_models import inspect_reference, inspect_teacher
-from megatron_rl.checks.server_flags import context_cap, longest_turn
 from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.schema import Config
 from megatron_rl.feeds.feed import Inputs, feed_class
-from megatron_rl.layout.ranks import context_tokens, describe_layout, fewest_ranks, parameter_count
+from megatron_rl.layout.ranks import describe_layout, fewest_ranks, parameter_count
 from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.models.hf.peft_folder import require_trainable
 from megatron_rl.models.hf.reader import WeightFiles
@@ -30,9 +28,6 @@ from megatron_rl.planning.capacity import estimate_capacity
 from megatron_rl.planning.cluster import Allocation, Cluster, placement_cautions, placement_conflicts, planned_servers
 from megatron_rl.runtime.errors import InputError, counted, excerpt
 from megatron_rl.servers.launch.checks import inspect_server_launch
-
-if TYPE_CHECKING:
-    from megatron_rl.prompts.task import Task
 
 
 @dataclass
@@ -81,7 +76,7 @@ def preflight(
         _inspect_files(result, try_reward)
     if result.task and result.task.train and config.run.epochs:
         _count_steps(inspection, len(result.task.train))
-    _inspect_best_metric(inspection, result.task)
+    _inspect_best_metric(result)
     if config.kind.reads_data_train and was_sound:
         result.facts.insert(place, ("batch", _describe_batch(inspection, ranks // config.parallel.ranks_per_replica)))
     inspection.raise_problems()
@@ -131,47 +126,20 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
         with inspection.checking("algorithm.reference"):
             result.facts.append(("reference", inspect_reference(config, model)))
     if (config.needs_servers or config.kind.reads_data_train) and inspection.sound(KIND_KEYS):
-        from megatron_rl.job.task_loading import inspect_task
+        from megatron_rl.job.task_loading import inspect_prompt_room, inspect_task
 
         result.task, facts = inspect_task(inspection, try_reward)
         result.facts += facts
         if result.task and inspection.has_model_files and config.needs_servers:
-            _inspect_prompt_room(inspection, result.task)
+            inspect_prompt_room(inspection, result.task)
     feed_class(config.kind).inspect(result)
 
 
-def _inspect_prompt_room(inspection: Inspection, task: "Task") -> None:
-    """Where the config sets no limit on prompts, only the data can say whether the servers' context is enough."""
-    config = inspection.config
-    model = inspection.architecture
-    cap = context_cap(config.server.args)
-    if inspection.problems or not model or not cap:
-        return
-    if config.data.max_prompt_tokens or cap.tokens >= context_tokens(config, model):
-        return
-    from megatron_rl.chat.template import Chat
-    from megatron_rl.prompts.screening import PromptScreen
-
-    folder = model_folder(config.model.path, TOKENIZER_FILES)
-    chat = Chat(folder, config.data, config.rollout.stop_tokens, task.template_date)
-    room = cap.tokens - longest_turn(config)
-    screen = PromptScreen(chat, room, model.vocab_size)
-    for part in task.parts:
-        prompts = part.prompts
-        problems = (prompts[row] for row in range(len(prompts)) if row not in prompts.too_long)
-        if not part.is_measured or not all(screen.fits(each.prompt, prompts.tools(each.row)) for each in problems):
-            inspection.report(
-                "server.args",
-                f"{cap.flag} leaves {room:,} tokens for a prompt beside its response, and nothing keeps those of "
-                f"{part.source.path} that short; raise it, or set data.max_prompt_tokens",
-            )
-            return
-
-
-def _inspect_best_metric(inspection: Inspection, task: "Task | None") -> None:
-    config = inspection.config
+def _inspect_best_metric(result: Preflight) -> None:
+    config = result.config
+    task = result.task
     sources = LoggedSources()
-    if not config.checkpoint.keep_best or inspection.refused:  # a refused key's default may log other metrics
+    if not config.checkpoint.keep_best or result.inspection.refused:  # a refused key's default may log other metrics
         return
     if task and task.train:
         sources.train = task.train.names
@@ -182,7 +150,7 @@ def _inspect_best_metric(inspection: Inspection, task: "Task | None") -> None:
             samples = max(config.eval.samples_per_prompt, len(held_out.copies))
             sources.samples[held_out.source] = min(samples, sources.samples.get(held_out.source, samples))
     if problem := why_never_logged(config.checkpoint.keep_best, config, sources):
-        inspection.report("checkpoint.keep_best", problem)
+        result.inspection.report("checkpoint.keep_best", problem)
 
 
 def _inspect_loss(inspection: Inspection) -> None:

@@ -8,11 +8,14 @@ from megatron_rl.chat.demonstrations import demonstrated
 from megatron_rl.chat.marked_text import MARKS, marked_text
 from megatron_rl.chat.template import Chat
 from megatron_rl.checks.inspection import Inspection
+from megatron_rl.checks.server_flags import context_cap, longest_turn
 from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.schema import Config
+from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.prompts.held_out import HeldOutProblem, held_out_problems
 from megatron_rl.prompts.mixture import Mixture, Part
+from megatron_rl.prompts.screening import PromptScreen
 from megatron_rl.prompts.sources import SourceLoader
 from megatron_rl.prompts.summary import describe, overlap
 from megatron_rl.prompts.task import Task
@@ -56,7 +59,8 @@ def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task
     if held_out:
         task.held_out = held_out_problems(held_out, config.eval.max_prompts, rewards.row_use)
         facts.append(("data.eval", describe(held_out, rewards.row_use, with_shares=False) + _repeats(task.held_out)))
-    if train and held_out and (shared := overlap(train, held_out)):
+    shared = overlap(train, held_out) if train and held_out else None
+    if shared:
         inspection.cautions.append(f"data.eval: {shared}")
     for key, mixture in (("data.train", train), ("data.eval", held_out)):
         if mixture and chat:
@@ -70,6 +74,31 @@ def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task
         may_try = try_reward and not inspection.problems
         facts += _first_problem(inspection, chat, task.parts, rewards if may_try else None)
     return task if task.parts else None, facts
+
+
+def inspect_prompt_room(inspection: Inspection, task: Task) -> None:
+    """Where the config sets no limit on prompts, only the data can say whether the servers' context is enough."""
+    config = inspection.config
+    model = inspection.architecture
+    cap = context_cap(config.server.args)
+    if inspection.problems or not model or not cap:
+        return
+    if config.data.max_prompt_tokens or cap.tokens >= context_tokens(config, model):
+        return
+    folder = model_folder(config.model.path, TOKENIZER_FILES)
+    chat = Chat(folder, config.data, config.rollout.stop_tokens, task.template_date)
+    room = cap.tokens - longest_turn(config)
+    screen = PromptScreen(chat, room, model.vocab_size)
+    for part in task.parts:
+        prompts = part.prompts
+        problems = (prompts[row] for row in range(len(prompts)) if row not in prompts.too_long)
+        if not part.is_measured or not all(screen.fits(each.prompt, prompts.tools(each.row)) for each in problems):
+            inspection.report(
+                "server.args",
+                f"{cap.flag} leaves {room:,} tokens for a prompt beside its response, and nothing keeps those of "
+                f"{part.source.path} that short; raise it, or set data.max_prompt_tokens",
+            )
+            return
 
 
 def _repeats(problems: list[HeldOutProblem]) -> str:
@@ -91,7 +120,8 @@ def _try_first_row(inspection: Inspection, chat: Chat, part: Part, rewards: Rewa
     problem = prompts.first_usable
     conversation = Conversation(chat, problem.prompt, tools=prompts.tools(problem.row))
     facts = [("first answer", excerpt(problem.answer, 200))]
-    if rewards and (reward := rewards.function(part.reward)):
+    reward = rewards.function(part.reward) if rewards else None
+    if reward:
         answer_key = prompts.answer_key(problem.row)
         facts.append(("its reward", try_reward_once(inspection, reward, conversation, problem, answer_key)))
     return [*facts, ("first prompt", f"{len(conversation.tokens)} tokens\n{conversation.text}")]

@@ -36,7 +36,7 @@ def make_batch(step: int, kept: list[Group], played: list[Group], chat: Chat, co
 
 def metrics_by_source(played: list[Group]) -> dict[str, float]:
     metrics: dict[str, float] = {}
-    for source, groups in by_source(played).items():
+    for source, groups in by_source([group for group in played if group.scored]).items():
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         turns = [turn for trajectory in trajectories for turn in trajectory.turns]
         metrics |= {
@@ -49,11 +49,9 @@ def metrics_by_source(played: list[Group]) -> dict[str, float]:
 
 
 def by_source(groups: list[Group]) -> dict[str, list[Group]]:
-    """Leaves out the groups in which nothing was scored."""
     sources = defaultdict(list)
     for group in groups:
-        if group.scored:
-            sources[group.source].append(group)
+        sources[group.source].append(group)
     return dict(sorted(sources.items()))
 
 

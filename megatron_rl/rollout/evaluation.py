@@ -21,7 +21,7 @@ from megatron_rl.prompts.screening import PromptScreen
 from megatron_rl.prompts.sources import fits
 from megatron_rl.prompts.task import Task
 from megatron_rl.rewards.math.normal_form import given_answer
-from megatron_rl.rollout.batch_report import NamedParts
+from megatron_rl.rollout.batch_report import NamedParts, by_source
 from megatron_rl.rollout.failures import tolerable_failures
 from megatron_rl.runtime import log
 
@@ -39,13 +39,11 @@ class Evaluator:
         config = self.config
         played = await asyncio.gather(*map(self._play, self.problems))
         failures = tolerable_failures(played, config.reward.max_failure_rate)
-        by_source = defaultdict(list)
-        for group in played:
-            by_source[group.source].append(group)
-        figures = _Figures(played, config.eval.samples_per_prompt, _undecided_sources(by_source, config.reward))
+        sources = by_source(played)
+        figures = _Figures(played, config.eval.samples_per_prompt, _undecided_sources(sources, config.reward))
         metrics = {f"eval/{name}": value for name, value in figures.of(played).items()}
-        for source in sorted(self.sources & by_source.keys()):
-            metrics |= source_metrics(source, figures.of(by_source[source]), self.sources, config.checkpoint.keep_best)
+        for source in sorted(self.sources & sources.keys()):
+            metrics |= source_metrics(source, figures.of(sources[source]), self.sources, config.checkpoint.keep_best)
         records = [group.record(episode) for group in played for episode in group.episodes]
         for record in records:
             if record["source"] in figures.undecided:
@@ -71,9 +69,9 @@ class Evaluator:
         return self.player.start_group(f"eval{problem.index}", problem.copies, size, sampling, is_overlong).task
 
 
-def _undecided_sources(by_source: dict[str, list[Group]], settings: RewardConfig) -> set[str]:
+def _undecided_sources(sources: dict[str, list[Group]], settings: RewardConfig) -> set[str]:
     undecided = set()
-    for source, groups in by_source.items():
+    for source, groups in sources.items():
         episodes = [episode for group in groups if not _has_math_reward(group) for episode in group.scored]
         if not tells_right_from_wrong(episodes, settings):
             undecided.add(source)

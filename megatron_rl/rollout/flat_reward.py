@@ -23,7 +23,7 @@ type Scored = tuple[Group, Episode]
 
 def diagnose(played: list[Group], max_new_tokens: int) -> str | None:
     """Each source is judged alone, since one with a broken reward would hide among the others."""
-    sources = by_source(played)
+    sources = by_source([group for group in played if group.scored])
     for source, groups in sources.items():
         cases = [(group, episode) for group in groups for episode in group.scored]
         right = sum(episode.right for _, episode in cases)

@@ -30,7 +30,7 @@ from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.redaction import remember_secrets
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.fleet import Fleet
-from megatron_rl.servers.launch.keeper import Launch
+from megatron_rl.servers.launch.keeper import Target
 from megatron_rl.servers.pauses import Pauses
 
 HELD_BACK = 16  # SGLang takes a few positions fewer than its context has
@@ -47,12 +47,7 @@ class RolloutService:
     teacher: Teacher | None = None
 
     async def start_servers(
-        self,
-        config: Config,
-        folder: Path,
-        targets: list[str | Launch],
-        admin_key: str = "",
-        teachers: Sequence[str | Launch] = (),
+        self, config: Config, folder: Path, targets: list[Target], admin_key: str = "", teachers: Sequence[Target] = ()
     ) -> dict[str, str]:
         """Returns the reason for each server that the job begins without."""
         if admin_key:

@@ -4,6 +4,7 @@ SGLang stores one name for us, that of its weights' version. So every name that 
 lock, which the system frees however the launch ends.
 """
 
+import asyncio
 import contextlib
 import re
 import secrets
@@ -32,11 +33,11 @@ class Claim:
         """Call before anything else is sent to the server. Returns whether its last user was killed."""
         label = ""
         with contextlib.suppress(ServerRefused):  # a proxy may pass on only some routes
-            info = client.parse("model_info", await client.request("model_info", None, 10))
+            info = await client.get_json("model_info", 10)
             label = str(info.get("weight_version")).rpartition("-")[0]
             if refusal := self._refusal(label):
                 raise RunError(f"rollout.servers: {client.name} {refusal}")
-            await name_weights(client, f"{self.label}-none")
+            await _name_weights(client, f"{self.label}-none")
         return "/claim-" in label and label != self.label
 
     def _refusal(self, label: str) -> str | None:
@@ -52,19 +53,20 @@ class Claim:
             return f"was last used by {user}, which cannot be seen from here; if that has ended, restart the server"
         return None
 
-    def give_up(self) -> None:
+    async def give_up(self, clients: list[Client]) -> None:
         if self.lock:
+            await asyncio.gather(*(_name_weights(client, FREE) for client in clients), return_exceptions=True)
             Path(self.lock.name).unlink(missing_ok=True)
             self.lock.close()
 
 
-async def name_weights(client: Client, name: str) -> None:
+async def _name_weights(client: Client, name: str) -> None:
     await client.request("update_weight_version", {"new_version": name, "abort_all_requests": False}, 10)
 
 
 async def unload_left_adapters(client: Client) -> None:
     """Those that a killed job has loaded would stay in the server's memory for good."""
     with contextlib.suppress(RunError):
-        for model in client.parse("v1/models", await client.request("v1/models", None, 10)).get("data", []):
+        for model in (await client.get_json("v1/models", 10)).get("data", []):
             if re.fullmatch(r"step-\d+-[0-9a-f]{12}", model["id"]):
                 await client.request("unload_lora_adapter", {"lora_name": model["id"]}, 10)

@@ -74,15 +74,12 @@ class Client:
             self.last_generated = self.last_heard
         return data
 
-    def parse(self, path: str, data: bytes) -> dict[str, Any]:
+    async def get_json(self, path: str, timeout: float) -> dict[str, Any]:
+        data = await self.request(path, None, timeout)
         try:
             return dict(json.loads(data))
         except (ValueError, TypeError):
             raise NotSGLang(f"{self.name} answered /{path} with {excerpt(data)}, unlike an SGLang server") from None
-
-    async def server_info(self) -> dict[str, Any]:
-        """Asking for it changes nothing on a server that is in use."""
-        return self.parse("server_info", await self.request("server_info", None, 30))
 
     def _refusal(self, path: str, status: int, data: bytes) -> RunError:
         if status in (401, 403):

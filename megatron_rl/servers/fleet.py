@@ -22,9 +22,9 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.threads import RunningTasks
-from megatron_rl.servers.claims import FREE, Claim, name_weights
+from megatron_rl.servers.claims import Claim
 from megatron_rl.servers.client import POLL_SECONDS, Client, ServerBusy, ServerDown, new_session
-from megatron_rl.servers.launch.keeper import Launch
+from megatron_rl.servers.launch.keeper import Target
 from megatron_rl.servers.replies import Aborted, BadReply, Generation, Reply, read_reply, read_scores
 from megatron_rl.servers.server import Server
 from megatron_rl.servers.supervisor import Check, OutOfRestarts, Supervisor
@@ -45,7 +45,7 @@ class Fleet:
     def __init__(
         self,
         config: Config,
-        targets: list[str | Launch],
+        targets: list[Target],
         admin_key: str,
         model: Architecture,
         check_teacher: Check | None = None,
@@ -199,10 +199,7 @@ class Fleet:
         for supervisor in self.supervisors:
             supervisor.cancel()
         await asyncio.gather(*self.supervisors, return_exceptions=True)  # each stops its server
-        if self.claim.lock:
-            live = [server for server in self.servers if server.state != "down"]
-            await asyncio.gather(*(name_weights(server.client, FREE) for server in live), return_exceptions=True)
-            self.claim.give_up()
+        await self.claim.give_up([server.client for server in self.servers if server.state != "down"])
         await self.session.close()
 
     async def _generate_on(

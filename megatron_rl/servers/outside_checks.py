@@ -5,17 +5,10 @@ import contextlib
 import time
 from typing import Any, Literal
 
+from megatron_rl.config.schema import Config
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.servers.client import (
-    ADMIN_KEY_VARIABLE,
-    Client,
-    ServerDown,
-    ServerRefused,
-    ServerSilent,
-    WrongKey,
-    new_session,
-)
+from megatron_rl.servers import client
 from megatron_rl.servers.launch.keeper import Process
 from megatron_rl.servers.launch.process import ServerLaunch
 
@@ -25,7 +18,7 @@ async def watch_from_outside(launch: ServerLaunch, url: str, admin_key: str, pro
     has_started = asyncio.Event()
     watches = [
         asyncio.create_task(_until_unhealthy(launch, url, admin_key, process, has_started)),
-        asyncio.create_task(_until_its_scheduler_is_stuck(launch, url, admin_key, has_started)),
+        asyncio.create_task(_until_its_scheduler_is_stuck(launch.config, url, admin_key, has_started)),
     ]
     try:
         done, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
@@ -57,19 +50,16 @@ async def _until_unhealthy(
             last_unready = time.monotonic()
 
 
-async def _until_its_scheduler_is_stuck(
-    launch: ServerLaunch, url: str, admin_key: str, has_started: asyncio.Event
-) -> None:
+async def _until_its_scheduler_is_stuck(config: Config, url: str, admin_key: str, has_started: asyncio.Event) -> None:
     """A paused scheduler answers /server_info between a sync's requests. One in a broken NCCL broadcast never does."""
-    config = launch.config
     patience = max(config.sync.timeout_seconds, 2 * config.server.hang_seconds)
     await has_started.wait()
-    async with new_session() as session:
-        client = Client(url, url, session, admin_key)
+    async with client.new_session() as session:
+        server = client.Client(url, url, session, admin_key)
         while True:
             try:
-                await client.request("server_info", None, patience)
-            except ServerSilent:
+                await server.request("server_info", None, patience)
+            except client.ServerSilent:
                 return
             except RunError:  # the health checks judge any other failure
                 pass
@@ -77,30 +67,31 @@ async def _until_its_scheduler_is_stuck(
 
 
 async def health(url: str, admin_key: str, seconds: float) -> Literal["healthy", "starting or paused", "stuck"]:
-    async with new_session() as session:
-        client = Client(url, url, session, admin_key)
+    async with client.new_session() as session:
+        server = client.Client(url, url, session, admin_key)
         ready = True
         try:
-            await client.request("ready", None, seconds)
-        except ServerSilent:
+            await server.request("ready", None, seconds)
+        except client.ServerSilent:
             return "stuck"
         except RunError:
             ready = False
         # Asked of an unready server too: after one failed health check it stays unready until another one succeeds.
         with contextlib.suppress(RunError):
-            await client.request("health_generate", None, seconds)
+            await server.request("health_generate", None, seconds)
             return "healthy"
         return "stuck" if ready else "starting or paused"
 
 
 async def wait_for_server_info(url: str, admin_key: str, deadline: float) -> dict[str, Any]:
-    async with new_session() as session:
+    """Asking for it changes nothing on a server that is in use."""
+    async with client.new_session() as session:
         while True:
             try:
-                return await Client(url, url, session, admin_key).server_info()
-            except WrongKey:
-                raise RunError(f"{url} refuses the key; give both sides the same {ADMIN_KEY_VARIABLE}") from None
-            except (ServerDown, ServerRefused) as error:
+                return await client.Client(url, url, session, admin_key).get_json("server_info", 30)
+            except client.WrongKey:
+                raise RunError(f"{url} refuses the key; give both sides the same {client.ADMIN_KEY_VARIABLE}") from None
+            except (client.ServerDown, client.ServerRefused) as error:
                 if time.monotonic() > deadline:
                     raise RunError(
                         f"{url} does not answer ({error}). Start it with `megatron-rl serve CONFIG --rehearsal --host "

@@ -159,7 +159,7 @@ class Supervisor:
             raise
         except ServerDown:  # after one failed health check it stays unready until another one succeeds
             await self.client.request("health_generate", None, 10)
-        info = await self.client.server_info()
+        info = await self.client.get_json("server_info", 30)
         if not {"tp_size", "max_req_input_len"} <= info.keys():
             raise NotSGLang(f"{self.name} answered /server_info without tp_size, unlike an SGLang server")
         if info.get("pp_size", 1) > 1:

@@ -96,7 +96,7 @@ def test_a_colocated_server_frees_its_cuda_graphs():
 
 def test_only_a_server_that_spans_nodes_needs_an_interface_and_meets_outside_loopback(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
-    monkeypatch.setattr("megatron_rl.servers.launch.process.own_name_is_reachable", lambda: False)
+    monkeypatch.setattr("megatron_rl.runtime.network.own_name_is_reachable", lambda: False)
     server = {"command": ["true"], "tensor": 2, "args": ["--attn-dp-size", 2]}
     config = Config.model_validate({"model": {"path": "any"}, "server": server})
     for nodes, interface, meeting in ((1, None, "127.0.0.1:"), (2, "lo", "127.0.0.2:")):

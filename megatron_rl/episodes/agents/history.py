@@ -63,7 +63,8 @@ class CallHistory:
             return
         reasoning = reply.get("reasoning_content", "")
         exchange = Exchange(context, Response(response.text, response.tokens), reasoning, _call_ids(reply))
-        for ending in {withheld} if self.follow_template else {withheld, ""}:
+        endings = {withheld} if self.follow_template else {withheld, ""}
+        for ending in endings:
             said = _said(reply | {"content": reply["content"] + ending})
             self.exchanges.setdefault((context.digest, said), []).append(exchange)
 

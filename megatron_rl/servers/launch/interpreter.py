@@ -53,11 +53,8 @@ def parser_refusals(command: Sequence[str], arguments: Arguments) -> list[str] |
     source = Path(__file__).with_name("sglang_parser.py").read_text()
     environment = child_environment() | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     for imports in ("quick", "whole"):  # another release of SGLang may need modules that the quick way leaves out
-        question = [*interpreter, "-c", source, imports, *map(str, arguments)]
         with contextlib.suppress(OSError, subprocess.TimeoutExpired, IndexError, ValueError):
-            answer = subprocess.run(
-                question, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=ANSWER_SECONDS
-            )
+            answer = _ask([*interpreter, "-c", source, imports, *map(str, arguments)], environment)
             if not answer.returncode:
                 return json.loads(answer.stdout.splitlines()[-1])
     return None
@@ -79,12 +76,14 @@ def server_python(command: tuple[str, ...]) -> ServerPython:
     if interpreter := _interpreter(command):
         question = [*interpreter, "-c", Path(cuda_libraries.__file__).read_text()]
         with contextlib.suppress(OSError, subprocess.TimeoutExpired, IndexError, ValueError, TypeError):
-            answer = subprocess.run(
-                question, stdin=subprocess.DEVNULL, capture_output=True, env=child_environment(), timeout=ANSWER_SECONDS
-            )
+            answer = _ask(question, child_environment())
             return ServerPython(**json.loads(answer.stdout.splitlines()[-1]))
     log.warning("server.command: its Python could not be asked for its NCCL version, which a broadcast needs to match")
     return ServerPython(None, cuda_libraries.runtime_folder())
+
+
+def _ask(question: list[str], env: dict[str, str]) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(question, stdin=subprocess.DEVNULL, capture_output=True, env=env, timeout=ANSWER_SECONDS)
 
 
 def _interpreter(command: Sequence[str]) -> list[str] | None:

@@ -16,13 +16,13 @@ from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.launch.interpreter import require_same_nccl
-from megatron_rl.servers.launch.keeper import Keeper, KeptLaunch, Launch
+from megatron_rl.servers.launch.keeper import Keeper, KeptLaunch, Launch, Target
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import served_model, served_teacher
 
 
 class JobServers(NamedTuple):
-    targets: list[str | Launch]  # on rank 0: a URL to attach to, or how to start a server
+    targets: list[Target]  # on rank 0
     colocated: bool
     admin_key: str
     keeper: Keeper | None = None  # on each node's first rank, where there are several nodes
@@ -71,7 +71,7 @@ def _policy_servers(world: World, config: Config, folder: Path) -> JobServers:
 
     keeper = Keeper(launches, address, admin_key) if launches else None
     kept = list(filter(None, world.all_gather((keeper.url, launches) if keeper else None)))
-    targets: list[str | Launch] = []
+    targets: list[Target] = []
     for spanned in itertools.batched(kept, placement.nodes):
         urls, launches_by_node = zip(*spanned)
         for index, parts in enumerate(zip(*launches_by_node)):

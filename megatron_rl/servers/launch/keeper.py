@@ -20,6 +20,7 @@ from megatron_rl.servers.launch.process import ServerLaunch, ServerProcess
 REQUEST_SECONDS = 300  # a keeper shares its process with a trainer, which may be busy
 
 type Launch = ServerLaunch | KeptLaunch
+type Target = str | Launch  # a URL to attach to, or how to start a server
 type Process = ServerProcess | KeptServer
 
 

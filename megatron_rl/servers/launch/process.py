@@ -14,16 +14,9 @@ from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import attention_replicas
 from megatron_rl.layout.servers import COLOCATED_MEMORY_FRACTION
 from megatron_rl.planning.cluster import NO_FLOAT32_ON_GPU, lacks_gpu_attention
+from megatron_rl.runtime import network
 from megatron_rl.runtime.child_process import ChildProcess, child_environment
 from megatron_rl.runtime.errors import InputError, RunError
-from megatron_rl.runtime.network import (
-    LOOPBACK,
-    free_port,
-    host_and_port,
-    interface_towards,
-    own_name_is_reachable,
-    source_address,
-)
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.launch.interpreter import ServerPython, server_python
@@ -54,7 +47,7 @@ class ServerLaunch:
     devices: range
     log_file: Path
     colocated: bool = False
-    host: str = LOOPBACK
+    host: str = network.LOOPBACK
     port: int | None = None  # by default a free one at each start
     ranks: tuple[int, ...] = ()  # when colocated, the trainer's rank on the device of each of the server's ranks
     nodes: int = 1
@@ -111,12 +104,12 @@ def reported_nccl(server_info: dict[str, Any]) -> str | None:
 
 class ServerProcess(ChildProcess):
     def __init__(self, launch: ServerLaunch, admin_key: str) -> None:
-        port = launch.port or free_port(launch.host)
-        self.url = f"http://{host_and_port(launch.host, port)}"
+        port = launch.port or network.free_port(launch.host)
+        self.url = f"http://{network.host_and_port(launch.host, port)}"
         self.meeting = launch.meeting
         if not self.meeting and (launch.nodes > 1 or attention_replicas(launch.config.server.args) > 1):
-            host = launch.host if launch.nodes > 1 else LOOPBACK  # these ports take pickles, and ask for no key
-            self.meeting = host_and_port(host, free_port(host, MEETING_PORTS))
+            host = launch.host if launch.nodes > 1 else network.LOOPBACK  # these ports take pickles, and ask for no key
+            self.meeting = network.host_and_port(host, network.free_port(host, MEETING_PORTS))
         command = launch.command(port, self.meeting)
         self.log_file = launch.log_file
         grace_seconds = 5 if launch.config.server.command else 0  # a container runtime must pass the signal on
@@ -163,10 +156,10 @@ def server_environment(launch: ServerLaunch, admin_key: str, store_file: Path | 
 
 
 def _connect_to_its_nodes(variables: Variables, launch: ServerLaunch) -> None:
-    if not own_name_is_reachable():  # gloo would tell the other nodes to connect to loopback
-        variables.setdefault("GLOO_SOCKET_IFNAME", interface_towards(launch.host))
+    if not network.own_name_is_reachable():  # gloo would tell the other nodes to connect to loopback
+        variables.setdefault("GLOO_SOCKET_IFNAME", network.interface_towards(launch.host))
     # SGLang unpickles whatever reaches its ZMQ ports. It admits peers by their source address, so that is pinned too.
-    own_address = source_address(launch.host, next(iter(launch.peers), launch.host))
+    own_address = network.source_address(launch.host, next(iter(launch.peers), launch.host))
     given = variables.get(ALLOWED_PEERS, "").split(",")
     source = variables.setdefault("SGLANG_ZMQ_SOURCE_IP", own_address)
     variables[ALLOWED_PEERS] = ",".join(dict.fromkeys(filter(None, [own_address, source, *launch.peers, *given])))
