@@ -43,5 +43,5 @@ def test_no_test_file_imports_another():
 
 
 def test_the_tests_mirror_the_package():
-    folders = {file.parent.name for file in ROOT.glob("tests/*/test_*.py")}
+    folders = {file.parent.name for file in ROOT.glob("tests/*/test_*.py")} - {"launch"}  # the scripts beside it
     assert [name for name in folders if not (ROOT / "megatron_rl" / name).is_dir()] == []

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megatron_rl.config.kinds import OTHER_KINDS
 from megatron_rl.config.load import resume_classes
 from megatron_rl.config.schema import Change
 from megatron_rl.runtime.errors import excerpt
@@ -99,12 +100,13 @@ def _digest_differs(name: str, then: dict[str, Any], now: dict[str, Any]) -> boo
 def _in_effect(settings: dict[str, Any], step: int) -> dict[str, Any]:
     """The settings as far as they shape the steps after this one."""
     values = {key: value for key, value in settings.items() if key not in IN_A_DIGEST}
-    is_replay = values.pop("rollout.replay", None)
+    values.pop("rollout.replay", None)
+    draws_no_rows = any(settings.get(kind.key) for kind in OTHER_KINDS if not kind.reads_data_train)
     steps = values.pop("run.steps", None)
     values.pop("run.epochs", None)  # which run.steps includes
-    if is_replay:
+    if draws_no_rows:
         values.pop("data.shuffle", None)
-    if is_replay or values.get("data.shuffle") is False:  # then the seed only draws samples
+    if draws_no_rows or values.get("data.shuffle") is False:  # then the seed only draws samples
         values.pop("run.seed", None)
     if values.get("optimizer.schedule") == "constant":
         values["optimizer.warmup_steps"] = max(values["optimizer.warmup_steps"], step)

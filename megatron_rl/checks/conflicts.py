@@ -336,7 +336,7 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
     kind, *other_kinds = config.chosen_kinds
     for other in other_kinds:
         yield Finding(f"{kind.key} {other.key}", f"reads {kind.reads}, and {other.key} {other.reads}; remove one")
-    without_train = [each.name for each in config.chosen_kinds if not each.reads_data_train]
+    without_train = [each.key for each in config.chosen_kinds if not each.reads_data_train]
     if config.data.eval is None and not without_train:
         yield from _unused(config, "eval", " ".join(EvalConfig.model_fields), "data.eval")
     if not kind.has_sampler:
@@ -345,8 +345,7 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
         yield from _sampling_conflicts(config, model)
     if without_train:
         if config.run.epochs:
-            why = f"has no meaning in a {without_train[0]}, whose file numbers its steps"
-            yield Finding("run.epochs", f"{why}; set run.steps")
+            yield Finding("run.epochs", f"counts passes over data.train, which {without_train[0]} lacks; set run.steps")
         return
     if config.data.train is None:
         yield Finding(f"data.train {KIND_KEYS}", "is required, unless rollout.replay names a rollout file")
@@ -402,7 +401,7 @@ def _reward_conflicts(config: Config) -> Iterator[Finding]:
         yield Finding(keys, "set either this, environment.name or environment.agent, and only one of them")
     elif not (reward.fn or environment.name or environment.agent or reward.group_fn):
         if not config.kind.samples:
-            why = f"needs reward.fn or environment.name, also in a {config.kind.name}"
+            why = f"needs reward.fn or environment.name, also in a {config.kind.name} job"
             yield Finding(f"data.eval {keys}", f"{why}; or remove it")
         elif config.algorithm.distillation.teacher and config.data.train:
             if not all(source.reward for source in as_sources(config.data.eval)):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 class JobKind:
     name: str  # of its module in feeds/
     key: str  # the setting that chooses it, which is empty or false by default
-    reads: str  # its input, as a message names it
+    reads: str  # "data.train" if the job loads those rows, or else what a message calls its input
     samples: bool  # whether the job's own servers sample what it trains on
     has_sampler: bool  # whether its trajectories were sampled and rewarded, by this job or an earlier one
 
