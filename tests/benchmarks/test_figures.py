@@ -101,7 +101,7 @@ def printed_on_a_gpu():
         return *map(str, of_head), *map(str, of_update)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.cuda_path
 def test_benchmarks_print_their_figures_beside_the_goals(cuda_ranks):
     of_head, of_update = cuda_ranks(1).run(printed_on_a_gpu)[0]

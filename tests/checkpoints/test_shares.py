@@ -115,7 +115,7 @@ def train_and_keep_every_state(config, run, states):
         listening[0] = False  # a hook cannot be removed
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_save_that_is_cut_off_before_any_change_to_its_files_resumes(ranks, replay_config, tmp_path):
     config, run = replay_config({"checkpoint": {"every": 1, "keep": 1}}), tmp_path / "run"
     ranks(2).run(train_here, config, f"run.dir={tmp_path / 'whole'}")

@@ -80,7 +80,7 @@ def test_a_name_that_the_server_ignores_is_diagnosed(staleness, attached, ranks)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keep_cache", [False, True])
+@pytest.mark.parametrize("keep_cache", [False, pytest.param(True, marks=pytest.mark.extended)])
 def test_staleness_is_bounded_also_after_a_resume_and_lag_is_no_broken_sync(keep_cache, attached, ranks, tmp_path):
     rollout = {"max_staleness": 2, "keep_cache": keep_cache, "max_new_tokens": 24}
     config = attached({"rollout": rollout, "algorithm": {"old_logprobs": "rollout"}, "checkpoint": {"every": 4}})

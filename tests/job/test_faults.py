@@ -55,6 +55,7 @@ def test_sigkill_at_any_moment_resumes_to_the_same_weights(moments, least_in_a_s
     assert read_lines(run / "rollouts.jsonl") == read_lines(tmp_path / "whole/rollouts.jsonl")
 
 
+@pytest.mark.extended
 def test_a_hung_rank_ends_the_job_with_every_stack_and_torchrun_resumes_it(replay_config, tmp_path):
     (tmp_path / "loss.py").write_text(
         "import os, pathlib, time\n"
@@ -151,6 +152,7 @@ def test_killing_a_server_in_generation_and_in_a_sync_loses_nothing(live_config,
     assert max(row["rollout/logprob_gap"] for row in rows) < 1e-5
 
 
+@pytest.mark.extended
 def test_a_server_that_cannot_start_ends_the_job_with_its_log(live_config):
     with Launch(live_config({"server": {"command": ["sh", "-c", "echo out of luck", "sh"]}})) as job:
         assert job.finish() != 0

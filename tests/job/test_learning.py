@@ -33,6 +33,7 @@ def learn(live_config, sglang, ranks, tmp_path):
     return train
 
 
+@pytest.mark.extended
 def test_lora_learns_and_eval_scores_its_adapter(learn, tmp_path):
     longer = {"run": {"steps": 30}, "eval": {"every": 30}, "rollout": {"samples_per_prompt": 8, "max_new_tokens": 1}}
     reward = learn("lora", {"model": {"lora": {"rank": 8, "alpha": 16}}}, longer)

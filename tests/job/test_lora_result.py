@@ -79,7 +79,7 @@ def test_a_colocated_server_on_a_gpu_takes_adapters_and_keeps_its_frozen_weights
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
-        ("qwen3-wide", None),
+        extended("qwen3-wide", None),
         extended("qwen3-moe", ["q_proj", "k_proj", "v_proj", "o_proj"]),
         extended("glm4-moe", ["q_proj", "v_proj"]),
     ],

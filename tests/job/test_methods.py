@@ -59,7 +59,7 @@ def taught(folder):
 @pytest.mark.parametrize(
     ("method", "family", "first", "second"),
     [
-        ("lora", "qwen3-moe", "expert=2", "tensor=2"),
+        pytest.param("lora", "qwen3-moe", "expert=2", "tensor=2", marks=pytest.mark.extended),
         ("critic", "llama", "pipeline=2", "tensor=2"),
         pytest.param("distillation", "qwen2", "context=2", "pipeline=2", marks=pytest.mark.slow),
         pytest.param("critic with lora", "qwen3-moe", "context=2", "expert=2", marks=pytest.mark.slow),
@@ -89,7 +89,7 @@ def test_a_checkpoint_of_adapters_does_not_resume_as_anything_else(replay_config
         assert "model.lora: " in ranks(1).run(train_here, config, change)[0]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.cuda_path
 def test_a_critic_that_takes_turns_on_the_gpu_changes_nothing(replay_config, ranks, cuda_ranks, tmp_path):
     config = replay_config(merged(METHODS["critic with lora"], {"checkpoint": {"every": 1}}))

@@ -52,6 +52,7 @@ def queued(job):
     return subprocess.check_output(["squeue", "-h", "-j", job], text=True).strip()
 
 
+@pytest.mark.extended
 def test_a_signalled_job_is_requeued_and_logs_each_step_once(sbatch, live_config, tmp_path):
     gate, changes = gated(tmp_path)
     job, run = sbatch("launch/slurm/train.sbatch", live_config(changes)), tmp_path / "run"
@@ -66,7 +67,6 @@ def test_a_signalled_job_is_requeued_and_logs_each_step_once(sbatch, live_config
     wait_until(lambda: not processes_of(job), 30)
 
 
-@pytest.mark.extended
 def test_sbatch_wait_trains_with_a_server_on_the_other_node(sbatch, live_config, tmp_path):
     """With a list in --export, which steps would inherit, and which lacks the key that the script makes."""
     sbatch("--wait", "--export=PATH,HOME,SLURM_CONF,OMP_NUM_THREADS", "launch/slurm/train.sbatch", live_config())

@@ -172,7 +172,7 @@ def test_a_sync_that_misses_one_tensor_fails(live_config, ranks):
     assert "sync FAILED on n0" in output and "hold different models" in output, output
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_server_with_other_frozen_weights_gets_ours_before_an_adapter(live_config, model, ranks):
     teacher = {"algorithm": {"distillation": {"coef": 1.0, "teacher": model("qwen3")}}}
     config = live_config(
