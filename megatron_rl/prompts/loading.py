@@ -56,7 +56,7 @@ def load_prompts(
                 continue
             if loader is None:
                 layout = kind(data, kind.prompt_column(row, data), is_arrow, in_the_template)
-                loader = _Loader(PromptSet(path, layout), template, answer_use, sets_the_task)
+                loader = _RowLoader(PromptSet(path, layout), template, answer_use, sets_the_task)
             loader.add(where, row, screen, keep_overlong)
         except InputError as error:
             raise place_in(error, where, data) from None
@@ -82,7 +82,7 @@ def _header_names(data: DataConfig, template: PromptTemplate | None) -> set[str]
     return columns_of(template.variables if template else layout_type(data).prompt_keys(data))
 
 
-class _Loader:
+class _RowLoader:
     def __init__(
         self, prompts: PromptSet, template: PromptTemplate | None, answer_use: AnswerUse, sets_the_task: bool
     ) -> None:
