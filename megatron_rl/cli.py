@@ -20,7 +20,8 @@ from megatron_rl.planning.hardware import CARDS, Card
 from megatron_rl.runtime.errors import InputError, RunError, printable
 
 USUAL_BENCHMARKS = ("head", "update", "sync")
-BENCHMARKS = (*USUAL_BENCHMARKS, "packing", "episodes", "fleet", "overlap", "scale", "refill", "checkpoint", "agents")
+ROLLOUT_BENCHMARKS = ("fleet", "overlap", "scale", "refill", "buffer", "agents")
+BENCHMARKS = (*USUAL_BENCHMARKS, "packing", "episodes", "checkpoint", *ROLLOUT_BENCHMARKS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -73,7 +74,7 @@ def plan(arguments: Namespace) -> None:
 
     node = (arguments.gpus_per_node, CARDS[arguments.card], arguments.node_memory_gib)
     machines = Allocation(arguments.nodes, arguments.server_nodes, *node)
-    lengths = (arguments.prompt_tokens, arguments.response_tokens)
+    lengths = (arguments.prompt_tokens, arguments.response_tokens, arguments.length_spread)
     with contextlib.redirect_stdout(sys.stderr):  # scripts read our output, and a user's loss may print on import
         search = prepare_search(arguments.config, arguments.overrides, machines, *lengths)
     plans = best_plans(search, arguments.top)
@@ -291,6 +292,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--server-nodes", type=_at_least(0), help="those that only generate; by default the plan chooses")
     add("--prompt-tokens", type=_at_least(1), metavar="N", help="of a usual prompt; by default half of the limit")
     add("--response-tokens", type=_at_least(1), metavar="N", help="of a usual response; by default half of the limit")
+    spread = "the standard deviation of the logarithm of a response's length (default 0.8)"
+    add("--length-spread", type=_at_least(0, float), metavar="SIGMA", help=spread)
     add("--top", type=_at_least(1), default=8, help="how many to print (default %(default)s)")
     add("--json", dest="as_json", action="store_true", help="print them as JSON")
     add = command(evaluate, "score a model or a checkpoint on data.eval, with no trainer", "eval")

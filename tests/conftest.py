@@ -156,9 +156,9 @@ def with_service(live_config):
     from megatron_rl.rollout.service import RolloutService
     from tests.helpers.stand_ins import Faulty, sync
 
-    def run(scenario, changes=None, servers=2, used=None):
+    def run(scenario, changes=None, servers=2, used=None, kind=Faulty):
         async def whole():
-            stand_ins, service = [Faulty() for _ in range(servers)], RolloutService()
+            stand_ins, service = [kind() for _ in range(servers)], RolloutService()
             urls = [await stand_in.start() for stand_in in stand_ins]
             checked = preflight(live_config({"rollout": {"servers": urls}}, changes or {}), [], 1)
             try:

@@ -11,7 +11,7 @@ rollout:
   prompts_per_step: 128
   samples_per_prompt: 8
   max_new_tokens: 8192
-  max_staleness: 1
+  max_staleness: 2
   colocate: false
 server: {tensor: 16, args: [--attn-dp-size, 8, --ep-size, 16], start_timeout_seconds: 3600}
 algorithm:

@@ -5,6 +5,6 @@ run: {dir: runs/qwen3-32b}
 model: {path: Qwen/Qwen3-32B}
 # Four stages would update a little faster, but two keep `doctor`'s rehearsal small.
 parallel: {tensor: 4, pipeline: 2}
-rollout: {max_new_tokens: 8192, max_staleness: 1, colocate: false}
+rollout: {max_new_tokens: 8192, max_staleness: 2, colocate: false}
 server: {tensor: 4}
 train: {max_tokens_per_microbatch: 16384, recompute: full, recompute_layers: 24}

@@ -6,12 +6,12 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_rl.algorithms.buffer import Buffer, Worth
 from megatron_rl.benchmarks.fleet import start_service
 from megatron_rl.benchmarks.harness import Bench, timed
-from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, write_task
+from megatron_rl.benchmarks.stand_in import OneTurn, StandIn, sync_stand_ins, write_task
 from megatron_rl.benchmarks.tables import Table, summarise_times
 from megatron_rl.data.environment import Outcome, Response
-from megatron_rl.episodes.group import Group
 from megatron_rl.job.preflight import preflight
 from megatron_rl.rollout.collector import Collector
 from megatron_rl.rollout.service import RolloutService
@@ -37,15 +37,15 @@ class HalfTied(OneTurn):
         return Outcome(0.0) if random.Random(str(self.problem.prompt)).random() < 0.5 else await super().step(response)
 
 
-class InRounds(Collector):
-    async def _play_until_full(self, first: list[int]) -> tuple[dict[int, Group], list[int]]:
-        ended: dict[int, Group] = {}
-        positions = first
-        while positions:
-            groups = await asyncio.gather(*(self._start(position).task for position in positions))
-            ended |= dict(zip(positions, groups))
-            positions = self.order.take(sum(not self._is_useful(group) for group in groups))
-        return ended, list(ended)
+class InRounds(Buffer):
+    def end(self, group: int, worth: Worth) -> None:
+        self.places[group].worth = worth
+        self.running -= 1
+        if worth != "useful":
+            self.dropped[group] = self.places.pop(group)
+        if not self.running:
+            for _ in range(self.size - len(self.places)):
+                self._start()
 
 
 def run(bench: Bench) -> Iterator[Table]:
@@ -64,14 +64,17 @@ async def _time_both(bench: Bench, prompts: int) -> dict[str, list[float]]:
     checked = preflight(config, [f"environment.name={__name__}:HalfTied", "server.max_concurrent_requests=1024"], 1)
     await start_service(Remote.here(service, asyncio.get_running_loop()), checked)
     parts = [getattr(service.collector, field.name) for field in dataclasses.fields(Collector)]
-    collectors = {"as each group ends": service.collector, "in rounds": InRounds(*parts)}
+    in_rounds = Collector(*parts)
+    in_rounds.buffer = InRounds(checked.config.rollout, checked.config.run.steps, in_rounds.buffer.start_group)
+    collectors = {"as each group ends": service.collector, "in rounds": in_rounds}
     seconds: dict[str, list[float]] = {name: [] for name in collectors}
     for step in range(1, bench.repeats + 1):
         groups = []
+        await sync_stand_ins(checked.config, Remote.here(service.pauses, asyncio.get_running_loop()), step - 1)
         for name, collector in collectors.items():
             with timed(seconds[name]):
-                sampled = await collector.sample_step(step, collector.first_positions())
-            groups.append([trajectory.group for trajectory in sampled.batch.trajectories])
+                batch = await collector.collect(step)
+            groups.append([trajectory.group for trajectory in batch.trajectories])
         if groups[0] != groups[1] or len(groups[0]) != 8 * prompts:
             raise RunError("the two ways fill the step with different groups, so they are not timed")
     await service.close()

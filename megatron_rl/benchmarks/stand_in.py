@@ -38,6 +38,10 @@ class StandIn:
         body = await request.json() if request.can_read_body else {}
         if request.match_info["path"] == "generate":
             return web.json_response(await self.generate(body))
+        return self.confirm(body)
+
+    def confirm(self, body: dict[str, Any]) -> web.Response:
+        """The answer to any request but a generation."""
         self.version = body.get("weight_version", self.version)
         return web.json_response({"success": True, "tp_size": 1, "max_req_input_len": 2**20})
 

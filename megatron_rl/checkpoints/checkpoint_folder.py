@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from megatron_rl.data.batch import UsedPrompts
+from megatron_rl.data.batch import RetiredPrompts, UsedPrompts
 from megatron_rl.runtime import watchdog
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import draft_of, unused_path
@@ -43,10 +43,12 @@ class Manifest:
     prompts_ahead: list[int] = dataclasses.field(default_factory=list)  # later positions that are already used up
     prompts_passed_over: list[int] = dataclasses.field(default_factory=list)  # by each weighted source, if by any
     critic_updates: int | None = None  # None if it holds no critic
+    prompts_retired: RetiredPrompts | None = None
 
     @property
     def used_prompts(self) -> UsedPrompts:
-        return UsedPrompts(self.prompts_taken, tuple(self.prompts_ahead), tuple(self.prompts_passed_over))
+        passed_over = tuple(self.prompts_passed_over)
+        return UsedPrompts(self.prompts_taken, tuple(self.prompts_ahead), passed_over, self.prompts_retired)
 
 
 def folder_for(root: Path, step: int) -> Path:
@@ -102,13 +104,21 @@ def read_origin(folder: Path, manifest: Manifest) -> dict[str, Any]:
         count = getattr(manifest, name)
         if origin.get(name, count) != count:
             raise damaged(folder, f"{MANIFEST} has {name} {count}, but it was saved as {origin[name]}")
+    if origin.get("retired_checksum", _retired_checksum(manifest)) != _retired_checksum(manifest):
+        raise damaged(folder, f"{MANIFEST} has other prompts_retired than it was saved with")
     return origin
 
 
 def write_origin(folder: Path, manifest: Manifest, origin: dict[str, Any]) -> None:
     """The manifest's counts are repeated here, where a checksum covers them."""
     counts = {name: getattr(manifest, name) for name in COUNTS}
+    if manifest.prompts_retired:
+        counts["retired_checksum"] = _retired_checksum(manifest)
     (folder / ORIGIN).write_text(json.dumps(origin | counts, indent=1) + "\n")
+
+
+def _retired_checksum(manifest: Manifest) -> int:
+    return zlib.crc32(json.dumps(dataclasses.asdict(manifest)["prompts_retired"]).encode())
 
 
 def damaged(folder: Path, why: str) -> InputError:

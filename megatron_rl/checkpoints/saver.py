@@ -54,6 +54,7 @@ class Saver:
         self.unsaved = Manifest(step, updates, used.taken, self.config.run.seed, self.origin.fingerprint, dtype)
         self.unsaved.prompts_ahead = list(used.ahead)
         self.unsaved.prompts_passed_over = list(used.passed_over)
+        self.unsaved.prompts_retired = used.retired
 
     def save(self, is_best: bool = False) -> None:
         """Does nothing if the step is saved already, or if a later one has begun to change the weights."""

@@ -76,6 +76,10 @@ def cautions(config: Config) -> Iterator[str]:
         return
     if config.run.epochs and (rollout.drop_tied_groups or rollout.oversample):
         yield "run.epochs counts only the prompts that are trained, so with dropped ones the data is passed more often"
+    if config.run.epochs and rollout.retire_pass_rate:
+        yield "run.epochs sets the steps by all the prompts, so those that are not retired are passed more often"
+    if rollout.max_staleness and not rollout.steps_started_early and not rollout.oversample:
+        yield "rollout.max_staleness has no effect with rollout.steps_ahead: 0; set that to 1, or remove both"
     if leaves_staleness_uncorrected(config) and not algorithm.correction.active:
         yield (
             "algorithm.correction.max_weight is null, so nothing corrects for the stale samples of "
@@ -89,9 +93,7 @@ def cautions(config: Config) -> Iterator[str]:
 
 def colocation_conflicts(config: Config) -> Iterator[Finding]:
     why = "conflicts with colocated mode (rollout.colocate), where servers and trainer take turns"
-    if config.rollout.max_staleness:
-        yield Finding("rollout.max_staleness", f"{why}; set it to 0, or leave some GPUs to the servers")
-    if config.rollout.keep_cache and not keeps_cache_for_routes(config):  # which ends with the staleness
+    if config.rollout.keep_cache and not keeps_cache_for_routes(config):  # a default, which does no harm here
         yield Finding("rollout.keep_cache", f"{why} and the cache is released; set it to false")
     if config.rollout.servers:
         yield Finding("rollout.servers", f"{why} on servers that the job starts; remove one of the two")
@@ -231,6 +233,10 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield from colocation_conflicts(config)
     elif rollout.keep_cache and not rollout.max_staleness:
         yield Finding("rollout.keep_cache rollout.max_staleness", "needs rollout.max_staleness above 0")
+    if rollout.steps_started_early > rollout.max_staleness:
+        why = "groups that start so early would be too old to train"
+        mend = "lower it, or raise that"
+        yield Finding("rollout.steps_ahead rollout.max_staleness", f"exceeds rollout.max_staleness, and {why}; {mend}")
     for index, url in enumerate(rollout.servers):
         if not _is_server_url(url):
             yield Finding("rollout.servers", f"entry {index + 1} must look like http://host:port, with no password")
@@ -408,6 +414,10 @@ def _reward_conflicts(config: Config) -> Iterator[Finding]:
                 yield Finding("data.eval", "needs a reward, though training does not; give each of its sources one")
             if config.rollout.drop_tied_groups and not any(source.reward for source in as_sources(config.data.train)):
                 yield Finding("rollout.drop_tied_groups", "would drop every group, since there is no reward; remove it")
+            if config.rollout.retire_pass_rate and not any(source.reward for source in as_sources(config.data.train)):
+                yield Finding(
+                    "rollout.retire_pass_rate", "needs a reward that says which episodes are right; remove it"
+                )
         elif not config.sources or not all(source.reward for source in config.sources):
             yield Finding(keys, "set either this, environment.name or environment.agent, or give every source a reward")
     for key, sources in (("data.train", config.data.train), ("data.eval", config.data.eval)):

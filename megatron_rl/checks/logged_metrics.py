@@ -22,10 +22,14 @@ OF_REWARDED_STEPS = {
     "reward": "mean std",
     "train": "clip_fraction clip_fraction_low clip_fraction_high clip_fraction_dual rejected_fraction "
     "ratio_mean ratio_std ratio_min ratio_max",
-    "rollout": "logprob_gap staleness truncated_fraction dropped_turn_fraction "
+    "rollout": "logprob_gap staleness staleness_mean truncated_fraction dropped_turn_fraction "
     "tied_group_fraction all_right_fraction all_wrong_fraction",
 }
-OF_SAMPLED_STEPS = {"rollout": "failed_episodes context_full_fraction", "time": "servers_idle"}
+OF_SAMPLED_STEPS = {
+    "rollout": "failed_episodes context_full_fraction untrained_token_fraction",
+    "time": "servers_idle",
+    "perf": "cache_hit_rate",
+}
 OF_EPISODES = {"rollout": "rerendered_fraction tool_calls_mean bad_tool_call_fraction"}
 OF_A_CRITIC = {"critic": "loss grad_norm lr skipped_updates explained_variance value_mean"}
 OF_AN_EVALUATION = (
@@ -89,6 +93,7 @@ def _step_metrics(config: Config, sources: set[str]) -> Iterator[tuple[str, str 
         ({"rollout": "epoch skipped_episodes"}, kind.reads_data_train, f"{kind.key}: null"),
         ({"rollout": "dropped_groups", "reward": "mean_sampled"}, rollout.drop_tied_groups, "rollout.drop_tied_groups"),
         ({"rollout": "aborted_groups"}, kind.samples and rollout.oversample, "rollout.oversample"),
+        ({"rollout": "remaining_prompts"}, kind.samples and rollout.retire_pass_rate, "rollout.retire_pass_rate"),
         ({"train": "kl"}, algorithm.kl_penalty_coef, "algorithm.kl_penalty_coef"),
         ({"train": "teacher_kl"}, algorithm.distillation.coef, "algorithm.distillation.coef"),
         ({"train": "changed_route_fraction"}, algorithm.replay_routes, "algorithm.replay_routes"),

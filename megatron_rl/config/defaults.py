@@ -61,8 +61,12 @@ def without_a_sampler(config: Config) -> tuple[Config, list[str]]:
 
 
 def keeps_cache_for_routes(config: Config) -> bool:
-    """A request that is prefilled again after a sync would get the new weights' routes for its earlier tokens."""
-    return config.kind.samples and config.rollout.max_staleness > 0 and config.algorithm.replay_routes
+    """A request that is prefilled again after a sync would get the new weights' routes for its earlier tokens.
+
+    Colocated servers hand their requests back before the trainer's turn, with the routes so far.
+    """
+    spans_a_sync = config.kind.samples and config.rollout.max_staleness > 0 and not config.rollout.colocate
+    return spans_a_sync and config.algorithm.replay_routes
 
 
 def leaves_staleness_uncorrected(config: Config) -> bool:

@@ -102,6 +102,7 @@ slime:
   --rollout-top-p: "`rollout.top_p`"
   --global-batch-size, --num-steps-per-rollout: "`algorithm.minibatches`, as prompts × samples / `--global-batch-size`"
   --dynamic-sampling-filter-path: "`rollout.drop_tied_groups`"
+  --partial-rollout: "`rollout.max_staleness` above 0, with `rollout.steps_ahead` or `rollout.oversample`"
   --over-sampling-batch-size: "`rollout.oversample`, as the share of extra groups"
   --eval-prompt-data: "`data.eval`"
   --eval-interval: "`eval.every`"

@@ -280,9 +280,9 @@ class EnvironmentConfig(Section):
 class RolloutConfig(Section):
     on_resume = {
         "free": "prompts_per_step samples_per_prompt temperature top_p top_k servers colocate max_staleness "
-        "keep_cache drop_tied_groups tie_key max_sampling_rounds oversample max_episodes_in_flight "
-        "workers truncated truncation_penalty overlong_buffer_tokens overlong_penalty max_logprob_gap "
-        "dump",
+        "steps_ahead keep_cache drop_tied_groups tie_key max_sampling_rounds retire_pass_rate oversample "
+        "max_episodes_in_flight workers truncated truncation_penalty overlong_buffer_tokens overlong_penalty "
+        "max_logprob_gap dump",
         "data": "replay",
         "best": "max_new_tokens max_context_tokens stop_tokens stop_strings",
     }
@@ -310,10 +310,13 @@ class RolloutConfig(Section):
     colocate: bool | None = None
     """Trainer and servers take turns on the same GPUs. By default, when the trainer leaves no GPU free."""
     max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
-    """How many weight versions a trained token may lag. Above 0, generation overlaps training."""
+    """How many weight versions a trained token may lag. Above 0, [groups go on across updates](buffer.md)."""
+    steps_ahead: Annotated[int, Field(ge=0, le=64)] | None = None
+    """How many steps' worth of groups start early, which is about the mean staleness. By default `max_staleness`.
+    Below that, a step can pass over the groups that are slow."""
     keep_cache: bool = False
     """Generations in flight keep their attention cache across a sync. Needs `max_staleness` above 0, and is then
-    the default with `algorithm.replay_routes`."""
+    the default with `algorithm.replay_routes`. Colocated servers cannot keep it."""
     drop_tied_groups: bool = False
     """Replace groups whose rewards all tie with new prompts, as DAPO does. With a teacher, a critic or
     `cross_entropy` they still teach, and are kept unless `tie_key` is set."""
@@ -322,8 +325,11 @@ class RolloutConfig(Section):
     By default `reward`, or `score` with an overlong buffer."""
     max_sampling_rounds: Count = 4
     """While groups are dropped, a step plays at most this many times its prompts. Then tied groups fill it."""
+    retire_pass_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """A prompt is not sampled again once this share of a group's episodes is right. ScaleRL uses 0.9."""
     oversample: Annotated[float, Field(ge=0, le=10)] = 0.0
-    """Start this share of groups more than a step needs, and abort those that end last. It favours short responses."""
+    """Start this share of groups more than a step needs. Those that end last go on as far as `max_staleness` allows,
+    and are then aborted, which favours short responses."""
     max_episodes_in_flight: Count | None = None
     """Episodes that are open at once. By default four times `server.max_concurrent_requests` for each server."""
     workers: Annotated[int, Field(ge=0, le=1024)] | None = None
@@ -343,6 +349,10 @@ class RolloutConfig(Section):
     """Write rollouts.jsonl into the run folder."""
     replay: Text | None = None
     """Train from such a file. Needs no server, data, reward or tokenizer, unless `data.eval` is set."""
+
+    @property
+    def steps_started_early(self) -> int:
+        return self.max_staleness if self.steps_ahead is None else self.steps_ahead
 
 
 class EvalConfig(Section):

@@ -5,19 +5,32 @@ from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.data.trajectory import Trajectory, by_group, is_tied
+from megatron_rl.data.trajectory import Trajectory, Turn, by_group, is_tied
 
 type GapSamples = dict[str, list[Sequence]]  # a few tokens from each server, which the trainer scores too
 type Grades = list[tuple[float, bool]]  # for each episode of a group: the score that may tie, and whether it is right
 
 
+@dataclass
+class RetiredPrompts:
+    data: str  # the digest of the rows that they are numbered among
+    rows: list[int]
+
+
 class UsedPrompts(NamedTuple):
-    """Positions in the run's order of prompts. Steps that are sampled side by side leave gaps between theirs."""
+    """Positions in the run's order of prompts. Groups that are still in the buffer leave gaps among them."""
 
     taken: int = 0  # all below this
     ahead: tuple[int, ...] = ()  # and these
     passed_over: tuple[int, ...] = ()  # and so many more of each weighted source, which made up for unusable rows
+    retired: RetiredPrompts | None = None  # whose positions are passed over
+
+    @property
+    def total(self) -> int:
+        return self.taken + len(self.ahead)
 
 
 @dataclass
@@ -70,8 +83,22 @@ def sample_metrics(trajectories: list[Trajectory], step: int, played: list[Grade
         "rollout/tied_group_fraction": len(_tied(groups)) / len(groups),
         "rollout/all_right_fraction": all_right / len(played),
         "rollout/all_wrong_fraction": (len(tied) - all_right) / len(played),
-        "rollout/staleness": max([0, *(step - 1 - turn.version for turn in turns if turn.version is not None)]),
+        **_staleness(turns, step),
     }
+
+
+def _staleness(turns: list[Turn], step: int) -> dict[str, float]:
+    """Over the tokens whose version is known."""
+    largest = 0
+    total = 0
+    tokens = 0
+    for turn in turns:
+        if turn.versions is not None:
+            lags = np.maximum(step - 1.0 - turn.versions, 0)
+            largest = max(largest, int(lags.max()))
+            total += int(lags.sum())
+            tokens += len(lags)
+    return {"rollout/staleness": largest, "rollout/staleness_mean": total / max(tokens, 1)}
 
 
 def source_metrics(source: str, values: dict[str, float], sources: set[str], keep_best: str | None) -> dict[str, float]:

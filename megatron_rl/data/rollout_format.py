@@ -22,7 +22,8 @@ COLUMN_KEYS = {"logprobs": "sampler_logprobs", "teacher_logprobs": "teacher_logp
 TURNS_WITH_WHOLE_PROMPTS = 4
 NOTES = {"source": str, "answer": str, "right": bool, "texts": dict}
 LINE_KEYS = {"step", "group", "turns", "metrics", *NOTES}
-TURN_KEYS = {"prompt", "reused", "added", "response", "reward", "keep", "truncated", "version", "routed_experts"}
+TURN_KEYS = {"prompt", "reused", "added", "response", "reward", "keep", "truncated"}
+TURN_KEYS |= {"version", "token_versions", "routed_experts"}
 _FORBIDS_TRAINING = re.compile(r"(.*_)?masks?|(loss_|token_)?weights?|keep|train(able)?", re.IGNORECASE)
 
 
@@ -42,6 +43,8 @@ def write_line(trajectory: Trajectory, step: int) -> str:
         record["response"] = turn.response.tolist()
         record |= {key: turn.columns[name].tolist() for key, name in COLUMN_KEYS.items() if name in turn.columns}
         record |= {"reward": turn.reward, "keep": turn.keep, "truncated": turn.truncated, "version": turn.version}
+        if turn.versions is not None and turn.versions.max() > turn.version:
+            record["token_versions"] = turn.versions.tolist()
         if ROUTES in turn.input_columns:
             record["routed_experts"] = encode_routes(turn.input_columns[ROUTES])
         turns.append(record)
@@ -105,14 +108,12 @@ def _read_turn(record: Record, where: str, model: Architecture, builder: TurnBui
         raise InputError(f"{where}.keep must be true or false, not {excerpt(keep)}")
     if (truncated := record.get("truncated")) not in (None, True, False):
         raise InputError(f"{where}.truncated must be true or false, not {excerpt(truncated)}")
-    version = record.get("version")
-    if version is not None and type(version) is not int:
-        raise InputError(f"{where}.version must be a whole number of steps, not {excerpt(version)}")
+    versions = _read_versions(record, where, len(response))
     input_columns = {ROUTES: _read_routes(record, where, model, builder, prompt, response)} if with_routes else {}
     turn = builder.record(prompt, response, columns, float(record["reward"]), input_columns)
     turn.keep = keep
     turn.truncated = bool(truncated)
-    turn.version = version
+    turn.versions = versions
 
 
 def _read_prompt(record: Record, where: str, vocab_size: int, context: np.ndarray) -> np.ndarray:
@@ -138,6 +139,20 @@ def _read_column(values: Any, name: str, length: int) -> np.ndarray:
     if name.endswith("logprobs") and column.max() > LOGPROB_ROUNDING:
         raise InputError(f"{name} holds {column.max():.3g}, but no logprob is positive; give each probability's log")
     return column.astype(np.float32)
+
+
+def _read_versions(record: Record, where: str, length: int) -> np.ndarray | None:
+    oldest = record.get("version")
+    if oldest is not None and type(oldest) is not int:
+        raise InputError(f"{where}.version must be a whole number of steps, not {excerpt(oldest)}")
+    if record.get("token_versions") is None:
+        return None if oldest is None else np.broadcast_to(oldest, length)
+    versions = as_vector(record["token_versions"], "iu")
+    if versions is None or len(versions) != length:
+        raise InputError(f"{where}.token_versions must hold {length} whole numbers, one for each response token")
+    if oldest not in (None, versions.min()):
+        raise InputError(f"{where}.version is {oldest}, but must be the least of its token_versions, or be left out")
+    return versions
 
 
 def _read_routes(

@@ -20,9 +20,14 @@ class Turn:
     reward: float
     keep: bool = True  # a dropped turn is masked in the loss, and still counts in baselines and divisors
     truncated: bool = False
-    version: int | None = None  # the oldest weights behind the response, in completed steps
+    versions: np.ndarray | None = None  # the weights that sampled each response token, in completed steps
     # One row for each token that the model read, which is all but the last. The first `reused_inputs` are left out.
     input_columns: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def version(self) -> int | None:
+        """The oldest weights behind the response."""
+        return None if self.versions is None else int(self.versions.min())
 
     @property
     def reused_inputs(self) -> int:
@@ -63,6 +68,13 @@ class TurnBuilder:
         self.trajectory = trajectory
         self.context = _NO_TOKENS  # the last turn's prompt and response
         self.input_columns: dict[str, np.ndarray] = {}  # the last turn's, in full
+
+    def known_inputs(self, prompt: list[int]) -> dict[str, np.ndarray]:
+        """The last turn's rows, as far as the prompt repeats it. The prompt's last token begins a new response."""
+        if not self.input_columns:
+            return {}
+        known = common_prefix_length(self.context[:-1], np.array(prompt[:-1], np.int32))
+        return {name: rows[:known] for name, rows in self.input_columns.items()}
 
     def record(
         self,

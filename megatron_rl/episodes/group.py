@@ -1,6 +1,7 @@
 """The episodes of one prompt, and the way from their scores to their rewards."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from megatron_rl.config.schema import Config, RewardConfig, RolloutConfig
 from megatron_rl.data.environment import Problem
 from megatron_rl.data.trajectory import Trajectory, is_tied
 from megatron_rl.episodes.episode import Episode, EpisodeFailed, checked_outcome, shortened
-from megatron_rl.episodes.rightness import is_right, right_key
+from megatron_rl.episodes.rightness import is_right, right_key, tells_right_from_wrong
 from megatron_rl.episodes.spec import EpisodeSpec
 from megatron_rl.rewards.function import GroupCall, RewardCall
 from megatron_rl.rewards.pool import RewardPool
@@ -38,6 +39,10 @@ class Group:
             return None
         return shortened(answer if isinstance(answer, str) else json.dumps(answer, default=str, ensure_ascii=False))
 
+    @property
+    def has_math_reward(self) -> bool:
+        return self.reward is not None and self.reward.fn == "math"
+
     def ties_in(self, key: str) -> bool:
         return is_tied(episode.part(key) for episode in self.scored)
 
@@ -64,6 +69,23 @@ class Group:
         if episode.error:
             record["error"] = episode.error
         return record
+
+
+def by_source(groups: list[Group]) -> dict[str, list[Group]]:
+    sources = defaultdict(list)
+    for group in groups:
+        sources[group.source].append(group)
+    return dict(sorted(sources.items()))
+
+
+def undecided_sources(sources: dict[str, list[Group]], settings: RewardConfig) -> set[str]:
+    """Those whose scores do not say which episodes are right."""
+    undecided = set()
+    for source, groups in sources.items():
+        episodes = [episode for group in groups if not group.has_math_reward for episode in group.scored]
+        if not tells_right_from_wrong(episodes, settings):
+            undecided.add(source)
+    return undecided
 
 
 async def score_group(group: Group, spec: EpisodeSpec, group_pool: RewardPool | None, config: Config) -> None:

@@ -14,7 +14,8 @@ from megatron_rl.episodes.task_code import TaskCode
 from megatron_rl.episodes.teacher import Teacher
 from megatron_rl.prompts.mixture import Pick
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.servers.fleet import Affinity, Fleet
+from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.routing import Affinity
 
 
 @dataclass
@@ -42,8 +43,8 @@ class Player:
         self, name: str, copies: list[Pick], size: int, sampling: SamplingParams, is_overlong: bool = False
     ) -> RunningGroup:
         """The episodes take turns among the `copies`, which are the rows of one problem."""
-        affinity = Affinity()
-        recorders = [self.recorder(spec, affinity) for spec in self._specs(name, copies, size, sampling)]
+        group = Affinity()
+        recorders = [self.recorder(spec, Affinity(group)) for spec in self._specs(name, copies, size, sampling)]
         task = self.task_code.in_progress.start(self._play_group(copies[0], recorders, is_overlong))
         return RunningGroup(recorders, task)
 

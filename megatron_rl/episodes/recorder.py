@@ -16,8 +16,9 @@ from megatron_rl.episodes.abort_switch import AbortSwitch
 from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.spec import EpisodeSpec, derive_seed
 from megatron_rl.episodes.stop_strings import Stops, generate_until
-from megatron_rl.servers.fleet import Affinity, Fleet
-from megatron_rl.servers.replies import Generation
+from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.generation import Generation, GenerationRequest
+from megatron_rl.servers.routing import Affinity
 
 
 @dataclass
@@ -44,6 +45,7 @@ class EpisodeRecorder:
 
     def __post_init__(self) -> None:
         self.switch = AbortSwitch()
+        self.generated_tokens = 0  # whether or not they are recorded
         self.start_over()
 
     def start_over(self) -> None:
@@ -62,8 +64,8 @@ class EpisodeRecorder:
         room = self.room(conversation)
         limit = min(sampling.max_new_tokens, most_tokens or sampling.max_new_tokens)
 
-        async def generate(so_far: list[int], tokens: int) -> Generation:
-            place = (number, len(so_far)) if so_far else (number,)
+        async def generate(so_far: Generation | None, tokens: int) -> Generation:
+            place = (number, len(so_far.tokens)) if so_far else (number,)
             parameters = {
                 "max_new_tokens": tokens,
                 "temperature": sampling.temperature,
@@ -72,8 +74,12 @@ class EpisodeRecorder:
                 "stop_token_ids": self.chat.stop_ids,
                 "sampling_seed": derive_seed(self.spec.seed, *place),
             }
-            prompt = conversation.tokens + so_far if so_far else conversation.tokens
-            return await self.fleet.generate(prompt, parameters, self.affinity, sampling.for_training)
+            prompt = conversation.tokens + so_far.tokens.tolist() if so_far else conversation.tokens
+            known = so_far.input_columns if so_far else self.tokens.known_inputs(prompt)
+            request = GenerationRequest(prompt, parameters, sampling.for_training, known)
+            piece = await self.fleet.generate(request, self.affinity)
+            self.generated_tokens += len(piece.tokens)
+            return piece
 
         stops = stops or Stops()
         stops = replace(stops, anywhere=[*sampling.stop_strings, *stops.anywhere])
@@ -98,7 +104,7 @@ class EpisodeRecorder:
         episode.rerendered_turns += bool(self.turns) and not sampled.continues
         seen = np.array(response.prompt_tokens, dtype=np.int32)
         turn = self.tokens.record(seen, generation.tokens, generation.columns, 0.0, generation.input_columns)
-        turn.version = generation.version
+        turn.versions = generation.versions
         turn.truncated = generation.truncated
         episode.response = response.text
         episode.first_server = episode.first_server or generation.server

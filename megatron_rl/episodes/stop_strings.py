@@ -2,18 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass
 
 from megatron_rl.chat.template import Chat
 from megatron_rl.chat.tool_calls import ResponseParser
-from megatron_rl.servers.replies import Generation
+from megatron_rl.servers.generation import Generation
 
 PIECE_TOKENS = 256  # or a quarter of the response so far. At most one piece is generated in vain
 
-# (the response's tokens so far, how many more at most) -> those that follow
-type Generate = Callable[[list[int], int], Awaitable[Generation]]
+# (the response so far, how many more at most) -> those that follow
+type Generate = Callable[[Generation | None, int], Awaitable[Generation]]
 
 
 @dataclass
@@ -43,35 +41,15 @@ async def generate_until(
 ) -> tuple[Generation, str | None]:
     """Also returns the stop string that ended it. The token that completes one stays whole, whatever else it holds."""
     if not (stops.anywhere or stops.one_call):
-        return await generate([], most_tokens), None
-    whole = await generate([], min(PIECE_TOKENS, most_tokens))
+        return await generate(None, most_tokens), None
+    whole = await generate(None, min(PIECE_TOKENS, most_tokens))
     while True:
         tokens = whole.tokens.tolist()
         is_complete = not whole.truncated or len(tokens) >= most_tokens
         if found := stops.first_in(chat, tokens, is_complete):
             length, stop = found
-            return _cut(whole, length), stop
+            return whole.cut(length, truncated=False), stop
         if is_complete:
             return whole, None
-        piece = await generate(tokens, min(max(PIECE_TOKENS, len(tokens) // 4), most_tokens - len(tokens)))
-        whole = _joined(whole, piece)
-
-
-def _joined(first: Generation, second: Generation) -> Generation:
-    """The second's input columns cover the first's tokens too, which were part of its prompt."""
-    columns = {name: np.concatenate([values, second.columns[name]]) for name, values in first.columns.items()}
-    tokens = np.concatenate([first.tokens, second.tokens])
-    version = min(first.version, second.version)
-    return Generation(tokens, columns, second.truncated, version, first.server, second.input_columns)
-
-
-def _cut(whole: Generation, length: int) -> Generation:
-    surplus = len(whole.tokens) - length
-    return replace(
-        whole,
-        tokens=whole.tokens[:length].copy(),
-        columns={name: values[:length].copy() for name, values in whole.columns.items()},
-        input_columns={name: rows[: len(rows) - surplus] for name, rows in whole.input_columns.items()},
-        truncated=False,
-        texts=None,
-    )
+        piece = await generate(whole, min(max(PIECE_TOKENS, len(tokens) // 4), most_tokens - len(tokens)))
+        whole = whole.followed_by(piece)

@@ -19,8 +19,9 @@ from megatron_rl.models.hf.hub import TOKENIZER_FILES, model_folder
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.servers.client import TEACHER_KEY_VARIABLE, WrongKey
-from megatron_rl.servers.fleet import Affinity, Fleet
+from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.keeper import Target
+from megatron_rl.servers.routing import Affinity
 from megatron_rl.servers.server import Server
 
 

@@ -125,12 +125,13 @@ class Renderer:
         self.rendered.clear()
         positions = self.order.take(self.config.rollout.prompts_per_step)
         trajectories = [trajectory for trajectory in self.rendered.values() if trajectory]
-        metrics = {"rollout/epoch": self.order.reached(positions) / len(self.task.train)}
+        used = self.order.use_up(positions)
+        metrics = {"rollout/epoch": used.total / len(self.task.train)}
         metrics["rollout/skipped_episodes"] = len(self.rendered) - len(trajectories)
         if len(self.task.train.names) > 1:
             for source in sorted(self.task.train.names):
                 metrics[f"rollout/{source}/groups"] = sum(each.notes["source"] == source for each in trajectories)
-        return Batch(trajectories, size_metrics(trajectories) | metrics, used_prompts=self.order.use_up(positions))
+        return Batch(trajectories, size_metrics(trajectories) | metrics, used_prompts=used)
 
     def _try_row(self, position: int) -> bool:
         """Only rendering a row shows whether it can be used."""

@@ -42,7 +42,7 @@ def run_steps(job: Job) -> str | None:
         times: dict[str, float] = {}
         with timed(times, "time/rollout"):
             with timed(times, "time/trainer_idle"):
-                batch = feed.next_batch(step)  # with rollout.max_staleness, later steps begin here too
+                batch = feed.next_batch(step)  # groups for later steps may start here too
             feed.free_devices()
             feed.check_batch(step, batch)
         with timed(times, "time/train"):

@@ -1,6 +1,6 @@
 """Tries every layout on a cluster, and ranks those that fit by their modelled time for a step."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 from megatron_rl.checks.conflicts import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.config.schema import Config
-from megatron_rl.layout.ranks import layers_per_chunk, longest_sequence, shard_of
+from megatron_rl.layout.ranks import layers_per_chunk, longest_sequence, parameter_count, shard_of
 from megatron_rl.layout.servers import gpus_beside_the_teacher, place_servers
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware
 from megatron_rl.planning.capacity import FEW_SEQUENCES, host_memory_gib
 from megatron_rl.planning.cluster import Allocation, Cluster
+from megatron_rl.planning.decoding import DecodeSpeed, Lengths
 from megatron_rl.planning.memory import USABLE_SHARE, optimizer_bytes, stage_memory, value_bytes
-from megatron_rl.planning.rollout_time import rollout_seconds
 from megatron_rl.planning.server_memory import ServerMemory
+from megatron_rl.planning.step_time import StepModel, StepTime, step_time
 from megatron_rl.planning.update_time import UpdateModel, UpdateTime
 from megatron_rl.planning.workload import Minibatch, Workload
 from megatron_rl.runtime.errors import SettingError
@@ -48,8 +49,31 @@ class LayoutPlan:
     minibatch: Minibatch
     minibatch_time: UpdateTime
     update_seconds: float
-    rollout_seconds: float
-    step_seconds: float
+    sync_seconds: float  # with the change of turns, where servers are colocated
+    servers: StepModel | None  # as if the update and the sync took no time
+    step_seconds: float = 0.0  # only the best plans get these two
+    mean_staleness: float = 0.0
+
+    @property
+    def rollout_seconds(self) -> float:
+        return step_time(self.servers).seconds if self.servers else 0.0
+
+    @property
+    def overlaps(self) -> bool:
+        return bool(self.servers and self.servers.steps_ahead and not self.split.colocated)
+
+    @property
+    def least_seconds(self) -> float:
+        if self.overlaps:
+            return max(self.update_seconds, self.rollout_seconds) + self.sync_seconds
+        return self.update_seconds + self.rollout_seconds + self.sync_seconds
+
+    def step(self, servers: StepModel) -> StepTime:
+        """With these servers, which may have another staleness than its own."""
+        if servers.steps_ahead and not self.split.colocated:
+            return step_time(servers._replace(overlapped_seconds=self.update_seconds, paused_seconds=self.sync_seconds))
+        seconds, mean_staleness = step_time(servers)
+        return StepTime(seconds + self.update_seconds + self.sync_seconds, mean_staleness)
 
 
 @dataclass
@@ -58,17 +82,29 @@ class Search:
     model: Architecture
     machines: Allocation
     workload: Workload
+    lengths: Lengths
     fixed: Settings  # what the user has chosen, and the search must keep
     least_gib: float = float("inf")  # of any layout that was tried
     least_host_gib: float = float("inf")
     servers_fit: bool = False
 
-    def plans(self) -> list[LayoutPlan]:
+    def plans(self, count: int) -> list[LayoutPlan]:
         """The fastest first, with the best token budget and recompute for each split and set of parallel sizes."""
         plans = [plan for split in self._splits() for plan in self._plans_for(split, {})]
         if not plans and "optimizer.offload" not in self.fixed and self.config.optimizer.moments_dtype == "float32":
             plans = [plan for split in self._splits() for plan in self._plans_for(split, {"optimizer.offload": True})]
-        return sorted(plans, key=lambda plan: (plan.step_seconds, plan.update_seconds))
+        best: list[LayoutPlan] = []
+        for plan in sorted(plans, key=lambda plan: (plan.least_seconds, plan.update_seconds)):
+            if len(best) >= count and plan.least_seconds >= best[count - 1].step_seconds:
+                break  # playing whole steps is slow, and no later plan can be among the best
+            plan.step_seconds = plan.update_seconds
+            if plan.servers:
+                seconds, plan.mean_staleness = plan.step(plan.servers)
+                # A slower update can happen to deal a few steps' groups better, and must not win by that.
+                slower_than = [each for each in best if each.split == plan.split]
+                plan.step_seconds = max(seconds, plan.least_seconds, *(each.step_seconds for each in slower_than))
+            insort(best, plan, key=lambda plan: (plan.step_seconds, plan.update_seconds))
+        return best[:count]
 
     def _splits(self) -> Iterator[GpuSplit]:
         nodes = self.machines.nodes
@@ -88,17 +124,26 @@ class Search:
             if not self.fixed.get("rollout.colocate"):
                 yield from (GpuSplit(ranks, 0, gpus - ranks, False) for ranks in range(1, gpus))
 
-    def _plans_for(self, split: GpuSplit, further: Settings) -> Iterator[LayoutPlan]:
-        if (servers := self._best_servers(split)) is None:
-            return
+    def _plans_for(self, split: GpuSplit, further: Settings) -> list[LayoutPlan]:
+        if not (options := self._server_options(split)):
+            return []
         self.servers_fit = True
-        generating, server_settings = servers
+        servers, settings = min(options, key=lambda option: step_time(option[0]).seconds if option[0] else 0)
+        plans = list(self._trainer_plans(split, further, servers, settings))
+        if plans and plans[0].overlaps:  # servers that go on during the update may be best at another size
+            fastest = min(plans, key=lambda plan: plan.update_seconds)
+            servers, settings = min(options, key=lambda option: fastest.step(option[0]).seconds if option[0] else 0)
+        return [replace(plan, servers=servers, settings=plan.settings | settings) for plan in plans]
+
+    def _trainer_plans(
+        self, split: GpuSplit, further: Settings, servers: StepModel | None, server_settings: Settings
+    ) -> Iterator[LayoutPlan]:
         for sizes in self._parallel_sizes(split.ranks):
             if not self._fits_the_hosts(self.config.changed(sizes | server_settings | further), split):
                 continue
             budgets = self._combinations({"train.max_tokens_per_microbatch": BUDGETS})
             choices = [each for budget in budgets for each in self._with_recompute(sizes | budget, further, split)]
-            tried = (self._plan(split, choice | server_settings | further, generating) for choice in choices)
+            tried = (self._plan(split, choice | server_settings | further, servers) for choice in choices)
             if fitting := [plan for plan in tried if plan]:
                 fitting = [plan for plan in fitting if plan.settings["train.keep_attention"]] or fitting
                 limit = NEARLY_AS_FAST * min(plan.update_seconds for plan in fitting)
@@ -140,14 +185,14 @@ class Search:
         self.least_host_gib = min(self.least_host_gib, needed)
         return needed <= USABLE_SHARE * cluster.node_memory_gib
 
-    def _best_servers(self, split: GpuSplit) -> tuple[float, Settings] | None:
-        """Their seconds for a step, and their settings. None if no size of server fits."""
+    def _server_options(self, split: GpuSplit) -> list[tuple[StepModel | None, Settings]]:
+        """The model and the settings of each size of server that fits."""
         if not split.server_gpus:
-            return 0.0, {}
+            return [(None, {})]
         config = self.config
         model = self.model
         card = self.machines.card
-        options: list[tuple[float, Settings]] = []
+        options: list[tuple[StepModel | None, Settings]] = []
         on_a_node = min(split.server_gpus, self.machines.gpus_per_node)
         longest = longest_sequence(config, model)
         for settings in self._combinations({"server.tensor": POWERS}):
@@ -161,9 +206,17 @@ class Search:
             memory = ServerMemory.of(config, model, card.gib, split.colocated, tensor)
             has_room = memory.tokens_of_a_replica >= longest and memory.cached_tokens >= FEW_SEQUENCES * longest
             if has_room and not any(server_size_conflicts(tensor, config.server.args, model)):
-                seconds = rollout_seconds(config, model, self.workload, card, memory, len(placement.tensor_sizes))
-                options.append((seconds, settings | {"rollout.colocate": split.colocated}))
-        return min(options, key=lambda option: option[0], default=None)
+                speed = DecodeSpeed.of(config, model, self.workload, card, memory)
+                servers = self._step_model(speed, len(placement.tensor_sizes), split)
+                options.append((servers, settings | {"rollout.colocate": split.colocated}))
+        return options
+
+    def _step_model(self, speed: DecodeSpeed, servers: int, split: GpuSplit) -> StepModel:
+        rollout = self.config.rollout
+        sizes = (rollout.prompts_per_step, rollout.samples_per_prompt)
+        staleness = (rollout.max_staleness, rollout.steps_started_early)
+        keeps_cache = (rollout.keep_cache or self.config.algorithm.replay_routes) and not split.colocated
+        return StepModel(*sizes, *staleness, self.lengths, speed, servers, keeps_cache=keeps_cache)
 
     def _parallel_sizes(self, ranks: int) -> Iterator[Settings]:
         divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
@@ -184,7 +237,7 @@ class Search:
         values = ([self.fixed[key]] if key in self.fixed else choices for key, choices in options.items())
         return (dict(zip(options, combination)) for combination in product(*values))
 
-    def _plan(self, split: GpuSplit, settings: Settings, generating: float) -> LayoutPlan | None:
+    def _plan(self, split: GpuSplit, settings: Settings, servers: StepModel | None) -> LayoutPlan | None:
         config = self.config.changed(settings)
         model = self.model
         if (memory_gib := self._fitting_gib(config, split.ranks)) is None:
@@ -194,9 +247,16 @@ class Search:
         time = UpdateModel(config, model, split.ranks, self.machines.card, gpus, minibatch).time()
         sizes = (config.parallel.pipeline, config.parallel.context, config.parallel.expert)
         updating = time.of_a_step(config) * UNEVENNESS ** sum(size > 1 for size in sizes)
-        step = max(updating, generating) if config.rollout.max_staleness else updating + generating
+        return LayoutPlan(settings, split, memory_gib, minibatch, time, updating, self._sync(config, split), servers)
+
+    def _sync(self, config: Config, split: GpuSplit) -> float:
+        """Each server takes in the whole model, unless it gets an adapter."""
+        seconds = 0.0
+        if split.server_gpus and not config.model.lora:
+            link = hardware.NETWORK_BYTES_A_SECOND if self.machines.nodes > 1 else hardware.NVLINK_BYTES_A_SECOND
+            seconds = parameter_count(self.model) * value_bytes(config) / link
         if split.colocated:  # the weights and the optimizer's state go to the host and back
-            shard = shard_of(config.parallel, model, split.ranks, stage=0)
+            shard = shard_of(config.parallel, self.model, split.ranks, stage=0)
             state = shard.parameters * value_bytes(config) + shard.optimized * optimizer_bytes(config)
-            step += 2 * state / hardware.PCIE_BYTES_A_SECOND
-        return LayoutPlan(settings, split, memory_gib, minibatch, time, updating, generating, step)
+            seconds += 2 * state / hardware.PCIE_BYTES_A_SECOND
+        return seconds

@@ -57,6 +57,9 @@ class RowPool:
         part = bisect_right(self.starts, index) - 1
         return Pick(self.parts[part], index - self.starts[part])
 
+    def index_of(self, pick: Pick) -> int:
+        return pick.row + next(start for part, start in zip(self.parts, self.starts) if part is pick.part)
+
     def at(self, position: int, seed: list[int] | None) -> Pick:
         """`position` counts on through the epochs. Without a seed they are not shuffled."""
         epoch, index = divmod(position, len(self))

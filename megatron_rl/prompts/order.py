@@ -25,7 +25,7 @@ class PromptOrder:
         self.mixture = mixture
         self.is_usable = is_usable
         self.weights = mixture.weights if mixture and mixture.weights else [1.0]
-        self.used = used
+        self.used = used._replace(retired=None)  # which `is_usable` answers for
         self.ahead = set(used.ahead)
         self.places: dict[int, OrderPlace] = {}  # by position, from the first that is not used up
         self.next_place = used.taken
@@ -39,10 +39,6 @@ class PromptOrder:
             if position not in self.ahead:
                 positions.append(position)
         return positions
-
-    def reached(self, positions: Iterable[int]) -> int:
-        """How many places there are up to the last of these."""
-        return max(self.places[position].number for position in positions) + 1
 
     def use_up(self, positions: Iterable[int]) -> UsedPrompts:
         """Call when their step goes to the trainer. A resume takes every other position again."""

@@ -1,16 +1,18 @@
 """Makes a batch of played groups, with what happened while they were sampled: failures, metrics and examples."""
 
-from collections import defaultdict, deque
+from collections import deque
 from statistics import fmean
 from typing import Any
 
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, sample_metrics
-from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.group import Group, by_source
+from megatron_rl.episodes.player import RunningGroup
 from megatron_rl.rollout.failures import tolerable_failures
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.servers.fleet import TokenCounts
 
 
 def make_batch(step: int, kept: list[Group], played: list[Group], chat: Chat, config: Config) -> Batch:
@@ -48,11 +50,14 @@ def metrics_by_source(played: list[Group]) -> dict[str, float]:
     return metrics
 
 
-def by_source(groups: list[Group]) -> dict[str, list[Group]]:
-    sources = defaultdict(list)
-    for group in groups:
-        sources[group.source].append(group)
-    return dict(sorted(sources.items()))
+def token_metrics(batch: Batch, groups: list[RunningGroup], counts: TokenCounts) -> dict[str, float]:
+    """`groups` are all that leave the buffer with this batch, whether they are trained or not."""
+    generated = counts.cancelled + sum(recorder.generated_tokens for group in groups for recorder in group.recorders)
+    trained = sum(len(turn.response) for trajectory in batch.trajectories for turn in trajectory.turns)
+    metrics = {"rollout/untrained_token_fraction": 1 - trained / generated}
+    if counts.prompt:
+        metrics["perf/cache_hit_rate"] = counts.cached / counts.prompt
+    return metrics
 
 
 def _samples(kept: list[Group], chat: Chat) -> list[dict[str, Any]]:

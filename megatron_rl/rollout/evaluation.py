@@ -9,19 +9,19 @@ from collections import defaultdict
 from statistics import fmean
 
 from megatron_rl.algorithms.pass_rates import majority_is_right, pass_at, reported_ks, standard_error
-from megatron_rl.config.schema import Config, RewardConfig
+from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Evaluation, source_metrics
 from megatron_rl.episodes.episode import Episode
-from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.group import Group, by_source, undecided_sources
 from megatron_rl.episodes.player import Player
-from megatron_rl.episodes.rightness import is_verdict, tells_right_from_wrong
+from megatron_rl.episodes.rightness import is_verdict
 from megatron_rl.episodes.spec import SamplingParams
 from megatron_rl.prompts.held_out import HeldOutProblem
 from megatron_rl.prompts.screening import PromptScreen
 from megatron_rl.prompts.sources import fits
 from megatron_rl.prompts.task import Task
 from megatron_rl.rewards.math.normal_form import given_answer
-from megatron_rl.rollout.batch_report import NamedParts, by_source
+from megatron_rl.rollout.batch_report import NamedParts
 from megatron_rl.rollout.failures import tolerable_failures
 from megatron_rl.runtime import log
 
@@ -40,7 +40,12 @@ class Evaluator:
         played = await asyncio.gather(*map(self._play, self.problems))
         failures = tolerable_failures(played, config.reward.max_failure_rate)
         sources = by_source(played)
-        figures = _Figures(played, config.eval.samples_per_prompt, _undecided_sources(sources, config.reward))
+        if undecided := undecided_sources(sources, config.reward):
+            log.warning(
+                f"the scores of {', '.join(sorted(undecided)[:5])} do not say which episodes are right, so pass@k and "
+                "maj@k are left out; have the reward return an `acc`, or set reward.right_key or reward.right_from"
+            )
+        figures = _Figures(played, config.eval.samples_per_prompt, undecided)
         metrics = {f"eval/{name}": value for name, value in figures.of(played).items()}
         for source in sorted(self.sources & sources.keys()):
             metrics |= source_metrics(source, figures.of(sources[source]), self.sources, config.checkpoint.keep_best)
@@ -69,24 +74,6 @@ class Evaluator:
         return self.player.start_group(f"eval{problem.index}", problem.copies, size, sampling, is_overlong).task
 
 
-def _undecided_sources(sources: dict[str, list[Group]], settings: RewardConfig) -> set[str]:
-    undecided = set()
-    for source, groups in sources.items():
-        episodes = [episode for group in groups if not _has_math_reward(group) for episode in group.scored]
-        if not tells_right_from_wrong(episodes, settings):
-            undecided.add(source)
-    if undecided:
-        log.warning(
-            f"the scores of {', '.join(sorted(undecided)[:5])} do not say which episodes are right, so pass@k and "
-            "maj@k are left out; have the reward return an `acc`, or set reward.right_key or reward.right_from"
-        )
-    return undecided
-
-
-def _has_math_reward(group: Group) -> bool:
-    return group.reward is not None and group.reward.fn == "math"
-
-
 class _Figures:
     def __init__(self, played: list[Group], samples: int, undecided: set[str]) -> None:
         self.samples = samples
@@ -96,7 +83,7 @@ class _Figures:
         self.lowest_parts: dict[str, dict[str, float]] = {}
         for group in played:
             judge = repr(group.reward)
-            if group.reward and _has_math_reward(group):
+            if group.reward and group.has_math_reward:
                 self.lowest_score[judge] = min(self.lowest_score[judge], group.reward.args.get("wrong", 0))
             for trajectory in group.trajectories:
                 self.lowest_score[judge] = min(self.lowest_score[judge], trajectory.reward)

@@ -6,10 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from megatron_rl.episodes.episode import Episode
-from megatron_rl.episodes.group import Group
+from megatron_rl.episodes.group import Group, by_source
 from megatron_rl.prompts.columns import as_text
 from megatron_rl.rewards.math.normal_form import given_answer, stored_answer
-from megatron_rl.rollout.batch_report import by_source
 from megatron_rl.runtime.errors import excerpt
 
 FEWEST_EPISODES = 8  # from which anything is concluded

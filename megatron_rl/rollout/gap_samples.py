@@ -1,28 +1,63 @@
 """Chooses the few tokens by which the trainer makes sure, at every step, that each server holds its weights."""
 
+import asyncio
+from collections import defaultdict
+
+import numpy as np
+
 from megatron_rl.data.batch import GapSamples
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.data.trajectory import Turn
+from megatron_rl.episodes.group import Group
 from megatron_rl.servers.fleet import Fleet
 
 TOKENS = 128  # for each server
 MOST_TURNS = 16
 
 
-async def fresh_samples(fleet: Fleet, first_turns: dict[str, list[Turn]], version: int) -> GapSamples:
-    """Tokens of the weights that the trainer has now. A server whose turns are all older is asked for some.
+class GapSampler:
+    """Only tokens of the trainer's present weights will do. A server that has none in the batch is asked for some."""
 
-    `first_turns` has, for each server, the first turns of the episodes that it began. Their `added` is their prompt.
-    """
-    samples = {}
-    stale_prompts = {}
-    for server, turns in first_turns.items():
-        by_length = sorted(turns, key=lambda turn: len(turn.added))  # the cheapest to score
-        if fresh := [turn for turn in by_length if turn.version == version]:
-            samples[server] = _first_tokens(fresh)
-        elif turns:
-            stale_prompts[server] = by_length[0].added
-    return samples | await fleet.probe(stale_prompts)
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.prompt: np.ndarray | None = None  # one of the last batch's
+        self.early: asyncio.Task[GapSamples] | None = None
+        self.lives: dict[str, int] = {}  # of the servers that were asked early
+
+    def ask_early(self) -> None:
+        """For a batch that may be stale. Asking when it is full would keep the trainer waiting."""
+        if self.prompt is not None:
+            self.lives = {server.name: server.incarnation for server in self.fleet.servers}
+            self.early = asyncio.create_task(self.fleet.probe(dict.fromkeys(self.lives, self.prompt)))
+
+    async def samples(self, played: list[Group], version: int) -> GapSamples:
+        first_turns = _first_turns(played)
+        # A first turn's `added` is its prompt, and a short one is the cheapest to score.
+        turns = (turn for of_a_server in first_turns.values() for turn in of_a_server)
+        self.prompt = min(turns, key=lambda turn: (-(turn.version or 0), len(turn.added))).added
+        samples = await self._early_samples()
+        for server, of_a_server in first_turns.items():
+            if fresh := [turn for turn in of_a_server if turn.version == version]:
+                samples[server] = _first_tokens(sorted(fresh, key=lambda turn: len(turn.added)))
+        unchecked = [server for server in {*first_turns, *self.lives} if server not in samples]
+        return samples | await self.fleet.probe(dict.fromkeys(unchecked, self.prompt))
+
+    async def _early_samples(self) -> GapSamples:
+        """They say nothing of a server that has restarted since."""
+        samples = await self.early if self.early else {}
+        self.early = None
+        same = [server.name for server in self.fleet.servers if self.lives.get(server.name) == server.incarnation]
+        return {name: samples[name] for name in same if name in samples}
+
+
+def _first_turns(played: list[Group]) -> dict[str, list[Turn]]:
+    """By the server that sampled them."""
+    turns = defaultdict(list)
+    for group in played:
+        for episode in group.episodes:
+            if episode.trajectory.turns:
+                turns[episode.first_server].append(episode.trajectory.turns[0])
+    return turns
 
 
 def _first_tokens(turns: list[Turn]) -> list[Sequence]:

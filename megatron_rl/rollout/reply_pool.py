@@ -7,7 +7,8 @@ from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime import log
 from megatron_rl.runtime.pool import WorkerPool
 from megatron_rl.runtime.workers import WorkerDied
-from megatron_rl.servers.replies import Generation, Reply, read_reply
+from megatron_rl.servers.generation import Piece
+from megatron_rl.servers.replies import Reply, read_reply
 
 CALLS_AT_ONCE = 3  # for each worker, so that its next reply is there when it has finished one
 
@@ -23,7 +24,7 @@ class ReplyPool:
     async def start(self) -> None:
         await self.pool.start(self.size, CALLS_AT_ONCE)
 
-    async def read(self, reply: Reply) -> Generation:
+    async def read(self, reply: Reply) -> Piece:
         try:
             return await self.pool.call(ReplyService.read, reply)
         except WorkerDied as error:
@@ -39,7 +40,7 @@ class ReplyService:
         self.model = model
         self.chat = load_chat()
 
-    async def read(self, reply: Reply) -> Generation:
-        generation = read_reply(reply, self.model)
-        generation.texts = self.chat.decode_response(generation.tokens.tolist())
-        return generation
+    async def read(self, reply: Reply) -> Piece:
+        piece = read_reply(reply, self.model)
+        piece.generation.texts = self.chat.decode_response(piece.generation.tokens.tolist())
+        return piece

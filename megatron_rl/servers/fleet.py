@@ -5,7 +5,6 @@ import contextlib
 import math
 import secrets
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,21 +23,25 @@ from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.threads import RunningTasks
 from megatron_rl.servers.claims import Claim
 from megatron_rl.servers.client import POLL_SECONDS, Client, ServerBusy, ServerDown, new_session
+from megatron_rl.servers.generation import Generation, GenerationRequest, Piece
 from megatron_rl.servers.launch.keeper import Target
-from megatron_rl.servers.replies import Aborted, BadReply, Generation, Reply, read_reply, read_scores
-from megatron_rl.servers.server import Server
+from megatron_rl.servers.replies import Aborted, BadReply, Reply, count_tokens, read_reply, read_scores
+from megatron_rl.servers.routing import Affinity, Router
+from megatron_rl.servers.server import Idleness, Server
 from megatron_rl.servers.supervisor import Check, OutOfRestarts, Supervisor
 
 MAX_ATTEMPTS = 8
 PROBE_TOKENS = 32
+CANCELLED_REPLY_SECONDS = 10
 
 
 @dataclass
-class Affinity:
-    """Shared by the requests of one group, which then meet in one prefix cache."""
+class TokenCounts:
+    """Of the generations for training."""
 
-    server: Server | None = None
-    number: int = 0  # picks one of the server's caches, where data-parallel attention gives it several
+    prompt: int = 0
+    cached: int = 0  # of those
+    cancelled: int = 0  # generated for a caller that no longer wanted them
 
 
 class Fleet:
@@ -67,11 +70,13 @@ class Fleet:
         # It grows as servers first come up, or the early ones would get the requests of those that come late.
         self.admission = asyncio.Semaphore(0)
         self.admitted = 0
-        self.serving = asyncio.Event()
+        self.router = Router(self.servers, config.server.max_concurrent_requests)
         self.context_tokens = 0
-        self.read: Callable[[Reply], Awaitable[Generation]] = self._read_here
-        self.groups_sent: Counter[str] = Counter()
+        self.read: Callable[[Reply], Awaitable[Piece]] = self._read_here
+        self.token_counts = TokenCounts()
         self.aborts = RunningTasks()
+        self.cancelled_replies = RunningTasks()
+        self.trainers_turns = Idleness()  # its seconds are a clock that stands still during them
         self.may_start = asyncio.Event()  # it is cleared while the trainer has the GPUs of colocated servers
         self.may_start.set()
         self.supervisors = [
@@ -108,9 +113,17 @@ class Fleet:
         """The mean time that a server has had no generation to work on, since the last call."""
         return fmean(server.idleness.take_seconds() for server in self.servers)
 
+    def take_token_counts(self) -> TokenCounts:
+        """Since the last call."""
+        counts = self.token_counts
+        self.token_counts = TokenCounts()
+        return counts
+
     async def finish_aborts(self) -> None:
         """Waits until the servers have been told of every generation that was cancelled."""
         await asyncio.gather(*self.aborts)
+        if self.cancelled_replies:  # a later one counts towards the next step
+            await asyncio.wait(self.cancelled_replies, timeout=POLL_SECONDS)
 
     async def wait_for_any(self) -> None:
         deadline = time.monotonic() + self.config.server.start_timeout_seconds
@@ -138,24 +151,25 @@ class Fleet:
             length = min(PROBE_TOKENS, self.context_tokens - len(prompt))
             sampling = {"max_new_tokens": length, "temperature": self.config.rollout.temperature, "ignore_eos": True}
             with contextlib.suppress(ServerDown, ServerBusy):
-                reply = await self._generate_on(server, prompt.tolist(), sampling, True, Affinity())
-                sample = Sequence.of_one_turn(prompt, reply.tokens, **reply.columns)
-                sample.input_columns = reply.input_columns
-                samples[server.name] = [sample]
+                if reply := await self._generate_on(server, GenerationRequest(prompt.tolist(), sampling), Affinity()):
+                    sample = Sequence.of_one_turn(prompt, reply.tokens, **reply.columns)
+                    sample.input_columns = reply.input_columns
+                    samples[server.name] = [sample]
 
         while self.needs_weights:  # or a server that has just come back would go unchecked
             await asyncio.sleep(POLL_SECONDS / 10)
-        await asyncio.gather(*(ask(server, prompts[server.name]) for server in self._ready() if server.name in prompts))
+        asked = [server for server in self.router.ready if server.name in prompts]
+        await asyncio.gather(*(ask(server, prompts[server.name]) for server in asked))
         return samples
 
-    async def generate(
-        self, prompt: list[int], sampling: dict[str, Any], affinity: Affinity, for_training: bool = True
-    ) -> Generation:
-        """An evaluation passes `for_training=False`, which spares it the routes."""
-        token_ids(prompt, "the prompt", self.model.vocab_size)  # one bad id would kill the server
-        return await self._until_answered(
-            affinity, lambda server: self._generate_on(server, prompt, sampling, for_training, affinity)
-        )
+    async def generate(self, request: GenerationRequest, affinity: Affinity) -> Generation:
+        token_ids(request.prompt, "the prompt", self.model.vocab_size)  # one bad id would kill the server
+        try:
+            return await self._until_answered(affinity, lambda server: self._generate_on(server, request, affinity))
+        except asyncio.CancelledError:
+            if request.so_far and request.for_training:
+                self.token_counts.cancelled += len(request.so_far.tokens)
+            raise
 
     async def score(self, tokens: list[int], first: int, affinity: Affinity) -> np.ndarray:
         """The logprobs of the tokens from `first` on, at temperature 1."""
@@ -164,7 +178,7 @@ class Fleet:
 
         async def ask(server: Server) -> np.ndarray:
             with self._judging_the_reply(server):
-                data = await self._request(server, body | {"sampling_params": {"max_new_tokens": 0}})
+                data = await self._request(server, body | {"sampling_params": {"max_new_tokens": 0}}, counts=False)
                 return read_scores(data, tokens[first:], self.model.vocab_size)
 
         work = asyncio.create_task(self._until_answered(affinity, ask))
@@ -174,22 +188,22 @@ class Fleet:
         finally:
             work.cancel()
 
-    async def _until_answered[T](self, affinity: Affinity, ask: Callable[[Server], Awaitable[T]]) -> T:
+    async def _until_answered[T](self, affinity: Affinity, ask: Callable[[Server], Awaitable[T | None]]) -> T:
+        """`ask` returns None if the trainer's turn has interrupted it. It keeps its place, and goes on afterwards."""
         async with self.admission:
             for attempt in range(MAX_ATTEMPTS):
-                server = await self._choose(affinity)
+                server = await self.router.choose(affinity)
                 server.load += 1
                 try:
                     async with server.slots:
-                        while server.paused and server.state == "ready":
-                            await asyncio.sleep(POLL_SECONDS / 10)
-                        if server.state != "ready":
-                            raise ServerDown(f"{server.name} went down")
-                        return await ask(server)
+                        while True:
+                            await server.wait_while_paused()
+                            if (answer := await ask(server)) is not None:
+                                return answer
                 except (ServerDown, ServerBusy) as error:
                     last_problem = error
                     if isinstance(error, ServerBusy):
-                        affinity.server = None
+                        affinity.forget()
                         await asyncio.sleep(2**attempt)
                 finally:
                     server.load -= 1
@@ -200,27 +214,39 @@ class Fleet:
             supervisor.cancel()
         await asyncio.gather(*self.supervisors, return_exceptions=True)  # each stops its server
         await self.claim.give_up([server.client for server in self.servers if server.state != "down"])
+        for task in self.cancelled_replies:
+            task.cancel()
         await self.session.close()
 
-    async def _generate_on(
-        self, server: Server, prompt: list[int], sampling: dict[str, Any], for_training: bool, affinity: Affinity
-    ) -> Generation:
+    async def _generate_on(self, server: Server, request: GenerationRequest, affinity: Affinity) -> Generation | None:
+        """None if the server was interrupted. The request then holds the tokens so far."""
         expected = server.version
         adapters = server.adapters[-1:]
+        prompt, sampling = request.rest()
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
-        wants_routes = for_training and self.config.algorithm.replay_routes
-        if wants_routes:
-            body["return_routed_experts"] = True
+        routed = None
+        if request.for_training and self.config.algorithm.replay_routes:
+            routed = range(request.known_rows, len(prompt))
+            body |= {"return_routed_experts": True, "routed_experts_start_len": routed.start}
         if server.attention_replicas > 1:
             body["routed_dp_rank"] = affinity.number % server.attention_replicas
         if adapters:  # without it the server would sample the frozen model
             body["lora_path"] = adapters[0]
         with self._judging_the_reply(server):
-            data = await self._request(server, body)
-            routed = len(prompt) if wants_routes else None
-            return await self.read(Reply(data, server.name, self.claim.label, expected, routed, bool(adapters)))
+            data = await self._request(server, body, counts=request.for_training)
+            reply = Reply(data, server.name, self.claim.label, expected, routed, bool(adapters), server.paused)
+            try:
+                piece = await self.read(reply)
+            except Aborted:
+                if reply.may_be_interrupted:
+                    return None
+                raise
+        if request.for_training:
+            self.token_counts.prompt += len(prompt)
+            self.token_counts.cached += piece.cached_tokens
+        return request.add(piece)
 
     @contextlib.contextmanager
     def _judging_the_reply(self, server: Server) -> Iterator[None]:
@@ -234,20 +260,29 @@ class Fleet:
                 server.fail(str(error))
             raise ServerDown(f"{server.name}: {error}") from None
 
-    async def _request(self, server: Server, body: dict[str, Any]) -> bytes:
+    async def _request(self, server: Server, body: dict[str, Any], counts: bool) -> bytes:
+        """With `counts`, the reply of a request that is cancelled is still read, for the tokens that it has cost."""
         request_id = secrets.token_hex(16)
+        call = asyncio.create_task(server.call("generate", body | {"rid": request_id}))
         try:
             with server.idleness:
-                return await server.call("generate", body | {"rid": request_id})
-        except asyncio.CancelledError:  # SGLang would go on for some seconds before it noticed the closed connection
+                return await (asyncio.shield(call) if counts else call)
+        except asyncio.CancelledError:  # SGLang would go on for some seconds before it noticed a closed connection
             self.aborts.start(self._abort(server, request_id))
+            if counts:
+                self.cancelled_replies.start(self._count_cancelled(call))
             raise
+
+    async def _count_cancelled(self, call: asyncio.Task[bytes]) -> None:
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            tokens = count_tokens(await asyncio.wait_for(call, CANCELLED_REPLY_SECONDS))
+            self.token_counts.cancelled += tokens
 
     async def _abort(self, server: Server, request_id: str) -> None:
         with contextlib.suppress(RuntimeError):  # the server, or the whole job, may have ended
             await server.client.request("abort_request", {"rid": request_id}, 10)
 
-    async def _read_here(self, reply: Reply) -> Generation:
+    async def _read_here(self, reply: Reply) -> Piece:
         return read_reply(reply, self.model)
 
     def _on_state_change(self) -> None:
@@ -258,25 +293,10 @@ class Fleet:
         for _ in range(self.admitted, slots):
             self.admission.release()
         self.admitted = slots
-        if self._ready():
-            self.serving.set()
-        else:
-            self.serving.clear()
+        self.router.note_change()
 
     def _arrived(self) -> int:
         return sum(server.incarnation > 0 for server in self.servers)
-
-    def _ready(self) -> list[Server]:
-        return [server for server in self.servers if server.state == "ready"]
-
-    async def _choose(self, affinity: Affinity) -> Server:
-        while affinity.server is None or affinity.server.state != "ready":
-            await self.serving.wait()
-            affinity.server = min(self._ready(), key=lambda server: server.load, default=None)
-            if affinity.server:
-                affinity.number = self.groups_sent[affinity.server.name]
-                self.groups_sent[affinity.server.name] += 1
-        return affinity.server
 
     async def _pause(self, *work: asyncio.Task[Any]) -> None:
         await asyncio.wait([*self.supervisors, *work], timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)

@@ -45,6 +45,7 @@ class Pauses:
         self.paused: list[Server] = []
         self.cache_kept_since: float | None = None  # such a pause goes on across attempts
         self.unloading = RunningTasks()
+        self.trainers_turn = contextlib.ExitStack()
 
     async def begin(self, version: int, only_stale: bool) -> Pause:
         """Takes every live server, or only those that lack the weights."""
@@ -58,7 +59,7 @@ class Pauses:
             self._require_patient_watchdogs()
             self.cache_kept_since = self.cache_kept_since or time.monotonic()
         for server in self.paused:
-            server.paused = True
+            server.may_generate.clear()
         marks = {"flush_cache": not fleet.config.rollout.keep_cache, "weight_version": fleet.version_name(version)}
         return Pause(list(map(_as_member, self.paused)), marks)
 
@@ -69,10 +70,11 @@ class Pauses:
             if await self.is_up(member):
                 server = self.servers[member.name]
                 server.version = version
-                server.paused = False
+                server.may_generate.set()
                 if adapter:
                     self._use_adapter(server, adapter)
                 server.become("ready")
+        self.trainers_turn.close()
         self.fleet.may_start.set()
 
     async def is_up(self, member: Member) -> bool:
@@ -99,14 +101,20 @@ class Pauses:
         await asyncio.gather(*(_unload(server, name, 10) for server in self.fleet.servers for name in server.adapters))
 
     async def release_memory(self) -> None:
-        """Has colocated servers give their GPUs' memory to the trainer, until the next sync."""
+        """Has colocated servers give their GPUs' memory to the trainer, until the next sync.
+
+        Generations in flight are aborted, and the fleet goes on from their tokens afterwards. SGLang could hold them
+        itself, but would lose their routes, and go on under their old adapter.
+        """
         self.fleet.may_start.clear()  # a server that loaded during the trainer's turn would take the trainer's memory
         if loading := self._loading():
             log.info(f"the trainer waits for {', '.join(loading)} to start or end, since they share the GPUs")
         while self._loading():
             await asyncio.sleep(POLL_SECONDS)
         live = [server for server in self.fleet.servers if server.state != "down"]
+        self.trainers_turn.enter_context(self.fleet.trainers_turns)
         for server in live:
+            server.may_generate.clear()
             server.become("stale")  # so whatever is asked next brings on a sync
         await asyncio.gather(*(_release(server, self.fleet.config.sync.timeout_seconds) for server in live))
 
@@ -144,8 +152,22 @@ async def _unload(server: Server, name: str, seconds: float | None = None) -> No
         await server.client.request("unload_lora_adapter", {"lora_name": name}, seconds)
 
 
+async def _interrupt(server: Server, seconds: float) -> None:
+    """Returns once every generation has been answered. One that was still on its way needs a further abort."""
+    deadline = time.monotonic() + seconds
+    abort_at = 0.0
+    while server.idleness.open:
+        if time.monotonic() > deadline:
+            server.fail("it did not abort its requests within sync.timeout_seconds")
+        if time.monotonic() > abort_at:
+            await server.call("abort_request", {"abort_all": True}, seconds)
+            abort_at = time.monotonic() + POLL_SECONDS
+        await asyncio.sleep(POLL_SECONDS / 50)
+
+
 async def _release(server: Server, seconds: float) -> None:
     try:
+        await _interrupt(server, seconds)
         await server.call("pause_generation", {"mode": "retract"}, seconds)
         await server.call("release_memory_occupation", {"tags": ["kv_cache", "cuda_graph", "weights"]}, seconds)
     except ServerDown:

@@ -1,7 +1,7 @@
 """Reads a server's reply to a request for a generation. It needs no connection, so any process can do it."""
 
 import base64
-from dataclasses import dataclass, field
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from megatron_rl.data.routes import ROUTES, checked_routes
 from megatron_rl.data.values import LOGPROB_ROUNDING, token_ids
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, RunError, excerpt
+from megatron_rl.servers.generation import Generation, Piece
 
 RETURN_ROUTES_FLAG = "--enable-return-routed-experts"
 
@@ -28,50 +29,55 @@ class Reply(NamedTuple):
     server: str
     label: str  # which begins the name of every weight version of this launch
     oldest_version: int  # that the server may have answered from
-    routed_prompt: int | None  # the prompt's length, if routes were asked for
+    routed: range | None  # the positions of the prompt whose routes were asked for, with those of the response
     is_of_an_adapter: bool = False  # whose name in the request fixes the version, while the server's own never changes
+    may_be_interrupted: bool = False  # by the job, in which case the tokens before the abort are sound
 
 
-@dataclass
-class Generation:
-    tokens: np.ndarray
-    columns: dict[str, np.ndarray]  # one value for each token
-    truncated: bool
-    version: int  # of the oldest weights that produced a token
-    server: str
-    input_columns: dict[str, np.ndarray] = field(default_factory=dict)  # for the prompt and all tokens but the last
-    texts: tuple[str, str] | None = None  # as `Chat.decode_response` gives them, if the reader has a tokenizer
-
-
-def read_reply(reply: Reply, model: Architecture) -> Generation:
+def read_reply(reply: Reply, model: Architecture) -> Piece:
     try:
         meta = from_json(reply.data)["meta_info"]  # twice as fast as json on long lists of floats
-        generation = _generation(meta, reply, model.vocab_size)
+        piece = _piece(meta, reply, model.vocab_size)
     except InputError as error:
         raise BadReply(str(error)) from None
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
         raise BadReply(f"its reply is not SGLang's: {excerpt(reply.data)}") from None
-    if reply.routed_prompt is not None:
-        positions = reply.routed_prompt + len(generation.tokens) - 1
-        generation.input_columns[ROUTES] = read_routes(meta, positions, model, reply.server)
-    return generation
+    if reply.routed is not None:
+        positions = len(reply.routed) + len(piece.generation.tokens) - 1
+        piece.generation.input_columns[ROUTES] = read_routes(meta, positions, model, reply.server)
+    return piece
 
 
-def _generation(meta: dict[str, Any], reply: Reply, vocab_size: int) -> Generation:
+def count_tokens(data: bytes) -> int:
+    """Those that a reply holds, without parsing all of it."""
+    found = re.search(rb'"completion_tokens": ?(\d+)', data)
+    return int(found[1]) if found else 0
+
+
+def _piece(meta: dict[str, Any], reply: Reply, vocab_size: int) -> Piece:
     rows = meta.get("output_token_logprobs")
     finish = meta["finish_reason"]["type"]
-    if finish not in ("stop", "length") or not rows:
+    is_interrupted = finish == "abort" and reply.may_be_interrupted
+    if not rows or not (is_interrupted or finish in ("stop", "length")):
         raise Aborted(f"{reply.server} aborted it")
     logprobs = np.array([row[0] for row in rows], dtype=np.float32)
     _require_logprobs(logprobs)
     tokens = token_ids([row[1] for row in rows], "its reply", vocab_size)
-    names = [span["version"] for span in meta.get("weight_versions") or []] or [meta.get("weight_version")]
-    version = reply.oldest_version
-    if not reply.is_of_an_adapter:
-        version = min(_version_named(str(name), reply.label) for name in names)
-    if version < reply.oldest_version:
-        raise InputError(f"it answered from other weights than version '{reply.label}-{reply.oldest_version}'")
-    return Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", version, reply.server)
+    versions = _versions(meta, reply, len(tokens))
+    generation = Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", versions, reply.server)
+    return Piece(generation, is_interrupted, int(meta.get("cached_tokens") or 0))
+
+
+def _versions(meta: dict[str, Any], reply: Reply, tokens: int) -> np.ndarray:
+    versions = np.full(tokens, reply.oldest_version, np.int32)
+    if reply.is_of_an_adapter:
+        return versions
+    for span in meta.get("weight_versions") or [{"version": meta.get("weight_version"), "start": 0}]:
+        version = _version_named(str(span["version"]), reply.label)
+        if version < reply.oldest_version:
+            raise InputError(f"it answered from other weights than version '{reply.label}-{reply.oldest_version}'")
+        versions[span["start"] :] = version
+    return versions
 
 
 def _require_logprobs(values: np.ndarray) -> None:

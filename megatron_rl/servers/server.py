@@ -18,10 +18,11 @@ type State = Literal["down", "stale", "ready"]
 class Idleness:
     """Counts the time outside all of its `with` blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
         self.open = 0
         self.seconds = 0.0
-        self.since = time.monotonic()
+        self.since = clock()
 
     def __enter__(self) -> None:
         self._count()
@@ -31,15 +32,18 @@ class Idleness:
         self._count()
         self.open -= 1
 
+    def read_seconds(self) -> float:
+        self._count()
+        return self.seconds
+
     def take_seconds(self) -> float:
         """Since the last call."""
-        self._count()
-        seconds = self.seconds
+        seconds = self.read_seconds()
         self.seconds = 0.0
         return seconds
 
     def _count(self) -> None:
-        now = time.monotonic()
+        now = self.clock()
         self.seconds += 0 if self.open else now - self.since
         self.since = now
 
@@ -54,7 +58,8 @@ class Server:
         self.state: State = "down"
         self.incarnation = 0  # how many times it has come up
         self.version = -1  # of its weights
-        self.paused = False
+        self.may_generate = asyncio.Event()  # it is cleared for a sync, and for the trainer's turn on its GPUs
+        self.may_generate.set()
         self.has_process = False  # one of the job's own, which may still be loading
         self.start_failure: RunError | None = None  # why it has never come up
         self.needed_context = 0  # the job's, once that is settled
@@ -72,6 +77,16 @@ class Server:
         self.slots = asyncio.Semaphore(slots)
         self.requests: set[asyncio.Task[Any]] = set()
         self.idleness = Idleness()
+
+    @property
+    def paused(self) -> bool:
+        return not self.may_generate.is_set()
+
+    async def wait_while_paused(self) -> None:
+        while self.paused:
+            await self.may_generate.wait()
+        if self.state != "ready":
+            raise ServerDown(f"{self.name} went down")
 
     def become(self, state: State) -> None:
         self.state = state
@@ -102,4 +117,5 @@ class Server:
             log.warning(f"{self.name} is down, and its requests will be sent again: {reason}")
             for request in self.requests:
                 request.cancel()
+            self.may_generate.set()  # so that the requests which wait for it go elsewhere
             self.become("down")

@@ -100,7 +100,6 @@ class Supervisor:
             weights = "" if self.check_teacher else ", and gets the current weights before any request"
             log.info(f"{self.name} is back{weights}")
         self.server.incarnation += 1
-        self.server.paused = False
         self.client.last_generated = time.monotonic()
         self.server.become("stale")
         while self.server.state != "down":

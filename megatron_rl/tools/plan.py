@@ -14,6 +14,7 @@ from megatron_rl.config.server_flags import attention_replicas, expert_ranks
 from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning.cluster import Allocation
+from megatron_rl.planning.decoding import MOST_SPREAD, Lengths
 from megatron_rl.planning.memory import USABLE_SHARE
 from megatron_rl.planning.search import LayoutPlan, Search, Settings
 from megatron_rl.planning.workload import Workload
@@ -25,6 +26,7 @@ CHOSEN_KEYS = (
     *("train.max_tokens_per_microbatch", "train.recompute", "train.recompute_layers", "train.keep_attention"),
     *("server.tensor", "rollout.colocate", "optimizer.offload"),
 )
+STALENESS_CHOICES = ((0, 0), (1, 1), (2, 2), (4, 1), (8, 2), (8, 3))  # rollout.max_staleness and rollout.steps_ahead
 COLUMNS = {
     "tensor": "parallel.tensor",
     "pipeline": "parallel.pipeline",
@@ -35,7 +37,12 @@ COLUMNS = {
 
 
 def prepare_search(
-    path: Path, overrides: Sequence[str], machines: Allocation, prompt_tokens: int | None, response_tokens: int | None
+    path: Path,
+    overrides: Sequence[str],
+    machines: Allocation,
+    prompt_tokens: int | None,
+    response_tokens: int | None,
+    spread: float | None = None,
 ) -> Search:
     """The file's layout is what the plan replaces, so it may be wrong. An override of such a key is kept."""
     defaults = flatten(Config.model_validate({"model": {"path": "any"}}).model_dump())
@@ -60,7 +67,9 @@ def prepare_search(
         config = config.changed({"data.max_prompt_tokens": prompt_tokens})
     workload = Workload.of(config, model, prompt_tokens, response_tokens)
     _require_within_limits(workload, config, model)
-    return Search(config, model, machines, workload, fixed)
+    if spread and spread > MOST_SPREAD:
+        raise InputError(f"--length-spread is {spread:g}, but is that of a logarithm; give one from 0 to {MOST_SPREAD}")
+    return Search(config, model, machines, workload, Lengths.of(config, model, workload, spread), fixed)
 
 
 def _require_within_limits(workload: Workload, config: Config, model: Architecture) -> None:
@@ -107,8 +116,8 @@ def _require_plannable(config: Config, model: Architecture, machines: Allocation
 
 
 def best_plans(search: Search, count: int) -> list[LayoutPlan]:
-    if plans := search.plans():
-        return plans[:count]
+    if plans := search.plans(count):
+        return plans
     machines = search.machines
     mend = "Use more nodes or larger cards"
     if search.fixed:
@@ -118,8 +127,6 @@ def best_plans(search: Search, count: int) -> list[LayoutPlan]:
         if servers := search.config.server.count:
             problem = f"a node has no room for {servers} servers (server.count)"
             problem += ", each with the weights and a few sequences"
-        if machines.nodes * machines.gpus_per_node == 1 and search.config.rollout.max_staleness:
-            problem = "with rollout.max_staleness, the servers need a GPU of their own"
         raise InputError(f"nothing fits: {problem}. {mend}, or attach to servers with rollout.servers")
     if search.least_host_gib == float("inf"):
         raise InputError(f"nothing fits: no parallel sizes divide both the model and the trainer's GPUs. {mend}")
@@ -138,31 +145,71 @@ def overrides_of(plan: LayoutPlan) -> list[str]:
 
 def as_json(search: Search, plans: list[LayoutPlan]) -> str:
     def entry(plan: LayoutPlan) -> dict[str, Any]:
-        seconds = {name: getattr(plan, f"{name}_seconds") for name in ("update", "rollout", "step")}
+        seconds = {name: getattr(plan, f"{name}_seconds") for name in ("update", "rollout", "sync", "step")}
         sizes = {"ranks": plan.split.ranks, "server_nodes": plan.split.server_nodes, "memory_gib": plan.memory_gib}
         return {"overrides": overrides_of(plan), **sizes, "modelled_seconds": seconds}
 
-    return json.dumps(search.workload._asdict() | {"plans": list(map(entry, plans))}, indent=1)
+    lengths = search.workload._asdict() | {"length_spread": search.lengths.spread}
+    return json.dumps(lengths | {"plans": list(map(entry, plans)), "staleness": with_staleness(plans[0])}, indent=1)
+
+
+def with_staleness(plan: LayoutPlan) -> list[dict[str, float]]:
+    """The plan's step at its own staleness and at the usual ones."""
+    if not plan.servers:
+        return []
+    given = (plan.servers.max_staleness, plan.servers.steps_ahead)
+    choices = []
+    for staleness, ahead in sorted({given, *STALENESS_CHOICES}):
+        seconds = plan.step_seconds
+        mean = plan.mean_staleness
+        if (staleness, ahead) != given:
+            seconds, mean = plan.step(plan.servers._replace(max_staleness=staleness, steps_ahead=ahead))
+        settings = {"max_staleness": staleness, "steps_ahead": ahead}
+        choices.append(settings | {"mean_staleness": mean, "step_seconds": seconds})
+    return choices
 
 
 def as_text(search: Search, plans: list[LayoutPlan], path: Path, overrides: Sequence[str]) -> str:
     prompt, response = search.workload
     rollout = search.config.rollout
-    header = ["", "ranks", "data", *COLUMNS, "recompute", "servers", "GiB", "update s", "rollout s", "step s"]
-    rows = [header, *(_row(place, plan) for place, plan in enumerate(plans, 1))]
-    widths = [max(map(len, column)) for column in zip(*rows)]
+    header = ["", "ranks", "data", *COLUMNS, "recompute", "servers", "GiB"]
+    header += ["update s", "rollout s", "sync s", "step s"]
     lines = [
         f"A step has {rollout.prompts_per_step} prompts of {prompt:,} tokens, with {rollout.samples_per_prompt} "
-        f"responses of {response:,} each (--prompt-tokens, --response-tokens).",
+        f"responses of {response:,} on average (--prompt-tokens, --response-tokens).",
+        f"Their lengths are log-normal with a spread of {search.lengths.spread:g} (--length-spread), "
+        f"up to {search.lengths.limit:,}.",
         "Memory is a rank's, for the longest sequences that the config allows. All figures are modelled, not measured.",
         "Times are lower bounds: the one update that was timed on a card took 1.35 times its model.",
         "",
-        *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows),
+        *_aligned([header, *(_row(place, plan) for place, plan in enumerate(plans, 1))]),
     ]
     if plans[0].settings.get("optimizer.offload"):
         lines.append("Each of these fits only with optimizer.offload.")
+    if plans[0].servers:
+        lines += ["", "What staleness would gain in the first layout; plan again with a row's settings to keep it:"]
+        lines += _aligned(_staleness_rows(plans[0]))
     arguments = shlex.join([str(path), *dict.fromkeys([*overrides, *overrides_of(plans[0])])])
     return "\n".join([*lines, "", "The first one:", f"  {_launcher(search.machines, plans[0])} {arguments}"])
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths)) for row in rows]
+
+
+def _staleness_rows(plan: LayoutPlan) -> list[list[str]]:
+    rows = [["rollout.max_staleness", "rollout.steps_ahead", "mean staleness", "step s", "times as fast"]]
+    for choice in with_staleness(plan):
+        staleness, ahead, mean, seconds = choice.values()
+        rows.append(
+            [str(staleness), str(ahead), f"{mean:.1f}", _rounded(seconds), f"{plan.step_seconds / seconds:.2f}"]
+        )
+    return rows
+
+
+def _rounded(figure: float) -> str:
+    return f"{figure:.{1 if figure >= 10 else 2}f}"
 
 
 def _row(place: int, plan: LayoutPlan) -> list[str]:
@@ -173,10 +220,9 @@ def _row(place: int, plan: LayoutPlan) -> list[str]:
     if split.server_gpus:
         where = "colocated" if split.colocated else f"on {counted(split.server_gpus, 'GPU')}"
         servers = f"tensor {settings['server.tensor']} {where}"
-    figures = (plan.memory_gib, plan.update_seconds, plan.rollout_seconds, plan.step_seconds)
+    figures = (plan.memory_gib, plan.update_seconds, plan.rollout_seconds, plan.sync_seconds, plan.step_seconds)
     sizes = (place, split.ranks, data, *(settings[key] for key in COLUMNS.values()))
-    rounded = [f"{figure:.{1 if figure >= 10 else 2}f}" for figure in figures]
-    return [*map(str, sizes), _recompute(settings), servers, *rounded]
+    return [*map(str, sizes), _recompute(settings), servers, *map(_rounded, figures)]
 
 
 def _recompute(settings: Settings) -> str:

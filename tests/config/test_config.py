@@ -18,7 +18,7 @@ from megatron_rl.layout.servers import place_servers, teacher_devices
 from megatron_rl.runtime.redaction import without_secrets
 from tests.helpers.support import REAL_MODEL, ROOT
 
-RANKS = {"qwen3-8b-ppo": 8, "qwen3-8b-distillation": 6, "qwen3-8b-lora": 4} | {
+RANKS = {"qwen3-8b-ppo": 8, "qwen3-8b-distillation": 6, "qwen3-8b-lora": 3} | {
     "qwen3-8b": 8,
     "qwen3-32b": 16,
     "qwen3-30b-a3b": 16,
@@ -89,7 +89,8 @@ def refusal(config, *overrides, ranks=1):
         ("parallel.expert=2", "no experts"),
         ("parallel.virtual_pipeline=2", "parallel.pipeline"),
         ("rollout.max_new_tokens=512", "context"),
-        ("rollout.colocate=true rollout.max_staleness=1 rollout.keep_cache=true", "max_staleness keep_cache colocated"),
+        ("rollout.colocate=true rollout.max_staleness=1 rollout.keep_cache=true", "keep_cache colocated"),
+        ("rollout.max_staleness=1 rollout.steps_ahead=2", "steps_ahead exceeds max_staleness"),
         ("rollout.servers=[localhost:30000]", "http://host:port"),
         ("rollout.servers=[http://:hunter2@127.0.0.1:30000]", "no password"),
         ("algorithm.loss_fn=tests/helpers/user_code.py:centred_loss", "algorithm.loss_fn mixes layout"),

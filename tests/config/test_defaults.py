@@ -18,8 +18,7 @@ def test_replayed_routes_keep_their_cache_across_a_sync(live_config):
 
     assert keeps_cache()
     assert not keeps_cache("rollout.max_staleness=0") and not keeps_cache("algorithm.replay_routes=false")
-    with pytest.raises(InputError, match=r"1 problem:\n.*rollout.max_staleness: conflicts with colocated"):
-        keeps_cache("rollout.colocate=true")
+    assert not keeps_cache("rollout.colocate=true")
 
 
 def test_replayed_routes_cannot_do_without_their_cache(live_config):

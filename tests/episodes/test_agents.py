@@ -33,7 +33,7 @@ from megatron_rl.episodes.agents.session import Session
 from megatron_rl.episodes.spec import EpisodeSpec
 from megatron_rl.runtime.errors import printable
 from megatron_rl.runtime.network import allow_many_sockets, free_port
-from megatron_rl.servers.fleet import Affinity
+from megatron_rl.servers.routing import Affinity
 from tests.helpers import reference
 from tests.helpers.agents import ADD, client_of, user
 from tests.helpers.call_templates import CALLS, template_with

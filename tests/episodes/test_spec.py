@@ -7,7 +7,7 @@ import pytest
 
 from megatron_rl import Outcome
 from megatron_rl.data.rollout_format import write_line
-from megatron_rl.servers.fleet import Affinity
+from megatron_rl.servers.routing import Affinity
 from tests.helpers.stand_ins import answered
 from tests.helpers.support import write_lines
 from tests.helpers.templates import REASONING_AND_TOOLS, with_template

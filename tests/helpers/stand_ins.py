@@ -75,6 +75,19 @@ def answered(reply, then=None):
     return scenario
 
 
+def hold_back(server, service, text):
+    """Requests whose prompt has the text wait for the event that this returns."""
+    release, generate = asyncio.Event(), server.generate
+
+    async def held(body):
+        if text in service.player.chat.decode(body["input_ids"]):
+            await release.wait()
+        return await generate(body)
+
+    server.generate = held
+    return release
+
+
 def here(pauses):
     return Remote.here(pauses, asyncio.get_running_loop())
 

@@ -79,6 +79,14 @@ class Chatter:
         return Outcome(letters(response.text), self.feedback, done, {"turn": self.turn}, self.keep)
 
 
+class Lookup(Chatter):
+    """Answers every response as a tool would, since a random model writes no calls."""
+
+    async def step(self, response):
+        await asyncio.sleep(0.01)
+        return Outcome(letters(response.text), "<result>7</result>", done=False, inline=True)
+
+
 class Unruly:
     """Misbehaves as its row's answer says, and notes in a file that it was closed."""
 

@@ -80,7 +80,7 @@ def test_what_can_run_passes_without_a_warning(line, check):
             "qwen3-8b --nodes 1 rollout.colocate=false",
             ["rollout.colocate: the trainer leaves no GPU", "add server nodes"],
         ),
-        ("qwen3-8b --nodes 1 rollout.max_staleness=1", ["max_staleness", "leave some GPUs"]),
+        ("qwen3-8b --nodes 1 rollout.max_staleness=1 rollout.keep_cache=true", ["keep_cache", "colocated"]),
         ("qwen3-8b --nodes 1 --ranks 16", ["16 ranks need a GPU each"]),
         ("qwen3-8b --nodes 2 --server-nodes 2", ["leaves none"]),
         ("qwen3-8b run.device=cuda model.dtype=float32", ["no float32"]),

@@ -24,7 +24,7 @@ LONG_PROMPT = (
 AS_SHIPPED = [
     SMALL,
     "qwen3-8b 8 0 1024 128 4",
-    "qwen3-8b-lora 4 0 1024 896 1",
+    "qwen3-8b-lora 3 0 1024 896 1",
     CRITIC,
     "qwen3-8b-distillation 6 0 1024 1792 1",
     "qwen3-32b 16 0 1024 7680 1",

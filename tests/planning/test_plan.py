@@ -18,7 +18,9 @@ from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.hf.hub import HubUnavailable
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.planning.cluster import Allocation
+from megatron_rl.planning.decoding import DecodeSpeed, Lengths
 from megatron_rl.planning.memory import RUNTIME_GIB
+from megatron_rl.planning.step_time import StepModel, step_time
 from megatron_rl.planning.update_time import UpdateTime
 from megatron_rl.tools.plan import best_plans, overrides_of, prepare_search
 from tests.helpers.support import ROOT, first_then_extended, traced
@@ -78,6 +80,33 @@ def test_it_prints_a_table_and_a_command_that_keeps_the_users_overrides(command)
     assert launch.count("parallel.tensor=4") == 1
 
 
+def test_it_says_what_staleness_would_gain_and_a_longer_tail_gains_more(command):
+    def gain(spread):
+        line = f"qwen3-8b --top 1 rollout.max_new_tokens=30000 --response-tokens 3000 --length-spread {spread}"
+        rows = json.loads(command(f"plan {line} server.tensor=2 --json")[1])["staleness"]
+        assert all(row["mean_staleness"] <= row["max_staleness"] for row in rows)
+        seconds = {(row["max_staleness"], row["steps_ahead"]): row["step_seconds"] for row in rows}
+        return seconds[0, 0] / seconds[8, 2]
+
+    assert gain(0) < 1.15 < 1.4 < gain(1)
+
+
+@pytest.mark.parametrize(
+    ("staleness", "changes", "expected"),
+    [
+        (0, {"overlapped_seconds": 30}, (130, 0)),
+        (1, {"overlapped_seconds": 30, "paused_seconds": 5}, (105, 0.3)),
+        (1, {"overlapped_seconds": 300}, (300, 1)),
+        (1, {"paused_seconds": 30}, (130, 0)),
+    ],
+)
+def test_the_step_where_it_can_be_worked_out_by_hand(staleness, changes, expected):
+    """The server takes one step's responses at a time, for 100 s."""
+    speed = DecodeSpeed(8, 1.0, 1e-12, 1e-12, 0, 0)
+    model = StepModel(2, 4, staleness, staleness, Lengths(1, 100, 100, 0), speed, servers=1, **changes)
+    assert step_time(model) == pytest.approx(expected, abs=1e-6)
+
+
 def test_an_override_of_a_whole_section_is_kept_too(command):
     assert all(
         "parallel.tensor=4" in plan["overrides"] for plan in plans_of(command, "qwen3-8b 'parallel={tensor: 4}'")
@@ -110,7 +139,7 @@ def test_a_job_with_outside_servers_trains_on_every_node(command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("qwen3-32b --gpus-per-node 1", "need a GPU of their own"),
+        ("qwen3-8b --length-spread 2000", "that of a logarithm"),
         ("qwen3-32b --gpus-per-node 2", "no server on these GPUs has room"),
         ("qwen3-32b --nodes 2 --gpus-per-node 2", "GiB on a card"),
         ("qwen3-8b --node-memory-gib 64", "of host memory"),
@@ -165,7 +194,7 @@ def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
 
 RECIPES = {  # their clusters, and the choices that were made by hand
     **dict.fromkeys(["qwen3-8b", "qwen3-8b-ppo", "qwen3.5-4b"], "--nodes 1"),
-    "qwen3-8b-lora": "--nodes 1 rollout.colocate=false",  # so that generation could overlap training
+    "qwen3-8b-lora": "--nodes 1 rollout.colocate=false",  # so that generation overlaps training
     "qwen3-8b-distillation": "--nodes 1",
     **dict.fromkeys(["qwen3-32b", "qwen3-30b-a3b"], "--nodes 4 parallel.pipeline=2"),
     "glm-4.7-flash": "--nodes 4",

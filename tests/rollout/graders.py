@@ -1,7 +1,10 @@
 """Rewards and environments whose behaviour the row and the response choose."""
 
 import asyncio
+import contextlib
+import itertools
 import os
+import random
 
 import aiohttp
 
@@ -58,3 +61,34 @@ async def posting_agent(problem, endpoint):
         os._exit(3)
     await asyncio.sleep(3600 if problem.answer == "hang" else 0)
     return 1.0
+
+
+class Seeded:
+    """Its rewards differ within a group, unless the row's answer asks for a tie or a failure."""
+
+    calls = itertools.count()
+
+    def __init__(self, problem):
+        self.problem = problem
+
+    async def start(self):
+        return self.problem.prompt
+
+    async def step(self, response):
+        await asyncio.sleep(response.tokens[0] % 5 / 1000)
+        if self.problem.answer.startswith("raise"):
+            raise KeyError("no such thing")
+        reward = 0.0 if self.problem.answer.startswith("tie") else random.Random(next(self.calls)).random()
+        return Outcome(reward, f"Again {next(self.calls)}", done=False)
+
+
+async def impatient_agent(problem, endpoint):
+    """Hangs up on a slow reply, and waits long before it asks again."""
+    request = {"model": endpoint.model, "messages": [{"role": "user", "content": problem.prompt}]}
+    headers = {"Authorization": f"Bearer {endpoint.api_key}"}
+    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(0.5)) as session:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with session.post(f"{endpoint.base_url}/chat/completions", json=request) as reply:
+                    return float(reply.ok)
+            await asyncio.sleep(2)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -21,7 +20,7 @@ from megatron_rl.runtime.files import read_mapping
 from megatron_rl.servers.server import Idleness
 from megatron_rl.tracking.dump import Dump
 from tests.helpers.ranks import train_here
-from tests.helpers.stand_ins import collect, sync
+from tests.helpers.stand_ins import collect, hold_back, sync
 from tests.helpers.support import ROOT, metrics, read_lines
 
 USER_CODE = f"{ROOT}/tests/helpers/user_code.py"
@@ -30,19 +29,6 @@ ODD_PROMPTS_TIE = {
     "data": {"shuffle": False},
     "reward": {"fn": f"{USER_CODE}:odd_prompts_tie"},
 }
-
-
-def hold_back(server, service, text):
-    """Requests whose prompt has the text wait for the event that this returns."""
-    release, generate = asyncio.Event(), server.generate
-
-    async def held(body):
-        if text in service.player.chat.decode(body["input_ids"]):
-            await release.wait()
-        return await generate(body)
-
-    server.generate = held
-    return release
 
 
 def groups_of(batch):
@@ -115,11 +101,10 @@ def test_a_resumed_job_with_refills_in_flight_trains_no_prompt_twice_and_skips_n
 
 
 def test_idle_time_is_the_time_without_a_generation():
-    with mock.patch("time.monotonic", side_effect=[0, 1, 2, 4, 8, 10, 15]):
-        idleness = Idleness()
-        with idleness, idleness:
-            pass
-        assert (idleness.take_seconds(), idleness.take_seconds()) == (3, 5)
+    idleness = Idleness(iter([0, 1, 2, 4, 8, 10, 15]).__next__)
+    with idleness, idleness:
+        pass
+    assert (idleness.take_seconds(), idleness.take_seconds()) == (3, 5)
 
 
 def test_workers_read_the_same_replies_even_when_one_dies(with_service):

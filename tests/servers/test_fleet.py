@@ -14,10 +14,13 @@ from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.benchmarks.synthetic import TINY_CONFIG
+from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.servers.fleet import Affinity, Fleet
+from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.generation import GenerationRequest
+from megatron_rl.servers.routing import Affinity
 from tests.helpers.stand_ins import collect, sync, task
 from tests.helpers.support import ROOT
 
@@ -72,7 +75,7 @@ def test_a_hung_server_loses_its_requests_and_gets_weights_before_any_more(with_
 def test_an_id_outside_the_vocabulary_is_never_sent(with_service):
     async def scenario(service, servers):
         with pytest.raises(ValueError, match="token id 259"):
-            await service.fleet.generate([1, 259], {}, Affinity())
+            await service.fleet.generate(GenerationRequest([1, 259], {}), Affinity())
         assert not servers[0].prompts
 
     with_service(scenario, servers=1)
@@ -90,7 +93,7 @@ def test_tied_groups_are_replaced_up_to_a_bound(rounds, tied, with_service):
     assert [t.group for t in batch.trajectories[::6]] == (
         ["p0", "p2", "p1", "p3"] if tied else ["p0", "p2", "p4", "p6"]
     )
-    assert batch.used_prompts == (4 if tied else 7, (), ())
+    assert batch.used_prompts == UsedPrompts(4 if tied else 7)
 
 
 def test_cut_off_responses_are_masked_or_penalised(with_service):
@@ -160,7 +163,7 @@ def test_a_servers_fault_is_its_own_and_costs_no_episode(answer, words, with_ser
 def test_a_server_that_is_at_work_may_take_long(with_service):
     async def scenario(service, servers):
         servers[0].seconds_per_request, servers[0].reports_load = 2.5, True
-        await service.fleet.generate([1], {"max_new_tokens": 1}, Affinity())
+        await service.fleet.generate(GenerationRequest([1], {"max_new_tokens": 1}), Affinity())
         return len(servers[0].prompts)
 
     assert with_service(scenario, {"server": {"hang_seconds": 0.3}}, servers=1) == 1
@@ -199,10 +202,12 @@ def test_a_web_page_at_the_servers_address_is_refused_at_once(live_config):
 )
 def test_a_server_without_sound_routes_ends_the_run_but_can_evaluate(routes, message, with_service, model):
     async def scenario(service, servers):
-        request = ([1, 2], {"max_new_tokens": 1}, Affinity())
-        assert not (await service.fleet.generate(*request, for_training=False)).input_columns
+        request = ([1, 2], {"max_new_tokens": 1})
+        assert not (
+            await service.fleet.generate(GenerationRequest(*request, for_training=False), Affinity())
+        ).input_columns
         servers[0].faults = [{} if routes is None else {"routed_experts": base64.b64encode(routes).decode()}]
-        await service.fleet.generate(*request)
+        await service.fleet.generate(GenerationRequest(*request), Affinity())
 
     with pytest.raises(RunError, match=message):
         with_service(scenario, {"model": {"path": model("qwen3-moe")}, "algorithm": {"replay_routes": True}}, 1)

@@ -20,11 +20,13 @@ from megatron_rl.models.families import read_architecture
 from megatron_rl.rollout.service import NeedsWeights, RolloutService
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.workers import Worker
-from megatron_rl.servers.fleet import Affinity, Fleet
+from megatron_rl.servers.fleet import Fleet
+from megatron_rl.servers.generation import GenerationRequest
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.outside_checks import watch_from_outside
 from megatron_rl.servers.pauses import Pauses
+from megatron_rl.servers.routing import Affinity
 from megatron_rl.servers.weight_client import SyncInterrupted, WeightClient
 from tests.helpers import reference
 from tests.helpers.stand_ins import Faulty, here, standing_in, sync
@@ -188,7 +190,7 @@ def test_routes_from_before_a_sync_in_mid_generation_stay_the_samplers(live_conf
             await load(folder, 0)
             steps_logged = launch.log_file.read_text().count("Decode batch")
             sampling = {"max_new_tokens": 480, "temperature": 1.0, "ignore_eos": True}
-            generation = asyncio.create_task(fleet.generate(prompt, sampling, Affinity()))
+            generation = asyncio.create_task(fleet.generate(GenerationRequest(prompt, sampling), Affinity()))
             while launch.log_file.read_text().count("Decode batch") < steps_logged + 2:  # one line for 40 tokens
                 await asyncio.sleep(0.01)
             await load(trained, 1)

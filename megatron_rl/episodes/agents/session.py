@@ -44,7 +44,8 @@ class Session:
         self.history = CallHistory(recorder.chat, recorder.spec.environment.history == "template")
         self.calls: list[ModelCall] = []
         self.started = 0
-        self.own_time = Idleness()  # the agent's, when it waits for no generation
+        # The agent's own time is when it waits for no generation, and the trainer does not have the servers' GPUs.
+        self.own_time = Idleness(recorder.fleet.trainers_turns.read_seconds)
         self.last_refusal: Refusal | None = None  # unless a reply has followed it
         self.failure: Exception | None = None  # of sampling, which is no fault of the agent's
         self.is_open = True
