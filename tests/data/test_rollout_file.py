@@ -7,7 +7,7 @@ import pytest
 
 from megatron_rl import InputError
 from megatron_rl.data.rollout_file import RolloutFile
-from megatron_rl.data.rollout_format import unread_fields
+from megatron_rl.data.rollout_format import read_line, unread_fields, write_line
 from megatron_rl.models.families import read_architecture
 from megatron_rl.runtime.files import read_lines
 from tests.helpers.support import write_lines
@@ -43,6 +43,27 @@ def test_a_malformed_rollout_is_refused_with_its_line(line, turn, message, model
     file = write_lines(tmp_path / "r.jsonl", [good, good | {"turns": [TURN | turn]} | line])
     with pytest.raises(InputError, match=f"r.jsonl:2: .*{message}"):
         RolloutFile(file, read_architecture(model()))
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"token_versions": [3, 4]}, [3, 4]),
+        ({"version": 3}, [3, 3]),
+        ({"version": 4, "token_versions": [3, 4]}, "least of its token_versions"),
+        ({"token_versions": [3]}, "must hold 2 whole numbers"),
+        ({"token_versions": [3.5, 4]}, "must hold 2 whole numbers"),
+    ],
+)
+def test_each_token_has_a_version(fields, expected, model):
+    turn = {"prompt": [1], "response": [2, 3], "logprobs": [-1, -1], "reward": 0} | fields
+    arguments = ({"step": 5, "group": 0, "turns": [turn]}, read_architecture(model()))
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read_line(*arguments)
+        return
+    _, again = read_line(json.loads(write_line(read_line(*arguments)[1], 5)), arguments[1])
+    assert again.turns[0].versions.tolist() == expected
 
 
 def test_rollouts_may_come_in_any_order_from_windows(model, tmp_path):
