@@ -140,7 +140,7 @@ def test_a_job_with_outside_servers_trains_on_every_node(command):
     ("line", "message"),
     [
         ("qwen3-8b --length-spread 2000", "that of a logarithm"),
-        ("qwen3-32b --gpus-per-node 2", "no server on these GPUs has room"),
+        ("qwen3-32b --gpus-per-node 2 rollout.colocate=false", "no server on these GPUs has room"),
         ("qwen3-32b --nodes 2 --gpus-per-node 2", "GiB on a card"),
         ("qwen3-8b --node-memory-gib 64", "of host memory"),
         ("qwen3-8b parallel.tensor=3", "use one of [1, 2, 4, 8, 16, 32]"),

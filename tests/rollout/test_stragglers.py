@@ -80,8 +80,17 @@ def test_a_resume_takes_exactly_the_prompts_that_no_finished_step_took(takes, fi
 
 
 def test_a_resumed_job_with_refills_in_flight_trains_no_prompt_twice_and_skips_none(live_config, ranks, tmp_path):
+    class SlowAtFirst(StandIn):
+        held = None
+
+        async def generate(self, body):
+            self.held = self.held or body["input_ids"]
+            while body["input_ids"] == self.held and (tmp_path / "run/STOP").exists():
+                await asyncio.sleep(0.05)
+            return await super().generate(body)
+
     async def scenario():
-        server = StandIn()
+        server = SlowAtFirst()
         rollout = {"servers": [await server.start()], "max_staleness": 1, "max_logprob_gap": 100.0}
         config = live_config(ODD_PROMPTS_TIE, {"rollout": rollout, "sync": {"method": "folder"}})
         (tmp_path / "run").mkdir()
