@@ -142,7 +142,8 @@ def export(arguments: Namespace) -> None:
     if (arguments.target is None) == (arguments.output is None):
         raise InputError("name one new folder for the model: megatron-rl export CHECKPOINT FOLDER")
     target = arguments.target or arguments.output
-    print(f"wrote {target} from {export_checkpoint(arguments.source, target, base=arguments.base)}")
+    checkpoint = export_checkpoint(arguments.source, target, base=arguments.base, in_fp8=arguments.fp8)
+    print(f"wrote {target} from {checkpoint}")
 
 
 def doctor(arguments: Namespace) -> int:
@@ -334,6 +335,11 @@ def _parser() -> argparse.ArgumentParser:
     add("target", type=Path, nargs="?", metavar="FOLDER")
     add("-o", "--output", type=Path, help="the same as FOLDER")
     add("--base", metavar="MODEL", help="for a LoRA run: the model that it started from, if that has moved")
+    add(
+        "--fp8",
+        action="store_true",
+        help="in FP8 with blocks of 128 × 128, as servers get it under server.weights: fp8",
+    )
     add = command(doctor, "check a training step on this machine, or with a config rehearse that job's launch")
     add_config(add, nargs="?")
     add("--device", choices=devices)

@@ -13,7 +13,7 @@ rollout:
   max_new_tokens: 8192
   max_staleness: 2
   colocate: false
-server: {tensor: 16, args: [--attn-dp-size, 8, --ep-size, 16], start_timeout_seconds: 3600}
+server: {weights: fp8, tensor: 16, args: [--attn-dp-size, 8, --ep-size, 16], start_timeout_seconds: 3600}
 algorithm:
   loss_fn_config: {clip_low_threshold: 0.8, clip_high_threshold: 1.28}
   correction: {max_weight: 2.0}

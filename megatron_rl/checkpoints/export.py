@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder from a running model, or from a checkpoint on one CPU process without Megatron."""
 
+import dataclasses
 import secrets
 import warnings
 from collections.abc import Iterator
@@ -14,10 +15,10 @@ from torch.distributed import checkpoint
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.checkpoint_folder import newest_checkpoint
 from megatron_rl.config.schema import LoraConfig
-from megatron_rl.models import mapping
+from megatron_rl.models import fp8, mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
-from megatron_rl.models.families import read_architecture
+from megatron_rl.models.families import FAMILIES, read_architecture
 from megatron_rl.models.hf import writer
 from megatron_rl.models.hf.folder_form import FolderForm
 from megatron_rl.models.hf.hub import download_model
@@ -26,6 +27,7 @@ from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.writer import EXPORT_BYTES
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.merging import merged
+from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.files import begin_folder, read_mapping, replace_folder
 from megatron_rl.runtime.world import World
@@ -35,9 +37,10 @@ if TYPE_CHECKING:
 
 
 def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTES, plain: bool = False) -> None:
-    """Every rank calls this, and several write. A `plain` folder, for a weight sync, holds only what is trained."""
+    """Every rank calls this, and several write. A `plain` folder, for a weight sync, holds only what servers get."""
     world = model.world
-    planner = model.weights.planner
+    planner = (model.served if plain else model.weights).planner
+    rounds = model.served_rounds if plain else model.rounds
     form = model.folder_form
     draft = world.broadcast(begin_folder(target.absolute()) if world.is_leader else None)
     if world.is_leader:
@@ -45,7 +48,7 @@ def export_model(model: "Model", target: Path, bucket_bytes: float = EXPORT_BYTE
     plan = planner.for_export(bucket_bytes) if _all_ranks_see(draft, world) else planner.to_rank_0(bucket_bytes)
     # A rank that writes nothing goes through the rounds too, since that is what sends its pieces.
     to_write: Iterator[dict[str, Tensor]] = (
-        bucket.tensors() for buckets in model.rounds(plan) for bucket in buckets if bucket.owner == world.rank
+        bucket.tensors() for buckets in rounds(plan) for bucket in buckets if bucket.owner == world.rank
     )
     if not plain:
         to_write = form.exported(to_write, model.dtype, bucket_bytes) if world.is_leader else form.converted(to_write)
@@ -85,7 +88,9 @@ def checkpoint_in(source: Path) -> Path | None:
     return newest_checkpoint(source / "checkpoints") or newest_checkpoint(source) or itself
 
 
-def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES, base: str | None = None) -> Path:
+def export_checkpoint(
+    source: Path, target: Path, bucket_bytes: float = EXPORT_BYTES, base: str | None = None, in_fp8: bool = False
+) -> Path:
     """Returns the checkpoint that was used. `base` is where the model under its adapters is now, if that has moved."""
     if not (folder := checkpoint_in(source)):
         raise InputError(f"{source} holds no complete checkpoint; give a run folder or one of its checkpoints/step-*")
@@ -103,8 +108,17 @@ def export_checkpoint(source: Path, target: Path, bucket_bytes: float = EXPORT_B
     else:
         form = FolderForm.load(folder / "model", model)
         tensors = _read_tensors(folder, model)
+    quantization = None
+    if in_fp8:
+        if not FAMILIES[model.family].sglang_loads_fp8_blocks:
+            log.warning(
+                f"SGLang drops the scales of a {model.family} model's FP8 blocks; serve this with another engine"
+            )
+        form = dataclasses.replace(form, fused_experts=False)  # each expert has its own scales
+        tensors = fp8.quantised(tensors)
+        quantization = form.quantization_config()
     files = form.exported(in_buckets(tensors, bucket_bytes), manifest.dtype, bucket_bytes)
-    writer.write_folder(target.resolve(), folder / "model", manifest.dtype, files)
+    writer.write_folder(target.resolve(), folder / "model", manifest.dtype, files, quantization)
     return folder
 
 

@@ -12,14 +12,24 @@ from urllib.parse import urlsplit
 
 from megatron_rl.algorithms.advantages import advantage_problems
 from megatron_rl.algorithms.loss_config import bind_loss, loss_problems, takes_reference
+from megatron_rl.checks.fp8_servers import split_block
 from megatron_rl.checks.server_flags import flag_conflicts
-from megatron_rl.config.defaults import keeps_cache_for_routes, leaves_staleness_uncorrected
+from megatron_rl.config.defaults import keeps_cache_for_routes, leaves_mismatch_uncorrected
 from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.load import Finding
-from megatron_rl.config.schema import AdamConfig, Config, EvalConfig, ModelConfig, ParallelConfig, as_sources
-from megatron_rl.config.server_flags import Arguments, attention_replicas, expert_ranks
+from megatron_rl.config.schema import (
+    AdamConfig,
+    Config,
+    EvalConfig,
+    ModelConfig,
+    ParallelConfig,
+    ServerConfig,
+    as_sources,
+)
+from megatron_rl.config.server_flags import attention_replicas, expert_ranks
 from megatron_rl.layout.ranks import context_tokens, expert_tensor_size, layers_per_chunk
 from megatron_rl.models.architecture import Architecture, Kind
+from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.runtime.errors import InputError, counted
@@ -80,10 +90,11 @@ def cautions(config: Config) -> Iterator[str]:
         yield "run.epochs sets the steps by all the prompts, so those that are not retired are passed more often"
     if rollout.max_staleness and not rollout.steps_started_early and not rollout.oversample:
         yield "rollout.max_staleness has no effect with rollout.steps_ahead: 0; set that to 1, or remove both"
-    if leaves_staleness_uncorrected(config) and not algorithm.correction.active:
+    if leaves_mismatch_uncorrected(config) and not algorithm.correction.active:
         yield (
             "algorithm.correction.max_weight is null, so nothing corrects for the stale samples of "
-            "rollout.max_staleness; remove that key, or set algorithm.old_logprobs: rollout"
+            "rollout.max_staleness or the rounding of FP8 servers; remove that key, or set "
+            "algorithm.old_logprobs: rollout"
         )
     if algorithm.distillation.teacher and rollout.temperature != 1:
         yield "the teacher's logprobs are at temperature 1, and are compared with the policy's at rollout.temperature"
@@ -245,23 +256,27 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield Finding(key, "must be one model, or URLs like http://host:port with no password")
     if len({url.rstrip("/") for url in rollout.servers}) < len(rollout.servers):
         yield Finding("rollout.servers", "names a server twice; list each once")
+    if server.in_fp8 and model and not FAMILIES[model.family].sglang_loads_fp8_blocks:
+        yield Finding("server.weights", f"SGLang drops the scales of a {model.family} model's FP8 blocks; use model")
+    if server.in_fp8 and config.model.lora and config.model.lora.sync == "adapter":
+        yield Finding("model.lora.sync server.weights", "FP8 servers get merged weights; use auto")
     if isinstance(server.tensor, list) and server.count not in (None, len(server.tensor)):
         yield Finding("server.count server.tensor", f"must match the {len(server.tensor)} sizes in server.tensor")
     if config.parallel.expert == 1 or config.sync.method == "folder":
-        needs = "parallel.expert above 1 and sync.method: broadcast"
+        needs = "parallel.expert above 1 and another sync.method than folder"
         yield from _unused(config, "sync", "senders_per_stage", needs, "parallel.expert sync.method")
     if isinstance(server.tensor, list) and server.nodes not in (None, 1):
         yield Finding("server.nodes server.tensor", "needs servers of one size; give server.tensor as a number")
     for size in set(server.tensor if isinstance(server.tensor, list) else [server.tensor]):
-        yield from server_size_conflicts(size, server.args, model)
+        yield from server_size_conflicts(size, server, model)
     yield from flag_conflicts(config, model)
 
 
-def server_size_conflicts(size: int, arguments: Arguments, model: Architecture | None) -> Iterator[Finding]:
+def server_size_conflicts(size: int, server: ServerConfig, model: Architecture | None) -> Iterator[Finding]:
     if model is None:
         return
-    replicas = attention_replicas(arguments)
-    experts = expert_ranks(arguments)
+    replicas = attention_replicas(server.args)
+    experts = expert_ranks(server.args)
     if size % replicas or size % experts:
         yield Finding("server.args server.tensor", f"--attn-dp-size and --ep-size must divide server.tensor ({size})")
     elif experts > 1 and (not model.experts or model.experts.count % experts):
@@ -269,6 +284,13 @@ def server_size_conflicts(size: int, arguments: Arguments, model: Architecture |
         yield Finding("server.args", f"--ep-size {experts} must divide the model's {count} experts, or be left out")
     elif not all(kind.divides_over(size // _server_groups(kind, replicas, experts)) for kind in model.kinds):
         yield Finding("server.tensor server.args", _tensor_problem(size, model) or f"{size} does not divide the model")
+    elif server.in_fp8 and (problem := split_block(model, size, replicas, experts)):
+        mend = "use a smaller server.tensor, or --ep-size in server.args"
+        if split_block(model, 1, 1, 1):
+            mend = "this model needs server.weights: model"
+        yield Finding(
+            "server.weights server.tensor server.args", f"FP8 takes whole blocks of 128, but {problem}; {mend}"
+        )
 
 
 def _server_groups(kind: Kind, attention_replicas: int, expert_ranks: int) -> int:

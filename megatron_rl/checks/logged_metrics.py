@@ -27,8 +27,8 @@ OF_REWARDED_STEPS = {
 }
 OF_SAMPLED_STEPS = {
     "rollout": "failed_episodes context_full_fraction untrained_token_fraction",
-    "time": "servers_idle",
-    "perf": "cache_hit_rate",
+    "time": "servers_idle sync_pause sync_send sync_resume",
+    "perf": "cache_hit_rate sync_bytes",
 }
 OF_EPISODES = {"rollout": "rerendered_fraction tool_calls_mean bad_tool_call_fraction"}
 OF_A_CRITIC = {"critic": "loss grad_norm lr skipped_updates explained_variance value_mean"}

@@ -4,7 +4,7 @@ from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.schema import Config
 
 AGENT_CALLS = 100
-STALE_WEIGHT_CAP = 2.0
+MISMATCH_WEIGHT_CAP = 2.0
 # In a job without a sampler, only these keys of these sections have any effect.
 KEYS_IN_USE = {
     "rollout": ("prompts_per_step", "max_context_tokens", "dump", "workers"),
@@ -30,8 +30,8 @@ def with_dependent_defaults(config: Config) -> Config:
         changes["environment.max_turns"] = AGENT_CALLS
     if keeps_cache_for_routes(config) and "keep_cache" not in config.rollout.model_fields_set:
         changes["rollout.keep_cache"] = True
-    if leaves_staleness_uncorrected(config) and "max_weight" not in config.algorithm.correction.model_fields_set:
-        changes["algorithm.correction.max_weight"] = STALE_WEIGHT_CAP
+    if leaves_mismatch_uncorrected(config) and "max_weight" not in config.algorithm.correction.model_fields_set:
+        changes["algorithm.correction.max_weight"] = MISMATCH_WEIGHT_CAP
     return config.changed(changes)
 
 
@@ -69,8 +69,9 @@ def keeps_cache_for_routes(config: Config) -> bool:
     return spans_a_sync and config.algorithm.replay_routes
 
 
-def leaves_staleness_uncorrected(config: Config) -> bool:
-    """A ratio to the sampler's logprobs covers the lag by itself, and cross entropy assumes nothing of the sampler."""
+def leaves_mismatch_uncorrected(config: Config) -> bool:
+    """A ratio to the sampler's logprobs covers it by itself, and cross entropy assumes nothing of the sampler."""
     algorithm = config.algorithm
     divides_by_own_logprobs = algorithm.old_logprobs == "trainer" and algorithm.loss_fn != "cross_entropy"
-    return config.rollout.max_staleness > 0 and divides_by_own_logprobs
+    samples_in_fp8 = config.server.in_fp8 and config.kind.has_sampler
+    return (config.rollout.max_staleness > 0 or samples_in_fp8) and divides_by_own_logprobs

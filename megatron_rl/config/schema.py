@@ -344,7 +344,8 @@ class RolloutConfig(Section):
     overlong_penalty: Positive = 1.0
     """Taken from the reward of a response that fills that buffer."""
     max_logprob_gap: Positive | None = None
-    """The run stops above this `rollout/logprob_gap`. By default 0.01 in float32, 0.2 in bfloat16, 0.4 with FP8."""
+    """The run stops above this `rollout/logprob_gap`. By default 0.01 in float32, 0.2 in bfloat16, 0.4 with FP8 in
+    the trainer or the servers."""
     dump: bool = False
     """Write rollouts.jsonl into the run folder."""
     replay: Text | None = None
@@ -381,10 +382,12 @@ class EvalConfig(Section):
 
 class ServerConfig(Section):
     on_resume = {
-        "free": "count tensor nodes command args max_concurrent_requests start_timeout_seconds late_seconds "
+        "free": "weights count tensor nodes command args max_concurrent_requests start_timeout_seconds late_seconds "
         "hang_seconds max_restarts"
     }
 
+    weights: Literal["model", "fp8"] = "model"
+    """What servers hold: `model.dtype`, or [FP8](clusters.md#fp8-rollouts), which the trainer quantises as it sends."""
     count: Count | None = None
     """Servers that the job starts on each node. By default as many as the GPUs allow, and one on CPU."""
     tensor: Count | Annotated[list[Count], Field(min_length=1)] = 1
@@ -407,14 +410,19 @@ class ServerConfig(Section):
     max_restarts: Natural = 8
     """For each server that the job started. After that the job goes on without it, if another is left."""
 
+    @property
+    def in_fp8(self) -> bool:
+        return self.weights == "fp8"
+
 
 class SyncConfig(Section):
     on_resume = {"free": "method bucket_mib timeout_seconds senders_per_stage address"}
 
-    method: Literal["broadcast", "folder"] = "broadcast"
-    """`folder` passes weights through `run.dir`, which servers must then see at the same path."""
+    method: Literal["sharded", "broadcast", "folder"] = "sharded"
+    """`sharded` sends each server rank [only what it keeps](clusters.md#the-weight-sync), and `broadcast` the whole
+    model. `folder` passes weights through `run.dir`, which servers must then see at the same path."""
     bucket_mib: Positive | None = None
-    """Weights gathered at a time. By default 512 on CUDA and 64 on CPU. A larger tensor travels alone."""
+    """Weights sent at a time. By default 512 on CUDA and 64 on CPU. A broadcast sends a larger tensor alone."""
     timeout_seconds: Seconds = 300.0
     """For one request to a server. A bucket that is broadcast gets half of it."""
     senders_per_stage: Count | None = None
@@ -431,7 +439,7 @@ class CorrectionConfig(Section):
 
     max_weight: Positive | None = None
     """Weight each token by the trainer-to-sampler probability ratio, capped here. With `rollout.max_staleness` above
-    0 the default is 2, and `null` turns that off."""
+    0 or FP8 servers the default is 2, and `null` turns that off."""
     reject_level: Literal["token", "turn", "trajectory"] | None = None
     """Reject a unit whose geometric-mean ratio lies outside the two bounds."""
     reject_low: Share | None = None
@@ -656,7 +664,7 @@ class Config(Section):
     @property
     def logprob_gap_limit(self) -> float:
         usual = 0.2 if self.model.dtype == "bfloat16" else 0.01
-        return self.rollout.max_logprob_gap or (0.4 if self.model.fp8 else usual)
+        return self.rollout.max_logprob_gap or (0.4 if self.model.fp8 or self.server.in_fp8 else usual)
 
     @property
     def chosen_kinds(self) -> list[JobKind]:

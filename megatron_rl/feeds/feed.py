@@ -55,8 +55,9 @@ class Feed:
     def connect(self, trainer: Trainer, while_waiting: Callable[[], None] = lambda: None) -> None:
         """In a long wait for a batch, all ranks should call `while_waiting` once a second."""
 
-    def publish(self, version: int) -> None:
-        """The weights have been trained for this many steps."""
+    def publish(self, version: int) -> dict[str, float]:
+        """The weights have been trained for this many steps. Returns the metrics of any sync."""
+        return {}
 
     def next_batch(self, step: int) -> Batch | None:
         """Steps count from 1. A resume begins at a later one."""

@@ -1,5 +1,6 @@
 """Batches that SGLang servers sample from the trainer's own weights, and what keeps the two in step."""
 
+import functools
 import math
 import shutil
 from collections.abc import Callable
@@ -12,18 +13,21 @@ from megatron_rl.feeds.feed import Feed, FeedSetup
 from megatron_rl.feeds.rollout_process import RolloutProcess
 from megatron_rl.policy.residency import Residency
 from megatron_rl.policy.trainer import Trainer
+from megatron_rl.policy.weights.fp8_shards import Fp8Weights
 from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import counted
 from megatron_rl.runtime.leaders_worker import LeadersWorker
 from megatron_rl.servers.launch.job_servers import JobServers, prepare_servers
 from megatron_rl.servers.launch.served_model import serves_adapter
-from megatron_rl.servers.pauses import Pauses
+from megatron_rl.servers.pauses import Member, Pauses
 from megatron_rl.servers.weight_client import WeightClient
 from megatron_rl.sync.broadcast import Broadcast
 from megatron_rl.sync.folders import AdapterFolder, ModelFolder
 from megatron_rl.sync.gap_check import GapCheck
 from megatron_rl.sync.gpu_turns import GpuTurns, allocate_shareably
+from megatron_rl.sync.shard_links import ExchangedShards, HandedOverShards, ShardLink
+from megatron_rl.sync.sharded import Sharded
 from megatron_rl.sync.shared_memory import SharedMemory
 from megatron_rl.sync.weight_sync import Transport, WeightSync
 
@@ -60,8 +64,8 @@ class LiveFeed(Feed):
         transport = choose_transport(trainer.model, self.config, process.weight_client, served_rank, process.servers)
         self.weights = WeightSync(transport, self.gpu_turns)
 
-    def publish(self, version: int) -> None:
-        self.weights.sync(version)
+    def publish(self, version: int) -> dict[str, float]:
+        return self.weights.sync(version)
 
     def next_batch(self, step: int) -> Batch | None:
         return self.process.sample(self.weights, self.while_waiting, RolloutService.collect, step)
@@ -104,9 +108,9 @@ class EvaluatedByServers(Feed):
         self.batches.connect(trainer, while_waiting)
         self.live.connect(trainer, while_waiting)
 
-    def publish(self, version: int) -> None:
-        self.batches.publish(version)
+    def publish(self, version: int) -> dict[str, float]:
         self.version = version
+        return self.batches.publish(version)
 
     def next_batch(self, step: int) -> Batch | None:
         return self.batches.next_batch(step)
@@ -130,14 +134,26 @@ def choose_transport(
 ) -> Transport:
     """`served_rank` is the highest rank of an adapter that every server can take."""
     if model.adapters and config.model.lora:
-        if config.model.lora.sync != "merged" and serves_adapter(model.adapters.lora, config, served_rank):
+        if (
+            config.model.lora.sync != "merged"
+            and not config.server.in_fp8
+            and serves_adapter(model.adapters.lora, config, served_rank)
+        ):
             return AdapterFolder(client, _transit_folder(config), model)
         model.adapters.round_as_merged()
+    if config.server.in_fp8:
+        model.served = Fp8Weights(model.weights)
     if config.sync.method == "folder":
         return ModelFolder(client, _transit_folder(config), model)
+    whole: Transport
+    open_link: Callable[[list[Member]], ShardLink]
     if servers.colocated:
-        return SharedMemory(client, model, config, servers.admin_key)
-    return Broadcast(client, model, config.sync)
+        whole = SharedMemory(client, model, config, servers.admin_key)
+        open_link = functools.partial(HandedOverShards, whole, config.sync)
+    else:
+        whole = Broadcast(client, model, config.sync)
+        open_link = functools.partial(ExchangedShards, client, model, config.sync)
+    return Sharded(whole, open_link) if config.sync.method == "sharded" else whole
 
 
 def _transit_folder(config: Config) -> Path:

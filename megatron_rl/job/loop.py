@@ -55,7 +55,7 @@ def run_steps(job: Job) -> str | None:
             if job.saver.is_due(step) or job.stop_reason():  # first, since the job may be ended at any time
                 job.saver.save()
             with timed(times, "time/sync"):
-                feed.publish(step)
+                times.update(feed.publish(step))
             if config.evaluates_after(step):
                 with timed(times, "time/eval"):
                     evaluation = feed.evaluate()

@@ -26,6 +26,11 @@ class Piece(NamedTuple):
     length: int
     offset: int  # in the shard
 
+    @property
+    def origin(self) -> tuple[int, int]:
+        """Its first row and column in the Hugging Face tensor."""
+        return (0, self.start) if self.dim else (self.start, 0)
+
 
 @dataclass(frozen=True)
 class Weight:

@@ -148,7 +148,7 @@ def host_memory_gib(config: Config, model: Architecture, cluster: Cluster, coloc
         rank["optimizer"] = optimized * OFFLOADED_OPTIMIZER_BYTES
     if takes_reference(config.algorithm) and (config.algorithm.reference or not config.model.lora):
         rank["KL reference"] = shard.parameters * size
-    if colocated and _serves_an_adapter(config, model):  # no sync brings the frozen weights back after a release
+    if colocated and (config.server.in_fp8 or _serves_an_adapter(config, model)):  # no sync restores all of those
         sizes = config.server.tensor if isinstance(config.server.tensor, list) else [config.server.tensor]
         rank["servers' weights"] = weight_bytes(config, model, min(sizes))
     return {name: amount * cluster.ranks_per_node / GIB for name, amount in rank.items()}

@@ -12,7 +12,7 @@ from megatron_rl.layout.workers import usual_response_limit
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware
 from megatron_rl.planning.memory import value_bytes
-from megatron_rl.planning.server_memory import ServerMemory
+from megatron_rl.planning.server_memory import ServerMemory, served_value_bytes
 from megatron_rl.planning.workload import Workload
 
 LAYER_SECONDS = 4e-5  # the least that a layer takes in one pass, without its two all-reduces
@@ -40,7 +40,7 @@ class DecodeSpeed(NamedTuple):
         slots = max(min(config.server.max_concurrent_requests, int(memory.cached_tokens / own_tokens)), 1)
         latency = len(model.layers) * (LAYER_SECONDS + 2 * hardware.COLLECTIVE_SECONDS * (tensor > 1))
         token_flops = model.forward_flops(tokens=1, attention_pairs=0, scored_rows=1) / tensor
-        used_bytes = min(token_flops / 2 * value_bytes(config), memory.weights)
+        used_bytes = min(token_flops / 2 * served_value_bytes(config, model), memory.weights)
         all_reduced_bytes = 4 * len(model.layers) * model.hidden_size * value_bytes(config) * (1 - 1 / tensor)
         for_each_token = token_flops / card.product_flops + all_reduced_bytes / hardware.NVLINK_BYTES_A_SECOND
         reading = card.bytes_a_second

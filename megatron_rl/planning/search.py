@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from megatron_rl.checks.conflicts import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.config.schema import Config
-from megatron_rl.layout.ranks import layers_per_chunk, longest_sequence, parameter_count, shard_of
+from megatron_rl.layout.ranks import layers_per_chunk, longest_sequence, shard_of
 from megatron_rl.layout.servers import gpus_beside_the_teacher, place_servers
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware
@@ -16,7 +16,7 @@ from megatron_rl.planning.capacity import FEW_SEQUENCES, host_memory_gib
 from megatron_rl.planning.cluster import Allocation, Cluster
 from megatron_rl.planning.decoding import DecodeSpeed, Lengths
 from megatron_rl.planning.memory import USABLE_SHARE, optimizer_bytes, stage_memory, value_bytes
-from megatron_rl.planning.server_memory import ServerMemory
+from megatron_rl.planning.server_memory import ServerMemory, sync_bytes, weight_bytes
 from megatron_rl.planning.step_time import StepModel, StepTime, step_time
 from megatron_rl.planning.update_time import UpdateModel, UpdateTime
 from megatron_rl.planning.workload import Minibatch, Workload
@@ -205,7 +205,7 @@ class Search:
                 continue
             memory = ServerMemory.of(config, model, card.gib, split.colocated, tensor)
             has_room = memory.tokens_of_a_replica >= longest and memory.cached_tokens >= FEW_SEQUENCES * longest
-            if has_room and not any(server_size_conflicts(tensor, config.server.args, model)):
+            if has_room and not any(server_size_conflicts(tensor, config.server, model)):
                 speed = DecodeSpeed.of(config, model, self.workload, card, memory)
                 servers = self._step_model(speed, len(placement.tensor_sizes), split)
                 options.append((servers, settings | {"rollout.colocate": split.colocated}))
@@ -250,13 +250,14 @@ class Search:
         return LayoutPlan(settings, split, memory_gib, minibatch, time, updating, self._sync(config, split), servers)
 
     def _sync(self, config: Config, split: GpuSplit) -> float:
-        """Each server takes in the whole model, unless it gets an adapter."""
         seconds = 0.0
-        if split.server_gpus and not config.model.lora:
+        if split.server_gpus and (not config.model.lora or config.server.in_fp8):  # an adapter takes next to no time
             link = hardware.NETWORK_BYTES_A_SECOND if self.machines.nodes > 1 else hardware.NVLINK_BYTES_A_SECOND
-            seconds = parameter_count(self.model) * value_bytes(config) / link
+            seconds = sync_bytes(config, self.model, split.ranks, split.server_gpus) / link
         if split.colocated:  # the weights and the optimizer's state go to the host and back
             shard = shard_of(config.parallel, self.model, split.ranks, stage=0)
             state = shard.parameters * value_bytes(config) + shard.optimized * optimizer_bytes(config)
+            if config.server.in_fp8 and isinstance(config.server.tensor, int):  # and so do such servers' weights
+                state += weight_bytes(config, self.model, config.server.tensor)
             seconds += 2 * state / hardware.PCIE_BYTES_A_SECOND
         return seconds

@@ -1,5 +1,6 @@
 """Estimates how an SGLang server divides its cards. tests/checks/test_sglang.py holds it to SGLang's resolver."""
 
+import functools
 import math
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,6 +10,7 @@ from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import Arguments, attention_replicas, flag_number, flag_value
 from megatron_rl.layout.ranks import parameter_count
 from megatron_rl.layout.servers import COLOCATED_MEMORY_FRACTION
+from megatron_rl.models import fp8, mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.attention_kinds import LatentAttention
 from megatron_rl.planning.memory import GIB, value_bytes
@@ -64,7 +66,28 @@ def weight_bytes(config: Config, model: Architecture, tensor: int) -> float:
     replicas = min(attention_replicas(config.server.args), tensor)
     rules = (rule for layer in model.layers for rule in layer.attention.rules(model.hidden_size))
     of_attention = sum(math.prod(shape) for rule in rules for shape in rule.tensors.values()) if replicas > 1 else 0
-    return (parameter_count(model) + (replicas - 1) * of_attention) * value_bytes(config) / tensor
+    return (parameter_count(model) + (replicas - 1) * of_attention) * served_value_bytes(config, model) / tensor
+
+
+def served_value_bytes(config: Config, model: Architecture) -> float:
+    """On average, since FP8 leaves some tensors as they are."""
+    share = _quantised_share(model) if config.server.in_fp8 else 0
+    return share * (1 + 4 / fp8.BLOCK**2) + (1 - share) * value_bytes(config)
+
+
+def sync_bytes(config: Config, model: Architecture, trainer_ranks: int, server_gpus: int) -> float:
+    """Through the busiest link: a server rank's, or in a sharded sync to many servers a trainer rank's."""
+    if config.sync.method != "sharded":
+        return parameter_count(model) * served_value_bytes(config, model)
+    tensor = config.server.tensor
+    shard = weight_bytes(config, model, min(tensor) if isinstance(tensor, list) else tensor)
+    return shard * max(server_gpus / trainer_ranks, 1)
+
+
+@functools.cache
+def _quantised_share(model: Architecture) -> float:
+    sizes = {name: math.prod(shape) for name, shape in mapping.tensor_shapes(model).items()}
+    return sum(size for name, size in sizes.items() if fp8.is_quantised(name)) / sum(sizes.values())
 
 
 def default_fraction(flags: Arguments, model: Architecture, card_gib: float, tensor: int) -> float:

@@ -1,5 +1,6 @@
 """One rank's part of a model's layers: their weights, and passes through them under Megatron's schedules."""
 
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from megatron_rl.policy.layers.route_replay import RouteReplay
 from megatron_rl.policy.process_groups import ProcessGroups
 from megatron_rl.policy.weights.adapters import Adapters
 from megatron_rl.policy.weights.plan import WeightPlan
-from megatron_rl.policy.weights.shards import Bucket, ShardedWeights
+from megatron_rl.policy.weights.shards import Bucket, OutgoingWeights, ShardedWeights
 from megatron_rl.runtime import watchdog
 
 type HeadFunction = Callable[[Microbatch, HeadInputs], Tensor]
@@ -107,13 +108,23 @@ class Model:
         self.awaits_gather = True
         self.settle_weights()
 
+    @functools.cached_property
+    def served(self) -> OutgoingWeights:
+        """What servers get. A job whose servers hold FP8 replaces it."""
+        return self.weights
+
     def rounds(self, plan: WeightPlan, buffers: int = 1) -> Iterator[list[Bucket]]:
         """The current weights as whole Hugging Face tensors, each bucket on its owner."""
         self.settle_weights()
         return self.weights.gather(plan, buffers)
 
+    def served_rounds(self, plan: WeightPlan, buffers: int = 1) -> Iterator[list[Bucket]]:
+        """The same in the servers' precision."""
+        self.settle_weights()
+        return self.served.gather(plan, buffers)
+
     def buckets(self, bucket_bytes: float, buffers: int = 1) -> Iterator[Bucket]:
-        """The same, all on rank 0."""
+        """As `rounds`, but all on rank 0."""
         return (bucket for (bucket,) in self.rounds(self.weights.planner.to_rank_0(bucket_bytes), buffers))
 
     def run(self, microbatches: list[Microbatch], head: HeadFunction, forward_only: bool) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
@@ -126,12 +126,18 @@ class World:
         if self.device.type == "cuda" and len(self.nodes()) == 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
-    def first_failure(self, work: list[futures.Future[Any]], seconds: float) -> BaseException | None:
-        """Waits until every rank's work is done, or any has failed or taken too long. All get the same answer."""
+    def first_failure(
+        self, work: list[futures.Future[Any]], seconds: float, watched: Sequence[futures.Future[Any]] = ()
+    ) -> BaseException | None:
+        """Waits until every rank's work is done, or any has failed or taken too long. All get the same answer.
+
+        What is `watched` need not end, but its failure counts too.
+        """
         deadline = time.monotonic() + seconds
         while True:
             done, waiting = futures.wait(work, 1, futures.FIRST_EXCEPTION)
-            errors = [future.exception() for future in work if future in done]
+            ended = [future for future in watched if future.done()] + [future for future in work if future in done]
+            errors = [future.exception() for future in ended]
             failure: Exception | None = next((RunError(str(error)) for error in errors if error), None)
             if not failure and waiting and time.monotonic() > deadline:
                 failure = TimeoutError()

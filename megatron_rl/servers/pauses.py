@@ -29,6 +29,7 @@ class Member(NamedTuple):
     ranks: tuple[int, ...] = ()  # when colocated, the trainer's rank on the device of each of its ranks
     nccl: str | None = None  # its version, where that is known
     started_from: str | None = None  # the model's folder, or None for a server that the job has attached to
+    has_loader: bool = False  # ours, for shards
 
 
 class Pause(NamedTuple):
@@ -36,6 +37,10 @@ class Pause(NamedTuple):
 
     members: list[Member]
     last_marks: dict[str, Any]  # for the request that completes the weights: their version, and what to do with caches
+
+    @property
+    def ranks(self) -> int:
+        return sum(member.tensor_size for member in self.members)
 
 
 class Pauses:
@@ -142,6 +147,7 @@ class Pauses:
 
 def _as_member(server: Server) -> Member:
     member = Member(server.name, server.incarnation, server.tensor_size, server.client.url, nccl=server.nccl)
+    member = member._replace(has_loader=server.has_loader)
     if server.launch:
         return member._replace(ranks=server.launch.ranks, started_from=str(server.model_path))
     return member

@@ -15,7 +15,7 @@ from megatron_rl.servers.claims import Claim, unload_left_adapters
 from megatron_rl.servers.client import POLL_SECONDS, NotSGLang, ServerDown, ServerRefused
 from megatron_rl.servers.launch.failure_log import explain_log
 from megatron_rl.servers.launch.keeper import Launch, Process
-from megatron_rl.servers.launch.process import reported_nccl
+from megatron_rl.servers.launch.process import LOADER, reported_nccl
 from megatron_rl.servers.server import Server
 
 TOKENS_IN_PATIENCE = 512  # the fewest that a response grows by in twice server.hang_seconds
@@ -174,6 +174,7 @@ class Supervisor:
         self.server.adapter_rank = (info.get("max_lora_rank") or 0) if takes_adapters else 0
         self.server.model_path = info.get("tokenizer_path") or info.get("model_path")
         self.server.nccl = reported_nccl(info)
+        self.server.has_loader = LOADER in (info.get("custom_weight_loader") or [])
         self.server.watchdog_seconds = info.get("watchdog_timeout") or math.inf
 
     async def _hangs(self) -> bool:

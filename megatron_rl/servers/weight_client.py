@@ -7,6 +7,7 @@ only of the beginning, the end, and a server that has stopped answering.
 import asyncio
 import contextlib
 import functools
+import json
 import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from megatron_rl.servers.pauses import Member, Pause, Pauses
 
 STALLED = "a server stalled for half of sync.timeout_seconds; can it reach sync.address?"
 STUCK = "it is stuck in a broken NCCL broadcast, from which only a restart frees it"
+SLOW_REQUEST = 4  # times sync.timeout_seconds, for one that goes through all of a server's weights
 EARLIER_MARKS = {"flush_cache": False}  # for every request but the one that completes the weights
 
 type Body = dict[str, Any]
@@ -48,7 +50,7 @@ class WeightClient:
         self.pause_mode = "in_place" if config.rollout.keep_cache else "retract"
         self.admin_key = admin_key
         self.fleet = fleet
-        self.requests: dict[Member, asyncio.Task[None]] = {}  # the latest to each member
+        self.requests: dict[Member, asyncio.Task[bytes]] = {}  # the latest to each member
         self.unwatched = RunningTasks()
         self.adapter: str | None = None  # which this attempt has loaded
         self.in_session = False
@@ -68,9 +70,32 @@ class WeightClient:
         await self._to_all("pause_generation", {"mode": self.pause_mode})
         await self._resume_memory("weights")
         if in_buckets:
-            self.in_session = True
-            await self._to_all("begin_weight_update", {})
+            await self.begin_session()
         return self.pause
+
+    async def begin_session(self) -> None:
+        self.in_session = True
+        await self._to_all("begin_weight_update", {})
+
+    async def end_session(self) -> None:
+        if self.in_session:
+            await self._to_all("end_weight_update", {})
+            self.in_session = False
+
+    async def call_loader(self, bodies: list[Body], is_slow: bool) -> None:
+        await self._to_all(
+            "update_weights_from_tensor", bodies, seconds=self.seconds * SLOW_REQUEST if is_slow else None
+        )
+
+    async def checksums(self) -> list[dict[str, str]]:
+        """Of the parameters and buffers in each rank of each member."""
+        body = {"action": "checksum", "selector": "target"}
+        replies = await self._to_all("weights_checker", body, seconds=self.seconds * SLOW_REQUEST)
+        checksums = []
+        for member, reply in zip(self.pause.members, replies):
+            by_rank = {rank["parallelism_info"][0]["tp_rank"]: rank["checksums"] for rank in json.loads(reply)["ranks"]}
+            checksums += [by_rank[rank] for rank in range(member.tensor_size)]
+        return checksums
 
     async def load_folder(self, folder: str) -> None:
         # Without a format, a server that began with dummy weights would make up new ones.
@@ -127,9 +152,7 @@ class WeightClient:
             raise SyncInterrupted(f"{member.name}: {failure}")
 
     async def finish(self) -> None:
-        if self.in_session:
-            await self._to_all("end_weight_update", {})
-            self.in_session = False
+        await self.end_session()
         await self._resume_memory("kv_cache", "cuda_graph")
         await self._to_all("continue_generation", {})
         await self._ask_fleet(Pauses.end, self.pause.members, self.version, self.adapter)
@@ -162,13 +185,15 @@ class WeightClient:
         if any(member.ranks for member in self.pause.members):  # they are colocated
             await self._to_all("resume_memory_occupation", {"tags": tags})
 
-    async def _to_all(self, path: str, body: Body | list[Body], is_collective: bool = False) -> None:
+    async def _to_all(
+        self, path: str, body: Body | list[Body], is_collective: bool = False, seconds: float | None = None
+    ) -> list[bytes]:
         """Raises at the first failure, since the others may be stuck in a broadcast that waits for that server."""
         if self.interrupted:
             raise SyncInterrupted("an earlier request has failed")
         members = self.pause.members
         bodies = body if isinstance(body, list) else [body] * len(members)
-        posts = [asyncio.create_task(self._post(member, path, each)) for member, each in zip(members, bodies)]
+        posts = [asyncio.create_task(self._post(member, path, each, seconds)) for member, each in zip(members, bodies)]
         self.requests = dict(zip(members, posts))
         replies = asyncio.gather(*posts)
         replies.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -177,12 +202,12 @@ class WeightClient:
         try:
             if not replies.done():
                 raise ServerDown(STALLED)
-            replies.result()
+            return replies.result()
         except (ServerDown, ServerRefused, asyncio.CancelledError) as error:  # `abandon` cancels those that are stuck
             self.interrupted = True
             raise SyncInterrupted(f"{error}{await self._ask_fleet(Pauses.explain_failure)}") from None
 
-    async def _post(self, member: Member, path: str, body: Body, seconds: float | None = None) -> None:
+    async def _post(self, member: Member, path: str, body: Body, seconds: float | None = None) -> bytes:
         """Any failure but a refusal takes the server down."""
         request = asyncio.create_task(self._request(member, path, body, seconds))
         try:
@@ -191,15 +216,16 @@ class WeightClient:
                 await asyncio.wait([request], timeout=1)
                 if not request.done() and not await self._ask_fleet(Pauses.is_up, member):
                     raise ServerDown(f"{member.name} went down")
-            request.result()
+            return request.result()
         except ServerDown as error:
             await self._ask_fleet(Pauses.give_up_on, member, str(error))
             raise
         finally:
             request.cancel()
 
-    async def _request(self, member: Member, path: str, body: Body, seconds: float | None) -> None:
-        await Client(member.name, member.url, self.session, self.admin_key).request(path, body, seconds or self.seconds)
+    async def _request(self, member: Member, path: str, body: Body, seconds: float | None) -> bytes:
+        client = Client(member.name, member.url, self.session, self.admin_key)
+        return await client.request(path, body, seconds or self.seconds)
 
     async def _ask_fleet[**P, T](self, method: Method[Pauses, P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self.fleet.call(method, *args, **kwargs))

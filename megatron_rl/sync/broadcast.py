@@ -1,21 +1,24 @@
-"""Weights for servers on GPUs of their own: each sender broadcasts a bucket while it gathers its next one."""
+"""The whole model for servers on GPUs of their own: each sender broadcasts a bucket while it gathers its next one."""
 
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
 from megatron_rl.config.schema import SyncConfig
 from megatron_rl.policy.weights.shards import Bucket
 from megatron_rl.runtime.leaders_worker import LeadersWorker
-from megatron_rl.runtime.network import LOOPBACK, is_loopback, own_address_towards
 from megatron_rl.servers.launch.cuda_libraries import nccl_version
-from megatron_rl.servers.launch.interpreter import require_same_nccl
 from megatron_rl.servers.pauses import Member, Pause
 from megatron_rl.servers.weight_client import STALLED, Announcement, SyncInterrupted, WeightClient
-from megatron_rl.sync.broadcast_group import BroadcastGroup, Meeting, open_meeting
+from megatron_rl.sync.broadcast_group import (
+    Meeting,
+    SenderGroup,
+    meeting_address,
+    open_meeting,
+    require_the_trainers_nccl,
+)
 from megatron_rl.sync.weight_sync import Transport
 
 if TYPE_CHECKING:
@@ -35,16 +38,17 @@ class Connection:
     meeting: Meeting
     names: list[str]  # of its groups
     store: dist.Store | None  # on rank 0
-    group: BroadcastGroup | None  # on a sender
+    group: SenderGroup | None  # on a sender
 
     def announcement(self, bucket: Bucket) -> Announcement:
         dtype = str(bucket.flat.dtype).removeprefix("torch.")
         return Announcement(self.meeting.group_name(bucket.owner), bucket.shapes, dtype, bucket.is_last)
 
-    def is_replaced_by(self, members: list[Member]) -> bool:
-        """The fleet's groups outlive the sync of one server that has returned, since the others are still in them."""
-        names = {member.name for member in members}
-        return any(old in members for old in self.members) or all(old.name in names for old in self.members)
+
+def is_replaced_by(earlier: list[Member], members: list[Member]) -> bool:
+    """The fleet's groups outlive the sync of one server that has returned, since the others are still in them."""
+    names = {member.name for member in members}
+    return any(old in members for old in earlier) or all(old.name in names for old in earlier)
 
 
 class Broadcast(Transport):
@@ -53,25 +57,26 @@ class Broadcast(Transport):
     def __init__(self, client: LeadersWorker[WeightClient], model: "Model", settings: SyncConfig) -> None:
         super().__init__(client)
         self.model = model
-        self.address = settings.address
+        self.settings = settings
         self.on_gpu = self.world.device.type == "cuda"
-        self.plan = model.weights.planner.for_sync(settings.bucket_bytes(self.on_gpu), settings.senders_per_stage)
+        self.plan = model.served.planner.for_sync(settings.bucket_bytes(self.on_gpu), settings.senders_per_stage)
         self.connections: list[Connection] = []
         self.in_use: Connection | None = None
         self.node_address = self.world.node_address()
         self.senders = [bucket.owner for bucket in self.plan[0]]
         self.seconds = settings.timeout_seconds / 2  # for a bucket, as `WeightClient` has it
 
-    def send(self, pause: Pause) -> None:
+    def send(self, pause: Pause) -> int:
         self.connect(pause.members)
         travelling: list[Future[Any]] = []
-        for buckets in self.model.rounds(self.plan, buffers=2):
+        for buckets in self.model.served_rounds(self.plan, buffers=2):
             earlier = travelling
             travelling = self.start_round(buckets)
             # The next round takes the earlier one's memory. Its copies must also queue behind this round's broadcast
             # on every GPU, or with a single hardware queue two senders could each wait for the other.
             self.wait_for([*earlier, self.in_use.group.launched] if self.in_use and self.in_use.group else earlier)
         self.wait_for(travelling)
+        return self.model.served.planner.nbytes * pause.ranks
 
     def finish(self) -> None:
         super().finish()
@@ -104,6 +109,9 @@ class Broadcast(Transport):
         self.client.ask(WeightClient.abandon, broken.names, can_get_stuck=self.on_gpu)
         self.world.first_failure(closing, self.seconds)  # a group that fails to close is merely left behind
 
+    def disconnect(self) -> None:
+        self._leave(self.connections)
+
     def close(self) -> None:
         attached = [each for each in self.connections if not each.members[0].started_from]  # they outlive the job
         self._leave(attached)
@@ -122,14 +130,14 @@ class Broadcast(Transport):
         meeting, store = self.world.on_leader(lambda: self._open_meeting(members)) or (None, None)
         meeting = self.world.broadcast(meeting)
         names = list(map(meeting.group_name, self.senders))
-        self._leave([connection for connection in self.connections if connection.is_replaced_by(members)])
+        self._leave([each for each in self.connections if is_replaced_by(each.members, members)])
         group = None
         work = []
         if self.world.is_leader:
             backend = "nccl" if self.on_gpu else "gloo"
             work.append(self.client.call(WeightClient.join_groups, meeting.address, meeting.port, names, backend))
         if self.world.rank in self.senders:
-            group = BroadcastGroup(meeting, self.world.rank, self.world.device, self.seconds, len(self.senders))
+            group = SenderGroup(meeting, self.world.rank, self.world.device, self.seconds, len(self.senders))
             work.append(group.latest)
         self.in_use = Connection(members, meeting, names, store, group)
         self.connections.append(self.in_use)
@@ -148,9 +156,6 @@ class Broadcast(Transport):
 
     def _open_meeting(self, members: list[Member]) -> tuple[Meeting, dist.Store]:
         if self.on_gpu:
-            for member in members:
-                require_same_nccl(member.name, member.nccl)
-        address = self.address or own_address_towards(urlsplit(members[-1].url).hostname or LOOPBACK)
-        if not self.address and is_loopback(address):  # senders on other nodes must reach it too
-            address = self.node_address
+            require_the_trainers_nccl(members)
+        address = meeting_address(self.settings, members, self.node_address)
         return open_meeting(address, 1 + sum(member.tensor_size for member in members), self.seconds)

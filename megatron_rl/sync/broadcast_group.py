@@ -1,21 +1,22 @@
-"""The process groups over which trainer ranks broadcast weights to the servers, apart from the trainer's own."""
+"""The process groups over which trainer ranks send weights to the servers, apart from the trainer's own."""
 
-import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 
+from megatron_rl.config.schema import SyncConfig
 from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.threads import in_thread
-
-BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
+from megatron_rl.servers.extensions.megatron_rl_loader.link import join_group
+from megatron_rl.servers.launch.interpreter import require_same_nccl
+from megatron_rl.servers.pauses import Member
 
 
 class Meeting(NamedTuple):
@@ -24,10 +25,21 @@ class Meeting(NamedTuple):
     address: str
     port: int
     label: str
-    size: int  # of each group: its sender, and every rank of every server
+    size: int  # of each group: its senders, and every rank of every server
 
     def group_name(self, sender: int) -> str:
         return f"weights-{self.label}-{sender}"
+
+
+def require_the_trainers_nccl(members: list[Member]) -> None:
+    for member in members:
+        require_same_nccl(member.name, member.nccl)
+
+
+def meeting_address(settings: SyncConfig, members: list[Member], node_address: str) -> str:
+    address = settings.address or network.own_address_towards(urlsplit(members[-1].url).hostname or network.LOOPBACK)
+    is_only_local = not settings.address and network.is_loopback(address)
+    return node_address if is_only_local else address  # senders on other nodes must reach it too
 
 
 def open_meeting(address: str, size: int, seconds: float) -> tuple[Meeting, dist.Store]:
@@ -44,11 +56,14 @@ def open_meeting(address: str, size: int, seconds: float) -> tuple[Meeting, dist
     return Meeting(address, port, secrets.token_hex(4), size), store
 
 
-class BroadcastGroup:
-    """One sender's. Its work runs in threads, one piece after the other, and stops at the first failure."""
+class SenderGroup:
+    """One sender's side. Its work runs in threads, one piece after the other, and stops at the first failure."""
 
-    def __init__(self, meeting: Meeting, sender: int, device: torch.device, seconds: float, senders: int = 1) -> None:
+    def __init__(
+        self, meeting: Meeting, sender: int, device: torch.device, seconds: float, senders: int = 1, rank: int = 0
+    ) -> None:
         self.device = device
+        self.rank = rank
         self.senders = senders
         self.backend: Any = None
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -56,7 +71,15 @@ class BroadcastGroup:
         self.launched = self.latest  # settled once the latest broadcast is in the device's queue
 
     def send(self, flat: torch.Tensor) -> Future[None]:
-        """`flat` must stay as it is until the result is there."""
+        """Broadcasts `flat`, which must stay as it is until the result is there."""
+        return self._start(lambda backend: backend.broadcast(flat.view(torch.uint8), 0))
+
+    def scatter(self, flat: torch.Tensor, sizes: list[int]) -> Future[None]:
+        """Each rank gets so many bytes of it, while the other senders do the same."""
+        nothing = flat.new_empty(0)
+        return self._start(lambda backend: backend.alltoall_base(nothing, flat, [0] * len(sizes), sizes))
+
+    def _start(self, operation: Callable[[Any], Any]) -> Future[None]:
         earlier = self.latest
         launched = Future[None]()
         filled = torch.cuda.current_stream().record_event() if self.stream else None
@@ -65,12 +88,12 @@ class BroadcastGroup:
             try:
                 earlier.result()
                 if not (self.stream and filled):
-                    return self._broadcast(flat, launched)
+                    return self._run(operation, launched)
                 # On the default stream, the next bucket's copies would wait for this broadcast to end.
                 torch.cuda.set_device(self.device)
                 with torch.cuda.stream(self.stream):
                     self.stream.wait_event(filled)
-                    self._broadcast(flat, launched)
+                    self._run(operation, launched)
                 self.stream.synchronize()
             finally:
                 if not launched.done():  # the failure is the result's
@@ -92,42 +115,19 @@ class BroadcastGroup:
             self.backend.abort()
         self.backend = None
 
-    def _broadcast(self, flat: torch.Tensor, launched: Future[None]) -> None:
-        backend = self.backend  # or `close` would drop the last reference, and so wait for this broadcast
+    def _run(self, operation: Callable[[Any], Any], launched: Future[None]) -> None:
+        backend = self.backend  # or `close` would drop the last reference, and so wait for this operation
         try:
-            work = backend.broadcast(flat.view(torch.uint8), 0)
+            work = operation(backend)
             launched.set_result(None)
             work.wait()
         finally:
             backend = work = None  # a traceback would keep the connections open
 
     def _join(self, meeting: Meeting, name: str, timeout: timedelta) -> None:
-        store: dist.Store = dist.TCPStore(meeting.address, meeting.port, timeout=timeout)
-        for prefix in (name, f"{name}/", f"{self.device.type}/"):  # as torch stacks them on the servers' side
-            store = dist.PrefixStore(prefix, store)
-        kind: Any = dist.ProcessGroupNCCL if self.stream else dist.ProcessGroupGloo
+        store = dist.TCPStore(meeting.address, meeting.port, timeout=timeout)
         if self.stream:
             torch.cuda.set_device(self.device)
-            options = kind.Options()
-            options._timeout = 4 * self.senders * timeout  # the sync's own limits decide first
-            with _errors_raised_in_the_caller():
-                self.backend = kind(store, 0, meeting.size, options)
-        else:
-            options = kind._Options()
-            options._timeout = timeout
-            options._devices = [kind.create_device(hostname=network.own_address_towards(meeting.address))]
-            self.backend = kind(store, 0, meeting.size, options)
-
-
-@contextmanager
-def _errors_raised_in_the_caller() -> Iterator[None]:
-    """An NCCL group that is made meanwhile has no watchdog thread, which would end the trainer on a network error."""
-    earlier = os.environ.get(BLOCKING_WAIT)
-    os.environ[BLOCKING_WAIT] = "1"
-    try:
-        yield
-    finally:
-        if earlier is None:
-            del os.environ[BLOCKING_WAIT]
-        else:
-            os.environ[BLOCKING_WAIT] = earlier
+            timeout *= 4 * self.senders  # the sync's own limits decide first
+        address = network.own_address_towards(meeting.address)
+        self.backend = join_group(store, name, self.rank, meeting.size, self.device, timeout, address)

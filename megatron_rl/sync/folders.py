@@ -16,15 +16,22 @@ if TYPE_CHECKING:
 class StoredFolder(Transport):
     """The servers load a Hugging Face folder that is there already, and perhaps an adapter beside it."""
 
+    description = "a folder"
+
     def __init__(self, client: LeadersWorker[WeightClient], folder: Path, adapter: str | None = None) -> None:
         super().__init__(client)
         self.folder = folder
         self.adapter = adapter
 
-    def send(self, pause: Pause) -> None:
+    def send(self, pause: Pause) -> int:
         self.client.ask(WeightClient.load_folder, str(self.folder))
         if self.adapter:
             self.client.ask(WeightClient.load_adapter, self.adapter)
+        return self._bytes_read(pause)
+
+    def _bytes_read(self, pause: Pause) -> int:
+        files = self.folder.glob("*.safetensors") if self.world.is_leader else []
+        return sum(file.stat().st_size for file in files) * pause.ranks
 
 
 class ModelFolder(StoredFolder):
@@ -34,17 +41,18 @@ class ModelFolder(StoredFolder):
         super().__init__(client, folder)
         self.model = model
 
-    def send(self, pause: Pause) -> None:
+    def send(self, pause: Pause) -> int:
         export_model(self.model, self.folder, plain=True)
-        super().send(pause)
+        return super().send(pause)
 
 
 class AdapterFolder(ModelFolder):
     """The servers keep the frozen weights, and load each new adapter beside them."""
 
+    description = "an adapter"
     given_frozen_weights: frozenset[Member] = frozenset()
 
-    def send(self, pause: Pause) -> None:
+    def send(self, pause: Pause) -> int:
         # An attached server holds whatever an earlier job or an evaluation has left there.
         foreign = {member for member in pause.members if member.started_from != str(self.model.folder)}
         if self.world.broadcast(bool(foreign - self.given_frozen_weights)):
@@ -54,6 +62,7 @@ class AdapterFolder(ModelFolder):
             self.given_frozen_weights |= foreign
         export_adapter(self.model, self.folder)
         self.client.ask(WeightClient.load_adapter, str(self.folder))
+        return self._bytes_read(pause)
 
     def advice(self, members: list[Member]) -> str:
         return ". The servers must see run.dir at the same path; if they cannot, set model.lora.sync=merged"

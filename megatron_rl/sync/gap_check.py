@@ -14,7 +14,7 @@ class GapCheck:
     def __init__(self, trainer: Trainer, config: Config) -> None:
         self.trainer = trainer
         self.limit = config.logprob_gap_limit
-        self.dtype = config.model.dtype
+        self.precision = "FP8" if config.server.in_fp8 else f"{config.model.dtype}, unquantised"
 
     def check_each_server(self, step: int, batch: Batch | None) -> None:
         """Comes before the update, which may skip all of a server's turns, and so the last step can still be saved."""
@@ -42,6 +42,6 @@ class GapCheck:
         return (
             f"the trainer and {sampler} hold different models: the logprob gap is {gap:.3g} at step {step}, over the "
             f"limit of {self.limit:g}. Check that the servers run the architecture and config of model.path in "
-            f"{self.dtype}, unquantised, and that nothing else updates them. SGLang ignores weight "
+            f"{self.precision}, and that nothing else updates them. SGLang ignores weight "
             "names that it does not know. If the gap is expected, raise rollout.max_logprob_gap"
         )

@@ -149,7 +149,7 @@ def _sample(config: Config, task: Task, weights: ScoredWeights) -> Evaluation:
 def _launches(config: Config, weights: ScoredWeights, logs: Path) -> Iterator[ServerLaunch]:
     gpus = 0 if config.run.device == "cpu" else torch.cuda.device_count()
     placement = place_servers(config, gpus)
-    model = served_model(weights.folder, weights.scratch, gpus > 0)
+    model = served_model(weights.folder, weights.scratch, gpus > 0, config.server.in_fp8)
     if placement.nodes > 1:
         raise InputError(
             "server.tensor: a server of this size spans nodes; start it with `megatron-rl serve` on each, "

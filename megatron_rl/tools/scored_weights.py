@@ -8,6 +8,7 @@ import torch
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.checkpoints.export import base_model, export_checkpoint, export_merged
 from megatron_rl.config.schema import Config, LoraConfig
+from megatron_rl.models import fp8
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.families import read_architecture, read_config
 from megatron_rl.models.hf.hub import download_model
@@ -49,20 +50,22 @@ class ScoredWeights:
     def to_load(self, config: Config, served_rank: int) -> tuple[Path, str | None]:
         """A Hugging Face folder, and an adapter if the servers can take one of its rank."""
         if not self.lora or not self.lora.init:
-            return self._plain(self.folder, config.model.dtype), None
+            return self._plain(self.folder, config), None
         lora = lora_for(self.lora, read_architecture(self.folder))
         if self.lora.sync != "merged" and serves_adapter(lora, config, served_rank):
-            return self._plain(self.folder, config.model.dtype), self.lora.init
+            return self._plain(self.folder, config), self.lora.init
         export_merged(self.folder, Path(self.lora.init), config.model.dtype, self.scratch / "merged")
-        return self._plain(self.scratch / "merged", config.model.dtype), None
+        return self._plain(self.scratch / "merged", config), None
 
-    def _plain(self, folder: Path, dtype: str) -> Path:
+    def _plain(self, folder: Path, config: Config) -> Path:
         """In the form that a trainer would send, since a running server loads some published forms wrongly."""
         files = WeightFiles(folder, read_architecture(folder))
-        if not (read_config(folder).get("quantization_config") or files.model.multimodal or files.has_fused_experts):
+        has_fp8 = read_config(folder).get("quantization_config") or config.server.in_fp8
+        if not (has_fp8 or files.model.multimodal or files.has_fused_experts):
             return folder.absolute()
-        buckets = in_buckets(files.plain_tensors(getattr(torch, dtype)), EXPORT_BYTES)
-        write_folder(self.scratch / "plain", folder, dtype, buckets)
+        tensors = files.plain_tensors(getattr(torch, config.model.dtype))
+        buckets = in_buckets(fp8.quantised(tensors) if config.server.in_fp8 else tensors, EXPORT_BYTES)
+        write_folder(self.scratch / "plain", folder, config.model.dtype, buckets)
         return self.scratch / "plain"
 
 

@@ -24,7 +24,7 @@ from megatron_rl.servers.supervisor import keep_running
 def model_to_serve(config: Config, on_gpu: bool) -> ServedModel:
     run_folder = Path(config.run.dir)
     folder = folder_with_overrides(download_model(config.model.path), config.model.overrides, run_folder)
-    return served_model(folder, run_folder, on_gpu)
+    return served_model(folder, run_folder, on_gpu, config.server.in_fp8)
 
 
 def serve_forever(

@@ -42,6 +42,7 @@ def set_environment() -> None:
         "SGLANG_HOST_IP": "127.0.0.1",  # skips address discovery through a public address
         "GLOO_SOCKET_IFNAME": "lo",
         "TORCHDYNAMO_DISABLE": "1",  # no C++ compile in mid-request
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # its ranks see the host's free memory at different moments
         "OMP_NUM_THREADS": "1",
         "THP_MEM_ALLOC_ENABLE": "1",  # every bucket of a sync lands in fresh memory, and huge pages fault less
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * 8),  # allows more tensor ranks than NUMA nodes

@@ -23,6 +23,7 @@ def install() -> None:
     shared_expert_gate()
     absorbed_latent_attention()
     experts_of_other_ranks()
+    block_fp8()
 
 
 def experts_of_other_ranks() -> None:
@@ -40,6 +41,44 @@ def experts_of_other_ranks() -> None:
         return result.index_add_(0, tokens, upstream(layer, x[tokens], own, config)) if len(tokens) else result
 
     fused_moe_native.moe_forward_native = forward
+
+
+def block_fp8() -> None:
+    """Weights are dequantised at each use. A GPU also quantises the activations."""
+    from sglang.srt.layers.moe import fused_moe_native
+    from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+    from sglang.srt.layers.quantization import fp8
+    from sglang.srt.models.deepseek_common import deepseek_weight_loader
+
+    def linear(input: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
+        return F.linear(input, _dequantised(weight, weight_scale).to(input.dtype), bias)
+
+    def experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
+        x = dispatch_output.hidden_states
+        plain = types.SimpleNamespace(
+            num_experts=layer.num_experts,
+            w13_weight=_dequantised(layer.w13_weight, layer.w13_weight_scale_inv).to(x.dtype),
+            w2_weight=_dequantised(layer.w2_weight, layer.w2_weight_scale_inv).to(x.dtype),
+        )
+        output = fused_moe_native.moe_forward_native(plain, x, dispatch_output.topk_output, method.moe_runner_config)
+        return StandardCombineInput(hidden_states=output)
+
+    def absorbed(weight: Tensor, scales: Tensor, _block: Any) -> tuple[Tensor, None]:
+        """As on CUDA. Elsewhere SGLang would round it again, to one scale."""
+        from sglang.srt.runtime_context import get_model
+
+        return _dequantised(weight, scales).to(getattr(torch, get_model().dtype)), None
+
+    fp8._is_cpu = False  # or it would demand AMX
+    fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.bfloat16, torch.float32])
+    fp8.dispatch_w8a8_block_fp8_linear = lambda **_: linear
+    fp8.Fp8MoEMethod.apply = experts
+    deepseek_weight_loader.block_quant_to_tensor_quant = absorbed
+
+
+def _dequantised(weight: Tensor, scales: Tensor) -> Tensor:
+    each = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)
+    return weight.float() * each[..., : weight.shape[-2], : weight.shape[-1]]
 
 
 def delta_net_kernels() -> None:

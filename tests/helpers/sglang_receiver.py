@@ -1,21 +1,26 @@
 """One GPU server rank, made of SGLang's own argument parser and receiving functions. It runs as a `Worker`."""
 
+import contextlib
 import importlib.machinery
 import os
 import sys
+import zlib
 from unittest import mock
 
 if f"{__name__}:Receiver" in sys.argv and os.environ.get("NULL_CUDA_MESSAGES"):  # as the trainer does
     from tests.null_cuda import library
 
     library.install()
+    from tests.null_cuda.host_values import HostValues
 
 import torch
 import torch.distributed as dist
 from aiohttp import web
 
 from megatron_rl.benchmarks.stand_in import StandIn
+from megatron_rl.servers.extensions import megatron_rl_loader
 from megatron_rl.servers.launch.cuda_libraries import nccl_version
+from megatron_rl.servers.launch.process import LOADER
 from megatron_rl.servers.pauses import Member, Pause
 
 
@@ -41,7 +46,8 @@ class Receiver(StandIn):
         arguments.resolve_once()
         return {name: getattr(resolved_view(arguments), name) for name in names}
 
-    async def move_to(self, device):
+    async def move_to(self, device, is_colocated):
+        self.is_colocated = is_colocated
         torch.cuda.set_device(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -51,14 +57,18 @@ class Receiver(StandIn):
     async def take_received(self):
         return {name: tensor.float().numpy() for name, tensor in self.received.items()}
 
-    # These three stand for the rollout process's `Pauses`.
+    # These stand for the rollout process's `Pauses`.
 
     async def begin(self, version, only_stale):
         self.received = {}
-        return Pause([Member("the receiver", 1, 1, self.url, (torch.cuda.current_device(),), nccl_version())], {})
+        ranks = (torch.cuda.current_device(),) if self.is_colocated else ()
+        return Pause([Member("the receiver", 1, 1, self.url, ranks, nccl_version(), has_loader=True)], {})
 
     async def is_up(self, member):
         return True
+
+    async def explain_failure(self):
+        return ""
 
     async def end(self, members, version, adapter):
         pass
@@ -76,8 +86,24 @@ class Receiver(StandIn):
         if request.path == "/update_weights_from_tensor":
             monkey_patch_torch_reductions()
             (payload,) = body["serialized_named_tensors"]
-            self._keep(FlattenedTensorBucket(**MultiprocessingSerializer.deserialize(payload)))
+            content = MultiprocessingSerializer.deserialize(payload)
+            if body["load_format"] == LOADER:
+                with HostValues() if os.environ.get("NULL_CUDA_MESSAGES") else contextlib.nullcontext():
+                    megatron_rl_loader.load(self.model, [(name, tensor.cuda()) for name, tensor in content])
+            else:
+                self._keep(FlattenedTensorBucket(**content))
+        if request.path == "/destroy_weights_update_group":
+            dist.destroy_process_group(self.groups.pop(body["group_name"]))
+        if request.path == "/weights_checker":
+            checksums = {name: zlib.crc32(value.float().numpy().tobytes()) for name, value in self.received.items()}
+            return web.json_response({"ranks": [{"parallelism_info": [{"tp_rank": 0}], "checksums": checksums}]})
         return web.json_response({"success": True})
+
+    @property
+    def model(self):
+        model = torch.nn.Module()
+        model.load_weights = lambda tensors: self.received.update((name, value.cpu()) for name, value in tensors)
+        return model
 
     def _keep(self, bucket):
         assert bucket.get_flattened_tensor().device.index == torch.cuda.current_device()

@@ -135,6 +135,7 @@ def wait_until(condition, seconds=180, what="the condition", poll=0.05):
 def with_sglang_imported():
     from megatron_rl_patches import sglang_cpu
 
+    sys.path.append(str(ROOT / "megatron_rl/servers/extensions"))  # a fork gets its PYTHONPATH too late
     sglang_cpu.install()
     sglang_cpu.fork_workers()
     importlib.import_module("sglang.srt.entrypoints.http_server")

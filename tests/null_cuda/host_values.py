@@ -82,6 +82,8 @@ class HostValues(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         keywords = keywords or {}
+        if any(kind.__name__ == "Watched" for kind in types):  # it has no memory, and calls again with what has
+            return NotImplemented
         if operator.is_view or operator.overloadpacket in NEED_NO_KERNEL or operator.namespace in ("c10d", "profiler"):
             return operator(*arguments, **keywords)
         inputs = [value for value in tree.tree_leaves((arguments, keywords)) if on_gpu(value)]
@@ -126,6 +128,7 @@ def _allocated(operator, arguments):
 
 def _on_host(operator, arguments, keywords):
     arguments, keywords = tree.tree_map(host, (arguments, keywords))
+    keywords.pop("generator", None)  # which is a GPU's
     return OPERATOR_TWINS.get(str(operator), operator)(*arguments, **keywords)
 
 

@@ -2,7 +2,8 @@
 
     python -m tests.null_cuda.sglang_model FOLDER [FOLDER ...]
 
-Each folder has a config.json. It gains random weights, and a report.json of the tensors that the sync left wrong.
+Each folder has a config.json, and a file `in-fp8` if it is to be served so. It gains random weights, and a report.json
+of the tensors that a whole sync and a sharded one have left wrong.
 """
 
 import importlib.machinery
@@ -23,13 +24,22 @@ library.install()
 import torch  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 
-from megatron_rl.models import mapping  # noqa: E402
+from megatron_rl.models import fp8, mapping  # noqa: E402
 from megatron_rl.models.buckets import in_buckets  # noqa: E402
 from megatron_rl.models.families import read_architecture  # noqa: E402
 from megatron_rl.models.hf.folder_form import FolderForm  # noqa: E402
 from megatron_rl.models.hf.reader import WeightFiles  # noqa: E402
-from megatron_rl.servers.launch.process import STORE_VARIABLE  # noqa: E402
+from megatron_rl.models.mapping import Piece  # noqa: E402
+from megatron_rl.policy.weights.plan import Holding, WeightPlanner  # noqa: E402
+from megatron_rl.policy.weights.shard_plan import Receiver, ShardPlan  # noqa: E402
+from megatron_rl.servers.extensions.megatron_rl_loader.link import decoded  # noqa: E402
+from megatron_rl.servers.launch.interpreter import EXTENSIONS  # noqa: E402
+from megatron_rl.servers.launch.process import LOADER, STORE_VARIABLE  # noqa: E402
 from megatron_rl.servers.launch.served_model import served_model  # noqa: E402
+from megatron_rl.servers.pauses import Member  # noqa: E402
+from megatron_rl.sync.broadcast_group import open_meeting  # noqa: E402
+from megatron_rl.sync.loader_calls import LoaderCalls  # noqa: E402
+from megatron_rl.sync.shard_links import pack  # noqa: E402
 from tests.null_cuda import flash_attention  # noqa: E402
 from tests.null_cuda.host_memory import host  # noqa: E402
 from tests.null_cuda.host_values import HostValues  # noqa: E402
@@ -89,11 +99,19 @@ def reachable_tensors(model):
     return found
 
 
+def same(first, second):
+    return first.float().equal(second.float()) if first.itemsize == 1 else first.equal(second)
+
+
 def sync(runner, folder, architecture):
     updater = runner.weight_updater
     updater.begin_weight_update()
     tensors = WeightFiles(folder, architecture).plain_tensors(torch.bfloat16)
-    for bucket in in_buckets(tensors, BUCKET_BYTES, mapping.followers(architecture)):
+    followers = mapping.followers(architecture)
+    if (folder / "in-fp8").exists():
+        tensors = fp8.quantised(tensors)
+        followers |= {name + fp8.SCALES_SUFFIX for name in followers}
+    for bucket in in_buckets(tensors, BUCKET_BYTES, followers):
         flat = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in bucket.values()]).cuda()
         rows, start = [], 0
         for name, tensor in bucket.items():
@@ -107,10 +125,44 @@ def sync(runner, folder, architecture):
     assert updater.end_weight_update(run_post_load=False) is None
 
 
-def release_and_sync(runner, folder, architecture):
+def sync_shards(runner, folder, architecture):
+    """As a colocated job does, from a trainer that holds every tensor whole."""
+    tensors = dict(WeightFiles(folder, architecture).plain_tensors(torch.bfloat16))
+    in_fp8 = (folder / "in-fp8").exists()
+    holding = Holding(0, [Piece(name, 0, 0, len(tensor), 0) for name, tensor in tensors.items()])
+    planner = WeightPlanner(architecture, torch.bfloat16, [holding], in_fp8)
+    tensors = dict(fp8.quantised(tensors.items())) if in_fp8 else tensors
+    meeting, store = open_meeting("127.0.0.1", 1, 60)
+    calls = LoaderCalls(None, [Member("the server", 1, 1, "")], meeting, store, 60)
+    updater = runner.weight_updater
+
+    def call(command, data=None):
+        data = torch.zeros(1, dtype=torch.uint8) if data is None else data
+        payload = [(json.dumps(calls.common | command | {"receiver": 0}), data.cuda())]
+        assert updater.update_weights_from_tensor(payload, LOADER)[0]
+        calls.require_done(1)
+        host(payload[0][1]).zero_()
+
+    updater.begin_weight_update()
+    calls.put("tensors", [(name, *planner.described(name)) for name in planner.tensors])
+    call({"action": "survey"})
+    plan = ShardPlan(planner, [Receiver(0, decoded(calls.results("reads")[0]), beside=0)], 16 * BUCKET_BYTES)
+    calls.put("manifest/0", plan.manifest(0))
+    call({"action": "join", "group": None})
+    for number, messages in enumerate(plan.outgoing(0)):
+        flat = torch.empty(sum(part.nbytes for part in messages[0]) + 1, dtype=torch.uint8)
+        pack(messages[0], lambda piece: tensors[piece.tensor], flat)
+        call({"action": "receive", "rounds": [number, number + 1]}, flat)
+    assert updater.end_weight_update(run_post_load=False) is None
+    calls.close()
+
+
+def release_and_sync(runner, folder, architecture, sync):
     before = reachable_tensors(runner.model)
     loaded = {path: (host(tensor.detach()).clone(), tensor.data_ptr()) for path, tensor in before.items()}
     buffers = {buffer.data_ptr() for buffer in runner.model.buffers()}  # SGLang saves these across a release
+    # Only FP8 models have these, and their colocated servers keep a copy in host memory.
+    buffers |= {tensor.data_ptr() for path, tensor in before.items() if path.endswith((".k_scale", ".v_scale"))}
     lost = [tensor for tensor in before.values() if tensor.data_ptr() not in buffers]
     for tensor in lost:
         host(tensor.detach()).fill_(GARBAGE)
@@ -118,7 +170,7 @@ def release_and_sync(runner, folder, architecture):
     after = reachable_tensors(runner.model)
     return {
         "lost": len(lost),
-        "wrong": [path for path, (values, _) in loaded.items() if not values.equal(host(after[path].detach()))],
+        "wrong": [path for path, (values, _) in loaded.items() if not same(values, host(after[path].detach()))],
         "moved": [path for path, (_, address) in loaded.items() if after[path].data_ptr() != address],
     }
 
@@ -129,9 +181,12 @@ def report_on(folder):
 
     architecture = read_architecture(folder)
     write_random_weights(folder, architecture)
-    served = served_model(folder, folder / "run", on_gpu=True)
+    in_fp8 = (folder / "in-fp8").exists()
+    served = served_model(folder, folder / "run", on_gpu=True, in_fp8=in_fp8)
+    sys.path.append(EXTENSIONS)
     os.environ[STORE_VARIABLE] = f"file://{folder}/store"  # as a server of one node has it
     flags = ["--dtype=bfloat16", "--skip-tokenizer-init", "--mem-fraction-static=0.6", *served.flags]
+    flags += ["--custom-weight-loader", LOADER]
     arguments = prepare_server_args([f"--model-path={served.folder}", *flags])
     arguments.resolve_once()
     engine.publish(arguments, role="scheduler", ranks=engine.SpawnRanks(world_rank=0, gpu_id=0))
@@ -148,7 +203,9 @@ def report_on(folder):
             )
             if hasattr(runner.model, "prepare_before_cuda_graph_capture"):
                 runner.model.prepare_before_cuda_graph_capture(runner)
-            return release_and_sync(runner, folder, architecture)
+            if in_fp8:  # it has started without weights
+                sync(runner, folder, architecture)
+            return {way.__name__: release_and_sync(runner, folder, architecture, way) for way in (sync, sync_shards)}
 
 
 def main():

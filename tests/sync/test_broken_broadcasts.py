@@ -24,7 +24,7 @@ from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.pauses import Pauses
 from megatron_rl.servers.weight_client import WeightClient
 from megatron_rl.sync.broadcast import Broadcast
-from megatron_rl.sync.broadcast_group import BroadcastGroup, open_meeting
+from megatron_rl.sync.broadcast_group import SenderGroup, open_meeting
 from megatron_rl.sync.weight_sync import WeightSync
 from tests.helpers.ranks import world
 from tests.helpers.support import extended, wait_until
@@ -115,12 +115,14 @@ def synced_fleet(folder):
     restarting = asyncio.run_coroutine_threadsafe(restart_the_stuck(), loop)
     client = LeadersWorker(world(), Remote.here(WeightClient(config, "", Remote.here(pauses, loop))))
     plan = [[SimpleNamespace(owner=0, shapes={"weight": (4,)}, flat=torch.zeros(4), is_last=True)]]
-    weights = SimpleNamespace(planner=SimpleNamespace(for_sync=lambda *_: plan))
-    transport = Broadcast(client, SimpleNamespace(weights=weights, rounds=lambda plan, buffers: plan), config.sync)
+    weights = SimpleNamespace(planner=SimpleNamespace(for_sync=lambda *_: plan, nbytes=16))
+    transport = Broadcast(
+        client, SimpleNamespace(served=weights, served_rounds=lambda plan, buffers: plan), config.sync
+    )
     transport.on_gpu = True
     sync = WeightSync(transport)
     try:
-        with mock.patch.object(BroadcastGroup, "_join", join):
+        with mock.patch.object(SenderGroup, "_join", join):
             sync.sync(0)
             yield SimpleNamespace(sync=sync, node=node, stand_ins=stand_ins, servers=fleet.servers, loop=loop)
     finally:
@@ -182,7 +184,7 @@ def send_over_a_failing_network():
     """Returns the error, and then the result of a collective of the trainer's own."""
     meeting, _store = open_meeting(LOOPBACK, 1, 30)
     earlier = dict(os.environ)
-    group = BroadcastGroup(meeting, 0, world().device, 30)
+    group = SenderGroup(meeting, 0, world().device, 30)
     flat = torch.ones(4, device=world().device)
     group.send(flat).result()
     assert dict(os.environ) == earlier  # the trainer's own groups keep their watchdog

@@ -41,11 +41,11 @@ def receiver():
         return Worker(Receiver, "the receiver") if world().is_leader else None
 
 
-def sync_twice(folder, colocated, device, split):
+def sync_twice(folder, colocated, device, split, method):
     """Returns the names that did not arrive bit for bit, and the bytes that the syncs have leaked."""
-    config = Config.model_validate({"model": {"path": str(folder)}, "sync": {"bucket_mib": 0.02}})
+    config = Config.model_validate({"model": {"path": str(folder)}, "sync": {"bucket_mib": 0.02, "method": method}})
     if server := receiver():
-        server.call(Receiver.move_to, device).result(200)
+        server.call(Receiver.move_to, device, colocated).result(200)
     policy = Policy(folder, device="cuda", parallel={split: world().size})
     remote, residency = LeadersWorker(world(), server), Residency(policy._trainer)
     client = LeadersWorker(world(), server and Remote.here(WeightClient(config, "", server)))
@@ -54,8 +54,9 @@ def sync_twice(folder, colocated, device, split):
     sender = WeightSync(transport, GpuTurns(residency, remote) if colocated else None)
     sender.sync(1)
     sender.sync(2)
+    assert transport.description == ("shards" if method == "sharded" else "the whole model")
     residency.onload()
-    client.ask(WeightClient.close)
+    transport.close()
     leaked = torch.cuda.memory_allocated() - before
     policy.close()
     if not server:
@@ -64,16 +65,19 @@ def sync_twice(folder, colocated, device, split):
     return [name for name, value in weights(folder).items() if not value.equal(torch.from_numpy(got[name]))], leaked
 
 
-@pytest.mark.parametrize("split", ["tensor", "pipeline"])
-def test_a_colocated_server_maps_the_weights_on_its_own_gpu(split, model, cuda_ranks):
+WAYS = [("tensor", "sharded"), ("pipeline", "sharded"), ("tensor", "broadcast"), ("pipeline", "broadcast")]
+
+
+@pytest.mark.parametrize(("split", "method"), WAYS)
+def test_a_colocated_server_maps_the_weights_on_its_own_gpu(split, method, model, cuda_ranks):
     size = 1 if torch.cuda.device_count() == 1 else 2
-    assert cuda_ranks(size).run(sync_twice, model("qwen3"), True, size - 1, split) == [([], 0)] * size
+    assert cuda_ranks(size).run(sync_twice, model("qwen3"), True, size - 1, split, method) == [([], 0)] * size
 
 
-@pytest.mark.parametrize("split", ["tensor", "pipeline"])
-def test_a_server_on_another_gpu_gets_the_weights_by_nccl(split, model, cuda_ranks):
+@pytest.mark.parametrize(("split", "method"), WAYS)
+def test_a_server_on_another_gpu_gets_the_weights_by_nccl(split, method, model, cuda_ranks):
     cuda_wrapper(gpus=3)
-    assert cuda_ranks(2).run(sync_twice, model("qwen3"), False, 2, split) == [([], 0)] * 2
+    assert cuda_ranks(2).run(sync_twice, model("qwen3"), False, 2, split, method) == [([], 0)] * 2
 
 
 def as_sglang_reads(folder, names):

@@ -50,7 +50,9 @@ def test_colocated_in_bfloat16_with_evaluation(live_config, ranks, tmp_path):
 
 def test_the_sync_benchmark(ranks, tmp_path):
     assert ranks(1).run(in_ranks, "bench", "sync", "--small", "--repeats", 1, "--json", tmp_path / "b.json") == [0]
-    assert {"bare broadcast", "whole sync"} < set(json.loads((tmp_path / "b.json").read_text())["tables"][0]["rows"])
+    assert {"bare transfer", "whole sync", "sharded sync"} <= set(
+        json.loads((tmp_path / "b.json").read_text())["tables"][0]["rows"]
+    )
 
 
 def test_routes_come_from_a_real_server_through_a_file_and_back(live_config, ranks, tmp_path):

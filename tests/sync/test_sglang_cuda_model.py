@@ -55,6 +55,7 @@ CASES = {
     "qwen3_5_moe_text": QWEN3_5_MOE["text_config"] | {"model_type": "qwen3_5_moe_text"},
     "qwen3_moe": PUBLISHED_CONFIGS["Qwen/Qwen3-30B-A3B"],
 }
+IN_FP8 = [f"{family} in FP8" for family in ("qwen3", "qwen3_moe", "deepseek_v3", "qwen3_5_moe")]
 
 
 def shrunken(published):
@@ -89,9 +90,15 @@ def shrunken(published):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """Each holds its family's report."""
-    made = {family: tmp_path_factory.mktemp(family) for family in CASES}
-    for family, folder in made.items():
-        (folder / "config.json").write_text(json.dumps(shrunken(CASES[family])))
+    made = {case: tmp_path_factory.mktemp("case") for case in (*CASES, *IN_FP8)}
+    for case, folder in made.items():
+        config = shrunken(CASES[case.removesuffix(" in FP8")])
+        if case in IN_FP8:
+            (folder / "in-fp8").touch()
+            text = config.get("text_config", config)
+            widths = ("moe_intermediate_size", "shared_expert_intermediate_size", "q_lora_rank")
+            text |= {key: 128 for key in widths if key in text}
+        (folder / "config.json").write_text(json.dumps(config))
     subprocess.run([sys.executable, "-m", "tests.null_cuda.sglang_model", *made.values()], cwd=ROOT, check=True)
     return made
 
@@ -101,9 +108,10 @@ def test_every_family_has_a_case():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *IN_FP8])
 def test_a_sync_restores_every_tensor_where_the_cuda_graphs_expect_it(family, folders):
     report = json.loads((folders[family] / "report.json").read_text())
     assert "error" not in report, report["error"]
-    assert report["lost"] > 10
-    assert (report["wrong"], report["moved"]) == ([], [])
+    for way in ("sync", "sync_shards"):
+        assert report[way]["lost"] > 10
+        assert (report[way]["wrong"], report[way]["moved"]) == ([], []), way

@@ -8,6 +8,7 @@ import urllib.request
 from collections import Counter, defaultdict
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 
@@ -21,13 +22,25 @@ from megatron_rl.models.families import parse_architecture, read_architecture
 from megatron_rl.models.hf.hub import HubUnavailable
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
 from megatron_rl.models.weight_rules import Split
+from megatron_rl.planning.hardware import NETWORK_BYTES_A_SECOND
+from megatron_rl.planning.server_memory import sync_bytes, weight_bytes
 from megatron_rl.policy.weights.plan import Holding, WeightPlanner
+from megatron_rl.policy.weights.shard_plan import Receiver, ShardPlan
 from tests.helpers.ranks import train_here
-from tests.helpers.support import ROOT, running_sglang
+from tests.helpers.shards import expected_reads
+from tests.helpers.support import ROOT, extended, running_sglang
+
+
+@pytest.fixture
+def no_hub(monkeypatch):
+    def refuse(name):
+        raise HubUnavailable(name)
+
+    monkeypatch.setattr(inspection, "model_folder", refuse)
 
 
 def holdings(model, parallel, ranks):
-    """What Megatron gives each rank. Replicas that repeat a lower rank are left empty, since they never send."""
+    """What Megatron gives each rank."""
     per_stage, chunks = ranks // parallel.pipeline, layers_per_chunk(model, parallel)
     stage_of_layer = [chunk % parallel.pipeline for chunk, count in enumerate(chunks) for _ in range(count)]
     pieces = defaultdict(list)
@@ -36,6 +49,7 @@ def holdings(model, parallel, ranks):
         first = per_stage * (outer_stage if weight.layer is None else stage_of_layer[weight.layer])
         slices = parallel.tensor if weight.expert is None else expert_tensor_size(parallel)
         first += slices * ((weight.expert or 0) // (model.experts.count // parallel.expert))
+        between_replicas = slices * (1 if weight.expert is None else parallel.expert)
         shapes = list(weight.tensors.values())
         shape = [sum(each[0] for each in shapes), *shapes[0][1:]]
         if weight.layer is None and weight.rule.split == Split.ROWS:
@@ -43,7 +57,9 @@ def holdings(model, parallel, ranks):
         if weight.rule.split != Split.NONE:
             shape[weight.rule.split == Split.COLUMNS] //= slices
         for index in range(slices):
-            pieces[first + index] += weight.pieces(tuple(shape), index)
+            of_this_slice = weight.pieces(tuple(shape), index)
+            for replica in range(0, per_stage, between_replicas):
+                pieces[first + replica + index] += of_this_slice
     return [Holding(rank // per_stage, pieces[rank]) for rank in range(ranks)]
 
 
@@ -71,11 +87,7 @@ def shares_of_the_busiest(planner, plan):
         pytest.param("deepseek-v3", 256, [], marks=pytest.mark.slow),
     ],
 )
-def test_no_rank_sends_or_gathers_most_of_a_recipes_model(recipe, ranks, overrides, monkeypatch):
-    def no_hub(name):
-        raise HubUnavailable(name)
-
-    monkeypatch.setattr(inspection, "model_folder", no_hub)
+def test_no_rank_sends_or_gathers_most_of_a_recipes_model(recipe, ranks, overrides, no_hub):
     config = inspection.inspect_config(ROOT / f"configs/recipes/{recipe}.yaml", overrides, True).config
     model = parse_architecture(PUBLISHED_CONFIGS[config.model.path])
     planner = WeightPlanner(model, torch.bfloat16, holdings(model, config.parallel, ranks))
@@ -84,6 +96,50 @@ def test_no_rank_sends_or_gathers_most_of_a_recipes_model(recipe, ranks, overrid
     print(recipe, f"{len(plan[0])} senders, {len(plan)} rounds, {sum(map(len, plan))} buckets, shares {shares}")
     assert max(shares) <= 0.6
     assert all(len({bucket.owner for bucket in buckets}) == len(buckets) for buckets in plan)
+
+
+def sharded_plan(recipe, ranks, server_gpus, overrides):
+    config = inspection.inspect_config(ROOT / f"configs/recipes/{recipe}.yaml", overrides, True).config
+    model = parse_architecture(PUBLISHED_CONFIGS[config.model.path])
+    planner = WeightPlanner(model, torch.bfloat16, holdings(model, config.parallel, ranks), config.server.in_fp8)
+    reads = expected_reads(planner, model, config.server.tensor, config.server.args)
+    receivers = [Receiver(server, each) for server in range(server_gpus // len(reads)) for each in reads]
+    return config, model, ShardPlan(planner, receivers, config.sync.bucket_bytes(on_gpu=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "server_gpus", "overrides"),
+    [
+        ("qwen3-30b-a3b", 16, 16, []),
+        extended("qwen3-235b-a22b", 64, 128, []),
+        extended("deepseek-v3", 256, 256, ["server.weights=model"]),
+        extended("deepseek-v3", 256, 256, ["server.weights=fp8"]),
+    ],
+)
+def test_a_server_rank_gets_what_it_holds_and_all_ranks_send_alike(recipe, ranks, server_gpus, overrides, no_hub):
+    config, model, plan = sharded_plan(recipe, ranks, server_gpus, overrides)
+    sent = np.zeros((plan.rounds, ranks))
+    received = np.zeros((plan.rounds, server_gpus))
+    peers = Counter()
+    for receiver in range(server_gpus):
+        incoming = plan.incoming(receiver)
+        peers.update({sender for senders in incoming for sender, _ in senders})
+        for number, senders in enumerate(incoming):
+            for sender, size in senders:
+                sent[number, sender] += size
+                received[number, receiver] += size
+    held = weight_bytes(config, model, config.server.tensor)
+    seconds = np.maximum(sent.max(1), received.max(1)).sum() / NETWORK_BYTES_A_SECOND
+    limit = max(received.sum(0).max(), sent.sum(0).mean()) / NETWORK_BYTES_A_SECOND
+    shares = float(received.sum(0).max() / held), float(sent.sum(0).max() / sent.sum(0).mean())
+    print(
+        f"{recipe}: {held / 1e9:.1f} GB a server rank, {shares}, {seconds:.2f} s for a limit of {limit:.2f}, ", end=""
+    )
+    print(f"{plan.rounds} rounds of up to {sent.max() / 2**20:.0f} MiB, up to {max(peers.values())} peers")
+    assert shares[0] <= 1.1 and shares[1] <= 1.5 and seconds < 5
+    assert max(sent.max(), received.max()) < 3 * config.sync.bucket_bytes(on_gpu=True)
+    assert sync_bytes(config, model, ranks, server_gpus) / NETWORK_BYTES_A_SECOND == pytest.approx(limit, rel=0.05)
 
 
 def real_plans(folder, layouts):
@@ -97,7 +153,8 @@ def real_plans(folder, layouts):
 
 def outline(planner):
     buckets = (bucket for buckets in planner.for_sync(4096) for bucket in buckets)
-    return [(b.owner, b.shapes, {rank: sorted(pieces) for rank, pieces in b.sources.items()}) for b in buckets]
+    whole = [(b.owner, b.shapes, {rank: sorted(pieces) for rank, pieces in b.sources.items()}) for b in buckets]
+    return whole, planner.holders
 
 
 @pytest.mark.slow

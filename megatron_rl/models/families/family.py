@@ -23,6 +23,7 @@ class Family:
     sglang_module: str | None = None  # the file in sglang/srt/models that serves it, unless that is named model_type
     # False if that file ignores tie_word_embeddings. A tied embedding is then synced and exported as the head too.
     sglang_ties_embeddings = True
+    sglang_loads_fp8_blocks = True  # false if its loader drops their scales, as Llama's does without an error
     layer_types: tuple[str, ...] = ("full_attention",)  # those that `attention` tells apart
     rotates_part_of_a_head = False  # whether transformers reads partial_rotary_factor for this family
     model_class_ending = "ForCausalLM"

@@ -11,10 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_rl.models import fp8
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.hf.stored_tensors import StoredTensor, stored_tensors
@@ -62,6 +64,11 @@ class FolderForm:
             buckets = self._fused(buckets)
         for bucket in buckets:
             yield {folder_name(name, self.model.multimodal): tensor for name, tensor in bucket.items()}
+
+    def quantization_config(self) -> dict[str, Any]:
+        """For an export in FP8, in which the tensors that the trainer never held stay unquantised."""
+        trained = [folder_name(name, self.model.multimodal) for name in fp8.unquantised_matrices(self.model)]
+        return fp8.quantization_config(trained + [tensor.name for tensor in self.untrained if len(tensor.shape) > 1])
 
     def save(self, folder: Path, dtype: str) -> None:
         """Into a checkpoint, which can then be exported without the model's own folder."""

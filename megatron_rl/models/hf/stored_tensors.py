@@ -10,13 +10,13 @@ from torch import Tensor
 
 from megatron_rl.models.families import read_config
 from megatron_rl.models.families.family import fp8_block_shape
+from megatron_rl.models.fp8 import SCALES_SUFFIX
 from megatron_rl.models.hf.writer import INDEX
 from megatron_rl.models.weight_rules import Shape
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.rounding import divide_up
 
 FP8 = "F8_E4M3"  # as safetensors names it
-SCALES_SUFFIX = "_scale_inv"  # after a weight's name. Despite the name, the weight is multiplied by them
 
 
 class StoredTensor(NamedTuple):

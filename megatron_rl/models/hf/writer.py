@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -22,13 +22,15 @@ COMPANIONS = (
 EXPORT_BYTES = 512 * 2**20
 
 
-def copy_companions(source: Path, target: Path, dtype: str) -> None:
+def copy_companions(source: Path, target: Path, dtype: str, quantization: dict[str, Any] | None = None) -> None:
     """The config and the tokenizer."""
     target.mkdir(parents=True, exist_ok=True)
     for file in {file for pattern in COMPANIONS for file in source.glob(pattern) if file.is_file()}:
         shutil.copyfile(file, target / file.name)
     config = json.loads((source / "config.json").read_bytes())
     config.pop("quantization_config", None)  # FP8 weights were dequantised as they were read
+    if quantization:
+        config["quantization_config"] = quantization
     for section in filter(None, [config, config.get("text_config")]):
         section |= {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in section else {})
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -40,9 +42,15 @@ class WrittenFile(NamedTuple):
     nbytes: int
 
 
-def write_folder(target: Path, source: Path, dtype: str, buckets: Iterable[dict[str, Tensor]]) -> None:
+def write_folder(
+    target: Path,
+    source: Path,
+    dtype: str,
+    buckets: Iterable[dict[str, Tensor]],
+    quantization: dict[str, Any] | None = None,
+) -> None:
     draft = begin_folder(target)
-    copy_companions(source, draft, dtype)
+    copy_companions(source, draft, dtype, quantization)
     name_and_index(draft, write_files(draft, buckets))
     replace_folder(target)
 

@@ -77,8 +77,7 @@ class Adapters:
         if piece.tensor not in self.layer_of or not self.layer_of[piece.tensor].is_on:
             return values
         a, b = self.layer_of[piece.tensor].factors_of(piece.tensor)
-        row, column = (0, piece.start) if piece.dim else (piece.start, 0)
-        return merged(piece.tensor, values, a, b, self.lora.scale, row, column)
+        return merged(piece.tensor, values, a, b, self.lora.scale, *piece.origin)
 
     def gather(self, world: World) -> Factors:
         """Every rank calls this, and rank 0 gets all factors, on the CPU."""

@@ -1,5 +1,6 @@
 """Decides which rank puts each Hugging Face tensor together, and in what order. It needs no process group."""
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron_rl.models import mapping
+from megatron_rl.models import fp8, mapping
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.buckets import in_buckets
 from megatron_rl.models.mapping import Piece
@@ -45,22 +46,41 @@ type WeightPlan = list[list[PlannedBucket]]  # rounds, in each of which an owner
 
 
 class WeightPlanner:
-    def __init__(self, model: Architecture, dtype: torch.dtype, holdings: list[Holding]) -> None:
+    def __init__(self, model: Architecture, dtype: torch.dtype, holdings: list[Holding], in_fp8: bool = False) -> None:
         self.stage_of = [holding.stage for holding in holdings]
         self.followers = mapping.followers(model)
-        self.sources = _lowest_holders(holdings)
+        self.holders = _holders(holdings)
         self.tensors: dict[str, torch.Tensor] = {}  # the shape and dtype of all that a sync or an export carries
         self.homes: Owners = {}  # the lowest rank that holds a part of the tensor's weight
         self.layer_of: dict[str, int | None] = {}
         copies = mapping.outgoing_copies(model)
         for weight in mapping.weights(model):
             shapes = weight.tensors | {copies[name]: shape for name, shape in weight.tensors.items() if name in copies}
-            home = min((rank for name in shapes for rank, _ in self.sources[name]), default=0)
+            home = min((ranks[0] for name in shapes for ranks in self.holders[name].values()), default=0)
             weight_dtype = torch.float32 if weight.rule.float32 else dtype
-            for name, shape in shapes.items():
-                self.tensors[name] = torch.empty(shape, dtype=weight_dtype, device="meta")
+            tensors = {name: _meta(shape, weight_dtype) for name, shape in shapes.items()}
+            for name, tensor in (self._with_scales(tensors) if in_fp8 else tensors).items():
+                self.tensors[name] = tensor
                 self.homes[name] = home
                 self.layer_of[name] = weight.layer
+
+    @functools.cached_property
+    def loaded_together(self) -> list[list[str]]:
+        """All tensors, in runs that a server's loader must get in one call."""
+        runs: list[list[str]] = []
+        for name in self.tensors:
+            if name not in self.followers and not name.endswith(fp8.SCALES_SUFFIX):
+                runs.append([])
+            runs[-1].append(name)
+        return runs
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes(list(self.tensors))
+
+    def described(self, name: str) -> tuple[Shape, str]:
+        tensor = self.tensors[name]
+        return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
 
     def to_rank_0(self, bucket_bytes: float) -> WeightPlan:
         return self._rounds(dict.fromkeys(self.tensors, 0), bucket_bytes)
@@ -78,7 +98,7 @@ class WeightPlanner:
 
     def for_export(self, bucket_bytes: float) -> WeightPlan:
         """Each stage's layers are divided among some of its ranks. A layer stays whole, for its experts' sake."""
-        if self._bytes(list(self.tensors)) <= bucket_bytes:  # a small model makes one file
+        if self.nbytes <= bucket_bytes:  # a small model makes one file
             return self.to_rank_0(bucket_bytes)
         stages = self._tensors_by_stage()
         owners: Owners = {}
@@ -89,6 +109,20 @@ class WeightPlanner:
             for near_ranks, own_layers in zip(_equal_runs(ranks, count), _equal_runs(layers, count)):
                 owners |= {name: near_ranks[0] for layer in own_layers for name in layer}
         return self._rounds(owners, bucket_bytes)
+
+    def _with_scales(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Every rank with a piece of a matrix has all its scales, and those with the first piece send them."""
+        result = {}
+        for name, tensor in tensors.items():
+            result[name] = tensor
+            if fp8.is_quantised(name):
+                scales = name + fp8.SCALES_SUFFIX
+                result[name] = _meta(tensor.shape, fp8.DTYPE)
+                result[scales] = _meta(fp8.scales_shape(tensor.shape), torch.float32)
+                self.holders[scales][Piece(scales, 0, 0, len(result[scales]), 0)] = min(self.holders[name].values())
+                if name in self.followers:
+                    self.followers.add(scales)
+        return result
 
     def _rounds(self, owners: Owners, bucket_bytes: float) -> WeightPlan:
         by_owner = defaultdict(list)
@@ -103,8 +137,8 @@ class WeightPlanner:
     def _bucket(self, owner: int, tensors: dict[str, torch.Tensor]) -> PlannedBucket:
         sources = defaultdict(list)
         for name in tensors:
-            for rank, piece in self.sources[name]:
-                sources[rank].append(piece)
+            for piece, ranks in self.holders[name].items():
+                sources[ranks[0]].append(piece)
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         return PlannedBucket(owner, shapes, next(iter(tensors.values())).dtype, dict(sources))
 
@@ -118,16 +152,20 @@ class WeightPlanner:
         return sum(self.tensors[name].nbytes for name in names)
 
 
-def _lowest_holders(holdings: list[Holding]) -> dict[str, list[tuple[int, Piece]]]:
-    """For each tensor, its pieces, each with the lowest rank that holds it."""
-    sources = defaultdict(list)
-    seen = set()
+def _holders(holdings: list[Holding]) -> dict[str, dict[Piece, tuple[int, ...]]]:
+    """For each tensor, its pieces, each with the ranks that hold it."""
+    ranks_with = defaultdict(list)
     for rank, holding in enumerate(holdings):
         for piece in holding.pieces:
-            if (piece.tensor, piece.start) not in seen:
-                seen.add((piece.tensor, piece.start))
-                sources[piece.tensor].append((rank, piece))
-    return sources
+            ranks_with[piece].append(rank)
+    holders: dict[str, dict[Piece, tuple[int, ...]]] = defaultdict(dict)
+    for piece, ranks in ranks_with.items():
+        holders[piece.tensor][piece] = tuple(ranks)
+    return holders
+
+
+def _meta(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _equal_runs[T](items: list[T], count: int) -> list[list[T]]:

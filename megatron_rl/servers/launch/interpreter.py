@@ -20,6 +20,7 @@ from megatron_rl.runtime.errors import InputError
 from megatron_rl.servers.launch import cuda_libraries
 
 ANSWER_SECONDS = 300  # importing torch from a cold network file system is slow
+EXTENSIONS = str(Path(__file__).parents[1] / "extensions")  # for a server's PYTHONPATH
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,22 @@ def server_python(command: tuple[str, ...]) -> ServerPython:
             return ServerPython(**json.loads(answer.stdout.splitlines()[-1]))
     log.warning("server.command: its Python could not be asked for its NCCL version, which a broadcast needs to match")
     return ServerPython(None, cuda_libraries.runtime_folder())
+
+
+@functools.cache
+def finds_extensions(command: tuple[str, ...]) -> bool:
+    """A container may not see them, and SGLang dies of a loader that it cannot import."""
+    if not command:
+        return True
+    if not (interpreter := _interpreter(command)):
+        return False
+    # They have the syntax of Python 3.12.
+    question = (
+        "import importlib.util as u, sys; assert sys.version_info >= (3, 12) and u.find_spec('megatron_rl_loader')"
+    )
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return not _ask([*interpreter, "-c", question], child_environment() | {"PYTHONPATH": EXTENSIONS}).returncode
+    return False
 
 
 def _ask(question: list[str], env: dict[str, str]) -> subprocess.CompletedProcess[bytes]:

@@ -101,8 +101,8 @@ def _launches(
     """This node's servers, or its parts of them. `addresses` has each rank's."""
     on_gpu = world.device.type == "cuda"
     run_folder = Path(config.run.dir)
-    model = served_model(folder, run_folder, on_gpu)
-    broadcasts = not placement.colocated and config.sync.method == "broadcast"
+    model = served_model(folder, run_folder, on_gpu, config.server.in_fp8)
+    broadcasts = not placement.colocated and config.sync.method != "folder"
     node = next(index for index, ranks in enumerate(nodes) if world.rank in ranks)
     block, node_rank = divmod(node, placement.nodes)
     spanned = nodes[node - node_rank : node - node_rank + placement.nodes]

@@ -19,7 +19,7 @@ from megatron_rl.runtime.child_process import ChildProcess, child_environment
 from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
-from megatron_rl.servers.launch.interpreter import ServerPython, server_python
+from megatron_rl.servers.launch.interpreter import EXTENSIONS, ServerPython, finds_extensions, server_python
 from megatron_rl.servers.launch.key_file import needs_key, remove_once_read, scratch_file, with_key_file
 from megatron_rl.servers.launch.served_model import ServedModel
 from megatron_rl.servers.replies import RETURN_ROUTES_FLAG
@@ -31,6 +31,7 @@ NCCL_LABEL = "as-loaded-with-nccl-"
 MEETING_PORTS = 16
 # SGLang's watchdog takes a pause that keeps the cache for a hang, and ends the server. Our own checks find real hangs.
 WATCHDOG_SECONDS = 7 * 24 * 3600
+LOADER = "megatron_rl_loader.load"  # in servers/extensions/
 ALLOWED_PEERS = "SGLANG_ZMQ_ALLOWED_PEERS"
 STORE_VARIABLE = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
@@ -56,12 +57,14 @@ class ServerLaunch:
     peers: tuple[str, ...] = ()  # the addresses of the server's other nodes
     has_remote_senders: bool = False  # whether weights may be broadcast to it from another node
     python: ServerPython | None = field(init=False, default=None)  # asked only for a server on GPUs
+    has_loader: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         if self.on_gpu and lacks_gpu_attention(self.config):
             raise InputError(f"model.dtype: {NO_FLOAT32_ON_GPU}")
         if self.on_gpu:
             self.python = server_python(tuple(self.config.server.command or ()))
+        self.has_loader = finds_extensions(tuple(self.config.server.command or ()))
 
     async def start(self, admin_key: str) -> "ServerProcess":
         return ServerProcess(self, admin_key)
@@ -84,10 +87,14 @@ class ServerLaunch:
             flags["--base-gpu-id"] = self.devices[0]
         if self.python and self.python.nccl:
             flags["--weight-version"] = NCCL_LABEL + self.python.nccl
+        if self.has_loader:
+            flags["--custom-weight-loader"] = LOADER
         switches = ["--skip-tokenizer-init", *self.model.flags]
         if self.on_gpu and self.colocated:
             flags["--mem-fraction-static"] = COLOCATED_MEMORY_FRACTION
             switches.append("--enable-memory-saver")
+            if config.server.in_fp8:  # its attention then has scales that no sync brings, and a release would lose
+                switches.append("--enable-weights-cpu-backup")
         if attention_replicas(config.server.args) == 1:  # SGLang takes no adapter with data-parallel attention
             switches += self.model.adapter_flags(config, self.on_gpu, len(self.devices) * self.nodes, self.colocated)
         if config.algorithm.replay_routes:
@@ -137,6 +144,7 @@ def server_environment(launch: ServerLaunch, admin_key: str, store_file: Path | 
     """A server inherits a shell that was set up for the trainer."""
     variables = child_environment() | {ADMIN_KEY_VARIABLE: admin_key, "SGLANG_HOST_IP": launch.host}
     _bypass_proxy(variables, launch.host)
+    _prepend(variables, "PYTHONPATH", EXTENSIONS)
     _prepend(variables, "PYTHONPATH", str(Path(hidden_from_servers.__file__).parent))
     if variables.get(MAX_CONNECTIONS) == "1":  # Megatron's setting would serialise SGLang's streams
         del variables[MAX_CONNECTIONS]

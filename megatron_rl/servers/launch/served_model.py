@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from megatron_rl.config.schema import Config, RolloutConfig
 from megatron_rl.models.families import family_of, read_architecture, read_config
+from megatron_rl.models.hf.folder_form import FolderForm
 from megatron_rl.models.hf.overrides import folder_with_config, overridden
 from megatron_rl.models.lora import Lora, lora_for
 from megatron_rl.runtime import log
@@ -51,7 +52,7 @@ def serves_adapter(lora: Lora, config: Config, served_rank: int) -> bool:
         why_not = (
             f"a server runs with data-parallel attention, or without {' '.join(lora_flags(lora, config.rollout))}"
             if config.rollout.servers
-            else "SGLang takes no adapter with data-parallel attention, an FP8 checkpoint or an MLP that it pads on CPU"
+            else "SGLang takes no adapter with data-parallel attention, FP8 weights or an MLP that it pads on CPU"
         )
     if why_not and config.model.lora and config.model.lora.sync == "adapter":
         raise InputError(f"model.lora.sync: SGLang cannot serve this adapter, since {why_not}; use auto or merged")
@@ -66,16 +67,19 @@ def _fits_the_cpu_engine(lora: Lora, tensor: int) -> bool:
     return not any(width % (32 * tensor) for width in widths)
 
 
-def served_model(folder: Path, run_folder: Path, on_gpu: bool) -> ServedModel:
+def served_model(folder: Path, run_folder: Path, on_gpu: bool, in_fp8: bool = False) -> ServedModel:
     """Where SGLang needs another config.json, it gets a folder in `run_folder` with links to the other files."""
     given = read_config(folder)
     config, flags = _for_sglang(given, on_gpu)
-    # A sync would copy the trainer's weights into FP8 tensors without their scales. So the server holds the trainer's
-    # dtype, and sees no weight files, whose headers alone can turn FP8 on. No request reaches it before its first sync.
-    if in_fp8 := bool(config.pop("quantization_config", None)):
+    # The server must hold what a sync sends, whatever the files hold. Where FP8 is involved it sees none of them, since
+    # their headers alone can turn FP8 on. No request reaches it before its first sync.
+    lacks_weights = bool(config.pop("quantization_config", None)) or in_fp8
+    if lacks_weights:
         flags.append(_NO_WEIGHTS)
-    if config != given:
-        folder = folder_with_config(folder, config, run_folder, with_weights=not in_fp8)
+    if in_fp8:
+        config["quantization_config"] = FolderForm(read_architecture(folder), False, []).quantization_config()
+    if config != given or lacks_weights:
+        folder = folder_with_config(folder, config, run_folder, with_weights=not lacks_weights)
     return ServedModel(folder, tuple(flags))
 
 

@@ -225,10 +225,12 @@ class Rehearsal:
         if not self.servers:
             return "skipped"
         self.servers.connect(self.trainer)
+        self.servers.publish(0)  # which proves a sharded sync, and ends with a whole one
         self.servers.publish(1)
         gap = self.servers.fresh_gap()
         self.servers.gap.check(1, gap)
-        return f"the logprob gap after it is {gap:.1e} (limit {self.config.logprob_gap_limit:g})"
+        sent = self.servers.weights.transport.description + (" in FP8" if self.config.server.in_fp8 else "")
+        return f"it sends {sent}, and the logprob gap after it is {gap:.1e} (limit {self.config.logprob_gap_limit:g})"
 
     def release_memory(self) -> str:
         if not (self.servers and self.servers.gpu_turns):
@@ -272,7 +274,7 @@ class Rehearsal:
 
     def _attached_servers_rehearse(self) -> bool:
         servers = server_nodes.await_servers(self.config)
-        if self.on_gpu and self.config.sync.method == "broadcast":
+        if self.on_gpu and self.config.sync.method != "folder":
             for url, info in servers.items():
                 require_same_nccl(url, reported_nccl(info))
         if rehearse := all(server_nodes.serves_small_model(self.config, info) for info in servers.values()):
