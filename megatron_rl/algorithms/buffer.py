@@ -30,8 +30,8 @@ class Taken(NamedTuple):
 
 
 class Buffer:
-    def __init__(self, rollout: RolloutConfig, last_step: int, start_group: Callable[[], int]) -> None:
-        """`start_group` returns a number by which the group is known from then on."""
+    def __init__(self, rollout: RolloutConfig, last_step: int, start_group: Callable[[int], int]) -> None:
+        """`start_group` takes the step that the group is meant for, and returns a number by which it is known."""
         self.rollout = rollout
         self.last_step = last_step
         self.start_group = start_group
@@ -50,9 +50,9 @@ class Buffer:
         new_steps = max(furthest - max(self.furthest_step, step - 1), 1)
         self.step = step
         self.furthest_step = furthest
-        self.starts_left = new_steps * max(self.size * self.rollout.max_sampling_rounds, self.size + self.surplus)
-        wanted = (furthest - step + 1) * self.size + self.surplus
-        while len(self.places) < wanted and self.starts_left:
+        free_places = (furthest - step + 1) * self.size + self.surplus - len(self.places)
+        self.starts_left = max(new_steps * self.size * self.rollout.max_sampling_rounds, free_places)
+        for _ in range(free_places):
             self._start()
 
     def end(self, group: int, worth: Worth) -> None:
@@ -70,6 +70,10 @@ class Buffer:
         chosen = [group for group, place in self.places.items() if self._may_go(place)][: self.size]
         if self.running and len(chosen) < self.size:
             return None
+        if all(self.places[group].worth == "empty" for group in chosen):  # it takes one more, to have anything to train
+            chosen += [group for group, place in self.places.items() if place.worth == "useful"][:1]
+            if self.running and len(chosen) == self.size:
+                return None
         left = dict(self.places)
         for group in chosen:
             del left[group]
@@ -88,12 +92,12 @@ class Buffer:
     def _start(self) -> None:
         own_step = min(self.step + len(self.places) // self.size, self.furthest_step)
         deadline = min(self.step + self.rollout.max_staleness, self.last_step)
-        self.places[self.start_group()] = Place(own_step, deadline)
+        self.places[self.start_group(own_step)] = Place(own_step, deadline)
         self.running += 1
         self.starts_left -= 1
 
     def _may_go(self, place: Place) -> bool:
-        """Failed and skipped groups end at once, and those of several steps must not crowd into the first."""
+        """Failed and skipped groups end at once, and those of several steps must not crowd out the first's."""
         is_early = place.worth == "empty" and place.own_step > self.step and self.running > 0
         return place.worth is not None and not is_early
 

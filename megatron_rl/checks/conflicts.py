@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from megatron_rl.algorithms.advantages import advantage_problems
 from megatron_rl.algorithms.loss_config import bind_loss, loss_problems, takes_reference
 from megatron_rl.checks.fp8_servers import split_block
-from megatron_rl.checks.server_flags import flag_conflicts
+from megatron_rl.checks.server_flags import DRAFTLESS_ALGORITHMS, flag_conflicts
 from megatron_rl.config.defaults import keeps_cache_for_routes, leaves_mismatch_uncorrected
 from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.load import Finding
@@ -26,7 +26,7 @@ from megatron_rl.config.schema import (
     ServerConfig,
     as_sources,
 )
-from megatron_rl.config.server_flags import attention_replicas, expert_ranks
+from megatron_rl.config.server_flags import attention_replicas, expert_ranks, flag_value
 from megatron_rl.layout.ranks import context_tokens, expert_tensor_size, layers_per_chunk
 from megatron_rl.models.architecture import Architecture, Kind
 from megatron_rl.models.families import FAMILIES
@@ -258,6 +258,10 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield Finding("rollout.servers", "names a server twice; list each once")
     if server.in_fp8 and model and not FAMILIES[model.family].sglang_loads_fp8_blocks:
         yield Finding("server.weights", f"SGLang drops the scales of a {model.family} model's FP8 blocks; use model")
+    drafting = (flag_value(server.args, "--speculative-algorithm") or "NONE").upper()
+    if server.in_fp8 and drafting not in DRAFTLESS_ALGORITHMS:
+        why = "FP8 servers start without weights, so their draft model would be random"
+        yield Finding("server.weights server.args", f"{why}; use --speculative-algorithm NGRAM, or remove one")
     if server.in_fp8 and config.model.lora and config.model.lora.sync == "adapter":
         yield Finding("model.lora.sync server.weights", "FP8 servers get merged weights; use auto")
     if isinstance(server.tensor, list) and server.count not in (None, len(server.tensor)):

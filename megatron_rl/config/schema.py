@@ -245,7 +245,7 @@ class RewardConfig(Section):
     async_calls_per_worker: Count = 32
     """Concurrent calls in one worker when the function is `async`."""
     max_failure_rate: Share = 0.1
-    """The run stops when a larger share of a step's episodes fail in their reward or environment."""
+    """The run stops when a larger share of the episodes started for a step fail in their reward or environment."""
 
     @property
     def import_seconds(self) -> float:
@@ -312,7 +312,7 @@ class RolloutConfig(Section):
     max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
     """How many weight versions a trained token may lag. Above 0, [groups go on across updates](buffer.md)."""
     steps_ahead: Annotated[int, Field(ge=0, le=64)] | None = None
-    """How many steps' worth of groups start early, which is about the mean staleness. By default `max_staleness`.
+    """How many steps' worth of groups start early, which about bounds the mean staleness. By default `max_staleness`.
     Below that, a step can pass over the groups that are slow."""
     keep_cache: bool = False
     """Generations in flight keep their attention cache across a sync. Needs `max_staleness` above 0, and is then

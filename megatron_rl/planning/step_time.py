@@ -15,6 +15,7 @@ from megatron_rl.config.schema import RolloutConfig
 from megatron_rl.planning.decoding import DecodeSpeed, Lengths
 
 LEAST_STEPS = 8  # that are timed
+MOST_RESPONSES = 2048  # of a step. A larger one is played in part, on as large a part of the servers
 
 
 class StepModel(NamedTuple):
@@ -24,7 +25,7 @@ class StepModel(NamedTuple):
     steps_ahead: int
     lengths: Lengths
     speed: DecodeSpeed
-    servers: int
+    servers: float
     overlapped_seconds: float = 0.0  # of the update, where the servers go on meanwhile
     paused_seconds: float = 0.0  # of the sync, and of the update where the servers are colocated
     keeps_cache: bool = False
@@ -38,7 +39,9 @@ class StepTime(NamedTuple):
 @functools.cache
 def step_time(model: StepModel) -> StepTime:
     """In the steady state, which the steps reach once the groups that were started together have left."""
-    period = model.max_staleness + 1
+    groups = min(model.prompts_per_step, max(MOST_RESPONSES // model.samples_per_prompt, 1))
+    model = model._replace(prompts_per_step=groups, servers=model.servers * groups / model.prompts_per_step)
+    period = min(model.max_staleness, model.steps_ahead + LEAST_STEPS) + 1
     timed_steps = period * math.ceil(LEAST_STEPS / period)
     job = _Job(model)
     for _ in range(model.max_staleness and period):
@@ -87,7 +90,7 @@ class _Job:
     def _prompt_share(self) -> float:
         return self.model.lengths.prompt / self.model.samples_per_prompt
 
-    def _start_group(self) -> int:
+    def _start_group(self, _step: int) -> int:
         group = len(self.groups)
         self.groups.append(next(self.lengths))
         self.unfinished.append(self.model.samples_per_prompt)

@@ -9,21 +9,18 @@ from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, sample_metrics
 from megatron_rl.episodes.group import Group, by_source
 from megatron_rl.episodes.player import RunningGroup
-from megatron_rl.rollout.failures import tolerable_failures
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.fleet import TokenCounts
 
 
 def make_batch(step: int, kept: list[Group], played: list[Group], chat: Chat, config: Config) -> Batch:
-    """The trajectories come from the groups that are kept. Failures and metrics cover all that were played."""
-    failures = tolerable_failures(played, config.reward.max_failure_rate)
+    """The trajectories come from the groups that are kept. Metrics cover all that were played."""
     tie_key = config.rollout.tie_key or "score"
     episodes = [episode for group in played for episode in group.episodes]
     trajectories = [trajectory for group in kept for trajectory in group.trajectories]
     grades = [[(episode.part(tie_key), episode.right) for episode in group.scored] for group in played if group.scored]
     metrics = sample_metrics(trajectories, step, grades) | {
-        "rollout/failed_episodes": float(len(failures)),
         "rollout/skipped_episodes": sum(episode.skipped for episode in episodes),
         "rollout/context_full_fraction": fmean(episode.context_full for episode in episodes),
     }
@@ -33,7 +30,7 @@ def make_batch(step: int, kept: list[Group], played: list[Group], chat: Chat, co
         metrics["rollout/bad_tool_call_fraction"] = sum(episode.bad_tool_calls for episode in episodes) / calls
     if calls or config.environment.max_turns > 1:
         metrics["rollout/tool_calls_mean"] = calls / len(episodes)
-    return Batch(trajectories, metrics, _samples(kept, chat), failures)
+    return Batch(trajectories, metrics, _samples(kept, chat))
 
 
 def metrics_by_source(played: list[Group]) -> dict[str, float]:

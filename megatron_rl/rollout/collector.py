@@ -8,6 +8,7 @@ import asyncio
 import functools
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from megatron_rl.algorithms.advantages import group_advantages
 from megatron_rl.algorithms.buffer import Buffer, Taken, Worth
@@ -18,12 +19,13 @@ from megatron_rl.episodes.abort_switch import abort
 from megatron_rl.episodes.group import Group
 from megatron_rl.episodes.player import Player, RunningGroup
 from megatron_rl.episodes.spec import SamplingParams
+from megatron_rl.layout.workers import episodes_per_step
 from megatron_rl.prompts.mixture import Mixture, Pick
 from megatron_rl.prompts.order import PromptOrder
 from megatron_rl.prompts.screening import PromptScreen
 from megatron_rl.prompts.sources import fits
 from megatron_rl.rollout.batch_report import NamedParts, make_batch, metrics_by_source, token_metrics
-from megatron_rl.rollout.failures import Surplus, wait_for_all
+from megatron_rl.rollout.failures import FailureLedger, tolerable_failures
 from megatron_rl.rollout.flat_reward import diagnose
 from megatron_rl.rollout.gap_samples import GapSampler
 from megatron_rl.rollout.retirement import Retirement
@@ -56,7 +58,7 @@ class Collector:
         self.groups: dict[int, RunningGroup] = {}  # by position, from their start until a step takes them
         self.group_has_ended = asyncio.Event()
         self.error: Exception | None = None  # from a group, which may have ended while no step was collected
-        self.surpluses: list[Surplus] = []
+        self.ledger = FailureLedger(config.reward.max_failure_rate, episodes_per_step(config))
         self.gap_sampler = GapSampler(self.fleet)
         self.named_parts = NamedParts(config, for_training=True)
         self.may_diagnose = all(self._gets_scores(part.reward) for part in self.prompts.parts)
@@ -76,9 +78,11 @@ class Collector:
         await self.fleet.finish_aborts()
 
         played = [group.task.result() for group in ended]
+        self.ledger.watch(ended + aborted)
+        failures = await self._new_failures(step, played)
         batch = self._make_batch(step, played, taken)
         batch.gap_samples = await self.gap_sampler.samples(played, version=step - 1)
-        batch.failures += await self._failures_among_the_aborted(Surplus(played, aborted), step)
+        batch.failures = failures
         batch.metrics["rollout/failed_episodes"] = float(len(batch.failures))
         batch.metrics["time/servers_idle"] = self.fleet.take_idle_seconds()
         batch.metrics |= token_metrics(batch, ended + aborted, self.fleet.take_token_counts())
@@ -99,12 +103,13 @@ class Collector:
             await self.group_has_ended.wait()
         raise self.error
 
-    def _start_group(self) -> int:
+    def _start_group(self, step: int) -> int:
         (position,) = self.order.take(1)
         size = self.config.rollout.samples_per_prompt
         group = self.player.start_group(f"p{position}", [self._pick(position)], size, self.sampling)
         group.task.add_done_callback(functools.partial(self._end_group, position))
         self.groups[position] = group
+        self.ledger.note_start(group, step)
         return position
 
     def _end_group(self, position: int, task: asyncio.Task[Group]) -> None:
@@ -123,9 +128,10 @@ class Collector:
         if self.may_diagnose:
             batch.diagnosis = diagnose(played, rollout.max_new_tokens)
             self.may_diagnose = batch.diagnosis is None
-        places = [self.order.places[position] for position in taken.ended + taken.aborted]
-        unanswered = sum(self._pick(position).lacks_answer for place in places for position in place.instead_of)
-        batch.metrics["rollout/skipped_episodes"] += unanswered * rollout.samples_per_prompt
+        if self.prompts.weights:  # only then is a row without an answer passed over
+            places = [self.order.places[position] for position in taken.ended + taken.aborted]
+            unanswered = sum(self._pick(position).lacks_answer for place in places for position in place.instead_of)
+            batch.metrics["rollout/skipped_episodes"] += unanswered * rollout.samples_per_prompt
         if len(self.prompts.names) > 1:
             batch.metrics |= metrics_by_source(played)
         if rollout.drop_tied_groups:
@@ -135,15 +141,13 @@ class Collector:
             batch.metrics["rollout/aborted_groups"] = len(taken.aborted)
         return batch
 
-    async def _failures_among_the_aborted(self, surplus: Surplus, step: int) -> list[dict[str, object]]:
-        """Of this step's surplus and of earlier ones, as far as they have shown by now."""
-        self.surpluses.append(surplus)
+    async def _new_failures(self, step: int, played: list[Group]) -> list[dict[str, Any]]:
+        """Of this step's groups, and of aborted ones as far as they have shown by now."""
+        if not any(group.scored for group in played):
+            tolerable_failures(played, 0)  # which says why there is nothing to train
         if step == self.config.run.steps:  # no failure may show after the job has ended
-            await wait_for_all(self.surpluses)
-        most = self.config.reward.max_failure_rate
-        failures = [failure for each in self.surpluses for failure in each.new_failures(most)]
-        self.surpluses = [each for each in self.surpluses if each.tasks]
-        return failures
+            await self.ledger.wait_for_all()
+        return self.ledger.new_failures()
 
     def _pick(self, position: int) -> Pick:
         return self.prompts.at(position, self.config.run.seed, self.config.data.shuffle)

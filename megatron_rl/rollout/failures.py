@@ -1,15 +1,18 @@
 """Counts failed episodes against reward.max_failure_rate.
 
-Those of a group that oversampling has aborted count against their own step, even if they show only in a later one.
+In training they count against the step that their group was started for, whenever they show. Episodes that hang are
+the last to end, so those of several steps would otherwise be judged together.
 """
 
 import asyncio
+from collections import Counter, defaultdict
 from typing import Any
 
 from megatron_rl.data.environment import Problem
 from megatron_rl.episodes.episode import Episode
 from megatron_rl.episodes.group import Group
 from megatron_rl.episodes.player import RunningGroup
+from megatron_rl.episodes.recorder import EpisodeRecorder
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RolloutFailed, RunError, excerpt
 
@@ -25,36 +28,49 @@ def tolerable_failures(played: list[Group], max_failure_rate: float) -> list[dic
     return failures
 
 
-class Surplus:
-    """One step's aborted groups, which may still be in the user's code."""
+class FailureLedger:
+    def __init__(self, max_failure_rate: float, usual_episodes: int) -> None:
+        """`usual_episodes` are those of a step."""
+        self.max_failure_rate = max_failure_rate
+        self.usual_episodes = usual_episodes
+        self.started: Counter[int] = Counter()  # episodes, by the step that they were started for
+        self.failed: Counter[int] = Counter()
+        self.steps: dict[EpisodeRecorder, int] = {}  # of the episodes that may still fail
+        self.watched: list[RunningGroup] = []
 
-    def __init__(self, ended: list[Group], aborted: list[RunningGroup]) -> None:
-        self.tasks = [group.task for group in aborted]
-        self.watched = [recorder for group in aborted for recorder in group.recorders]
-        episodes = [episode for group in ended for episode in group.episodes]
-        self.episodes = len(episodes) + len(self.watched)  # all that the step has started
-        self.failed = sum(episode.error is not None for episode in episodes)  # as far as is known
+    def note_start(self, group: RunningGroup, step: int) -> None:
+        self.started[step] += len(group.recorders)
+        self.steps |= dict.fromkeys(group.recorders, step)
 
-    def new_failures(self, max_failure_rate: float) -> list[dict[str, Any]]:
-        """Raises if the step now has too many. None can show once `tasks` is empty."""
-        found = _failures([(recorder.spec.problem, recorder.episode) for recorder in self.watched])
-        self.watched = [recorder for recorder in self.watched if recorder.episode.error is None]
-        self.failed += len(found)
-        if found:
-            _judge(found, self.failed, self.episodes, max_failure_rate)
-        for task in self.tasks:
-            if task.done():
-                task.result()  # a fault of the job's own is not lost either
-        self.tasks = [task for task in self.tasks if not task.done()]
-        return found
+    def watch(self, groups: list[RunningGroup]) -> None:
+        """They have left the buffer. An aborted one may still be in the user's code."""
+        self.watched += groups
 
+    async def wait_for_all(self) -> None:
+        if running := [group.task for group in self.watched if not group.task.done()]:
+            _, slow = await asyncio.wait(running, timeout=5)
+            if slow:
+                log.info("waiting for aborted episodes to leave their reward, environment or agent, in case they hang")
+                await asyncio.wait(slow)
 
-async def wait_for_all(surpluses: list[Surplus]) -> None:
-    if running := [task for surplus in surpluses for task in surplus.tasks]:
-        _, slow = await asyncio.wait(running, timeout=5)
-        if slow:
-            log.info("waiting for aborted episodes to leave their reward, environment or agent, in case they hang")
-            await asyncio.wait(slow)
+    def new_failures(self) -> list[dict[str, Any]]:
+        """Raises if a step now has too many."""
+        by_step = defaultdict(list)
+        for group in self.watched:
+            for recorder in group.recorders:
+                has_failed = recorder.episode.error is not None
+                if recorder in self.steps and (has_failed or group.task.done()):
+                    by_step[self.steps.pop(recorder)].append((recorder.spec.problem, recorder.episode))
+            if group.task.done():
+                group.task.result()  # a fault of the job's own is not lost either
+        self.watched = [group for group in self.watched if not group.task.done()]
+        failures = []
+        for step, episodes in by_step.items():
+            if found := _failures(episodes):
+                self.failed[step] += len(found)
+                _judge(found, self.failed[step], max(self.started[step], self.usual_episodes), self.max_failure_rate)
+                failures += found
+        return failures
 
 
 def _failures(episodes: list[tuple[Problem, Episode]]) -> list[dict[str, Any]]:

@@ -29,7 +29,7 @@ class Member(NamedTuple):
     ranks: tuple[int, ...] = ()  # when colocated, the trainer's rank on the device of each of its ranks
     nccl: str | None = None  # its version, where that is known
     started_from: str | None = None  # the model's folder, or None for a server that the job has attached to
-    has_loader: bool = False  # ours, for shards
+    why_no_shards: str | None = None  # if it must get the whole model
 
 
 class Pause(NamedTuple):
@@ -147,7 +147,7 @@ class Pauses:
 
 def _as_member(server: Server) -> Member:
     member = Member(server.name, server.incarnation, server.tensor_size, server.client.url, nccl=server.nccl)
-    member = member._replace(has_loader=server.has_loader)
+    member = member._replace(why_no_shards=server.why_no_shards)
     if server.launch:
         return member._replace(ranks=server.launch.ranks, started_from=str(server.model_path))
     return member

@@ -69,7 +69,7 @@ class Server:
         self.attention_replicas = 1
         self.context_tokens = 0
         self.nccl: str | None = None
-        self.has_loader = False
+        self.why_no_shards: str | None = None
         self.watchdog_seconds = math.inf  # SGLang takes a longer pause that keeps the cache for a hang
         self.adapter_rank = 0  # the highest that it can serve
         self.adapters: list[str] = []  # the names of those that it has loaded. Requests name the last

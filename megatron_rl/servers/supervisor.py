@@ -6,11 +6,14 @@ import json
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import NO_PIPELINE, NO_REPLICAS
+from megatron_rl.models.families import read_config
+from megatron_rl.models.hf.hub import model_folder
 from megatron_rl.runtime import log
-from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.servers.claims import Claim, unload_left_adapters
 from megatron_rl.servers.client import POLL_SECONDS, NotSGLang, ServerDown, ServerRefused
 from megatron_rl.servers.launch.failure_log import explain_log
@@ -174,8 +177,22 @@ class Supervisor:
         self.server.adapter_rank = (info.get("max_lora_rank") or 0) if takes_adapters else 0
         self.server.model_path = info.get("tokenizer_path") or info.get("model_path")
         self.server.nccl = reported_nccl(info)
-        self.server.has_loader = LOADER in (info.get("custom_weight_loader") or [])
+        self.server.why_no_shards = _why_no_shards(info)
         self.server.watchdog_seconds = info.get("watchdog_timeout") or math.inf
+        if not self.server.launch and not self.check_teacher and self.server.model_path:
+            await asyncio.to_thread(self._require_the_jobs_precision, self.server.model_path)
+
+    def _require_the_jobs_precision(self, model_path: str) -> None:
+        """An FP8 server would take plain weights in silence. Only the folder that it started from says what it is."""
+        try:
+            is_in_fp8 = bool(read_config(model_folder(model_path)).get("quantization_config"))
+        except InputError:  # it cannot be read here, and a job's proof and gap check remain
+            return
+        if is_in_fp8 != self.settings.in_fp8:
+            raise RunError(
+                f"{self.name} holds {'FP8' if is_in_fp8 else 'unquantised'} weights, but server.weights is "
+                f"{self.settings.weights}; change that, or start the server with `megatron-rl serve` and this config"
+            )
 
     async def _hangs(self) -> bool:
         """Whether it has been silent for long though it has requests, and fails a health check too."""
@@ -206,3 +223,11 @@ class Supervisor:
 
     def _log_tail(self) -> str:
         return f"; {explain_log(self.process.log_file)}" if self.process else ""
+
+
+def _why_no_shards(info: dict[str, Any]) -> str | None:
+    if LOADER not in (info.get("custom_weight_loader") or []):
+        return "runs without the loader for shards"
+    if info.get("enable_eplb") or info.get("elastic_ep_backend"):  # a plan is made only once
+        return "may move experts between its ranks"
+    return None

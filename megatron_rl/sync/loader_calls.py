@@ -56,10 +56,13 @@ class LoaderCalls:
     def require_done(self, commands: int) -> None:
         """SGLang reports success whatever the loader has met."""
         self.commands_sent += commands
-        if self.store.add(DONE, 0) == self.commands_sent * len(self.places):
-            return
-        if not self.store.check([FAILURE]):
+        if self.store.add(DONE, 0) != self.commands_sent * len(self.places):
+            self.raise_any_failure()
             raise SyncInterrupted("a server's loader did not answer; can it reach sync.address?")
+
+    def raise_any_failure(self) -> None:
+        if not self.store.check([FAILURE]):
+            return
         receiver, _, problem = self.store.get(FAILURE).decode(errors="replace").partition(" ")
         member, rank = self.places[int(receiver)]
         kind, _, detail = problem.partition(": ")

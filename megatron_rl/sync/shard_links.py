@@ -179,6 +179,7 @@ class ExchangedShards(ShardLink):
 
     def _wait_for(self, work: list[Future[Any]], watched: list[Future[Any]] | None = None) -> None:
         if failure := self.world.first_failure(work, self.seconds, watched or []):
+            self.world.ask_leader(self.calls.raise_any_failure)  # which may be the cause
             raise SyncInterrupted(STALLED if isinstance(failure, TimeoutError) else str(failure))
 
 

@@ -17,7 +17,7 @@ from megatron_rl.sync.shard_links import ShardLink
 from megatron_rl.sync.weight_sync import Transport
 
 SHARDED = "shards"
-MOST_BROKEN_PROOFS = 2  # in a row. One may be a server's own death
+MOST_BROKEN_PROOFS = 2  # in one sync. One may be a server's own death
 
 
 class Sharded(Transport):
@@ -38,7 +38,7 @@ class Sharded(Transport):
     def send(self, pause: Pause) -> int:
         self.in_use = None
         self.description = self.whole.description
-        if self.is_given_up or not self._all_have_the_loader(pause.members):
+        if self.is_given_up or not self._all_take_shards(pause.members):
             return self.whole.send(pause)
         link = next((link for link in self.links if link.members == pause.members), None)
         if not link:
@@ -54,6 +54,7 @@ class Sharded(Transport):
 
     def finish(self) -> None:
         self.whole.finish()
+        self.broken_proofs = 0
         self.in_use = None
         if self.is_given_up:
             self._close(self.links)
@@ -86,7 +87,6 @@ class Sharded(Transport):
             if self.broken_proofs == MOST_BROKEN_PROOFS:
                 self._give_up(str(error))
             raise
-        self.broken_proofs = 0
         self.client.ask(WeightClient.begin_session)
         sent += self.whole.send(pause)
         expected = self._checksums(link)
@@ -106,15 +106,16 @@ class Sharded(Transport):
         sglangs = self.client.ask(WeightClient.checksums) or []
         return [ours | theirs for ours, theirs in zip(derived, sglangs, strict=True)]
 
-    def _all_have_the_loader(self, members: list[Member]) -> bool:
-        lacking = [member.name for member in members if not member.has_loader]
-        if not self.told_of.issuperset(lacking) and self.world.is_leader:
+    def _all_take_shards(self, members: list[Member]) -> bool:
+        others = [member for member in members if member.why_no_shards]
+        untold = [member for member in others if member.name not in self.told_of]
+        if untold and self.world.is_leader:
             log.info(
-                f"every server rank gets the whole model, since {lacking[0]} runs without the loader for shards; "
+                f"every server rank gets the whole model, since {untold[0].name} {untold[0].why_no_shards}; "
                 'see "The weight sync" in docs/clusters.md'
             )
-        self.told_of.update(lacking)
-        return not lacking
+        self.told_of.update(member.name for member in untold)
+        return not others
 
     def _give_up(self, reason: str) -> None:
         self.is_given_up = True

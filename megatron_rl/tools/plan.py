@@ -122,6 +122,8 @@ def best_plans(search: Search, count: int) -> list[LayoutPlan]:
     mend = "Use more nodes or larger cards"
     if search.fixed:
         mend += f", or leave {', '.join(search.fixed)} to the plan"
+    if search.config.server.in_fp8 and search.model.experts and expert_ranks(search.config.server.args) == 1:
+        mend += ", or add --ep-size to server.args, since a rank of an FP8 server must hold whole blocks of 128"
     if not search.servers_fit:
         problem = "no server on these GPUs has room for the weights and a few sequences of full length"
         if servers := search.config.server.count:
@@ -186,6 +188,8 @@ def as_text(search: Search, plans: list[LayoutPlan], path: Path, overrides: Sequ
     ]
     if plans[0].settings.get("optimizer.offload"):
         lines.append("Each of these fits only with optimizer.offload.")
+    if rollout.drop_tied_groups or rollout.oversample:
+        lines.append("The times leave out the groups that are dropped or oversampled.")
     if plans[0].servers:
         lines += ["", "What staleness would gain in the first layout; plan again with a row's settings to keep it:"]
         lines += _aligned(_staleness_rows(plans[0]))

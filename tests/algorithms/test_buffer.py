@@ -11,7 +11,8 @@ from megatron_rl.config.schema import RolloutConfig
 
 
 def buffer_of(last_step=100, **rollout):
-    return Buffer(RolloutConfig(**rollout), last_step, itertools.count().__next__)
+    numbers = itertools.count()
+    return Buffer(RolloutConfig(**rollout), last_step, lambda _: next(numbers))
 
 
 def end_all_but(buffer, *slow):
@@ -57,6 +58,24 @@ def test_groups_that_fail_at_once_do_not_crowd_into_the_first_step():
     assert buffer.take() == ([0, 5], [])
 
 
+def test_a_step_of_only_empty_groups_takes_one_more():
+    buffer = buffer_of(prompts_per_step=1, max_staleness=1, steps_ahead=1)
+    buffer.begin(1)
+    buffer.end(0, "empty")
+    assert buffer.take() is None
+    assert end_all_but(buffer) == ([0, 1], [])
+
+
+def test_places_that_dropped_groups_have_left_are_filled_again():
+    buffer = buffer_of(prompts_per_step=1, max_staleness=2, drop_tied_groups=True, max_sampling_rounds=1)
+    buffer.begin(1)
+    buffer.end(0, "tied")
+    buffer.end(1, "tied")
+    assert end_all_but(buffer) == ([2, 0, 1], [])
+    buffer.begin(2)
+    assert len(buffer.places) == 3
+
+
 @settings(max_examples=400)
 @given(
     size=st.integers(1, 4),
@@ -77,7 +96,7 @@ def test_no_step_is_stuck_no_group_too_old_and_each_accounted_for(
     running = []
     left = []
 
-    def start():
+    def start(_):
         started_in.append(buffer.step)
         running.append(len(started_in) - 1)
         return running[-1]
@@ -95,7 +114,7 @@ def test_no_step_is_stuck_no_group_too_old_and_each_accounted_for(
             assert len(buffer.places) <= (ahead + 1) * size + buffer.surplus
             end_one()
         assert len(taken.ended) >= size and len(taken.aborted) <= buffer.surplus
-        assert len(taken.ended) == size or drops or oversample
+        assert len(taken.ended) == size or useful_share < 1 or drops or oversample
         assert not set(taken.ended) & set(running)
         assert all(step - started_in[group] <= ahead + slack for group in taken.ended)
         left += taken.ended + taken.aborted

@@ -62,7 +62,7 @@ class Receiver(StandIn):
     async def begin(self, version, only_stale):
         self.received = {}
         ranks = (torch.cuda.current_device(),) if self.is_colocated else ()
-        return Pause([Member("the receiver", 1, 1, self.url, ranks, nccl_version(), has_loader=True)], {})
+        return Pause([Member("the receiver", 1, 1, self.url, ranks, nccl_version())], {})
 
     async def is_up(self, member):
         return True

@@ -16,18 +16,21 @@ pytestmark = pytest.mark.slow
 @pytest.mark.extended
 @pytest.mark.alone
 @pytest.mark.timeout(900)
-def test_the_quickstart_learns(tmp_path):
+@pytest.mark.parametrize("overrides", ["", "rollout.max_staleness=4 rollout.steps_ahead=1 rollout.colocate=true"])
+def test_the_quickstart_learns(overrides, tmp_path):
     (config := tmp_path / "config.yaml").write_text(
         f"extends: {ROOT}/configs/quickstart.yaml\nrun: {{dir: {tmp_path}/run}}"
     )
-    with Launch(config, "checkpoint.every=null", ranks=2) as job:
+    with Launch(config, "checkpoint.every=null", *overrides.split(), ranks=2) as job:
         assert job.finish(850) == 0
         job.assert_nothing_left()
     before, *_, after = (
         row["eval/reward"] for row in read_lines(tmp_path / "run/metrics.jsonl") if "eval/reward" in row
     )
     assert after - before >= 0.3
-    assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-3
+    on_policy = [row for row in metrics(tmp_path / "run") if not row["rollout/staleness"]]
+    assert len(on_policy) == 10 or overrides
+    assert max(row["rollout/logprob_gap"] for row in on_policy) < 1e-3
 
 
 def test_the_regression_suite():

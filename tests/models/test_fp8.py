@@ -65,5 +65,7 @@ def test_fp8_servers_bring_a_correction_and_a_wider_limit_and_need_a_wide_model(
     with pytest.raises(InputError, match="drops the scales of a llama model"):
         preflight(config, [f"model.path={wide_model(tmp_path / 'llama', 'llama')}"], 1, read_data=False)
     wide = [f"model.path={wide_model(tmp_path / 'wide', 'qwen3')}"]
+    with pytest.raises(InputError, match="draft model would be random"):
+        preflight(config, [*wide, "server.args=[--speculative-algorithm, EAGLE]"], 1, read_data=False)
     checked = preflight(config, wide, 1, read_data=False).config
     assert (checked.algorithm.correction.max_weight, checked.logprob_gap_limit) == (2, 0.4)

@@ -72,6 +72,25 @@ def test_the_tokens_of_an_aborted_group_count_as_untrained_even_in_mid_response(
     assert 55 / 155 < batch.metrics["rollout/untrained_token_fraction"] < 410 / 510
 
 
+@pytest.mark.parametrize("drops", [False, True])
+def test_failures_that_show_together_count_against_the_steps_that_they_were_started_for(drops, with_service, tmp_path):
+    async def scenario(service, servers):
+        release = hold_back(servers[0], service, "Case raise")
+        failed = []
+        for step in range(1, 5):
+            if step == 3:
+                release.set()
+                await asyncio.sleep(0.3)
+            failed.append((await collect(service, step)).metrics["rollout/failed_episodes"])
+            await sync(service, step)
+        return failed
+
+    changes = episodes(tmp_path, ["raise", *"abcd"], prompts_per_step=5, max_staleness=3, max_new_tokens=4)
+    changes = merged(changes, {"run": {"steps": 4}, "rollout": {"drop_tied_groups": drops}})
+    failed = with_service(scenario, merged(changes, {"reward": {"max_failure_rate": 0.25}}), servers=1)
+    assert failed[:2] == [0, 0] and max(failed) >= 4
+
+
 def test_an_evaluation_sees_one_version_and_leaves_the_buffer_as_it_is(with_service, tmp_path):
     async def scenario(service, servers):
         release = hold_back(servers[0], service, "Case slow")

@@ -158,14 +158,22 @@ def test_stale_derived_weights_fail_the_proof(job, tmp_path):
 def test_a_loader_that_fails_costs_no_server(job, tmp_path):
     code = "import megatron_rl_loader\nmegatron_rl_loader.receive = lambda *_: {}['planted']"
     _, problem, log = job("qwen3", 1, server_with(code, tmp_path))
-    assert problem is None and "failed its proof" in log and "is down" not in log
+    assert problem is None and "failed its proof: the loader failed" in log and "is down" not in log
     assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-4
 
 
 @pytest.mark.extended
-def test_a_server_without_the_loader_gets_the_whole_model(job, tmp_path):
-    _, problem, log = job("qwen3", 1, {"server": {"args": ["--custom-weight-loader", "other.load"]}})
-    assert problem is None and log.count("runs without the loader") == 1
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("--custom-weight-loader other.load", "runs without the loader"),
+        ("--ep-size 2 --enable-eplb --eplb-rebalance-num-iterations 8", "may move experts"),
+    ],
+)
+def test_a_server_that_cannot_take_shards_gets_the_whole_model(arguments, reason, job, tmp_path):
+    _, problem, log = job("qwen3-moe", 1, {"server": {"tensor": 2, "args": arguments.split()}, "run": {"steps": 3}})
+    assert problem is None and log.count(reason) == 1
+    assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-4
 
 
 def train_and_kill_a_server_in_a_sync(config):
@@ -254,8 +262,13 @@ def test_a_policy_learns_from_fp8_rollouts_and_eval_scores_the_same_model(job, t
 
 
 @pytest.mark.extended
-def test_a_server_in_another_precision_is_named_before_any_token(job, tmp_path):
+def test_a_server_in_another_precision_is_named_before_any_token(job, tmp_path, capsys):
     with running_sglang(wide_model(tmp_path / "plain", "qwen3"), tmp_path / "server.log") as url:
-        _, problem, _ = job("qwen3", 1, FP8, {"rollout": {"servers": [url]}})
+        attached = {"rollout": {"servers": [url]}, "data": {"eval": tmp_path / "prompts.jsonl"}}
+        (tmp_path / "plain").rename(tmp_path / "elsewhere")  # so that only the loader can tell
+        _, problem, _ = job("qwen3", 1, FP8, attached)
+        (tmp_path / "elsewhere").rename(tmp_path / "plain")
+        assert main(["eval", str(tmp_path / "config.yaml")]) != 0
+    assert "holds unquantised weights, but server.weights is fp8" in capsys.readouterr().err
     assert "in torch.float32, and the job sends torch.float8_e4m3fn" in problem
     assert not (tmp_path / "run/rollouts.jsonl").exists() or not read_lines(tmp_path / "run/rollouts.jsonl")

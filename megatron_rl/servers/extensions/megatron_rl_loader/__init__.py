@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .link import DONE, FAILURE, Link
+from .link import CLOSED, DONE, FAILURE, Link
 from .receiving import receive
 from .survey import derived_checksums, survey
 
@@ -33,6 +33,7 @@ def load(model: Any, payload: list[tuple[str, torch.Tensor]]) -> None:
         if link:
             with contextlib.suppress(RuntimeError):  # the job may have ended
                 link.store.compare_set(FAILURE, "", f"{command['receiver']} {type(error).__name__}: {error}")
+                link.store.set(CLOSED, "")  # or the other ranks would wait for this one
             link.close()
 
 
