@@ -29,7 +29,7 @@ from megatron_rl.sync.shared_memory import SharedMemory, report_failures
 if TYPE_CHECKING:
     from megatron_rl.policy.model import Model
 
-ROUNDS_IN_A_REQUEST = 8  # so that sync.timeout_seconds need not grow with the model
+ROUNDS_IN_A_REQUEST = 16  # so that sync.timeout_seconds need not grow with the model
 
 
 class ShardLink:

@@ -37,6 +37,7 @@ class Link:
         self.group: Any = None
         self.manifest: dict[str, Any] = {}
         self.unfinished: dict[str, torch.Tensor] = {}  # tensors of which a later round brings more
+        self.kept_buffers: list[torch.Tensor] = []
         self.derived: list[tuple[str, str]] = []  # modules and their attributes
         self.is_closed = False
         watched = dist.TCPStore(address, port, timeout=self.timeout)
@@ -55,6 +56,7 @@ class Link:
         """In a thread, since NCCL returns only once the other ranks on this node have left too."""
         self.is_closed = True
         self.unfinished = {}
+        self.kept_buffers = []
         group = self.group
         self.group = None
         if group is not None:

@@ -29,8 +29,10 @@ def _arrivals(link: Link, planned: list[dict[str, Any]]) -> Iterator[Tensor]:
     """Each round travels while the one before it is loaded."""
     group = link.group
     nothing = torch.empty(0, dtype=torch.uint8, device=link.device)
-    most_bytes = max(sum(size for _, size in each["senders"]) for each in planned)
-    buffers = [nothing.new_empty(most_bytes) for _ in planned[:2]]
+    most_bytes = max(sum(size for _, size in each["senders"]) for each in link.manifest["rounds"])
+    buffers = link.kept_buffers or [nothing.new_empty(most_bytes), nothing.new_empty(most_bytes)]
+    if link.device.type == "cpu":  # fresh pages cost a sync more than its copying
+        link.kept_buffers = buffers
 
     def start(number: int) -> Any:
         sizes = [0] * group.size()
