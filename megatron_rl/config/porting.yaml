@@ -125,7 +125,7 @@ slime:
   --recompute-*: "`train.recompute`"
   --max-tokens-per-gpu, --use-dynamic-batch-size: "`train.max_tokens_per_microbatch`"
   --rollout-num-gpus-per-engine: "`server.tensor`"
-  --sglang-*: "`server.args`, without the `sglang-`. Flags that a sync cannot work with, such as `--quantization`, are refused"
+  --sglang-*: "`server.args`, without the `sglang-`. Flags that a sync cannot work with, such as `--quantization`, are refused. For FP8, set `server.weights`"
   --colocate: "`rollout.colocate`"
   --lr, --weight-decay, --entropy-coef, --wandb-project, --wandb-group: "`optimizer.lr`, `optimizer.weight_decay`, `algorithm.entropy_coef`, `tracking.wandb_project` and `tracking.wandb_group`"
 TRL:
