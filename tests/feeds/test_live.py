@@ -12,7 +12,7 @@ from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.cli import main
 from tests.helpers import reference
 from tests.helpers.ranks import train_here
-from tests.helpers.stand_ins import sync_with_a_wrong_name
+from tests.helpers.stand_ins import DIAGNOSES, sync_with_a_wrong_name
 from tests.helpers.support import (
     ROOT,
     assert_same_weights,
@@ -69,14 +69,17 @@ def test_one_seed_gives_one_run_through_a_resume_and_a_replay(attached, ranks, t
 
 
 def train_with_a_tensor_left_out(config, *overrides):
-    with sync_with_a_wrong_name():
+    in_a_whole_sync, in_a_sharded_one = sync_with_a_wrong_name()
+    with in_a_whole_sync, in_a_sharded_one:
         return train_here(config, *overrides)
 
 
-@pytest.mark.parametrize("staleness", [pytest.param(0, marks=pytest.mark.slow), 1])
-def test_a_name_that_the_server_ignores_is_diagnosed(staleness, attached, ranks):
-    config = attached({"optimizer": {"lr": 0.05}, "rollout": {"max_staleness": staleness}})
-    assert "hold different models" in ranks(1).run(train_with_a_tensor_left_out, config)[0]
+@pytest.mark.parametrize(
+    ("staleness", "method"), [pytest.param(0, "broadcast", marks=pytest.mark.slow), (1, "broadcast"), (0, "sharded")]
+)
+def test_a_name_that_the_server_ignores_is_diagnosed(staleness, method, attached, ranks):
+    config = attached({"optimizer": {"lr": 0.05}, "rollout": {"max_staleness": staleness}, "sync": {"method": method}})
+    assert DIAGNOSES[method] in ranks(1).run(train_with_a_tensor_left_out, config)[0]
 
 
 @pytest.mark.slow

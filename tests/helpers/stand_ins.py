@@ -12,6 +12,7 @@ from megatron_rl.benchmarks.stand_in import StandIn, sync_stand_ins
 from megatron_rl.policy.weights.shards import ShardedWeights
 from megatron_rl.rollout.service import NeedsWeights
 from megatron_rl.runtime.workers import Remote
+from megatron_rl.sync.loader_calls import LoaderCalls
 from tests.helpers.support import write_lines
 
 
@@ -109,18 +110,29 @@ def task(tmp_path, answers, **changes):
     return {"data": {"train": file, "shuffle": False}} | changes
 
 
+DIAGNOSES = {"broadcast": "hold different models", "sharded": "has no place for model.layers.0.mlp.down_proj"}
+
+
 def sync_with_a_wrong_name():
-    """A patch under which one tensor travels by a name that SGLang ignores."""
-    gather = ShardedWeights.gather
+    """Patches under which one tensor travels by a name that SGLang ignores."""
+    gather, put = ShardedWeights.gather, LoaderCalls.put
+
+    def wrong(name):
+        return name.replace("0.mlp.down_proj", "0.mlp.down")
 
     def misnamed(bucket):
-        shapes = {name.replace("0.mlp.down_proj", "0.mlp.down"): shape for name, shape in bucket.shapes.items()}
-        return dataclasses.replace(bucket, shapes=shapes)
+        return dataclasses.replace(bucket, shapes={wrong(name): shape for name, shape in bucket.shapes.items()})
 
-    def renamed(*arguments, **keywords):
+    def gather_misnamed(*arguments, **keywords):
         return (list(map(misnamed, buckets)) for buckets in gather(*arguments, **keywords))
 
-    return mock.patch.object(ShardedWeights, "gather", renamed)
+    def put_misnamed(calls, key, value):
+        put(calls, key, [(wrong(name), *rest) for name, *rest in value] if key == "tensors" else value)
+
+    return [
+        mock.patch.object(ShardedWeights, "gather", gather_misnamed),
+        mock.patch.object(LoaderCalls, "put", put_misnamed),
+    ]
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ def train_and_keep_each_version(config, folder):
 
     def export_and_publish(feed, version):
         export_model(feed.gap.trainer.model, Path(folder, str(version)), 2**20)
-        publish(feed, version)
+        return publish(feed, version)
 
     with mock.patch.object(LiveFeed, "publish", export_and_publish):
         return train_here(config)

@@ -147,7 +147,10 @@ def test_what_is_only_slow_or_idle_is_warned_of(line, words, check):
         ("qwen3-32b --nodes 4 server.tensor=1 rollout.max_new_tokens=24000", ["KV cache will", "Raise server.tensor"]),
         ("qwen3-32b --nodes 4 checkpoint.keep=9 run.dir=.", ["2048 GiB free", "checkpoint.keep"]),
         ("qwen3-8b --nodes 1 run.dir=README.md", ["not a folder"]),
-        ("deepseek-v3 --nodes 96 --server-nodes 32 server.tensor=32", ["44 GiB", "54%", "--attn-dp-size"]),
+        (
+            "deepseek-v3 --nodes 96 --server-nodes 32 server.tensor=32 server.weights=model",
+            ["44 GiB", "54%", "--attn-dp-size"],
+        ),
         ("qwen3-235b-a22b --nodes 32 server.args=[--attn-dp-size,4,--ep-size,8]", ["59 GiB", "70%"]),
     ],
 )

@@ -26,7 +26,7 @@ from megatron_rl.runtime.errors import InputError, RunError
 from megatron_rl.runtime.network import free_port
 from megatron_rl.tools.doctor import rehearsal, small_model
 from tests.helpers.ranks import world
-from tests.helpers.stand_ins import sync_with_a_wrong_name
+from tests.helpers.stand_ins import DIAGNOSES, sync_with_a_wrong_name
 from tests.helpers.support import ROOT, cuda_wrapper, python_with_nccl, quick_servers, torchrun, write_script
 from tests.null_cuda import library
 from tests.null_cuda.extensions import TRANSFORMER_ENGINE
@@ -158,18 +158,15 @@ def test_the_quickstarts_launch_works_under_torchrun(tmp_path):
     assert float(re.search(r"logprob gap after it is (\S+)", output)[1]) < 1e-4
 
 
-def sync_that_sends_a_wrong_name():
-    return [sync_with_a_wrong_name()]
-
-
 @pytest.mark.slow
-def test_a_sync_that_misses_one_tensor_fails(live_config, ranks):
-    call = functools.partial(rehearse, on_last_node=sync_that_sends_a_wrong_name)
+@pytest.mark.parametrize("method", DIAGNOSES)
+def test_a_sync_that_misses_one_tensor_fails(method, live_config, ranks):
+    call = functools.partial(rehearse, on_last_node=sync_with_a_wrong_name)
     try:
-        (output,) = ranks(1).run(call, live_config(quick_servers(), family="qwen3"))
+        (output,) = ranks(1).run(call, live_config(quick_servers(), {"sync": {"method": method}}, family="qwen3"))
     finally:
         ranks(1).stop()  # the failed rehearsal has left its process groups behind
-    assert "sync FAILED on n0" in output and "hold different models" in output, output
+    assert "sync FAILED on n0" in output and DIAGNOSES[method] in output, output
 
 
 @pytest.mark.extended

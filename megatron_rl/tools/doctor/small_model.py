@@ -69,6 +69,8 @@ def shrunken_shape(config: Config) -> dict[str, Any]:
         slices = [size // expert_ranks(config.server.args) for size in server_sizes]
         widest_expert = math.lcm(128 * math.lcm(expert_tensor_size(parallel), *slices), parallel.tensor, *server_sizes)
         changes["moe_intermediate_size"] = min(experts.width, widest_expert)
+        if config.server.in_fp8 and experts.shared_width and not experts.shared_gate:  # all ranks need whole blocks
+            changes["n_shared_experts"] = experts.shared_width // changes["moe_intermediate_size"]
         count = math.lcm(parallel.expert, 2 * experts.per_token, 2 * experts.groups, *server_sizes)
         keys = ("num_experts", "num_local_experts", "n_routed_experts")
         changes |= {key: min(experts.count, count) for key in keys if key in shape.get("text_config", shape)}
