@@ -21,7 +21,9 @@ from megatron_rl.checks.conflicts import layout_conflicts, lora_conflicts, rank_
 from megatron_rl.config.cuda_settings import order_kernel_launches
 from megatron_rl.config.load import parse_section
 from megatron_rl.config.schema import AdamConfig, Aggregation, ModelConfig, ParallelConfig, RunConfig, TrainConfig
-from megatron_rl.data.samples import Sample, as_sequences
+from megatron_rl.data.columns.token_sets import SAMPLER_TOP, TOPS, TopTokens
+from megatron_rl.data.head_scores import Scores
+from megatron_rl.data.samples import FOR_A_LOSS, Sample, as_sequences
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf.hub import download_model
@@ -44,17 +46,28 @@ class _Unfailing(Objective):
 
     errors: list[Exception] = dataclasses.field(default_factory=list)
 
-    def __call__(self, columns: Columns, rows: slice, logprobs: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
+    def __call__(self, columns: Columns, rows: slice, scores: Scores, *others: Any) -> Tensor:  # type: ignore[override]
         try:
             if not self.errors:
-                return super().__call__(columns, rows, logprobs, *others)
+                return super().__call__(columns, rows, scores, *others)
         except Exception as error:
             self.errors.append(error)
-        return 0 * logprobs.sum()
+        return 0 * scores.logprobs.sum()
 
 
 def _is_number(value: Any) -> bool:
     return hasattr(value, "__float__") and math.isfinite(value)
+
+
+def _top_widths(loss: Loss, sequences: list[Sequence]) -> dict[TopTokens, int]:
+    """A loss takes all the top tokens that the samples have, unless its `top_tokens` limits the sampler's."""
+    widths = {}
+    for top in TOPS:
+        if loss.takes(top) and top.tokens in sequences[0]:
+            widths[top] = max(1, *(sequence.rows(top.tokens).width for sequence in sequences))
+    if SAMPLER_TOP in widths and "top_tokens" in loss.settings:
+        widths[SAMPLER_TOP] = loss.sampler_top_tokens
+    return widths
 
 
 class Policy:
@@ -129,14 +142,15 @@ class Policy:
         trainer = self._trainer
         loss = bind_loss(loss_fn, loss_fn_config or {})
         sequences = as_sequences(batch, trainer.model.architecture)
-        for name in ("old_logprobs", "ref_logprobs", "sampler_logprobs"):
+        for name in ("old_logprobs", *FOR_A_LOSS, *(top.tokens for top in TOPS)):
             if len({name in sequence for sequence in sequences}) != 1:
                 raise InputError(f"a batch needs at least one sample, and {name} on all of them or on none")
+        widths = _top_widths(loss, sequences)
         if not any(loss.function is probed.function for probed in self._probed):  # a user's `==` may mean anything
-            require_tokens_apart(loss, trainer.world.device)
+            require_tokens_apart(loss, trainer.world.device, widths)
             self._probed = [*self._probed[-7:], loss]
         normalise(sequences, aggregation)
-        objective = _Unfailing(loss, entropy_coef)
+        objective = _Unfailing(loss, entropy_coef, widths=widths)
         statistics = self._accumulate_or_discard(sequences, objective)
         return {name.removeprefix("train/"): value for name, value in statistics.metrics(objective).items()}
 

@@ -172,10 +172,18 @@ def serve(arguments: Namespace) -> None:
     import torch
 
     from megatron_rl.layout.servers import place_servers
+    from megatron_rl.tools import serve_teachers
     from megatron_rl.tools.serve import model_to_serve, serve_forever
 
     config = _config_alone(arguments)
     gpus = torch.cuda.device_count()
+    if arguments.teacher_hosts:
+        print("\n".join(serve_teachers.overrides_to_attach(config, arguments.teacher_hosts.split(","), arguments.port)))
+        return
+    if arguments.teachers:
+        place = (arguments.host, arguments.port, arguments.node_rank)
+        serve_teachers.serve_forever(config, gpus, *place, with_weights=not arguments.rehearsal)
+        return
     if arguments.count:
         print(len(place_servers(config, gpus).devices))
     if arguments.span:
@@ -281,6 +289,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--gpus-per-node", type=_at_least(0), help="8 by default")
     usual_split = "by default half of --nodes, or none when colocated"
     add("--server-nodes", type=_at_least(0), help=f"those that only generate; {usual_split}")
+    add(
+        "--teacher-nodes",
+        type=_at_least(0),
+        help="those that run only teachers; by default they sit beside the trainer",
+    )
     add("--card", type=_card, metavar="CARD", help="H100 (the default), H200, or its GiB")
     add("--node-memory-gib", type=_at_least(1, float), metavar="GIB", help="of host memory; 1024 by default")
     add("--no-trial", dest="trial", action="store_false", help="do not call the reward on the first row")
@@ -357,6 +370,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
     add("--port", type=_at_least(1), default=30000, help="of the first server; the others follow it")
     add("--name", default=socket.gethostname().split(".")[0], help="for the log files (default: the host's)")
+    add("--teachers", action="store_true", help="run the teachers whose node is --node-rank, in place of servers")
+    hosts = "the address of each teacher node; only print the overrides that attach a job to their teachers"
+    add("--teacher-hosts", metavar="A,B", help=hosts)
     add("--count", action="store_true", help="only print how many servers this node would run")
     add("--span", action="store_true", help="only print how many nodes a server spans")
     add("--node-rank", type=_at_least(0), default=0, help="this node's place in a server that spans nodes")

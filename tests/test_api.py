@@ -161,7 +161,7 @@ def test_a_loss_that_raises_leaves_no_partial_gradient_on_any_rank(parallel, mod
 )
 def test_a_loss_that_mixes_tokens_is_told_from_one_that_does_not(loss, mixes):
     try:
-        require_tokens_apart(bind_loss(loss, {}), torch.device("cpu"))
+        require_tokens_apart(bind_loss(loss, {}), torch.device("cpu"), {})
         refused = False
     except InputError as error:
         refused = "mixes tokens" in str(error)

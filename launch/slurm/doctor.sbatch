@@ -17,10 +17,12 @@ mkdir -p "$logs"
 rm -f "$logs"/{trainer,serve}-*.log
 echo "rehearsing; each node's output is in $logs"
 start_servers "$logs" --rehearsal
+start_teachers "$logs" --rehearsal
 start_ranks "$logs" -m megatron_rl.cli doctor
 
 while running "$trainer"; do
   sleep 1
+  if failed_teacher "$logs"; then fail "teachers FAILED, for the reason above"; fi
   for ((index = 0; index < SERVER_NODES; index++)); do
     if ! running "${children[index]}"; then
       cat "$logs/serve-${nodes[trainers + index]}.log"

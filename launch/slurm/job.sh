@@ -1,7 +1,7 @@
 # The steps that train.sbatch and doctor.sbatch share. Both take: CONFIG.yaml [section.key=value ...]
 source launch/slurm/common.sh
 [ $# -gt 0 ] || fail "name a config: sbatch [...] launch/slurm/SCRIPT.sbatch CONFIG.yaml"
-job=("$@") children=() attach=()
+job=("$@") children=() attach=() teacher_steps=()
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 # Below the ephemeral range, and different for neighbouring jobs.
 port=$((20000 + (SLURM_JOB_ID * 131 + ${SLURM_RESTART_COUNT:-0} * 17) % 10000))
@@ -18,9 +18,14 @@ resolved_address_of() {
   echo "${found:-$name}"
 }
 
-# Sets run_dir, SERVER_NODES, trainers and ranks.
+new_key() { od -An -N24 -tx1 /dev/urandom | tr -d ' \n'; }
+
+# Sets run_dir, SERVER_NODES, trainers and ranks. Any teacher nodes are the last, and leave `nodes` for `teacher_nodes`.
 plan_nodes() {
-  local settings needs_servers servers command colocate
+  local settings needs_servers servers command colocate others=$((${#nodes[@]} - ${TEACHER_NODES:=0}))
+  [ "$others" -ge 1 ] || fail "TEACHER_NODES=$TEACHER_NODES leaves none of the ${#nodes[@]} nodes to train on"
+  teacher_nodes=("${nodes[@]:others}")
+  nodes=("${nodes[@]:0:others}")
   settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,needs_servers,rollout.servers,server.command,rollout.colocate "${job[@]}")
   { IFS= read -r run_dir; read -r needs_servers; read -r servers; read -r command; read -r colocate; } <<<"$settings"
   if [ "${SERVER_NODES:-0}" -gt 0 ]; then job+=("rollout.servers=[]") servers="[]"; fi  # ours take their place
@@ -45,7 +50,8 @@ find_sglang_in_image() {
 }
 
 check_job() {
-  local cluster=(--nodes "${#nodes[@]}" --server-nodes "$SERVER_NODES" --ranks $((trainers * ranks))) cards host_mib
+  local cluster=(--nodes $((${#nodes[@]} + TEACHER_NODES)) --ranks $((trainers * ranks))) cards host_mib
+  cluster+=(--server-nodes "$SERVER_NODES" --teacher-nodes "$TEACHER_NODES")
   mapfile -t cards < <(nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits 2>/dev/null | grep -x '[0-9]\+')
   cluster+=(--gpus-per-node "${SLURM_GPUS_ON_NODE:-${#cards[@]}}")
   if [ "${#cards[@]}" -gt 0 ]; then cluster+=(--card "$((cards[0] / 1024)).$((cards[0] % 1024 * 10 / 1024))"); fi
@@ -58,7 +64,7 @@ check_job() {
 start_servers() {
   [ "$SERVER_NODES" -gt 0 ] || return 0
   local logs=$1 placement count span stride urls= index node node_rank first first_host address server
-  export SGLANG_ADMIN_API_KEY=${SGLANG_ADMIN_API_KEY:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
+  export SGLANG_ADMIN_API_KEY=${SGLANG_ADMIN_API_KEY:-$(new_key)}
   placement=$(on_node "${nodes[-1]}" "${tool[@]}" serve "${job[@]}" --count --span)
   { read -r count; read -r span; } <<<"$placement"
   stride=$((span > 1 ? 17 * count : count))  # a server that spans nodes takes 16 more ports to meet at
@@ -75,6 +81,35 @@ start_servers() {
     children+=($!)
   done
   attach=("rollout.servers=[${urls%,}]")
+}
+
+# start_teachers LOG_FOLDER [FLAG ...] runs `serve --teachers` on their nodes, and adds their URLs to `attach`.
+start_teachers() {
+  [ "$TEACHER_NODES" -gt 0 ] || return 0
+  local logs=$1 first=$((port + 2300)) hosts=() index node overrides  # the servers' ports end below
+  export MEGATRON_RL_TEACHER_KEY=${MEGATRON_RL_TEACHER_KEY:-$(new_key)}
+  for index in "${!teacher_nodes[@]}"; do
+    node=${teacher_nodes[index]}
+    hosts+=("$(resolved_address_of "$node")")
+    "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$node" --output="${logs//%/%%}/serve-$node.log" \
+      "${environment[@]}" "${tool[@]}" serve "${job[@]}" --teachers --host "${hosts[index]}" --port "$first" \
+      --node-rank "$index" "${@:2}" &
+    children+=($!) teacher_steps+=($!)
+  done
+  overrides=$(on_node "${nodes[0]}" "${tool[@]}" serve "${job[@]}" --teacher-hosts "$(IFS=,; echo "${hosts[*]}")" --port "$first")
+  mapfile -t -O "${#attach[@]}" attach <<<"$overrides"
+}
+
+# failed_teacher LOG_FOLDER shows the log of a teacher node that has given up, and says whether there is one.
+failed_teacher() {
+  local index
+  for index in "${!teacher_steps[@]}"; do
+    if ! running "${teacher_steps[index]}"; then
+      tail -n 25 "$1/serve-${teacher_nodes[index]}.log"
+      return 0
+    fi
+  done
+  return 1
 }
 
 # start_ranks LOG_FOLDER PROGRAM ... runs torchrun on the first nodes, and sets `trainer` to its process id.

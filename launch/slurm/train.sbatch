@@ -22,17 +22,24 @@ check_job
 mkdir -p "$run_dir/logs"
 if $signalled; then touch "$run_dir/STOP"; else rm -f "$run_dir/STOP"; fi
 start_servers "$run_dir/logs"
+start_teachers "$run_dir/logs"
 echo "training on ${nodes[*]:0:trainers}; each node's output is in $run_dir/logs"
 start_ranks "$run_dir/logs" launch/train.py
 
-serving=$SERVER_NODES started=$(date +%s)
+serving=$SERVER_NODES teaching=true started=$(date +%s)
+has_trained() { [ -n "$(find "$run_dir/metrics.jsonl" -newermt "@$started" 2>/dev/null)" ]; }
 while running "$trainer"; do
   sleep 1
   if [ "$serving" -gt 0 ] && ! running "${children[@]:0:SERVER_NODES}"; then
     tail -n 25 "$run_dir/logs/serve-${nodes[-1]}.log"
-    [ -n "$(find "$run_dir/metrics.jsonl" -newermt "@$started" 2>/dev/null)" ] || fail "no server node is left"
+    has_trained || fail "no server node is left"
     echo "no server node is left; the trainer saves its last step after server.start_timeout_seconds"
     serving=0
+  fi
+  if $teaching && failed_teacher "$run_dir/logs"; then
+    has_trained || fail "a teacher has failed"
+    echo "a teacher has failed; the trainer saves its last step after server.start_timeout_seconds"
+    teaching=false
   fi
 done
 code=0

@@ -11,11 +11,13 @@ from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 from megatron_rl.runtime.imports import import_object
 
-INPUTS = ("rewards", "turn_rewards", "response_tokens", "truncated", "metrics", "step_rewards")
+INPUTS = ("rewards", "turn_rewards", "response_tokens", "truncated", "metrics", "step_rewards", "step_groups")
 
 
-def turn_advantages(algorithm: AlgorithmConfig, group: list[Trajectory], step_rewards: np.ndarray) -> list[list[float]]:
-    """One for each turn of each trajectory."""
+def turn_advantages(
+    algorithm: AlgorithmConfig, group: list[Trajectory], step_groups: list[np.ndarray]
+) -> list[list[float]]:
+    """One for each turn of each trajectory. `step_groups` has the rewards of each of the step's groups."""
     turn_rewards = [[turn.reward for turn in trajectory.turns] for trajectory in group]
     if algorithm.has_critic:  # its stage sets them
         return [[0.0] * len(row) for row in turn_rewards]
@@ -28,7 +30,8 @@ def turn_advantages(algorithm: AlgorithmConfig, group: list[Trajectory], step_re
         "response_tokens": np.array([sum(len(turn.response) for turn in trajectory.turns) for trajectory in group]),
         "truncated": np.array([any(turn.truncated for turn in trajectory.turns) for trajectory in group]),
         "metrics": [dict(trajectory.metrics) for trajectory in group],
-        "step_rewards": step_rewards.copy(),
+        "step_rewards": np.concatenate(step_groups),
+        "step_groups": [rewards.copy() for rewards in step_groups],
     }
     taken = {name: offered[name] for name in inspect.signature(function).parameters if name in offered}
     result = function(**taken, **algorithm.advantage_config)

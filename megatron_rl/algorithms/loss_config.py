@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES
+from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES, SAMPLER_TOP_TOKENS, WITH_GRADIENT
 from megatron_rl.config.load import RETIRED_KEYS
-from megatron_rl.config.schema import AlgorithmConfig
+from megatron_rl.config.schema import MOST_TOP_TOKENS, AlgorithmConfig
+from megatron_rl.data.columns.token_sets import SAMPLER_TOP, TEACHER_TOP, TopTokens
 from megatron_rl.data.values import is_number
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 from megatron_rl.runtime.imports import import_object
@@ -26,6 +27,14 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "clip_ratio_c": ("above 1", lambda value: value > 1),
     "tau_pos": ("above 0", lambda value: value > 0),
     "tau_neg": ("above 0", lambda value: value > 0),
+}
+# These hold only for the losses that give the key this meaning. A user's own may mean something else by it.
+_DPPO_RANGES = dict.fromkeys(("delta_low", "delta_high"), _RANGES["eps_clip"])
+_TOP_RANGES = {
+    "top_tokens": (
+        f"without a fraction, from 1 to {MOST_TOP_TOKENS}",
+        lambda value: type(value) is int and 1 <= value <= MOST_TOP_TOKENS,
+    )
 }
 
 
@@ -54,6 +63,14 @@ class Loss:
             raise InputError("algorithm.loss_fn must return its metrics as a dict, each with one value for each token")
         return losses, {str(name): values.detach() for name, values in metrics.items()}
 
+    def takes(self, top: TopTokens) -> bool:
+        return not set(top).isdisjoint(self.inputs)
+
+    @property
+    def sampler_top_tokens(self) -> int:
+        """How many of the sampler's likeliest tokens it takes at each position."""
+        return self.settings.get("top_tokens", SAMPLER_TOP_TOKENS) if self.takes(SAMPLER_TOP) else 0
+
     def can_do_without(self, name: str) -> bool:
         return inspect.signature(self.function).parameters[name].default is not inspect.Parameter.empty
 
@@ -62,6 +79,13 @@ def takes_reference(algorithm: AlgorithmConfig) -> bool:
     if algorithm.kl_penalty_coef or algorithm.loss_fn in LOSSES:
         return algorithm.kl_penalty_coef > 0
     return "ref_logprobs" in _parameters(_find(algorithm.loss_fn))[0]
+
+
+def top_widths(algorithm: AlgorithmConfig) -> dict[TopTokens, int]:
+    """Whose likeliest tokens a job scores at each position, and how many."""
+    loss = bind_loss(algorithm.loss_fn, algorithm.loss_fn_config)
+    widths = {SAMPLER_TOP: loss.sampler_top_tokens, TEACHER_TOP: algorithm.distillation.top_tokens}
+    return {top: width for top, width in widths.items() if width}
 
 
 def bind_loss(spec: LossSpec, given: dict[str, Any]) -> Loss:
@@ -87,10 +111,15 @@ def loss_problems(spec: LossSpec, given: dict[str, Any]) -> Iterator[tuple[str, 
         return
     name = spec if isinstance(spec, str) else getattr(spec, "__name__", "the loss")
     inputs, defaults = _parameters(function)
-    if set(inputs) - set(LOSS_INPUTS) or not {"logprobs", "entropy"} & set(inputs):
+    if set(inputs) - set(LOSS_INPUTS) or not set(WITH_GRADIENT) & set(inputs):
         rule = f"a loss takes logprobs and any of {', '.join(LOSS_INPUTS[1:])}, with its settings after a `*`"
         yield "loss_fn", f"{name} takes ({', '.join(inputs)}); {rule}"
     allowed = _allowed_keys(function)
+    ranges = dict(_RANGES)
+    if function is LOSSES["dppo"]:
+        ranges |= _DPPO_RANGES
+    if set(SAMPLER_TOP) & set(inputs):
+        ranges |= _TOP_RANGES
     for key, value in given.items():
         where = f"loss_fn_config.{key}"
         if key not in allowed:
@@ -98,9 +127,9 @@ def loss_problems(spec: LossSpec, given: dict[str, Any]) -> Iterator[tuple[str, 
             hint = f"; {RETIRED_KEYS[key]}" if key in RETIRED_KEYS else suggestion(key, allowed)
             hint = f"; {key} belongs to {', '.join(takers)}" if takers else hint
             yield where, f"{name} does not take {key} (allowed: {', '.join(allowed) or 'no keys'}){hint}"
-        elif key in _RANGES and not (key == "eps_clip_higher" and value is None):
-            if not is_number(value) or not _RANGES[key][1](value):
-                yield where, f"must be a number {_RANGES[key][0]}, not {excerpt(value)}"
+        elif key in ranges and not (key == "eps_clip_higher" and value is None):
+            if not is_number(value) or not ranges[key][1](value):
+                yield where, f"must be a number {ranges[key][0]}, not {excerpt(value)}"
         elif isinstance(value, float) and not is_number(value):
             yield where, f"must be finite, not {value}"
     thresholds, epsilons = ([key for key in keys if given.get(key) is not None] for keys in (THRESHOLDS, EPSILONS))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl.algorithms.loss_config import Loss
-from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES
+from megatron_rl.algorithms.losses import LOSS_INPUTS, LOSSES, WITH_GRADIENT
+from megatron_rl.data.columns.token_sets import TOPS, TopTokens
 from megatron_rl.runtime.errors import InputError
 
 TOKENS = 12
@@ -19,11 +20,11 @@ MIXES_TOKENS = (
 )
 
 
-def require_tokens_apart(loss: Loss, device: torch.device) -> None:
+def require_tokens_apart(loss: Loss, device: torch.device, widths: dict[TopTokens, int]) -> None:
     if loss.function in LOSSES.values():
         return
-    first = _plausible_inputs(seed=0)
-    second = _plausible_inputs(seed=1)
+    first = _plausible_inputs(widths, seed=0)
+    second = _plausible_inputs(widths, seed=1)
     other_neighbours = {name: torch.cat([first[name][:KEPT], second[name][KEPT:]]) for name in first}
     alone = {name: values[:KEPT] for name, values in first.items()}
 
@@ -39,10 +40,16 @@ def require_tokens_apart(loss: Loss, device: torch.device) -> None:
         raise InputError(f"{getattr(loss.function, '__name__', 'the loss')} {MIXES_TOKENS}")
 
 
-def _plausible_inputs(seed: int) -> dict[str, Tensor]:
+def _plausible_inputs(widths: dict[TopTokens, int], seed: int) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(seed)
     values = {name: torch.rand(TOKENS, generator=generator) for name in LOSS_INPUTS}
     logprobs = -(1 + 3 * seed) * values["logprobs"] - 0.3
+    for top in TOPS:
+        width = widths.get(top, 1)
+        logits = torch.randn(TOKENS, width + 1, generator=generator).sort(descending=True).values
+        values[top.tokens] = torch.randint(100, (TOKENS, 1), generator=generator) + torch.arange(width)
+        values[top.logprobs] = logits.log_softmax(1)[:, :-1]
+        values[top.scored] = (logits + 0.5 * torch.randn(logits.shape, generator=generator)).log_softmax(1)[:, :-1]
     return values | {
         "logprobs": logprobs,
         "old_logprobs": logprobs + 0.5 * values["old_logprobs"] - 0.25,
@@ -55,9 +62,9 @@ def _plausible_inputs(seed: int) -> dict[str, Tensor]:
 
 
 def _first_tokens(loss: Loss, inputs: dict[str, Tensor], device: torch.device, seed: int) -> Tensor:
-    """Their losses and metrics, and the gradients of the summed loss for their logprobs and entropies."""
+    """Their losses and metrics, and the gradients of the summed loss for what the head computes."""
     inputs = {name: values.to(device, copy=True) for name, values in inputs.items()}
-    leaves = [inputs[name].requires_grad_() for name in ("logprobs", "entropy")]
+    leaves = [inputs[name].requires_grad_() for name in WITH_GRADIENT]
     with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.random.default_generator.manual_seed(seed)
         if device.type == "cuda":
@@ -67,4 +74,4 @@ def _first_tokens(loss: Loss, inputs: dict[str, Tensor], device: torch.device, s
             raise InputError("the loss has no gradient; it must depend on logprobs or entropy without detaching them")
         gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True, materialize_grads=True)
     results = [losses.detach().float(), *gradients, *(values.float() for values in metrics.values())]
-    return torch.stack(results)[:, :KEPT]
+    return torch.cat([values[:KEPT].flatten() for values in results])

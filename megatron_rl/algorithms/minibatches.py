@@ -1,5 +1,7 @@
 """From a step's trajectories to minibatches of sequences, with the columns that need no model."""
 
+from collections import Counter
+
 import numpy as np
 
 from megatron_rl.algorithms.advantages import turn_advantages
@@ -14,11 +16,11 @@ def training_sequences(trajectories: list[Trajectory], algorithm: AlgorithmConfi
     minibatches = min(algorithm.minibatches, len(groups))  # failed episodes can leave a live step short of groups
     sequences: list[Sequence] = []
     trajectory_number = 0
-    step_rewards = np.array([trajectory.reward for trajectory in trajectories], np.float64)
+    step_groups = [np.array([trajectory.reward for trajectory in group], np.float64) for group in groups]
     for minibatch in range(minibatches):
         first = len(sequences)
         for group in range(len(groups) * minibatch // minibatches, len(groups) * (minibatch + 1) // minibatches):
-            for trajectory, by_turn in zip(groups[group], turn_advantages(algorithm, groups[group], step_rewards)):
+            for trajectory, by_turn in zip(groups[group], turn_advantages(algorithm, groups[group], step_groups)):
                 for sequence in merge_turns(trajectory, advantages=by_turn, **_turn_columns(algorithm, trajectory)):
                     sequence.minibatch = minibatch
                     sequence.group = group
@@ -44,11 +46,20 @@ def normalise(minibatch: list[Sequence], aggregation: Aggregation) -> None:
     """
     turns = sum(len(sequence.turn_lengths) for sequence in minibatch)
     tokens = sum(sequence.target_count for sequence in minibatch)
+    tokens_of_group: Counter[int] = Counter()
+    for sequence in minibatch:
+        tokens_of_group[sequence.group] += sequence.target_count
 
-    def divisor(turn_length: int) -> int:
-        if aggregation == "token_mean":
-            return tokens
-        return turns if aggregation == "seq_mean_token_sum" else turns * turn_length
+    def divisor(group: int, turn_length: int) -> int:
+        match aggregation:
+            case "token_mean":
+                return tokens
+            case "seq_mean_token_sum":
+                return turns
+            case "seq_mean_token_mean":
+                return turns * turn_length
+            case "prompt_mean":
+                return len(tokens_of_group) * tokens_of_group[group]
 
     for sequence in minibatch:
-        sequence.set_by_turn("scales", [1 / divisor(length) for length in sequence.turn_lengths])
+        sequence.set_by_turn("scales", [1 / divisor(sequence.group, length) for length in sequence.turn_lengths])

@@ -47,6 +47,6 @@ def without_idle_turns(sequences: list[Sequence], objective: Objective, needs: N
 def _has_gradient(sequence: Sequence, objective: Objective) -> np.ndarray:
     """Says for each turn whether it can add to the gradient."""
     trained = sequence.nonzero_turns("loss_mask")
-    if objective.loss.vanishes_without_advantage and not objective.entropy_coef:
+    if objective.vanishes_without_advantage:
         return trained & sequence.nonzero_turns("advantages")
     return trained

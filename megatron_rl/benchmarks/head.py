@@ -17,12 +17,16 @@ from megatron_rl.algorithms.losses import ppo
 from megatron_rl.benchmarks.harness import Bench, Contender, Contest
 from megatron_rl.benchmarks.tables import Goal, Table
 from megatron_rl.config.schema import ModelConfig
+from megatron_rl.data.columns.ragged import Ragged
+from megatron_rl.data.head_scores import Scores
 from megatron_rl.kernels.head import HeadSettings, fused_head
+from megatron_rl.kernels.token_sets import TokenSets
 from megatron_rl.policy.backend import prepare_backend
 from megatron_rl.runtime.errors import InputError
 
 TEMPERATURE = 0.7
 TURN_TOKENS = 128
+SET_TOKENS = 32
 
 # From the hidden states and the weight to the loss and any entropy.
 type Forward = Callable[[Tensor, Tensor], tuple[Tensor, object]]
@@ -54,9 +58,26 @@ class HeadProblem:
 
     def fused(self) -> tuple[Tensor, Tensor]:
         inputs = (self.hidden, self.weight, self.targets, self.settings)
-        out = fused_head(*inputs, lambda rows, logprobs, _: self.loss(logprobs, rows), self.main_grad)
+        out = fused_head(*inputs, lambda rows, scores: self.loss(scores.logprobs, rows), self.main_grad)
         assert out.hidden_grad is not None
         return out.hidden_grad, self.main_grad
+
+    def fused_with_sets(self, scored: int, kept: int) -> Callable[[], object]:
+        """So many further ids at each position have a gradient, or are renormalised over. They lie far apart."""
+        steps = torch.arange(max(scored, kept)) * (len(self.weight) // max(scored, kept))
+        ids = ((self.targets.cpu()[:, None] + steps) % len(self.weight)).int()
+        further = ids[:, :scored].to(self.targets.device)
+        kept_sets = Ragged.of_matrix(ids[:, :kept].numpy())
+
+        def loss(rows: slice, scores: Scores) -> Tensor:
+            assert scores.further is not None
+            return self.loss(scores.logprobs, rows) - scores.further.sum() / len(self.old)
+
+        def run() -> object:
+            sets = TokenSets(self.targets, [further], 0, kept_sets.values, kept_sets.bounds)
+            return fused_head(self.hidden, self.weight, self.targets, self.settings, loss, self.main_grad, sets=sets)
+
+        return run
 
     def by_autograd(self, forward: Forward) -> Contender:
         def run() -> tuple[Tensor, ...]:
@@ -225,6 +246,15 @@ def run(bench: Bench) -> Iterator[Table]:
     yield _beside_the_peers(bench, problem, f"head: {tokens:,} tokens, {shape}")
     if bench.peers:
         return
+
+    with_sets = {
+        "fused head": problem.fused,
+        f"scoring {SET_TOKENS} further tokens": problem.fused_with_sets(scored=SET_TOKENS, kept=0),
+        f"renormalising over {SET_TOKENS} kept tokens": problem.fused_with_sets(scored=0, kept=SET_TOKENS),
+    }
+    for contender in with_sets.values():
+        contender()
+    yield Table(f"fused head with token sets: {tokens:,} tokens, {shape}", bench.measure(with_sets))
 
     tenfold = HeadProblem(10 * tokens, hidden, vocab, *placement)
     rows = bench.measure({f"{tokens:,} tokens": problem.fused, f"{10 * tokens:,} tokens": tenfold.fused})

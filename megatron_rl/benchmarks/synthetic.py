@@ -8,6 +8,10 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from megatron_rl.algorithms.loss_config import top_widths
+from megatron_rl.config.schema import Config
+from megatron_rl.data.columns.ragged import Column, Ragged
+from megatron_rl.data.columns.token_sets import KEPT, SAMPLER_TOP
 from megatron_rl.data.trajectory import Trajectory, TurnBuilder
 from megatron_rl.models.families import parse_architecture
 from megatron_rl.models.mapping import tensor_shapes
@@ -96,5 +100,21 @@ def random_episode(vocab_size: int, turns: int, tokens_per_turn: int, seed: int 
     return recorder.trajectory
 
 
-def _uniform_logprobs(response: np.ndarray, vocab_size: int) -> dict[str, np.ndarray]:
+def optional_columns_for(config: Config, response: np.ndarray, vocab_size: int) -> dict[str, Column]:
+    """What this job's servers and teacher would add to a response, if they found all tokens equally likely."""
+
+    def following_ids(count: int) -> Ragged:
+        return Ragged.of_matrix(((response[:, None] + np.arange(count)) % vocab_size).astype(np.int32))
+
+    columns: dict[str, Column] = {"teacher_logprobs": _uniform_logprobs(response, vocab_size)["sampler_logprobs"]}
+    widths = {top: min(width, vocab_size) for top, width in top_widths(config.algorithm).items()}
+    for top, width in widths.items():
+        columns[top.tokens] = following_ids(width)
+        columns[top.logprobs] = Ragged.of_matrix(np.full((len(response), width), -np.log(vocab_size), np.float32))
+    if top_k := config.rollout.kept_at_most:
+        columns[KEPT] = following_ids(max(min(top_k, vocab_size), widths.get(SAMPLER_TOP, 0)))
+    return columns
+
+
+def _uniform_logprobs(response: np.ndarray, vocab_size: int) -> dict[str, Column]:
     return {"sampler_logprobs": np.full(len(response), -np.log(vocab_size), dtype=np.float32)}

@@ -52,6 +52,12 @@ class Chat:
         self._stop = re.compile("|".join(re.escape(stop) for stop in stops if stop in self.special) or "(?!)")
         self._template_bytes = len(self.render(self.messages("x")).encode())
 
+    @property
+    def endings(self) -> list[int]:
+        """`end_ids`, with the one first that the template puts after a turn."""
+        usual = self.encode(self.end_of_turn) or [self.tokenizer.eos_token_id]
+        return sorted(self.end_ids, key=lambda token: (token not in usual, token))
+
     def messages(self, prompt: str | Messages) -> Messages:
         if not isinstance(prompt, str) and not self.data.chat_template:
             raise InputError("a prompt made of messages needs data.chat_template: true")

@@ -6,7 +6,6 @@ default. The kind of job is known here only by its facts in config/kinds.py.
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from operator import attrgetter
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,6 +13,8 @@ from megatron_rl.algorithms.advantages import advantage_problems
 from megatron_rl.algorithms.loss_config import bind_loss, loss_problems, takes_reference
 from megatron_rl.checks.fp8_servers import split_block
 from megatron_rl.checks.server_flags import DRAFTLESS_ALGORITHMS, flag_conflicts
+from megatron_rl.checks.teachers import distillation_conflicts
+from megatron_rl.checks.unused import unused
 from megatron_rl.config.defaults import keeps_cache_for_routes, leaves_mismatch_uncorrected
 from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.load import Finding
@@ -27,6 +28,7 @@ from megatron_rl.config.schema import (
     as_sources,
 )
 from megatron_rl.config.server_flags import attention_replicas, expert_ranks, flag_value
+from megatron_rl.data.columns.token_sets import SAMPLER_TOP
 from megatron_rl.layout.ranks import context_tokens, expert_tensor_size, layers_per_chunk
 from megatron_rl.models.architecture import Architecture, Kind
 from megatron_rl.models.families import FAMILIES
@@ -45,7 +47,7 @@ def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Fin
     if not any(loss_problems(config.algorithm.loss_fn, config.algorithm.loss_fn_config)):
         loss_inputs = bind_loss(config.algorithm.loss_fn, config.algorithm.loss_fn_config).inputs
         yield from _critic_conflicts(config, loss_inputs)
-        yield from _distillation_conflicts(config, loss_inputs)
+        yield from distillation_conflicts(config, loss_inputs)
     yield from _task_conflicts(config, architecture, loss_inputs)
     if config.needs_servers:
         yield from _server_conflicts(config, architecture)
@@ -82,6 +84,11 @@ def cautions(config: Config) -> Iterator[str]:
         yield from evaluation_cautions(config.eval)
     if config.needs_servers and config.reward.workers and not _calls_a_reward(config):
         yield "reward.workers has no effect without reward.fn; remove it. Agents run in environment.workers"
+    if algorithm.loss_divides_by_sampler and algorithm.correction.max_weight:
+        yield (
+            f"{algorithm.loss_fn} divides by the sampler's probability already, so algorithm.correction.max_weight "
+            "corrects for the same mismatch a second time; remove it"
+        )
     if not config.kind.samples:
         return
     if config.run.epochs and (rollout.drop_tied_groups or rollout.oversample):
@@ -96,10 +103,13 @@ def cautions(config: Config) -> Iterator[str]:
             "rollout.max_staleness or the rounding of FP8 servers; remove that key, or set "
             "algorithm.old_logprobs: rollout"
         )
-    if algorithm.distillation.teacher and rollout.temperature != 1:
+    if algorithm.distillation.teachers and rollout.temperature != 1:
         yield "the teacher's logprobs are at temperature 1, and are compared with the policy's at rollout.temperature"
-    if rollout.top_p < 1 or rollout.top_k:
-        yield "rollout.top_p and rollout.top_k bias the gradient: logprobs describe the untruncated distribution"
+    if rollout.kept_at_most and not rollout.top_k:
+        yield (
+            f"rollout.top_p also samples with a top-k of {rollout.kept_at_most}, since SGLang reports the kept tokens "
+            "only under one. rollout/top_k_binding_fraction says how often it binds; set rollout.top_k to choose it"
+        )
 
 
 def colocation_conflicts(config: Config) -> Iterator[Finding]:
@@ -178,11 +188,11 @@ def _algorithm_conflicts(config: Config, model: Architecture | None) -> Iterator
         yield Finding(f"algorithm.{key} algorithm.advantage algorithm.advantage_config", message)
     if algorithm.reference and not problems_of_the_loss and not takes_reference(algorithm):
         needs = "algorithm.kl_penalty_coef or a loss that takes ref_logprobs"
-        yield from _unused(config, "algorithm", "reference", needs, "algorithm.kl_penalty_coef algorithm.loss_fn")
+        yield from unused(config, "algorithm", "reference", needs, "algorithm.kl_penalty_coef algorithm.loss_fn")
     if algorithm.advantage not in ("trloo", "gae"):
-        yield from _unused(config, "algorithm", "gamma", "algorithm.advantage: trloo or gae", "algorithm.advantage")
+        yield from unused(config, "algorithm", "gamma", "algorithm.advantage: trloo or gae", "algorithm.advantage")
     if algorithm.loss_fn == "cross_entropy":
-        yield from _unused(config, "algorithm", "kl_penalty_coef", "a loss that uses advantages", "")
+        yield from unused(config, "algorithm", "kl_penalty_coef", "a loss that uses advantages", "")
     if algorithm.replay_routes and model and not model.experts:
         why = f"has no effect, since this {model.family} model has no experts"
         yield Finding("algorithm.replay_routes", f"{why}; remove it")
@@ -215,13 +225,13 @@ def _trainer_conflicts(config: Config, architecture: Architecture | None) -> Ite
     yield from adam_conflicts(optimizer, config.run.device)
     if optimizer.schedule == "constant":
         needs = "a linear or cosine optimizer.schedule"
-        yield from _unused(config, "optimizer", "decay_steps min_lr", needs, "optimizer.schedule")
+        yield from unused(config, "optimizer", "decay_steps min_lr", needs, "optimizer.schedule")
     if config.run.epochs is None:  # otherwise the steps are known only when the data has been read
         yield from warmup_conflicts(config)
     if not config.checkpoint.keep_best:
-        yield from _unused(config, "checkpoint", "best_is", "checkpoint.keep_best")
+        yield from unused(config, "checkpoint", "best_is", "checkpoint.keep_best")
     if not config.tracking.wandb_project:
-        yield from _unused(config, "tracking", "wandb_group wandb_name", "tracking.wandb_project")
+        yield from unused(config, "tracking", "wandb_group wandb_name", "tracking.wandb_project")
     if optimizer.min_lr > optimizer.lr:
         yield Finding("optimizer.min_lr optimizer.lr", "must not exceed optimizer.lr")
 
@@ -268,7 +278,7 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield Finding("server.count server.tensor", f"must match the {len(server.tensor)} sizes in server.tensor")
     if config.parallel.expert == 1 or config.sync.method == "folder":
         needs = "parallel.expert above 1 and another sync.method than folder"
-        yield from _unused(config, "sync", "senders_per_stage", needs, "parallel.expert sync.method")
+        yield from unused(config, "sync", "senders_per_stage", needs, "parallel.expert sync.method")
     if isinstance(server.tensor, list) and server.nodes not in (None, 1):
         yield Finding("server.nodes server.tensor", "needs servers of one size; give server.tensor as a number")
     for size in set(server.tensor if isinstance(server.tensor, list) else [server.tensor]):
@@ -337,30 +347,10 @@ def lora_conflicts(settings: ModelConfig, parallel: ParallelConfig, model: Archi
 def _critic_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
     if not config.algorithm.has_critic:
         needs = ("algorithm.advantage: gae", "algorithm.advantage")
-        yield from _unused(config, "algorithm", "lam whiten", *needs)
-        yield from _unused(config, "critic", " ".join(type(config.critic).model_fields), *needs)
+        yield from unused(config, "algorithm", "lam whiten", *needs)
+        yield from unused(config, "critic", " ".join(type(config.critic).model_fields), *needs)
     elif "advantages" not in loss_inputs:
         yield Finding("algorithm.advantage algorithm.loss_fn", "gae trains a critic, but this loss takes no advantages")
-
-
-def _distillation_conflicts(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
-    settings = config.algorithm.distillation
-    name = "algorithm.distillation"
-    needs_teacher = settings.coef > 0 or "teacher_logprobs" in loss_inputs
-    if settings.coef and "advantages" not in loss_inputs:
-        yield Finding(f"{name}.coef algorithm.loss_fn", "changes the advantages, which this loss does not take")
-    if not config.kind.has_sampler and (needs_teacher or settings.teacher):
-        yield Finding(name, f"scores the policy's own samples, which {config.kind.key} lacks; remove one")
-    elif needs_teacher and not settings.teacher and config.kind.samples:
-        yield Finding(f"{name}.teacher", "is required for distillation; give a model, or an SGLang server's URL")
-    elif not needs_teacher:
-        yield from _unused(config, name, "teacher", f"{name}.coef")
-    if not settings.model:
-        yield from _unused(config, name, "tensor", "a teacher that the job serves", f"{name}.teacher")
-    if not settings.urls:
-        yield from _unused(config, name, "tokenizer", "a teacher at a URL", f"{name}.teacher")
-    if shared := {url.rstrip("/") for url in settings.urls} & {url.rstrip("/") for url in config.rollout.servers}:
-        yield Finding(f"{name}.teacher", f"{min(shared)} is in rollout.servers too, whose weights the job replaces")
 
 
 def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
@@ -370,7 +360,7 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
         yield Finding(f"{kind.key} {other.key}", f"reads {kind.reads}, and {other.key} {other.reads}; remove one")
     without_train = [each.key for each in config.chosen_kinds if not each.reads_data_train]
     if config.data.eval is None and not without_train:
-        yield from _unused(config, "eval", " ".join(EvalConfig.model_fields), "data.eval")
+        yield from unused(config, "eval", " ".join(EvalConfig.model_fields), "data.eval")
     if not kind.has_sampler:
         yield from _conflicts_without_a_sampler(config, loss_inputs)
     elif config.needs_servers:
@@ -387,7 +377,7 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
     if model and context_tokens(config, model) > model.max_positions:
         yield Finding("rollout.max_context_tokens", f"must not exceed the model's {model.max_positions} positions")
     if not config.data.chat_template:
-        yield from _unused(config, "data", "chat_template_args system_prompt", "data.chat_template", "")
+        yield from unused(config, "data", "chat_template_args system_prompt", "data.chat_template", "")
     if kind.samples:
         yield from _group_conflicts(config)
 
@@ -395,10 +385,10 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
 def _conflicts_without_a_sampler(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:
     algorithm = config.algorithm
     lacks = f"which {config.kind.key} lacks"
-    yield from _unused(config, "algorithm", "old_logprobs replay_routes kl_penalty_coef", f"a sampler, {lacks}", "")
+    yield from unused(config, "algorithm", "old_logprobs replay_routes kl_penalty_coef", f"a sampler, {lacks}", "")
     if algorithm.correction.active:
         yield Finding("algorithm.correction", f"corrects for a sampler, {lacks}; remove it")
-    if lacking := [name for name in ("advantages", "sampler_logprobs") if name in loss_inputs]:
+    if lacking := [name for name in ("advantages", "sampler_logprobs", *SAMPLER_TOP) if name in loss_inputs]:
         yield Finding("algorithm.loss_fn", f"{algorithm.loss_fn} takes {lacking[0]}, {lacks}; use cross_entropy")
 
 
@@ -435,7 +425,7 @@ def _reward_conflicts(config: Config) -> Iterator[Finding]:
         if not config.kind.samples:
             why = f"needs reward.fn or environment.name, also in a {config.kind.name} job"
             yield Finding(f"data.eval {keys}", f"{why}; or remove it")
-        elif config.algorithm.distillation.teacher and config.data.train:
+        elif config.algorithm.distillation.teachers and config.data.train:
             if not all(source.reward for source in as_sources(config.data.eval)):
                 yield Finding("data.eval", "needs a reward, though training does not; give each of its sources one")
             if config.rollout.drop_tied_groups and not any(source.reward for source in as_sources(config.data.train)):
@@ -453,18 +443,18 @@ def _reward_conflicts(config: Config) -> Iterator[Finding]:
     if not (environment.name or environment.agent):
         names = "args max_turns history timeout_seconds tool_call_format"
         needs = "environment.name or environment.agent"
-        yield from _unused(config, "environment", names, needs, "environment.name environment.agent")
+        yield from unused(config, "environment", names, needs, "environment.name environment.agent")
     if not environment.agent:
-        yield from _unused(config, "environment", "workers host", "environment.agent")
+        yield from unused(config, "environment", "workers host", "environment.agent")
     elif not config.data.chat_template:
         yield Finding("environment.agent data.chat_template", "sends messages, which need data.chat_template: true")
     if environment.host in ("0.0.0.0", "::"):
         yield Finding("environment.host", "is also where agents are sent, so it must be one address of the node")
     if reward.group_fn is None:
-        yield from _unused(config, "reward", "group_args", "reward.group_fn")
+        yield from unused(config, "reward", "group_args", "reward.group_fn")
     if reward.fn is None:
         names = "args" if _calls_a_reward(config) else "args timeout_seconds async_calls_per_worker"
-        yield from _unused(config, "reward", names, "reward.fn", keys)
+        yield from unused(config, "reward", names, "reward.fn", keys)
 
 
 def _calls_a_reward(config: Config) -> bool:
@@ -475,28 +465,16 @@ def _group_conflicts(config: Config) -> Iterator[Finding]:
     rollout = config.rollout
     algorithm = config.algorithm
     if rollout.truncated != "penalize":
-        yield from _unused(config, "rollout", "truncation_penalty", "truncated: penalize", "rollout.truncated")
+        yield from unused(config, "rollout", "truncation_penalty", "truncated: penalize", "rollout.truncated")
     if rollout.overlong_buffer_tokens is None:
-        yield from _unused(config, "rollout", "overlong_penalty", "rollout.overlong_buffer_tokens")
+        yield from unused(config, "rollout", "overlong_penalty", "rollout.overlong_buffer_tokens")
     elif rollout.overlong_buffer_tokens > rollout.max_new_tokens:
         keys = "rollout.overlong_buffer_tokens rollout.max_new_tokens"
         yield Finding(keys, f"is the end of rollout.max_new_tokens ({rollout.max_new_tokens}), and must not exceed it")
     if not rollout.drop_tied_groups:
         names = "max_sampling_rounds tie_key"
-        yield from _unused(config, "rollout", names, "drop_tied_groups", "rollout.drop_tied_groups")
+        yield from unused(config, "rollout", names, "drop_tied_groups", "rollout.drop_tied_groups")
     needs_peers = algorithm.advantage in ("grpo", "dr_grpo", "rloo") and not algorithm.learns_from_ties
     if rollout.samples_per_prompt == 1 and (needs_peers or rollout.drop_tied_groups):
         keys = "rollout.samples_per_prompt algorithm.advantage"
         yield Finding(keys, "a group of one always ties, so nothing would be learnt; use 2 or more")
-
-
-def _unused(config: Config, name: str, keys: str, needs: str, rests_on: str | None = None) -> Iterator[Finding]:
-    """For each of this section's keys that is set, although it does nothing without what it `needs`.
-
-    `rests_on` names the keys that decide that, unless `needs` is itself the key.
-    """
-    section = attrgetter(name)(config)
-    rests_on = needs if rests_on is None else rests_on
-    for key in keys.split():
-        if getattr(section, key) != type(section).model_fields[key].default:
-            yield Finding(f"{name}.{key} {rests_on}", f"has no effect without {needs}; remove it or set that")

@@ -105,7 +105,9 @@ def _config_in_effect(inspection: Inspection, only_evaluation: bool) -> Config:
             why = f"{kind.key} samples and scores nothing"
             inspection.cautions.append(f"{why}, so these have no effect: {', '.join(ignored)}")
     elif not kind.samples:  # its input has the teacher's logprobs
-        config = config.changed({"algorithm.distillation": DistillationConfig(coef=config.algorithm.distillation.coef)})
+        given = config.algorithm.distillation
+        without_teachers = DistillationConfig(coef=given.coef, top_tokens=given.top_tokens)
+        config = config.changed({"algorithm.distillation": without_teachers})
     return config
 
 

@@ -94,6 +94,11 @@ def _step_metrics(config: Config, sources: set[str]) -> Iterator[tuple[str, str 
         ({"rollout": "dropped_groups", "reward": "mean_sampled"}, rollout.drop_tied_groups, "rollout.drop_tied_groups"),
         ({"rollout": "aborted_groups"}, kind.samples and rollout.oversample, "rollout.oversample"),
         ({"rollout": "remaining_prompts"}, kind.samples and rollout.retire_pass_rate, "rollout.retire_pass_rate"),
+        (
+            {"rollout": "kept_tokens_mean top_k_binding_fraction"},
+            config.replayed_top_k,
+            "rollout.top_p or rollout.top_k",
+        ),
         ({"train": "kl"}, algorithm.kl_penalty_coef, "algorithm.kl_penalty_coef"),
         ({"train": "teacher_kl"}, algorithm.distillation.coef, "algorithm.distillation.coef"),
         ({"train": "changed_route_fraction"}, algorithm.replay_routes, "algorithm.replay_routes"),

@@ -33,8 +33,8 @@ def inspect_teacher(folder: Path, config: Config, policy: Architecture) -> list[
     policy_folder = model_folder(config.model.path, TOKENIZER_FILES)
     _require_same_tokens(folder, policy_folder, policy)
     return [
-        f"algorithm.distillation.teacher: {each} has no tokenizer.json, so only the sizes of the teacher's vocabulary "
-        "and the policy's were compared; make sure that they use one tokenizer"
+        f"{each} has no tokenizer.json, so only the sizes of the teacher's vocabulary and the policy's were compared;"
+        " make sure that they use one tokenizer"
         for each in (folder, policy_folder)
         if not (each / "tokenizer.json").exists()
     ]

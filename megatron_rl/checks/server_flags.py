@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from megatron_rl.config.load import Finding
 from megatron_rl.config.schema import Config
-from megatron_rl.config.server_flags import Arguments, flag_number, flag_problems, flag_value
+from megatron_rl.config.server_flags import (
+    MASK_FLAG,
+    SPECULATION_FLAG,
+    Arguments,
+    flag_number,
+    flag_problems,
+    flag_value,
+    truncation_problem,
+)
 from megatron_rl.layout.ranks import context_tokens, may_fill_the_context
 from megatron_rl.models.architecture import Architecture
 
@@ -31,6 +39,10 @@ def flag_conflicts(config: Config, model: Architecture | None) -> Iterator[Findi
     reason = _why_weights_must_load(config)
     if reason and flag_value(flags, "--load-format") == "dummy":
         yield Finding("server.args", f"--load-format dummy leaves the servers with random weights, since {reason}")
+    if config.replayed_top_k and config.starts_servers:  # attached servers are asked when they come up
+        limits = (flag_value(flags, SPECULATION_FLAG), flag_number(flags, MASK_FLAG))
+        if why_biased := truncation_problem(config.replayed_top_k, *limits):
+            yield Finding("server.args rollout.top_p rollout.top_k", why_biased)
     if model:
         yield from _draft_conflicts(flags, model)
         yield from _context_conflicts(config, model)
@@ -57,7 +69,7 @@ def _why_weights_must_load(config: Config) -> str | None:
 
 
 def _draft_conflicts(flags: Arguments, model: Architecture) -> Iterator[Finding]:
-    algorithm = (flag_value(flags, "--speculative-algorithm") or "NONE").upper()
+    algorithm = (flag_value(flags, SPECULATION_FLAG) or "NONE").upper()
     drafts_itself = algorithm in OWN_DRAFT_ALGORITHMS and model.untrained
     if algorithm not in DRAFTLESS_ALGORITHMS and not drafts_itself and not flag_value(flags, DRAFT_FLAG):
         why = f"--speculative-algorithm {algorithm} needs a draft model"

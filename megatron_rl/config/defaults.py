@@ -72,6 +72,7 @@ def keeps_cache_for_routes(config: Config) -> bool:
 def leaves_mismatch_uncorrected(config: Config) -> bool:
     """A ratio to the sampler's logprobs covers it by itself, and cross entropy assumes nothing of the sampler."""
     algorithm = config.algorithm
-    divides_by_own_logprobs = algorithm.old_logprobs == "trainer" and algorithm.loss_fn != "cross_entropy"
+    divides_by_sampler = algorithm.old_logprobs == "rollout" or algorithm.loss_divides_by_sampler
+    divides_by_own_logprobs = not divides_by_sampler and algorithm.loss_fn != "cross_entropy"
     samples_in_fp8 = config.server.in_fp8 and config.kind.has_sampler
     return (config.rollout.max_staleness > 0 or samples_in_fp8) and divides_by_own_logprobs

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from megatron_rl.config.porting import foreign_advice
-from megatron_rl.config.schema import Config, LoraConfig, OnResume, Section, SourceConfig
+from megatron_rl.config.schema import Config, LoraConfig, OnResume, Section, SourceConfig, TeacherConfig
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 
 RETIRED_KEYS = {
@@ -37,6 +37,8 @@ def section_findings(section: type[Section], values: Any) -> list[Finding]:
         for problem in error.errors():
             key, owner = _locate(section, problem["loc"])
             message = _explain_source(problem) if key in ("data.train", "data.eval") else None
+            if key == "algorithm.distillation.by_source":
+                message = _explain_teacher(problem)
             if message:
                 messages[key] = message  # it says more than that the value is none of the union's other forms
             messages.setdefault(key, _explain(problem, key, owner))
@@ -91,6 +93,19 @@ def _explain_source(problem: Any) -> str | None:
     return None
 
 
+def _explain_teacher(problem: Any) -> str | None:
+    """For a fault in one source's entry."""
+    location = problem["loc"]
+    source = location[location.index("by_source") + 1 :][:1]
+    if "TeacherConfig" in location[:-1]:
+        name = str(location[location.index("TeacherConfig") + 1])
+        return f"{source[0]}: {name}: {_explain(problem, name, TeacherConfig)}"
+    if location[-1] == "TeacherConfig" and not isinstance(problem["input"], dict):
+        forms = "a model, URLs, or a mapping with one of those under `teacher`"
+        return f"{source[0]}: must be {forms}, not {excerpt(problem['input'])}"
+    return None
+
+
 def _explain(problem: Any, key: str, owner: type[Section]) -> str:
     name = key.rpartition(".")[2]
     value = problem["input"]
@@ -101,13 +116,13 @@ def _explain(problem: Any, key: str, owner: type[Section]) -> str:
     if problem["type"] not in ("extra_forbidden", "invalid_key"):
         return f"{problem['msg'].replace('Input should', 'must')}, not {excerpt(value)}"
     nearby = suggestion(name, owner.model_fields) or f"; the keys here are {', '.join(owner.model_fields)}"
-    if owner is SourceConfig:
+    if owner in (SourceConfig, TeacherConfig):
         return f"unknown key{nearby}"
     if name in RETIRED_KEYS and key != "optimizer.beta":
         return f"unknown key; {RETIRED_KEYS[name]}"
     if advice := foreign_advice(key, value):
         return f"unknown key; {advice}"
-    if name.startswith(("eps_clip", "clip_low", "clip_high", "clip_ratio", "tau_")):
+    if name.startswith(("eps_clip", "clip_low", "clip_high", "clip_ratio", "tau_", "delta_")):
         return "unknown key; a loss's settings go under algorithm.loss_fn_config"
     elsewhere = [known for known, _ in schema_keys() if f".{known}".endswith(f".{key}") or known.endswith(f".{name}")]
     return f"unknown key; did you mean {' or '.join(elsewhere)}?" if elsewhere else f"unknown key{nearby}"

@@ -43,6 +43,8 @@ KernelName = Literal[
 Change = Literal["data", "template", "schedule", "critic", "model", "best"]
 OnResume = Literal["free", "never", Change]
 ESTIMATORS = ("grpo", "dr_grpo", "rloo", "trloo", "gae")
+MOST_TOP_TOKENS = 1024
+TOP_K_FOR_TOP_P = 1024  # a quarter of what SGLang returns at most, since ties at the cut-off are kept too
 
 
 class Section(BaseModel):
@@ -298,9 +300,10 @@ class RolloutConfig(Section):
     temperature: Positive = 1.0
     """Used by the sampler and by the trainer's logprobs alike."""
     top_p: TopP = 1.0
-    """Below 1 it biases the gradient."""
+    """Nucleus sampling. The tokens that it keeps are [recorded, and the trainer renormalises over
+    them](algorithms.md#top-p-and-top-k)."""
     top_k: Annotated[int, Field(ge=2, le=10**9)] | None = None
-    """Biases the gradient when set."""
+    """Top-k sampling, which is replayed likewise. With `top_p` below 1 the default is 1024, since SGLang needs one."""
     stop_tokens: list[Text | Natural] = []
     """Single tokens, as text or ids, that end a response besides the model's own."""
     stop_strings: list[Text] = []
@@ -350,6 +353,11 @@ class RolloutConfig(Section):
     """Write rollouts.jsonl into the run folder."""
     replay: Text | None = None
     """Train from such a file. Needs no server, data, reward or tokenizer, unless `data.eval` is set."""
+
+    @property
+    def kept_at_most(self) -> int | None:
+        """The top-k in effect. None if the sampler does not truncate."""
+        return self.top_k or (TOP_K_FOR_TOP_P if self.top_p < 1 else None)
 
     @property
     def steps_started_early(self) -> int:
@@ -458,15 +466,18 @@ class CorrectionConfig(Section):
         return self.rejects or self.max_weight is not None
 
 
-class DistillationConfig(Section):
-    on_resume = {"free": "coef teacher tensor tokenizer"}
+Teachers = Text | Annotated[list[Text], Field(min_length=1)]
 
-    coef: NonNegative = 0.0
-    """Each token's advantage loses this times its old logprob less the teacher's."""
-    teacher: Text | Annotated[list[Text], Field(min_length=1)] | None = None
-    """The URLs of SGLang servers, or a model for the job to serve. A replay reads `teacher_logprobs` instead."""
+
+class TeacherConfig(Section):
+    teacher: Teachers | None = None
+    """The URLs of SGLang servers, or a model for the job to serve. A replay reads the file's scores instead."""
     tensor: Count = 1
-    """The GPUs of a teacher that the job serves. They are the last ones of rank 0's node."""
+    """The GPUs of a teacher that the job serves. They are the last ones of its node."""
+    node: Natural = 0
+    """Where the job serves it, counted from 0: among the trainer's nodes, or among Slurm's `TEACHER_NODES`."""
+    args: list[str | int | float] = []
+    """SGLang flags for a teacher that the job serves, such as `[--quantization, fp8]`. It gets no `server.args`."""
     tokenizer: Text | None = None
     """A folder or hub name with the tokenizer of a teacher at a URL, if its own model's path cannot be read here."""
 
@@ -479,6 +490,49 @@ class DistillationConfig(Section):
     @property
     def model(self) -> str | None:
         return self.teacher if isinstance(self.teacher, str) and not self.urls else None
+
+
+class DistillationConfig(TeacherConfig):
+    on_resume = {"free": "coef top_tokens teacher tensor node args tokenizer by_source"}
+
+    coef: NonNegative = 0.0
+    """Each token's advantage loses this times its old logprob less the teacher's."""
+    top_tokens: Annotated[int, Field(ge=1, le=MOST_TOP_TOKENS)] | None = None
+    """Instead, each token's loss gains `coef` times the forward KL over so many of the teacher's likeliest tokens."""
+    by_source: dict[Text, Teachers | TeacherConfig] = {}
+    """[A teacher for each source](distillation.md#a-teacher-for-each-source) that is named here, in place of `teacher`.
+    Each is a model, URLs, or a mapping with the keys from `teacher` to `tokenizer`."""
+
+    @property
+    def changes_advantages(self) -> bool:
+        return self.coef > 0 and not self.top_tokens
+
+    def teacher_of(self, source: str | None) -> TeacherConfig:
+        """That of None serves all the sources that `by_source` does not name."""
+        if source is None or source not in self.by_source:
+            return TeacherConfig(**{name: getattr(self, name) for name in TeacherConfig.model_fields})
+        given = self.by_source[source]
+        return given if isinstance(given, TeacherConfig) else TeacherConfig(teacher=given)
+
+    @property
+    def entries(self) -> dict[str, TeacherConfig]:
+        """By the dotted key of its section, each place that may name a teacher."""
+        named = {f"algorithm.distillation.by_source.{source}": self.teacher_of(source) for source in self.by_source}
+        return {"algorithm.distillation": self.teacher_of(None)} | named
+
+    @property
+    def teachers(self) -> dict[str, TeacherConfig]:
+        """The entries that name one. Sources with the same settings share a teacher, which is listed once."""
+        distinct: dict[str, TeacherConfig] = {}
+        for key, entry in self.entries.items():
+            if entry.teacher and entry not in distinct.values():
+                distinct[key] = entry
+        return distinct
+
+    @property
+    def served(self) -> dict[str, TeacherConfig]:
+        """The teachers that the job starts."""
+        return {key: entry for key, entry in self.teachers.items() if entry.model}
 
 
 class CriticConfig(Section):
@@ -494,7 +548,7 @@ class CriticConfig(Section):
     """The critic and the policy take turns on the GPUs. By default, if servers may share them or both would not fit."""
 
 
-Aggregation = Literal["token_mean", "seq_mean_token_sum", "seq_mean_token_mean"]
+Aggregation = Literal["token_mean", "seq_mean_token_sum", "seq_mean_token_mean", "prompt_mean"]
 
 
 class AlgorithmConfig(Section):
@@ -515,8 +569,8 @@ class AlgorithmConfig(Section):
     whiten: bool = True
     """Give the advantages of `gae` mean 0 and deviation 1 over the step."""
     loss_fn: Text = "ppo"
-    """`ppo` (or `regular`), `dual_clip`, `cispo`, `gspo`, `sapo`, `importance_sampling`, `cross_entropy`, or an
-    import path."""
+    """`ppo` (or `regular`), `dual_clip`, `cispo`, `gspo`, `sapo`, `dppo`, `score_centering`, `importance_sampling`,
+    `cross_entropy`, or an import path. See [Choosing a loss](choosing-a-loss.md)."""
     loss_fn_config: dict[str, Any] = {}
     """That loss's own settings; see [Algorithms](algorithms.md)."""
     aggregation: Aggregation = "token_mean"
@@ -541,6 +595,15 @@ class AlgorithmConfig(Section):
     @property
     def has_critic(self) -> bool:
         return self.advantage == "gae"
+
+    @property
+    def loss_divides_by_sampler(self) -> bool:
+        """Whatever `old_logprobs` says."""
+        return self.loss_fn in ("dppo", "score_centering")
+
+    @property
+    def updates_read_old_logprobs(self) -> bool:
+        return not self.loss_divides_by_sampler or self.correction.max_weight is not None
 
     @property
     def learns_from_ties(self) -> bool:
@@ -683,6 +746,11 @@ class Config(Section):
     @property
     def starts_servers(self) -> bool:
         return self.needs_servers and not self.rollout.servers
+
+    @property
+    def replayed_top_k(self) -> int | None:
+        """Set if the job's servers report the tokens that they keep. An evaluation alone needs none."""
+        return self.rollout.kept_at_most if self.kind.samples and self.data.train else None
 
     @property
     def tie_key(self) -> str:

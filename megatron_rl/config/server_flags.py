@@ -40,6 +40,9 @@ NO_REPLICAS = (
 STATE_RATIO_FLAG = "--mamba-full-memory-ratio"
 FRACTION_FLAG = "--mem-fraction-static"
 FILE_FLAG = "--config"
+SPECULATION_FLAG = "--speculative-algorithm"
+MASK_FLAG = "--sampling-mask-max-tokens"
+USUAL_MASK_TOKENS = 4096
 _SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
 
@@ -98,6 +101,26 @@ HARMFUL_FLAGS = {
     "--delete-ckpt-after-loading": Harm("would delete the folder of model.path; remove it"),
 }
 
+# No sync reaches a teacher, and it samples nothing, so only a few of the flags above concern it.
+TEACHERS_OWN_FLAGS = OWN_FLAGS | {
+    "--model-path": "teacher",
+    "--port": "a teacher at a URL",
+    "--host": "a teacher at a URL",
+    "--tp-size": "tensor",
+    "--tensor-parallel-size": "tensor",
+    "--base-gpu-id": "node",
+    **dict.fromkeys(("--enable-lora", "--max-lora-rank", "--lora-target-modules", "--lora-paths"), "a merged model"),
+}
+HARMFUL_TO_A_TEACHER = {
+    flag: harm for flag, harm in HARMFUL_FLAGS.items() if harm.why in (_NO_GENERATION, _PLAIN_HTTP)
+} | {
+    "--load-format": Harm("would not load the teacher's weights; remove it", _EXACT_LOADERS[:-1]),
+    "--allow-auto-truncate": Harm("lets the teacher cut a sequence that it must score whole; remove it"),
+    "--delete-ckpt-after-loading": Harm("would delete the teacher's folder; remove it"),
+    "--gated-launch-port": HARMFUL_FLAGS["--gated-launch-port"],
+    "--gpu-id-step": HARMFUL_FLAGS["--gpu-id-step"],
+}
+
 
 def flag_value(arguments: Arguments, *spellings: str, with_file: bool = True) -> str | None:
     """The last value given for a flag, which is empty for a switch."""
@@ -120,18 +143,37 @@ def expert_ranks(arguments: Arguments) -> int:
     return _size(arguments, EXPERT_FLAGS)
 
 
+def truncation_problem(top_k: int, speculation: str | None, mask_tokens: float | None) -> str | None:
+    """Why servers with these two flags could not report the tokens that they keep under this top-k."""
+    if (speculation or "NONE").upper() != "NONE":
+        return (
+            f"{SPECULATION_FLAG} keeps SGLang from reporting the tokens that rollout.top_p and top_k kept, and without "
+            "them the gradient is biased; remove the flag, or those two"
+        )
+    if 2 * top_k > (mask_tokens or USUAL_MASK_TOKENS):  # a request is aborted if ties at the cut-off exceed the limit
+        return (
+            f"a top-k of {top_k} needs {MASK_FLAG} {2 * top_k}, since SGLang also reports the ties at its cut-off; "
+            "give the servers that flag, or lower or remove rollout.top_k"
+        )
+    return None
+
+
+def teacher_flag_problems(arguments: Arguments) -> Iterator[str]:
+    yield from _file_problems(arguments)
+    for given, value in _flags(arguments):
+        if problem := _listed_problem(given, value, TEACHERS_OWN_FLAGS, HARMFUL_TO_A_TEACHER):
+            yield problem
+        elif value != "1" and _stands_for(given, *PIPELINE_FLAGS, *REPLICA_FLAGS, *MEETING_FLAGS):
+            yield f"{given} would take GPUs that are not the teacher's; raise its tensor, or give a teacher's URLs"
+
+
 def flag_problems(arguments: Arguments) -> Iterator[str]:
     """What the job cannot work with. Spelling, types and choices are for SGLang's own parser to judge."""
     yield from _file_problems(arguments)
     for given, value in _flags(arguments):
         number = _number(value)
-        if " " in given:
-            yield f"{given.split()[0]} and its value must be two items; put a comma between them"
-        elif reserved := next((flag for flag in OWN_FLAGS if _stands_for(given, flag)), None):
-            yield f"{given} is set by the job; use {OWN_FLAGS[reserved]}"
-        elif harm := next((harm for flag, harm in HARMFUL_FLAGS.items() if _stands_for(given, flag)), None):
-            if value not in harm.harmless_values and number not in harm.harmless_values:
-                yield f"{given} {harm.why}"
+        if problem := _listed_problem(given, value, OWN_FLAGS, HARMFUL_FLAGS):
+            yield problem
         elif value != "1" and _stands_for(given, *PIPELINE_FLAGS):
             yield f"{given} is not supported, {NO_PIPELINE}"
         elif value != "1" and _stands_for(given, *REPLICA_FLAGS):
@@ -144,6 +186,17 @@ def flag_problems(arguments: Arguments) -> Iterator[str]:
             yield f"{given} needs a share of the card, such as 0.7"
         elif _stands_for(given, STATE_RATIO_FLAG) and (number or 0) <= 0:
             yield f"{given} needs a number above 0, such as 0.9"
+
+
+def _listed_problem(given: str, value: str, reserved_flags: dict[str, str], harms: dict[str, Harm]) -> str | None:
+    if " " in given:
+        return f"{given.split()[0]} and its value must be two items; put a comma between them"
+    if reserved := next((flag for flag in reserved_flags if _stands_for(given, flag)), None):
+        return f"{given} is set by the job; use {reserved_flags[reserved]}"
+    harm = next((harm for flag, harm in harms.items() if _stands_for(given, flag)), None)
+    if harm and value not in harm.harmless_values and _number(value) not in harm.harmless_values:
+        return f"{given} {harm.why}"
+    return None
 
 
 def _file_problems(arguments: Arguments) -> Iterator[str]:

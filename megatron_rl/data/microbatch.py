@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_rl.data.columns.ragged import Ragged, join_rows
 from megatron_rl.data.lookbacks import Lookback, SegmentHistory, lookbacks
 from megatron_rl.data.prefixes import Branch, prefix_order
 from megatron_rl.data.sequence import Sequence
@@ -59,6 +60,10 @@ class Microbatch:
     def column(self, name: str) -> np.ndarray:
         """The column's value for each of `targets`."""
         return _join([sequence[name] for sequence in self.sequences], np.float32)[self.held]
+
+    def ragged_column(self, name: str) -> Ragged:
+        """The column's row for each of `targets`. There must be a sequence."""
+        return join_rows(sequence.rows(name) for sequence in self.sequences)[self.held]
 
 
 class _Segment(NamedTuple):

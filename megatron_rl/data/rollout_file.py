@@ -5,10 +5,14 @@ import hashlib
 import itertools
 import zlib
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
 from megatron_rl.data import rollout_format
-from megatron_rl.data.rollout_format import COLUMN_KEYS, LINE_KEYS, TURN_KEYS, optional_columns
+from megatron_rl.data.columns.ragged import Ragged
+from megatron_rl.data.columns.routes import ROUTES
+from megatron_rl.data.columns.token_sets import KEPT, SET_COLUMNS, with_kept_everywhere
+from megatron_rl.data.rollout_format import COLUMN_KEYS, LINE_KEYS, ON_REQUEST, TURN_KEYS, optional_columns
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
@@ -20,11 +24,13 @@ MOST_CAUTIONS = 8
 class RolloutFile:
     """Checks every line at once, and keeps only where each step's lines start."""
 
-    def __init__(self, path: Path, model: Architecture, with_routes: bool = False) -> None:
+    def __init__(self, path: Path, model: Architecture, wanted: Collection[str] = ()) -> None:
+        """`wanted` names the columns of ON_REQUEST that the job uses."""
         self.path = path
         self.model = model
-        self.with_routes = with_routes
-        self.has_unread_routes = False
+        self.wanted = wanted
+        self.unwanted: set[str] = set()  # the others that the file has
+        self.widths: dict[str, int] = {}  # of the longest row in each column of sets
         self.unread: dict[str, str] = {}  # a field that has no effect -> where it first is
         self.offsets: dict[int, list[int]] = defaultdict(list)
         self.groups: dict[int, set[str]] = defaultdict(set)
@@ -40,6 +46,7 @@ class RolloutFile:
                         self.offsets[step].append(offset)
                         self.groups[step].add(trajectory.group)
                         self._add_to_checksums(step, trajectory)
+                        self._note_widths(trajectory)
                     offset += len(line)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -51,8 +58,10 @@ class RolloutFile:
             cautions.append(f"{place} is ignored{suggestion(key, {*TURN_KEYS, *LINE_KEYS, *COLUMN_KEYS} - {key})}")
         if further := list(self.unread)[MOST_CAUTIONS:]:
             cautions.append(f"{self.path}: further fields are ignored too: {excerpt(further, 400)}")
-        if self.has_unread_routes:
+        if ROUTES in self.unwanted:
             cautions.append(f"{self.path} has routed_experts, which only algorithm.replay_routes uses")
+        if tops := sorted(ON_REQUEST[name] for name in self.unwanted - {ROUTES}):
+            cautions.append(f"{self.path} has {', '.join(tops)}, which this loss and distillation do not use")
         return cautions
 
     def require(self, steps: range, minibatches: int) -> None:
@@ -70,6 +79,13 @@ class RolloutFile:
         for name, key in optional_columns().items():
             if name in loss_inputs and name not in self.columns:
                 raise InputError(f"algorithm.loss_fn takes {name}, but {self.path} lacks it; add {key} to every turn")
+
+    def require_width(self, name: str, width: int, setting: str) -> None:
+        if self.widths.get(name, width) < min(width, self.model.vocab_size):
+            raise InputError(
+                f"{setting} is {width}, but no list in {ON_REQUEST[name]} of {self.path} has more than "
+                f"{self.widths[name]} ids; lower it"
+            )
 
     def digests(self, last_step: int) -> dict[str, str]:
         """Digests of the steps up to that one. A file that starts later only continues a run, and has none.
@@ -89,13 +105,16 @@ class RolloutFile:
     def read(self, step: int) -> list[Trajectory]:
         with self.path.open("rb") as file:
             lines = (file.readline() for offset in self.offsets[step] if file.seek(offset) == offset)
-            return [self._parse(line, f"{self.path} (changed during the run)")[1] for line in lines]
+            trajectories = [self._parse(line, f"{self.path} (changed during the run)")[1] for line in lines]
+        turns = [turn for trajectory in trajectories for turn in trajectory.turns]
+        with_kept_everywhere([turn.columns for turn in turns], [len(turn.response) for turn in turns])
+        return trajectories
 
     def _parse(self, line: bytes, where: str) -> tuple[int, Trajectory]:
         record = parse_object(line, where)
         try:
-            step, trajectory = rollout_format.read_line(record, self.model, self.with_routes)
-            self.has_unread_routes |= not self.with_routes and "routed_experts" in record["turns"][0]
+            step, trajectory = rollout_format.read_line(record, self.model, self.wanted)
+            self.unwanted |= {name for name, key in ON_REQUEST.items() if key in record["turns"][0]} - {*self.wanted}
             for key, place in rollout_format.unread_fields(record):
                 self.unread.setdefault(key, f"{where}: {place}")
             self._require_same_columns(trajectory)
@@ -109,14 +128,22 @@ class RolloutFile:
     def _add_to_checksums(self, step: int, trajectory: Trajectory) -> None:
         self.checksums[step] = _checksum(trajectory, self.checksums[step])
         for turn in trajectory.turns:
-            optional = {name: turn.columns[name] for name in optional_columns() if name in turn.columns}
+            optional = {
+                name: turn.columns[name] for name in (*optional_columns(), *SET_COLUMNS) if name in turn.columns
+            }
             for name, values in (optional | turn.input_columns).items():
                 checksums = self.column_checksums[name]
                 checksums[step] = zlib.crc32(values.tobytes(), checksums[step])
 
+    def _note_widths(self, trajectory: Trajectory) -> None:
+        for turn in trajectory.turns:
+            for name, rows in turn.columns.items():
+                if isinstance(rows, Ragged):
+                    self.widths[name] = max(self.widths.get(name, 0), rows.width)
+
     def _require_same_columns(self, trajectory: Trajectory) -> None:
         for number, turn in enumerate(trajectory.turns):
-            self.columns = self.columns or set(turn.columns)
+            self.columns = self.columns or set(turn.columns) - {KEPT}
             if uneven := [key for key, name in COLUMN_KEYS.items() if (name in turn.columns) != (name in self.columns)]:
                 raise InputError(f"turns[{number}] differs from the first line; give {uneven[0]} in all turns or none")
 

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
-from megatron_rl.data.routes import ROUTES, decode_routes, encode_routes
+from megatron_rl.data.columns.ragged import Column, Ragged
+from megatron_rl.data.columns.routes import ROUTES, checked_routes
+from megatron_rl.data.columns.stored import decode_array, encode_array, encode_ragged
+from megatron_rl.data.columns.token_sets import KEPT, SAMPLER_TOP, TEACHER_TOP, read_token_sets, require_one_sampler
 from megatron_rl.data.trajectory import Trajectory, TurnBuilder, common_prefix_length
 from megatron_rl.data.values import LOGPROB_ROUNDING, as_vector, is_number, token_ids
 from megatron_rl.models.architecture import Architecture
@@ -18,12 +21,22 @@ type Record = dict[str, Any]  # a line or one of its turns, parsed
 # Each key of a turn that holds one number for each response token, and the name of the column that it becomes.
 # Only "logprobs" is required. A loss can take any of the others by its column's name.
 COLUMN_KEYS = {"logprobs": "sampler_logprobs", "teacher_logprobs": "teacher_logprobs"}
+# The same for the keys that hold a list for each response token.
+SET_KEYS = {
+    "kept_tokens": KEPT,
+    "top_tokens": SAMPLER_TOP.tokens,
+    "top_logprobs": SAMPLER_TOP.logprobs,
+    "teacher_top_tokens": TEACHER_TOP.tokens,
+    "teacher_top_logprobs": TEACHER_TOP.logprobs,
+}
+# These columns are large, and are read only for a job that wants them.
+ON_REQUEST = {name: key for key, name in SET_KEYS.items() if name != KEPT} | {ROUTES: "routed_experts"}
 # So many turns spell their prompt out, which is easy on other programs. Later ones give only what is new in it.
 TURNS_WITH_WHOLE_PROMPTS = 4
 NOTES = {"source": str, "answer": str, "right": bool, "texts": dict}
 LINE_KEYS = {"step", "group", "turns", "metrics", *NOTES}
 TURN_KEYS = {"prompt", "reused", "added", "response", "reward", "keep", "truncated"}
-TURN_KEYS |= {"version", "token_versions", "routed_experts"}
+TURN_KEYS |= {"version", "token_versions", "routed_experts", *SET_KEYS}
 _FORBIDS_TRAINING = re.compile(r"(.*_)?masks?|(loss_|token_)?weights?|keep|train(able)?", re.IGNORECASE)
 
 
@@ -42,18 +55,21 @@ def write_line(trajectory: Trajectory, step: int) -> str:
             record = {"reused": turn.reused, "added": turn.added.tolist()}
         record["response"] = turn.response.tolist()
         record |= {key: turn.columns[name].tolist() for key, name in COLUMN_KEYS.items() if name in turn.columns}
+        for key, name in SET_KEYS.items():
+            if isinstance(rows := turn.columns.get(name), Ragged):
+                record[key] = encode_ragged(rows)
         record |= {"reward": turn.reward, "keep": turn.keep, "truncated": turn.truncated, "version": turn.version}
         if turn.versions is not None and turn.versions.max() > turn.version:
             record["token_versions"] = turn.versions.tolist()
         if ROUTES in turn.input_columns:
-            record["routed_experts"] = encode_routes(turn.input_columns[ROUTES])
+            record["routed_experts"] = encode_array(turn.input_columns[ROUTES])
         turns.append(record)
     line = {"step": step, "group": trajectory.group, "turns": turns, "metrics": trajectory.metrics}
     return json.dumps(line | trajectory.notes) + "\n"
 
 
-def read_line(record: Record, model: Architecture, with_routes: bool = False) -> tuple[int, Trajectory]:
-    """From a parsed line to its step and its trajectory."""
+def read_line(record: Record, model: Architecture, wanted: Collection[str] = ()) -> tuple[int, Trajectory]:
+    """From a parsed line to its step and its trajectory. Every turn must have the `wanted` columns of ON_REQUEST."""
     step, group, turns, metrics = (record.get(key) for key in ("step", "group", "turns", "metrics"))
     if type(step) is not int or step < 1:
         raise InputError(f"step must be a whole number from 1, not {excerpt(step)}")
@@ -67,7 +83,7 @@ def read_line(record: Record, model: Architecture, with_routes: bool = False) ->
     trajectory.notes = {key: record[key] for key, kind in NOTES.items() if isinstance(record.get(key), kind)}
     builder = TurnBuilder(trajectory)
     for number, turn in enumerate(turns):
-        _read_turn(turn, f"turns[{number}]", model, builder, with_routes)
+        _read_turn(turn, f"turns[{number}]", model, builder, wanted)
     return step, trajectory
 
 
@@ -90,17 +106,19 @@ def unread_fields(record: Record) -> Iterator[tuple[str, str]]:
             yield key, f"{key}, which is no {kind.__name__},"
 
 
-def _read_turn(record: Record, where: str, model: Architecture, builder: TurnBuilder, with_routes: bool) -> None:
+def _read_turn(record: Record, where: str, model: Architecture, builder: TurnBuilder, wanted: Collection[str]) -> None:
     prompt_keys = ["reused", "added"] if "prompt" not in record and "reused" in record else ["prompt"]
     if missing := [key for key in (*prompt_keys, "response", "logprobs", "reward") if key not in record]:
         raise InputError(f"{where} lacks {', '.join(missing)}")
     prompt = _read_prompt(record, where, model.vocab_size, builder.context)
     response = token_ids(record["response"], f"{where}.response", model.vocab_size)
-    columns = {
+    columns: dict[str, Column] = {
         name: _read_column(record[key], f"{where}.{key}", len(response))
         for key, name in COLUMN_KEYS.items()
         if key in record
     }
+    columns |= _read_sets(record, where, response, model.vocab_size, wanted)
+    require_one_sampler(columns, _places(where), response)
     if not is_number(record["reward"]):
         raise InputError(f"{where}.reward must be a finite number, not {excerpt(record['reward'])}")
     keep = record.get("keep", True)
@@ -109,7 +127,7 @@ def _read_turn(record: Record, where: str, model: Architecture, builder: TurnBui
     if (truncated := record.get("truncated")) not in (None, True, False):
         raise InputError(f"{where}.truncated must be true or false, not {excerpt(truncated)}")
     versions = _read_versions(record, where, len(response))
-    input_columns = {ROUTES: _read_routes(record, where, model, builder, prompt, response)} if with_routes else {}
+    input_columns = {ROUTES: _read_routes(record, where, model, builder, prompt, response)} if ROUTES in wanted else {}
     turn = builder.record(prompt, response, columns, float(record["reward"]), input_columns)
     turn.keep = keep
     turn.truncated = bool(truncated)
@@ -141,6 +159,26 @@ def _read_column(values: Any, name: str, length: int) -> np.ndarray:
     return column.astype(np.float32)
 
 
+def _read_sets(
+    record: Record, where: str, response: np.ndarray, vocab_size: int, wanted: Collection[str]
+) -> dict[str, Ragged]:
+    given = {}
+    for key, name in SET_KEYS.items():
+        if record.get(key) is not None and (name in wanted or name not in ON_REQUEST):
+            given[name] = record[key]
+        elif name in wanted:
+            raise InputError(
+                f"{where} has no {key}, which algorithm.loss_fn or algorithm.distillation needs. Write the file in a "
+                "run that has the same algorithm and rollout.dump, or change the algorithm"
+            )
+    return read_token_sets(given, _places(where), response, vocab_size) if given else {}
+
+
+def _places(where: str) -> dict[str, str]:
+    """What a message calls each column."""
+    return {name: f"{where}.{key}" for key, name in (COLUMN_KEYS | SET_KEYS).items()}
+
+
 def _read_versions(record: Record, where: str, length: int) -> np.ndarray | None:
     oldest = record.get("version")
     if oldest is not None and type(oldest) is not int:
@@ -164,7 +202,8 @@ def _read_routes(
             f"{where} has no routed_experts. Write the file in a run that has algorithm.replay_routes and "
             "rollout.dump, or set algorithm.replay_routes to false"
         )
-    routes = decode_routes(record["routed_experts"], f"{where}.routed_experts", model)
+    name = f"{where}.routed_experts"
+    routes = checked_routes(decode_array(record["routed_experts"], name), name, model)
     earlier = builder.input_columns.get(ROUTES, routes[:0])[: common_prefix_length(builder.context, prompt)]
     positions = len(prompt) + len(response) - 1
     left_out = positions - len(routes)

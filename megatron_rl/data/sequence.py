@@ -6,6 +6,7 @@ from itertools import accumulate, compress
 import numpy as np
 from numpy.typing import ArrayLike
 
+from megatron_rl.data.columns.ragged import Column, Ragged, join_rows
 from megatron_rl.data.trajectory import Trajectory, Turn
 
 
@@ -14,14 +15,15 @@ class Sequence:
     """Turns that extend each other, as one run of tokens.
 
     `sequence["advantages"]` has one value for each trained token. A column that is constant within every turn can be
-    set by turn, which only saves memory: it reads the same. Input columns, such as the experts that the sampler chose,
-    belong to the tokens that the model reads, whether or not those are trained.
+    set by turn, which only saves memory: it reads the same. `sequence.rows("kept_tokens")` has several values for each.
+    Input columns, such as the experts that the sampler chose, belong to the tokens that the model reads, whether or
+    not those are trained.
     """
 
     tokens: np.ndarray  # int32; the last one is always trained
     mask: np.ndarray  # true at the responses' tokens
     turn_lengths: list[int]  # how many of the trained tokens belong to each turn, in order
-    token_columns: dict[str, np.ndarray] = field(default_factory=dict)
+    token_columns: dict[str, Column] = field(default_factory=dict)
     turn_columns: dict[str, np.ndarray] = field(default_factory=dict)
     input_columns: dict[str, np.ndarray] = field(default_factory=dict)  # one row for each of `inputs`
     prompt_length: int = 0  # of its episode's first turn, which is what a group has in common
@@ -30,7 +32,7 @@ class Sequence:
     minibatch: int = 0
 
     @classmethod
-    def of_one_turn(cls, prompt: np.ndarray, response: np.ndarray, **columns: np.ndarray) -> "Sequence":
+    def of_one_turn(cls, prompt: np.ndarray, response: np.ndarray, **columns: Column) -> "Sequence":
         mask = np.ones(len(prompt) + len(response), bool)
         mask[: len(prompt)] = False
         return cls(np.concatenate([prompt, response]), mask, [len(response)], columns, prompt_length=len(prompt))
@@ -64,9 +66,16 @@ class Sequence:
             return self.turn_columns[name].repeat(self.turn_lengths)
         if name not in self.token_columns:
             raise KeyError(f"no column {name}; there are {', '.join([*self.token_columns, *self.turn_columns])}")
-        return self.token_columns[name]
+        values = self.token_columns[name]
+        assert not isinstance(values, Ragged), f"{name} has several values for each token; read it with `rows`"
+        return values
 
-    def __setitem__(self, name: str, values: np.ndarray) -> None:
+    def rows(self, name: str) -> Ragged:
+        rows = self.token_columns[name]
+        assert isinstance(rows, Ragged)
+        return rows
+
+    def __setitem__(self, name: str, values: Column) -> None:
         if len(values) != self.target_count:
             raise ValueError(f"the column {name} has {len(values)} values for {self.target_count} trained tokens")
         self.turn_columns.pop(name, None)
@@ -135,7 +144,7 @@ def _join(earlier: Sequence | None, turns: list[Turn]) -> Sequence:
         mask[turn.length - len(turn.response) : turn.length] = True
     columns = dict(turns[0].columns)
     if len(turns) > 1:
-        columns = {name: np.concatenate([turn.columns[name] for turn in turns]) for name in columns}
+        columns = {name: join_rows(turn.columns[name] for turn in turns) for name in columns}
     sequence = Sequence(tokens, mask, [len(turn.response) for turn in turns], columns)
     for name in turns[0].input_columns:
         parts = [earlier.input_columns[name][: turns[0].reused_inputs]] if earlier else []

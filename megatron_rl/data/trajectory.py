@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.data.columns.ragged import Column
+
 _NO_TOKENS = np.empty(0, np.int32)
 
 
@@ -16,7 +18,7 @@ class Turn:
     reused: int
     added: np.ndarray  # int32; in a first turn this is the whole prompt
     response: np.ndarray  # int32
-    columns: dict[str, np.ndarray]  # one value for each response token; "sampler_logprobs" is always there
+    columns: dict[str, Column]  # a value or a row for each response token; "sampler_logprobs" is always there
     reward: float
     keep: bool = True  # a dropped turn is masked in the loss, and still counts in baselines and divisors
     truncated: bool = False
@@ -80,7 +82,7 @@ class TurnBuilder:
         self,
         prompt: np.ndarray,
         response: np.ndarray,
-        columns: dict[str, np.ndarray],
+        columns: dict[str, Column],
         reward: float,
         input_columns: dict[str, np.ndarray] | None = None,
     ) -> Turn:

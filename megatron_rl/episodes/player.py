@@ -11,7 +11,7 @@ from megatron_rl.episodes.group import Group, score_group
 from megatron_rl.episodes.recorder import EpisodeRecorder
 from megatron_rl.episodes.spec import EpisodeSpec, SamplingParams, derive_seed
 from megatron_rl.episodes.task_code import TaskCode
-from megatron_rl.episodes.teacher import Teacher
+from megatron_rl.episodes.teacher import Teachers
 from megatron_rl.prompts.mixture import Pick
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.servers.fleet import Fleet
@@ -31,7 +31,7 @@ class Player:
     chat: Chat
     context_tokens: int
     task_code: TaskCode
-    teacher: Teacher | None
+    teachers: Teachers | None
 
     def __post_init__(self) -> None:
         # More than the servers take at once, since an episode spends some of its time in its environment.
@@ -61,9 +61,10 @@ class Player:
                 recorder.episode.error = shortened(str(error))
             finally:
                 self.in_flight.release()
-            if self.teacher and recorder.spec.sampling.for_training and recorder.episode.is_scored:
+            if self.teachers and recorder.spec.sampling.for_training and recorder.episode.is_scored:
                 async with recorder.switch.abortable():
-                    await self.teacher.score(recorder.episode.trajectory, self.chat.end_ids)
+                    teacher = self.teachers.of(recorder.spec.source)
+                    await teacher.score(recorder.episode.trajectory, self.chat.endings)
         if not self.config.reward.group_fn:
             recorder.episode.last_response = None
         return recorder.episode
@@ -79,7 +80,9 @@ class Player:
             problem = copies[number].problem
             tools = part.prompts.tools(problem.row)
             key = part.prompts.answer_key(problem.row)
-            specs.append(EpisodeSpec(problem, tools, key, part.reward, self.config.environment, name, seed, sampling))
+            environment = self.config.environment
+            source = part.source_of(problem.row)
+            specs.append(EpisodeSpec(problem, tools, key, part.reward, environment, name, seed, sampling, source))
         return specs
 
     async def _play_group(self, pick: Pick, recorders: list[EpisodeRecorder], is_overlong: bool) -> Group:

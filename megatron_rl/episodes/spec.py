@@ -15,7 +15,7 @@ class SamplingParams:
     top_k: int | None
     max_new_tokens: int  # in one turn
     stop_strings: tuple[str, ...]
-    for_training: bool  # an evaluation has no routes, no teacher and no length penalty
+    for_training: bool  # an evaluation has no routes, token sets, teacher or length penalty
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class EpisodeSpec:
     group: str
     seed: int
     sampling: SamplingParams
+    source: str  # its name
 
     @property
     def has_own_score(self) -> bool:

@@ -38,9 +38,9 @@ if TYPE_CHECKING:
 class LiveFeed(Feed):
     gpu_turns: GpuTurns | None = None  # where the servers are colocated
 
-    def __init__(self, setup: FeedSetup, starts_teacher: bool = True) -> None:
+    def __init__(self, setup: FeedSetup, with_teachers_weights: bool = True) -> None:
         config = self.config = setup.config
-        servers = prepare_servers(setup.world, config, setup.model_folder, starts_teacher)
+        servers = prepare_servers(setup.world, config, setup.model_folder, with_teachers_weights)
         if servers.colocated and setup.world.device.type == "cuda":
             allocate_shareably()
         if setup.world.is_leader:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_rl.algorithms.loss_config import bind_loss
+from megatron_rl.algorithms.loss_config import bind_loss, top_widths
 from megatron_rl.algorithms.loss_probe import require_tokens_apart
 from megatron_rl.checkpoints.checkpoint_folder import complete_checkpoints
 from megatron_rl.checkpoints.origin import progress_so_far
@@ -16,6 +16,7 @@ from megatron_rl.checks.conflicts import rank_conflicts, warmup_conflicts
 from megatron_rl.checks.inspection import Inspection, inspect_config
 from megatron_rl.checks.logged_metrics import LoggedSources, why_never_logged
 from megatron_rl.checks.other_models import inspect_reference, inspect_teacher
+from megatron_rl.checks.teachers import source_conflicts
 from megatron_rl.config.kinds import KIND_KEYS
 from megatron_rl.config.schema import Config
 from megatron_rl.feeds.feed import Inputs, feed_class
@@ -27,7 +28,7 @@ from megatron_rl.models.lora import lora_for
 from megatron_rl.planning.capacity import estimate_capacity
 from megatron_rl.planning.cluster import Allocation, Cluster, placement_cautions, placement_conflicts, planned_servers
 from megatron_rl.runtime.errors import InputError, counted, excerpt
-from megatron_rl.servers.launch.checks import inspect_server_launch
+from megatron_rl.servers.launch.checks import inspect_flags, inspect_server_launch
 
 
 @dataclass
@@ -118,10 +119,7 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
     if model and config.model.lora and config.model.lora.init and not inspection.problems:
         with inspection.checking("model.lora"):
             require_trainable(Path(config.model.lora.init), list(lora_for(config.model.lora, model).shapes))
-    teacher = config.algorithm.distillation.model
-    if teacher and model and inspection.has_model_files:
-        with inspection.checking("algorithm.distillation.teacher"):
-            inspection.cautions += inspect_teacher(model_folder(teacher, TOKENIZER_FILES), config, model)
+    _inspect_teachers(inspection)
     if config.algorithm.reference and model:
         with inspection.checking("algorithm.reference"):
             result.facts.append(("reference", inspect_reference(config, model)))
@@ -132,7 +130,21 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
         result.facts += facts
         if result.task and inspection.has_model_files and config.needs_servers:
             inspect_prompt_room(inspection, result.task)
+        if result.task and result.task.train:
+            inspection.report_findings(source_conflicts(config, result.task.train.names))
     feed_class(config.kind).inspect(result)
+
+
+def _inspect_teachers(inspection: Inspection) -> None:
+    config = inspection.config
+    model = inspection.architecture
+    for key, entry in config.algorithm.distillation.served.items():
+        if entry.args and inspection.sound("server.command"):
+            inspect_flags(inspection, f"{key}.args", entry.args)
+        if model and inspection.has_model_files:
+            with inspection.checking(f"{key}.teacher"):
+                cautions = inspect_teacher(model_folder(str(entry.model), TOKENIZER_FILES), config, model)
+                inspection.cautions += [f"{key}.teacher: {caution}" for caution in cautions]
 
 
 def _inspect_best_metric(result: Preflight) -> None:
@@ -156,7 +168,8 @@ def _inspect_best_metric(result: Preflight) -> None:
 def _inspect_loss(inspection: Inspection) -> None:
     algorithm = inspection.config.algorithm
     try:
-        require_tokens_apart(bind_loss(algorithm.loss_fn, algorithm.loss_fn_config), torch.device("cpu"))
+        loss = bind_loss(algorithm.loss_fn, algorithm.loss_fn_config)
+        require_tokens_apart(loss, torch.device("cpu"), top_widths(algorithm))
     except InputError as error:
         inspection.report("algorithm.loss_fn", str(error))
     except Exception as error:  # it may need a GPU, or values that only a real batch has

@@ -12,13 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.data.head_scores import Scores
 from megatron_rl.kernels import choices, rows_torch
 from megatron_rl.kernels.products import product_into
+from megatron_rl.kernels.token_sets import NO_LOGIT, ChunkSets, SetGradient, TokenSets
 
 HEAD_CHUNK_ROWS = 4096  # on CUDA
 
-# (the chunk's rows, their logprobs, their entropies) -> the chunk's part of the loss
-type ChunkLoss = Callable[[slice, Tensor, Tensor], Tensor]
+
+type ChunkLoss = Callable[[slice, Scores], Tensor]  # gives the part of the loss that falls on these rows
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,19 @@ class HeadSettings:
 class HeadResult:
     logprobs: Tensor
     entropy: Tensor
+    further: Tensor | None
     loss: Tensor
     hidden_grad: Tensor | None  # this shard's part, still to be summed over the group
+
+    @property
+    def scores(self) -> Scores:
+        return Scores(self.logprobs, self.entropy, self.further)
+
+    def record(self, rows: slice, scores: Scores) -> None:
+        self.logprobs[rows] = scores.logprobs
+        self.entropy[rows] = scores.entropy
+        if self.further is not None and scores.further is not None:
+            self.further[rows] = scores.further
 
 
 def even_bounds(rows: int, limit: int) -> list[int]:
@@ -61,6 +74,7 @@ def fused_head(
     *,
     entropy_grad: bool = False,
     bounds: Sequence[int] | None = None,
+    sets: TokenSets | None = None,
 ) -> HeadResult:
     """Scores `targets` [rows] from `hidden` [rows, H] and this rank's vocabulary shard `weight` [V, H].
 
@@ -72,12 +86,13 @@ def fused_head(
     first = (settings.group.rank() if settings.group else 0) * len(weight)
     width = max(0, min(len(weight), settings.vocab_size - first))  # padding never enters a product
     weight = weight[:width]
-    columns = targets - first
+    columns = torch.full_like(targets, -1) if sets else targets - first  # sets include the target
     scale = 1 / settings.temperature
     exact = torch.promote_types(hidden.dtype, torch.float32)
     result = HeadResult(
         logprobs=hidden.new_empty(len(hidden), dtype=exact),
         entropy=hidden.new_empty(len(hidden), dtype=exact),
+        further=hidden.new_empty(sets.scored[:, 1:].shape, dtype=exact) if sets else None,
         loss=hidden.new_zeros((), dtype=exact),
         hidden_grad=hidden.new_empty(hidden.shape) if loss_fn else None,
     )
@@ -94,19 +109,23 @@ def fused_head(
         logits = logits_buffer[: len(x), :width]
         logits_grad = grad_buffer[: len(x), :width]
         product_into(logits, x, weight.T, scale)
-        local = kernels.statistics(logits, columns[rows], entropy_grad) if width else _no_columns(len(x), logits)
-        offset, result.logprobs[rows], result.entropy[rows] = _combine(local, settings.group)
-        if loss_fn is None:
+        chunk_sets = sets.of_chunk(rows, first, exact) if sets else None
+        local = _shard_statistics(kernels, logits, columns[rows], chunk_sets, entropy_grad)
+        offset, entropy, logprobs = _combine(local, settings.group, has_sets=sets is not None)
+        leaves = [values.requires_grad_(loss_fn is not None) for values in (entropy, *logprobs)]
+        with torch.enable_grad():
+            scores = _scores(rows, sets, *leaves)
+            loss = loss_fn(rows, scores) if loss_fn else None
+        result.record(rows, scores)
+        if loss is None:
             continue
         assert result.hidden_grad is not None
-        with torch.enable_grad():
-            leaves = [values[rows].clone().requires_grad_() for values in (result.logprobs, result.entropy)]
-            loss = loss_fn(rows, *leaves)
-            grads = torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
         result.loss += loss
         if width:
-            row_state = torch.stack([local[0], offset, result.entropy[rows], *grads])
-            kernels.gradient(logits, logits_grad, columns[rows], row_state, entropy_grad)
+            by_entropy, *by_logprobs = torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
+            by_all_logprobs, of_sets = _logprob_derivatives(chunk_sets, logprobs, by_logprobs)
+            row_state = torch.stack([local[0], offset, entropy, by_all_logprobs, by_entropy])
+            kernels.gradient(logits, logits_grad, columns[rows], row_state, entropy_grad, of_sets)
         if width and weight_grad is not None:
             product_into(weight_grad[:width], logits_grad.T, x, scale, accumulate=True)
         product_into(result.hidden_grad[rows], logits_grad, weight, scale)
@@ -121,23 +140,57 @@ def _row_kernels(device: torch.device) -> ModuleType:
     return rows_triton
 
 
-def _no_columns(rows: int, like: Tensor) -> Tensor:
-    statistics = like.new_zeros(4, rows, dtype=torch.promote_types(like.dtype, torch.float32))
-    statistics[0] = -1e30
-    return statistics
+def _shard_statistics(
+    kernels: ModuleType, logits: Tensor, columns: Tensor, sets: ChunkSets | None, entropy_grad: bool
+) -> Tensor:
+    """[4, rows] as `statistics` gives them, and below those what `gather` gives."""
+    if not logits.shape[1]:  # a shard of nothing but padding
+        count = 5 + sets.scored.shape[1] if sets else 4
+        empty = logits.new_zeros(count, len(logits), dtype=torch.promote_types(logits.dtype, torch.float32))
+        empty[0] = empty[4:5] = NO_LOGIT
+        return empty
+    gathered = kernels.gather(logits, sets) if sets else None  # first, since `statistics` may overwrite the logits
+    statistics = kernels.statistics(logits, columns, entropy_grad)
+    return statistics if gathered is None else torch.cat([statistics, gathered])
 
 
-def _combine(local: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor, Tensor]:
-    """From each shard's statistics to the logprob of this shard's largest logit, the target's, and the entropy."""
+def _combine(local: Tensor, group: dist.ProcessGroup | None, has_sets: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """From each shard's statistics to the logprob of this shard's largest logit, the entropy, and other logprobs.
+
+    Those are the target's, or with sets the scored ids' and the kept set's, all over the whole vocabulary.
+    """
     shards = local[None]
     if group is not None and group.size() > 1:
         shards = local.new_empty(group.size(), *local.shape)
         dist.all_gather_into_tensor(shards.flatten(0, 1), local, group=group)
-    peaks, masses, moments, target_logits = shards.unbind(1)
+    peaks, masses, moments, target_logits = shards[:, :4].unbind(1)
     peak = peaks.amax(0)
     shifts = peaks - peak
     rescale = shifts.exp()
     mass = (rescale * masses).sum(0)
     log_mass = mass.log()
     entropy = log_mass - (rescale * (moments + shifts * masses)).sum(0) / mass
-    return local[0] - peak - log_mass, target_logits.sum(0) - peak - log_mass, entropy
+    if has_sets:
+        scored = shards[:, 5:].sum(0) - peak - log_mass
+        logprobs = [scored.T.contiguous(), shards[:, 4].logsumexp(0) - peak - log_mass]
+    else:
+        logprobs = [target_logits.sum(0) - peak - log_mass]
+    return local[0] - peak - log_mass, entropy, logprobs
+
+
+def _scores(rows: slice, sets: TokenSets | None, entropy: Tensor, *logprobs: Tensor) -> Scores:
+    if not sets:
+        return Scores(logprobs[0], entropy)
+    of_targets, further = sets.logprobs(rows, *logprobs)
+    return Scores(of_targets, entropy, further)
+
+
+def _logprob_derivatives(
+    sets: ChunkSets | None, logprobs: list[Tensor], by_logprobs: list[Tensor]
+) -> tuple[Tensor, SetGradient | None]:
+    """The sum of the loss's derivatives by all of a row's logprobs, and what the kernels need to know of each."""
+    if not sets:
+        return by_logprobs[0], None
+    scored, kept_mass = logprobs
+    by_scored, by_kept_mass = (values.contiguous() for values in by_logprobs)
+    return by_scored.sum(1) + by_kept_mass, SetGradient(sets, scored, by_scored, kept_mass, by_kept_mass)

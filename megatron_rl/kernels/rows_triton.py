@@ -1,12 +1,17 @@
-"""The two functions of rows_torch.py as Triton kernels. They leave the logits as they are until the gradient."""
+"""The functions of rows_torch.py as Triton kernels. They leave the logits as they are until the gradient."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_rl.kernels import sets_triton
+from megatron_rl.kernels.token_sets import SetGradient
+
 BLOCK = 4096
 WARPS = 8
+
+gather = sets_triton.gather
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["columns"])
@@ -75,7 +80,11 @@ def statistics(logits: Tensor, columns: Tensor, entropy_grad: bool) -> Tensor:
     return out
 
 
-def gradient(logits: Tensor, out: Tensor, columns: Tensor, row_state: Tensor, entropy_grad: bool) -> None:
+def gradient(
+    logits: Tensor, out: Tensor, columns: Tensor, row_state: Tensor, entropy_grad: bool, of_sets: SetGradient | None
+) -> None:
     rows, width = logits.shape
     grid = (rows, triton.cdiv(width, BLOCK))
     gradient_kernel[grid](logits, out, columns, row_state, rows, width, logits.stride(0), BLOCK=BLOCK, num_warps=WARPS)
+    if of_sets:
+        sets_triton.rewrite_gradient(out, row_state, of_sets)

@@ -1,8 +1,9 @@
-"""Which of a node's GPUs the servers and a teacher get. A launch, `serve`, `check` and `plan` all ask here.
+"""Which of a node's GPUs the servers and the teachers get. A launch, `serve`, `check` and `plan` all ask here.
 
 On CPU, `gpus` is 0 and only the lengths of the devices matter.
 """
 
+from collections import Counter
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ from megatron_rl.runtime.errors import SettingError, counted
 from megatron_rl.runtime.rounding import divide_up
 
 COLOCATED_MEMORY_FRACTION = 0.6  # of a card, for a colocated server's weights and cache
-TEACHER_KEY = "algorithm.distillation.teacher"
 
 
 class ServerPlacement(NamedTuple):
@@ -32,7 +32,7 @@ def place_servers(config: Config, gpus: int, trainer_gpus: int = 0, nodes: int |
     """Without `trainer_gpus` the nodes run only servers. If their number is given, it must make whole servers."""
     colocate = config.rollout.colocate
     if trainer_gpus:
-        gpus = gpus_beside_the_teacher(config, gpus, trainer_gpus)
+        gpus = gpus_beside_teachers(config, gpus, trainer_gpus)
     elif config.run.device == "cpu":  # where no trainer has chosen a device
         gpus = 0
     if colocate is None or not trainer_gpus:
@@ -71,15 +71,37 @@ def _sizes_on_a_node(config: Config, gpus: int) -> tuple[list[int], int]:
     return [size] * (server.count or max(gpus // size, 1)), span
 
 
-def teacher_devices(size: int, gpus: int, trainer_gpus: int) -> range:
-    """For a teacher of `size` GPUs that the job serves."""
-    if gpus and trainer_gpus + size > gpus:
-        why = f"needs {counted(size, 'GPU')} beside the {trainer_gpus} ranks of a node, which has {gpus}"
-        mend = "use fewer ranks, or serve the teacher elsewhere and give its URL"
-        raise SettingError(TEACHER_KEY, f"{why}; {mend}", key_is_subject=True)
-    return range(gpus - size, gpus) if gpus else range(size)
+def teacher_devices(config: Config, gpus: int, trainer_gpus: int, nodes: int | None = None) -> dict[str, range]:
+    """By its key in the config, those of each teacher that the job serves. They fill a node from its last GPU.
+
+    The nodes are the trainer's, or without `trainer_gpus` those that run only teachers.
+    """
+    taken: Counter[int] = Counter()  # by node
+    devices = {}
+    for key, teacher in config.algorithm.distillation.served.items():
+        if nodes and teacher.node >= nodes:
+            why = f"is {teacher.node}, but teachers can take only {counted(nodes, 'node')}, counted from 0"
+            raise SettingError(f"{key}.node", f"{why}; lower it", key_is_subject=True)
+        others = taken[teacher.node]
+        taken[teacher.node] += teacher.tensor
+        if gpus and trainer_gpus + taken[teacher.node] > gpus:
+            place = f"beside the {trainer_gpus} ranks of" if trainer_gpus else "on"
+            why = f"needs {counted(teacher.tensor, 'GPU')} {place} a node, which has {gpus}"
+            if others:
+                why += f" and gives {others} to other teachers"
+            mend = "change its tensor or node, or serve the teacher elsewhere and give its URL"
+            if trainer_gpus:
+                mend = f"use fewer ranks, give teachers nodes of their own (TEACHER_NODES, --teacher-nodes), {mend}"
+            raise SettingError(f"{key}.teacher", f"{why}; {mend}", key_is_subject=True)
+        devices[key] = range(gpus - taken[teacher.node], gpus - others) if gpus else range(teacher.tensor)
+    return devices
 
 
-def gpus_beside_the_teacher(config: Config, gpus: int, trainer_gpus: int) -> int:
-    teacher = config.algorithm.distillation
-    return teacher_devices(teacher.tensor, gpus, trainer_gpus).start if teacher.model else gpus
+def with_teachers_elsewhere(config: Config) -> Config:
+    """For placing a job's ranks and servers, when its teachers have nodes of their own."""
+    return config.changed({"algorithm.distillation.teacher": None, "algorithm.distillation.by_source": {}})
+
+
+def gpus_beside_teachers(config: Config, gpus: int, trainer_gpus: int, nodes: int | None = None) -> int:
+    """On the node with the most teachers, since all nodes have the same ranks and servers."""
+    return min((each.start for each in teacher_devices(config, gpus, trainer_gpus, nodes).values()), default=gpus)

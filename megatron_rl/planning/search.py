@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from megatron_rl.checks.conflicts import colocation_conflicts, layout_conflicts, rank_conflicts, server_size_conflicts
 from megatron_rl.config.schema import Config
 from megatron_rl.layout.ranks import layers_per_chunk, longest_sequence, shard_of
-from megatron_rl.layout.servers import gpus_beside_the_teacher, place_servers
+from megatron_rl.layout.servers import gpus_beside_teachers, place_servers
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning import hardware
 from megatron_rl.planning.capacity import FEW_SEQUENCES, host_memory_gib
@@ -109,8 +109,7 @@ class Search:
     def _splits(self) -> Iterator[GpuSplit]:
         nodes = self.machines.nodes
         server_nodes = self.machines.server_nodes
-        # A plan takes a teacher that the job serves only on a single node.
-        gpus = gpus_beside_the_teacher(self.config, self.machines.gpus_per_node, 0)
+        gpus = gpus_beside_teachers(self.config, self.machines.gpus_per_node, 0)
         if not self.config.starts_servers:
             yield GpuSplit(nodes * gpus, 0, 0, False)
         elif nodes > 1 and (self.config.rollout.colocate or server_nodes == 0):  # across nodes, only if the user asks

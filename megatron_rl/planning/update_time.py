@@ -52,8 +52,10 @@ class UpdateTime(NamedTuple):
         minibatches = algorithm.minibatches
         scored = minibatches * takes_reference(algorithm)
         if algorithm.old_logprobs == "trainer":  # see policy/update/stages.py
-            adjusts = algorithm.kl_penalty_coef or algorithm.distillation.coef or algorithm.correction.rejects
-            scored += minibatches - (not adjusts and algorithm.passes == 1)
+            if algorithm.kl_penalty_coef or algorithm.distillation.changes_advantages or algorithm.correction.rejects:
+                scored += minibatches
+            elif algorithm.updates_read_old_logprobs:
+                scored += minibatches - (algorithm.passes == 1)
         models = 1 + algorithm.has_critic  # a critic costs about what the policy does, and a pass for values
         scored += (models - 1) * minibatches
         return scored * self.scoring + models * algorithm.passes * minibatches * (self.passes + self.optimizer)

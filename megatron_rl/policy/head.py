@@ -15,8 +15,12 @@ from torch import Tensor
 
 from megatron_rl.algorithms.objective import Columns, Objective
 from megatron_rl.config.schema import TrainConfig
+from megatron_rl.data.columns.ragged import ABSENT_LOGPROB, Ragged
+from megatron_rl.data.columns.token_sets import KEPT, SAMPLER_TOP, TopTokens
+from megatron_rl.data.head_scores import Scores
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.kernels.head import HeadResult, HeadSettings, fused_head
+from megatron_rl.kernels.token_sets import TokenSets
 from megatron_rl.kernels.transfers import on_device
 from megatron_rl.policy.layers.common import ready_signal
 from megatron_rl.policy.process_groups import ProcessGroups
@@ -28,6 +32,7 @@ class HeadInputs:
     hidden: Tensor  # [scored rows, H], whole on every tensor rank
     weight: Any
     targets: Tensor
+    kept: Ragged | None  # the ids that the sampler kept at each row, if it truncated
 
     @classmethod
     def select(
@@ -45,12 +50,29 @@ class HeadInputs:
             hidden = gather_from_sequence_parallel_region(hidden, group=group)
         else:
             hidden = copy_to_tensor_model_parallel_region(hidden, group=group)
-        return cls(hidden.index_select(0, rows), weight, on_device(microbatch.targets, hidden.device))
+        kept = microbatch.ragged_column(KEPT) if microbatch.sequences and microbatch.has_column(KEPT) else None
+        return cls(hidden.index_select(0, rows), weight, on_device(microbatch.targets, hidden.device), kept)
 
     def columns(self, microbatch: Microbatch, names: Iterable[str]) -> Columns:
         """All in one copy to the device."""
         columns = {name: microbatch.column(name) for name in names}
         return dict(zip(columns, on_device(np.stack(list(columns.values())), self.hidden.device)))
+
+    def top_columns(self, microbatch: Microbatch, widths: dict[TopTokens, int]) -> Columns:
+        """Each set has its full width in every microbatch, so that no loss depends on the layout."""
+        columns = {}
+        for top, width in widths.items():
+            for name, fill in ((top.tokens, -1), (top.logprobs, ABSENT_LOGPROB)):
+                columns[name] = on_device(microbatch.ragged_column(name).padded(width, fill), self.hidden.device)
+        return columns
+
+    def token_sets(self, scored: dict[TopTokens, Tensor]) -> TokenSets | None:
+        """The sampler's top tokens, which come first, are renormalised as the target is. The teacher's are not."""
+        if self.kept is None and not scored:
+            return None
+        kept = Ragged.of_empty_rows(len(self.targets)) if self.kept is None else self.kept
+        renormalised = scored[SAMPLER_TOP].shape[1] if SAMPLER_TOP in scored else 0
+        return TokenSets(self.targets, list(scored.values()), renormalised, kept.values, kept.bounds)
 
 
 class LogprobHead:
@@ -62,16 +84,20 @@ class LogprobHead:
         self.settings = HeadSettings(vocab_size, temperature, groups.tensor, float32_logits, train.head_chunk_tokens)
 
     def logprobs(self, inputs: HeadInputs) -> Tensor:
-        return fused_head(inputs.hidden, inputs.weight, inputs.targets, self.settings).logprobs
+        sets = inputs.token_sets({})
+        return fused_head(inputs.hidden, inputs.weight, inputs.targets, self.settings, sets=sets).logprobs
 
     def loss(self, microbatch: Microbatch, inputs: HeadInputs, objective: Objective, statistics: Statistics) -> Tensor:
         """The microbatch's loss. The gradient of the head's weight goes straight into its `main_grad`."""
         columns = inputs.columns(microbatch, filter(microbatch.has_column, objective.columns))
+        if microbatch.sequences:
+            columns |= inputs.top_columns(microbatch, objective.widths)
         result, turn_log_ratio = self._loss_and_gradients(microbatch, inputs, columns, objective, statistics)
         if self.groups.tensor.rank() == 0 and len(inputs.targets):  # the other tensor ranks have the same values
             starting_logprobs = result.logprobs if statistics.before_any_update else columns.get("trainer_logprobs")
-            scores = (result.loss, result.logprobs, result.entropy, turn_log_ratio, starting_logprobs)
-            statistics.add(*objective.statistics(columns, *scores))
+            statistics.add(
+                *objective.statistics(columns, result.loss, result.scores, turn_log_ratio, starting_logprobs)
+            )
         signal_ready = bool(self.groups.parallel.overlap_grad_reduce)
         return _AttachGradient.apply(inputs.hidden, inputs.weight, result, signal_ready)
 
@@ -91,10 +117,10 @@ class LogprobHead:
             if self.groups.tensor.rank() == 0:
                 statistics.of_the_loss[name] = statistics.of_the_loss.get(name, 0) + total
 
-        def chunk_loss(rows: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
+        def chunk_loss(rows: slice, scores: Scores) -> Tensor:
             if means and whole_turn_chunks:
-                turn_log_ratio[rows] = means(rows, logprobs.detach())
-            return objective(columns, rows, logprobs, entropy, turn_log_ratio[rows], record)
+                turn_log_ratio[rows] = means(rows, scores.logprobs.detach())
+            return objective(columns, rows, scores, turn_log_ratio[rows], record)
 
         result = fused_head(
             inputs.hidden,
@@ -105,6 +131,7 @@ class LogprobHead:
             inputs.weight.main_grad if inputs.weight.requires_grad else None,
             entropy_grad=objective.differentiates_entropy,
             bounds=whole_turn_chunks,
+            sets=inputs.token_sets({top: columns[top.tokens] for top in objective.widths if top.tokens in columns}),
         )
         return result, turn_log_ratio
 

@@ -4,9 +4,14 @@ from collections import deque
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, sample_metrics
+from megatron_rl.data.columns.ragged import Ragged
+from megatron_rl.data.columns.token_sets import KEPT
+from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.episodes.group import Group, by_source
 from megatron_rl.episodes.player import RunningGroup
 from megatron_rl.runtime import log
@@ -30,7 +35,18 @@ def make_batch(step: int, kept: list[Group], played: list[Group], chat: Chat, co
         metrics["rollout/bad_tool_call_fraction"] = sum(episode.bad_tool_calls for episode in episodes) / calls
     if calls or config.environment.max_turns > 1:
         metrics["rollout/tool_calls_mean"] = calls / len(episodes)
+    if config.rollout.kept_at_most:
+        metrics |= _kept_metrics(trajectories, config.rollout.kept_at_most)
     return Batch(trajectories, metrics, _samples(kept, chat))
+
+
+def _kept_metrics(trajectories: list[Trajectory], top_k: int) -> dict[str, float]:
+    sets = [turn.columns[KEPT] for trajectory in trajectories for turn in trajectory.turns]
+    sizes = np.concatenate([kept.lengths for kept in sets if isinstance(kept, Ragged)])
+    return {
+        "rollout/kept_tokens_mean": float(sizes.mean()),
+        "rollout/top_k_binding_fraction": float((sizes >= top_k).mean()),
+    }
 
 
 def metrics_by_source(played: list[Group]) -> dict[str, float]:

@@ -47,7 +47,7 @@ class Collector:
         rollout = config.rollout
         stops = tuple(rollout.stop_strings)
         self.sampling = SamplingParams(
-            rollout.temperature, rollout.top_p, rollout.top_k, rollout.max_new_tokens, stops, for_training=True
+            rollout.temperature, rollout.top_p, rollout.kept_at_most, rollout.max_new_tokens, stops, for_training=True
         )
         self.retirement = None
         if rollout.retire_pass_rate:
@@ -173,7 +173,7 @@ class Collector:
         algorithm = self.config.algorithm
         # A tie_key asks for a filter whatever else a group may teach, but it needs a score to filter by.
         is_filtered = self.config.rollout.tie_key is not None and self._gets_scores(group.reward)
-        if (algorithm.learns_from_ties or algorithm.distillation.teacher) and not is_filtered:
+        if (algorithm.learns_from_ties or algorithm.distillation.teachers) and not is_filtered:
             return True
         if algorithm.advantage != "trloo" or self.config.tie_key != "reward":
             return not group.ties_in(self.config.tie_key)

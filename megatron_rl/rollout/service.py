@@ -5,18 +5,21 @@ import faulthandler
 import functools
 import gc
 import os
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from megatron_rl.algorithms.loss_config import top_widths
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, Evaluation, GapSamples, UsedPrompts
+from megatron_rl.data.columns.token_sets import SAMPLER_TOP
+from megatron_rl.data.trajectory import Trajectory, TurnBuilder
 from megatron_rl.episodes.player import Player
 from megatron_rl.episodes.task_code import TaskCode
-from megatron_rl.episodes.teacher import Teacher
+from megatron_rl.episodes.teacher import Teachers
 from megatron_rl.layout.ranks import context_tokens
 from megatron_rl.layout.workers import rollout_workers
 from megatron_rl.models.families import read_architecture
@@ -32,6 +35,7 @@ from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.keeper import Target
 from megatron_rl.servers.pauses import Pauses
+from megatron_rl.servers.token_sets import WantedSets
 
 HELD_BACK = 16  # SGLang takes a few positions fewer than its context has
 
@@ -44,10 +48,15 @@ class RolloutService:
     task_code: TaskCode | None = None
     unanswered: asyncio.Task[Any] | None = None
     replies: ReplyPool | None = None
-    teacher: Teacher | None = None
+    teachers: Teachers | None = None
 
     async def start_servers(
-        self, config: Config, folder: Path, targets: list[Target], admin_key: str = "", teachers: Sequence[Target] = ()
+        self,
+        config: Config,
+        folder: Path,
+        targets: list[Target],
+        admin_key: str = "",
+        teachers: Mapping[str, Target] | None = None,
     ) -> dict[str, str]:
         """Returns the reason for each server that the job begins without."""
         if admin_key:
@@ -59,9 +68,12 @@ class RolloutService:
         self.fleet = Fleet(config, targets, admin_key, self.model)
         self.pauses = Pauses(self.fleet)
         starts = []
-        if teachers := list(teachers or config.algorithm.distillation.urls):
-            self.teacher = Teacher(config, teachers, admin_key, self.model)
-            starts.append(self.teacher.start())
+        if config.kind.samples and config.data.train:
+            top_tokens = min(top_widths(config.algorithm).get(SAMPLER_TOP, 0), self.model.vocab_size)
+            self.fleet.sets_for_training = WantedSets(config.rollout.kept_at_most is not None, top_tokens)
+        if config.algorithm.distillation.teachers:
+            self.teachers = Teachers(config, teachers or {}, admin_key, self.model)
+            starts = [teacher.start() for teacher in self.teachers.all]
         self.starting = asyncio.gather(self.fleet.started(), *starts)
         return (await self.starting)[0] or {}
 
@@ -79,17 +91,15 @@ class RolloutService:
         await self.starting
         wanted = context_tokens(config, self.model)
         context = min(wanted, self.fleet.context_tokens)
-        if self.teacher:  # which reads a prompt and its response as one prompt
-            context = min(context, self.teacher.fleet.context_tokens - 1)
-            for server in self.teacher.fleet.servers:
-                server.needed_context = context + 1
+        if self.teachers:
+            context = self.teachers.limit_context(context)
         _require_context(config, context, min(wanted, self.model.max_positions))
         for server in self.fleet.servers:
             server.needed_context = context
         gc.freeze()  # or every full collection would walk all of transformers
         gc.set_threshold(50_000)  # and every few replies would start one, over all the episodes in flight
         screen = make_screen(config, self.model, chat)
-        self.player = Player(config, self.fleet, chat, context, self.task_code, self.teacher)
+        self.player = Player(config, self.fleet, chat, context, self.task_code, self.teachers)
         self.evaluator = Evaluator(config, self.player, task, screen)
         if task.train:
             self.collector = Collector(config, self.fleet, chat, self.player, task.train, screen, used)
@@ -102,8 +112,15 @@ class RolloutService:
 
     async def probe(self) -> GapSamples | NeedsWeights:
         """A few tokens from each server, for a caller that has no prompts."""
-        prompt = np.arange(8, dtype=np.int32) * (self.model.vocab_size // 9)
+        prompt = self._made_up_tokens()
         return await self._answer(lambda: self.fleet.probe({server.name: prompt for server in self.fleet.servers}))
+
+    async def probe_teachers(self) -> None:
+        """Has each teacher score a few tokens, as it will an episode."""
+        for teacher in self.teachers.all if self.teachers else []:
+            trajectory = Trajectory("probe")
+            TurnBuilder(trajectory).record(self._made_up_tokens(), self._made_up_tokens(), {}, reward=0.0)
+            await teacher.score(trajectory)
 
     def get_pauses(self) -> Pauses:
         return self.pauses
@@ -116,13 +133,16 @@ class RolloutService:
     async def close(self) -> None:
         if self.config.rollout.servers:
             await self.pauses.unload_adapters()
-        if self.teacher:
-            await self.teacher.fleet.close()
+        if self.teachers:
+            await asyncio.gather(*(teacher.fleet.close() for teacher in self.teachers.all))
         if self.task_code:
             await self.task_code.close()
         if self.replies:
             self.replies.close()
         await self.fleet.close()
+
+    def _made_up_tokens(self) -> np.ndarray:
+        return np.arange(8, dtype=np.int32) * (self.model.vocab_size // 9)
 
     async def _answer[T](self, start: Callable[[], Coroutine[Any, Any, T]]) -> T | NeedsWeights:
         """A request that is repeated after NeedsWeights waits for the work that it started the first time."""

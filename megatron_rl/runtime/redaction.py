@@ -202,7 +202,11 @@ def without_places(text: str, hosts: Iterable[str] = ()) -> str:
 def public_setting(key: str, value: Any) -> Any:
     """A config value under its dotted key, before `without_places`."""
     name = key.rpartition(".")[2]
-    if value and (key in _PLACE_KEYS or re.search("host|addr|endpoint", name, re.IGNORECASE)):
+    if value and (
+        key in _PLACE_KEYS
+        or key.startswith("algorithm.distillation.by_source")
+        or re.search("host|addr|endpoint", name, re.IGNORECASE)
+    ):
         return HIDDEN
     value = without_secrets({name: value})[name]
     is_an_argument = key.startswith(("reward.args.", "reward.group_args.", "environment.args."))

@@ -25,10 +25,11 @@ from megatron_rl.servers.claims import Claim
 from megatron_rl.servers.client import POLL_SECONDS, Client, ServerBusy, ServerDown, new_session
 from megatron_rl.servers.generation import Generation, GenerationRequest, Piece
 from megatron_rl.servers.launch.keeper import Target
-from megatron_rl.servers.replies import Aborted, BadReply, Reply, count_tokens, read_reply, read_scores
+from megatron_rl.servers.replies import Aborted, BadReply, Reply, TeacherScores, count_tokens, read_reply, read_scores
 from megatron_rl.servers.routing import Affinity, Router
 from megatron_rl.servers.server import Idleness, Server
 from megatron_rl.servers.supervisor import Check, OutOfRestarts, Supervisor
+from megatron_rl.servers.token_sets import WantedSets, prompt_top_fields
 
 MAX_ATTEMPTS = 8
 PROBE_TOKENS = 32
@@ -52,6 +53,7 @@ class Fleet:
         admin_key: str,
         model: Architecture,
         check_teacher: Check | None = None,
+        role: str = "server",
     ) -> None:
         """With `check_teacher`, servers keep the weights that they have, and must pass it whenever they come up."""
         self.config = config
@@ -59,7 +61,6 @@ class Fleet:
         self.is_teacher = check_teacher is not None
         self.session = new_session()
         self.servers: list[Server] = []
-        role = "teacher" if self.is_teacher else "server"
         for index, target in enumerate(targets):
             launch = None if isinstance(target, str) else target
             url = target if isinstance(target, str) else ""  # a launch gets one each time that it starts
@@ -73,6 +74,7 @@ class Fleet:
         self.router = Router(self.servers, config.server.max_concurrent_requests)
         self.context_tokens = 0
         self.read: Callable[[Reply], Awaitable[Piece]] = self._read_here
+        self.sets_for_training = WantedSets()
         self.token_counts = TokenCounts()
         self.aborts = RunningTasks()
         self.cancelled_replies = RunningTasks()
@@ -146,10 +148,13 @@ class Fleet:
     async def probe(self, prompts: dict[str, np.ndarray]) -> GapSamples:
         """A few tokens from each named server that is up, under its current weights. They pass the job's queue."""
         samples = {}
+        rollout = self.config.rollout
 
         async def ask(server: Server, prompt: np.ndarray) -> None:
             length = min(PROBE_TOKENS, self.context_tokens - len(prompt))
-            sampling = {"max_new_tokens": length, "temperature": self.config.rollout.temperature, "ignore_eos": True}
+            sampling = {"max_new_tokens": length, "temperature": rollout.temperature, "ignore_eos": True}
+            if self.sets_for_training.kept:
+                sampling |= {"top_p": rollout.top_p, "top_k": rollout.kept_at_most or -1}
             with contextlib.suppress(ServerDown, ServerBusy):
                 if reply := await self._generate_on(server, GenerationRequest(prompt.tolist(), sampling), Affinity()):
                     sample = Sequence.of_one_turn(prompt, reply.tokens, **reply.columns)
@@ -171,15 +176,17 @@ class Fleet:
                 self.token_counts.cancelled += len(request.so_far.tokens)
             raise
 
-    async def score(self, tokens: list[int], first: int, affinity: Affinity) -> np.ndarray:
-        """The logprobs of the tokens from `first` on, at temperature 1."""
+    async def score(self, tokens: list[int], first: int, affinity: Affinity, top_tokens: int = 0) -> TeacherScores:
+        """Of the tokens from `first` on, at temperature 1."""
         # The server gives no logprob for the position that it starts from.
         body = {"input_ids": tokens, "return_logprob": True, "logprob_start_len": first - 1}
+        if top_tokens:
+            body |= prompt_top_fields(top_tokens)
 
-        async def ask(server: Server) -> np.ndarray:
+        async def ask(server: Server) -> TeacherScores:
             with self._judging_the_reply(server):
                 data = await self._request(server, body | {"sampling_params": {"max_new_tokens": 0}}, counts=False)
-                return read_scores(data, tokens[first:], self.model.vocab_size)
+                return read_scores(data, tokens[first:], self.model.vocab_size, with_top=top_tokens > 0)
 
         work = asyncio.create_task(self._until_answered(affinity, ask))
         try:
@@ -226,6 +233,8 @@ class Fleet:
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
+        sets = self.sets_for_training if request.for_training else WantedSets()
+        body |= sets.request_fields()
         routed = None
         if request.for_training and self.config.algorithm.replay_routes:
             routed = range(request.known_rows, len(prompt))
@@ -236,7 +245,7 @@ class Fleet:
             body["lora_path"] = adapters[0]
         with self._judging_the_reply(server):
             data = await self._request(server, body, counts=request.for_training)
-            reply = Reply(data, server.name, self.claim.label, expected, routed, bool(adapters), server.paused)
+            reply = Reply(data, server.name, self.claim.label, expected, routed, bool(adapters), server.paused, sets)
             try:
                 piece = await self.read(reply)
             except Aborted:

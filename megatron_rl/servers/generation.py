@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-type Columns = dict[str, np.ndarray]
+from megatron_rl.data.columns.ragged import Column, join_rows
+
+type InputColumns = dict[str, np.ndarray]
 
 
 @dataclass
 class Generation:
     tokens: np.ndarray
-    columns: Columns  # one value for each token
+    columns: dict[str, Column]  # a value or a row for each token
     truncated: bool
     versions: np.ndarray  # of the weights that sampled each token
     server: str  # that sampled the first
-    input_columns: Columns = field(default_factory=dict)  # for the prompt and all tokens but the last
+    input_columns: InputColumns = field(default_factory=dict)  # for the prompt and all tokens but the last
     texts: tuple[str, str] | None = None  # as `Chat.decode_response` gives them, if the reader has a tokenizer
 
     def followed_by(self, later: "Generation") -> "Generation":
@@ -55,8 +57,8 @@ class Piece:
 class GenerationRequest:
     prompt: list[int]
     sampling: dict[str, Any]  # as SGLang takes it
-    for_training: bool = True  # an evaluation needs no routes
-    known_inputs: Columns = field(default_factory=dict)  # the first rows of the input columns
+    for_training: bool = True  # an evaluation needs no routes and no token sets
+    known_inputs: InputColumns = field(default_factory=dict)  # the first rows of the input columns
     so_far: Generation | None = None
 
     @property
@@ -91,5 +93,5 @@ class GenerationRequest:
         return None
 
 
-def _joined(first: Columns, second: Columns) -> Columns:
-    return {name: np.concatenate([values, second[name]]) for name, values in first.items()}
+def _joined[C: Column](first: dict[str, C], second: dict[str, C]) -> dict[str, C]:
+    return {name: join_rows([values, second[name]]) for name, values in first.items()}

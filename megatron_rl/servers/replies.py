@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json
 
-from megatron_rl.data.routes import ROUTES, checked_routes
+from megatron_rl.data.columns.routes import ROUTES, checked_routes
 from megatron_rl.data.values import LOGPROB_ROUNDING, token_ids
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, RunError, excerpt
 from megatron_rl.servers.generation import Generation, Piece
+from megatron_rl.servers.token_sets import WantedSets, read_top, sampler_columns
 
 RETURN_ROUTES_FLAG = "--enable-return-routed-experts"
 
@@ -32,6 +33,13 @@ class Reply(NamedTuple):
     routed: range | None  # the positions of the prompt whose routes were asked for, with those of the response
     is_of_an_adapter: bool = False  # whose name in the request fixes the version, while the server's own never changes
     may_be_interrupted: bool = False  # by the job, in which case the tokens before the abort are sound
+    sets: WantedSets = WantedSets()
+
+
+class TeacherScores(NamedTuple):
+    logprobs: np.ndarray
+    top_tokens: np.ndarray  # [tokens, as many as were asked for]
+    top_logprobs: np.ndarray
 
 
 def read_reply(reply: Reply, model: Architecture) -> Piece:
@@ -64,7 +72,9 @@ def _piece(meta: dict[str, Any], reply: Reply, vocab_size: int) -> Piece:
     _require_logprobs(logprobs)
     tokens = token_ids([row[1] for row in rows], "its reply", vocab_size)
     versions = _versions(meta, reply, len(tokens))
-    generation = Generation(tokens, {"sampler_logprobs": logprobs}, finish == "length", versions, reply.server)
+    columns = sampler_columns(meta, reply.sets, tokens, logprobs, vocab_size)
+    _require_logprobs(np.asarray(columns["sampler_logprobs"]))
+    generation = Generation(tokens, columns, finish == "length", versions, reply.server)
     return Piece(generation, is_interrupted, int(meta.get("cached_tokens") or 0))
 
 
@@ -93,8 +103,8 @@ def _version_named(name: str, own_label: str) -> int:
     return int(version) if label == own_label else -1
 
 
-def read_scores(data: bytes, tokens: list[int], vocab_size: int) -> np.ndarray:
-    """The logprobs of the last tokens of a prompt, which must be these."""
+def read_scores(data: bytes, tokens: list[int], vocab_size: int, with_top: bool = False) -> TeacherScores:
+    """Of the last tokens of a prompt, which must be these."""
     try:
         meta = from_json(data)["meta_info"]
         if meta["finish_reason"]["type"] == "abort":
@@ -102,6 +112,9 @@ def read_scores(data: bytes, tokens: list[int], vocab_size: int) -> np.ndarray:
         rows = meta["input_token_logprobs"][-len(tokens) :]
         logprobs = np.array([row[0] for row in rows], dtype=np.float32)
         scored = [row[1] for row in rows]
+        top = read_top(meta, "input", len(tokens)) if with_top else (np.empty((len(tokens), 0)),) * 2
+    except InputError as error:
+        raise BadReply(str(error)) from None
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
         raise BadReply(f"its reply is not SGLang's: {excerpt(data)}") from None
     # SGLang scores the vocabulary's last id rightly, but names it 0, as it does the placeholders of images.
@@ -109,7 +122,8 @@ def read_scores(data: bytes, tokens: list[int], vocab_size: int) -> np.ndarray:
     if scored not in (tokens, [0 if token >= vocab_size - 1 else token for token in tokens]):
         raise BadReply("its logprobs are those of other tokens")
     _require_logprobs(logprobs)
-    return logprobs
+    _require_logprobs(top[1][top[1] != -np.inf])
+    return TeacherScores(logprobs, *top)
 
 
 def read_routes(meta: dict[str, Any], positions: int, model: Architecture, server: str) -> np.ndarray:

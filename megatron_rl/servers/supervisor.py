@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from megatron_rl.config.schema import Config
-from megatron_rl.config.server_flags import NO_PIPELINE, NO_REPLICAS
+from megatron_rl.config.server_flags import NO_PIPELINE, NO_REPLICAS, truncation_problem
 from megatron_rl.models.families import read_config
 from megatron_rl.models.hf.hub import model_folder
 from megatron_rl.runtime import log
@@ -67,6 +67,7 @@ class Supervisor:
         self.may_start = may_start
         self.claim = claim
         self.check_teacher = check_teacher
+        self.replayed_top_k = config.replayed_top_k
         self.process: Process | None = None  # the latest
         self.longest_response = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
 
@@ -170,6 +171,10 @@ class Supervisor:
             raise RunError(f"{self.name} runs with --dp-size, which is not supported, {NO_REPLICAS}")
         if info.get("quantization") and not self.check_teacher:
             raise RunError(f"{self.name} runs with --quantization, and so cannot take the trainer's weights; remove it")
+        if self.replayed_top_k and not self.check_teacher:
+            limits = (info.get("speculative_algorithm"), info.get("sampling_mask_max_tokens"))
+            if problem := truncation_problem(self.replayed_top_k, *limits):
+                raise RunError(f"{self.name}: {problem}")
         self.server.attention_replicas = info.get("attn_dp_size", 1)
         self.server.tensor_size = info["tp_size"]
         self.server.context_tokens = info["max_req_input_len"]

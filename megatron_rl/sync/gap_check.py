@@ -1,9 +1,12 @@
 """Makes sure that the trainer and the servers hold the same model, by comparing their logprobs of sampled tokens."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from megatron_rl.config.schema import Config
 from megatron_rl.data.batch import Batch, GapSamples
+from megatron_rl.data.columns.token_sets import UNTRUNCATED
 from megatron_rl.policy.trainer import Trainer
 from megatron_rl.runtime.errors import RolloutFailed, RunError
 
@@ -35,6 +38,11 @@ class GapCheck:
         sequences = [sequence for server in share for sequence in by_server[server]]
         for sequence, logprobs in zip(sequences, self.trainer.logprobs(sequences)):
             sequence["gap"] = np.abs(logprobs - sequence["sampler_logprobs"])
+        # Where one token is kept, any two models agree. So truncated samples are compared over all tokens too.
+        if any(UNTRUNCATED in sequence for of_a_server in by_server.values() for sequence in of_a_server):
+            without_sets = [replace(sequence, token_columns={}) for sequence in sequences]
+            for sequence, logprobs in zip(sequences, self.trainer.logprobs(without_sets)):
+                sequence["gap"] = np.maximum(sequence["gap"], np.abs(logprobs - sequence[UNTRUNCATED]))
         gaps = {server: float(np.concatenate([s["gap"] for s in by_server[server]]).mean()) for server in share}
         return {server: gap for part in self.trainer.world.all_gather(gaps) for server, gap in part.items()}
 

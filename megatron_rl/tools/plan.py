@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from megatron_rl.checks.inspection import inspect_config
 from megatron_rl.config.schema import Config, ParallelConfig
 from megatron_rl.config.server_flags import attention_replicas, expert_ranks
 from megatron_rl.layout.ranks import context_tokens
+from megatron_rl.layout.servers import teacher_devices, with_teachers_elsewhere
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.planning.cluster import Allocation
 from megatron_rl.planning.decoding import MOST_SPREAD, Lengths
@@ -62,6 +64,7 @@ def prepare_search(
     model = inspection.architecture
     assert model is not None
     fixed = {key: values[key] for key in given}
+    config, machines = _beside_the_teachers(config, machines)
     _require_plannable(config, model, machines, fixed)
     if prompt_tokens and not config.data.max_prompt_tokens:  # or the memory would be that of a short prompt
         config = config.changed({"data.max_prompt_tokens": prompt_tokens})
@@ -70,6 +73,22 @@ def prepare_search(
     if spread and spread > MOST_SPREAD:
         raise InputError(f"--length-spread is {spread:g}, but is that of a logarithm; give one from 0 to {MOST_SPREAD}")
     return Search(config, model, machines, workload, Lengths.of(config, model, workload, spread), fixed)
+
+
+def _beside_the_teachers(config: Config, machines: Allocation) -> tuple[Config, Allocation]:
+    """On several nodes, teachers get some of their own. `nodes` then counts only the others, which the plan divides."""
+    teachers = config.algorithm.distillation.served.values()
+    if not teachers:
+        return config, machines
+    if machines.nodes == 1:
+        teacher_devices(config, machines.gpus_per_node, trainer_gpus=1, nodes=1)
+        return config, machines
+    teacher_nodes = min(1 + max(teacher.node for teacher in teachers), machines.nodes - 1)
+    teacher_devices(config, machines.gpus_per_node, trainer_gpus=0, nodes=teacher_nodes)
+    if empty := set(range(teacher_nodes)) - {teacher.node for teacher in teachers}:
+        raise InputError(f"algorithm.distillation: no teacher has node: {min(empty)}; number their nodes from 0")
+    others = replace(machines, nodes=machines.nodes - teacher_nodes, teacher_nodes=teacher_nodes)
+    return with_teachers_elsewhere(config), others
 
 
 def _require_within_limits(workload: Workload, config: Config, model: Architecture) -> None:
@@ -98,12 +117,6 @@ def _require_plannable(config: Config, model: Architecture, machines: Allocation
         raise InputError("plan models bfloat16, but model.dtype is float32; add model.dtype=bfloat16")
     if isinstance(fixed.get("server.tensor"), list):
         raise InputError("server.tensor: plan takes servers of one size; give a number")
-    teacher = config.algorithm.distillation
-    if teacher.model and (machines.nodes > 1 or teacher.tensor >= machines.gpus_per_node):
-        raise InputError(
-            "algorithm.distillation.teacher: plan takes a teacher that the job serves only on a single node with GPUs "
-            "to spare; serve it yourself, and give its URL"
-        )
     count = machines.server_nodes
     has_server_nodes = machines.nodes > 1 and config.starts_servers
     if count and not has_server_nodes:
@@ -239,10 +252,15 @@ def _recompute(settings: Settings) -> str:
 
 
 def _launcher(machines: Allocation, plan: LayoutPlan) -> str:
-    if machines.nodes == 1:
+    nodes = machines.nodes + machines.teacher_nodes
+    if nodes == 1:
         return f"launch/run torchrun --nproc-per-node {plan.split.ranks} launch/train.py"
-    allocation = f"--nodes {machines.nodes} --gpus-per-node {machines.gpus_per_node}"
-    return f"SERVER_NODES={plan.split.server_nodes} sbatch {allocation} launch/slurm/train.sbatch"
+    variables = f"SERVER_NODES={plan.split.server_nodes}"
+    if machines.teacher_nodes:
+        variables += f" TEACHER_NODES={machines.teacher_nodes}"
+    if plan.split.ranks < machines.gpus_per_node:
+        variables += f" RANKS_PER_NODE={plan.split.ranks}"
+    return f"{variables} sbatch --nodes {nodes} --gpus-per-node {machines.gpus_per_node} launch/slurm/train.sbatch"
 
 
 def _spelled(value: Any) -> str:

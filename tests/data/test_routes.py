@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl import InputError
+from megatron_rl.data.columns.routes import ROUTES, checked_routes
+from megatron_rl.data.columns.stored import decode_array, encode_array
 from megatron_rl.data.microbatch import build_microbatch
 from megatron_rl.data.rollout_file import RolloutFile
 from megatron_rl.data.rollout_format import read_line, write_line
-from megatron_rl.data.routes import ROUTES, decode_routes, encode_routes
 from megatron_rl.data.sequence import merge_turns
 from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import parse_architecture
@@ -57,8 +58,8 @@ def test_every_target_keeps_the_routes_of_its_own_turn(line):
         for turn in line["turns"]
         for place in range(len(turn["prompt"]), len(turn["prompt"]) + len(turn["response"]))
     ]
-    trajectory = read_line(line, MODEL, with_routes=True)[1]
-    written_and_read = read_line(json.loads(write_line(trajectory, 1)), MODEL, with_routes=True)[1]
+    trajectory = read_line(line, MODEL, [ROUTES])[1]
+    written_and_read = read_line(json.loads(write_line(trajectory, 1)), MODEL, [ROUTES])[1]
     assert histories(merge_turns(trajectory)) == histories(merge_turns(written_and_read)) == expected
     first = merge_turns(trajectory)[0]
     only_the_first_turn = first.only(np.arange(len(first.turn_lengths)) == 0)
@@ -67,7 +68,7 @@ def test_every_target_keeps_the_routes_of_its_own_turn(line):
 
 @given(st.lists(LINES, min_size=1, max_size=3), st.sampled_from([1, 2, 3]))
 def test_a_prefix_is_shared_only_as_far_as_its_routes_agree(lines, context):
-    sequences = [sequence for line in lines for sequence in merge_turns(read_line(line, MODEL, with_routes=True)[1])]
+    sequences = [sequence for line in lines for sequence in merge_turns(read_line(line, MODEL, [ROUTES])[1])]
     parts = [build_microbatch(sequences, True, 4, context, rank) for rank in range(context)]
     routes = [row for part in parts for row in (part.input_columns[ROUTES].tolist() + [None] * 999)[: len(part.tokens)]]
     expected = histories(parts[0].sequences)
@@ -79,19 +80,19 @@ def test_a_prefix_is_shared_only_as_far_as_its_routes_agree(lines, context):
 
 def test_turns_whose_routes_agree_merge_and_store_each_route_once():
     turns = [([1] * (4 * number + 2), [1, 1], [0.0, 0.0]) for number in range(20)]
-    trajectory = read_line(as_line(turns, [(0, 0)] * 20), MODEL, with_routes=True)[1]
+    trajectory = read_line(as_line(turns, [(0, 0)] * 20), MODEL, [ROUTES])[1]
     assert len(merge_turns(trajectory)) == 1
     assert sum(turn.input_columns[ROUTES].nbytes for turn in trajectory.turns) == 79 * 4 * 2
 
 
 def test_over_256_experts_take_two_bytes():
     model = parse_architecture(reference.SHAPE | reference.MOE | {"num_experts": 384})
-    routes = decode_routes([[[383, 255]] * 4], "routes", model)
-    assert routes.itemsize == 2 and decode_routes(encode_routes(routes), "routes", model).tolist() == [[[255, 383]] * 4]
+    routes = checked_routes(decode_array([[[383, 255]] * 4], "routes"), "routes", model)
+    assert routes.itemsize == 2 and decode_array(encode_array(routes), "routes").tolist() == [[[255, 383]] * 4]
 
 
 def test_the_stored_routes_read_the_same_in_both_spellings():
-    files = [RolloutFile(ROOT / f"tests/stored/routes-{name}.jsonl", MODEL, True) for name in ("lists", "compact")]
+    files = [RolloutFile(ROOT / f"tests/stored/routes-{name}.jsonl", MODEL, [ROUTES]) for name in ("lists", "compact")]
     nested, compact = (histories(merge_turns(file.read(1)[0])) for file in files)
     assert nested == compact
     assert (
@@ -125,8 +126,8 @@ def test_bad_routes_are_refused_with_their_line(routes, message, tmp_path):
     turn = {"prompt": [1, 2], "response": [3], "logprobs": [-1.0], "reward": 0, "routed_experts": routes}
     file = write_lines(tmp_path / "rollouts.jsonl", [{"step": 1, "group": "g", "turns": [turn]}])
     with pytest.raises(InputError, match=message):
-        RolloutFile(file, MODEL, with_routes=True)
-    assert RolloutFile(file, MODEL).has_unread_routes  # as in releases that knew no routes, it still opens without
+        RolloutFile(file, MODEL, [ROUTES])
+    assert RolloutFile(file, MODEL).unwanted == {ROUTES}  # as in releases that knew no routes, it still opens without
 
 
 def test_routes_that_are_not_used_are_warned_of_and_a_dense_model_is_refused(replay_config):

@@ -72,7 +72,9 @@ def changes(model, tmp_path):
 @contextlib.asynccontextmanager
 async def endpoint_of(service):
     """An episode that the test plays itself."""
-    spec = EpisodeSpec(Problem("Q"), None, None, None, service.config.environment, "g", 0, service.collector.sampling)
+    spec = EpisodeSpec(
+        Problem("Q"), None, None, None, service.config.environment, "g", 0, service.collector.sampling, ""
+    )
     recorder = service.player.recorder(spec, Affinity())
     await (gateway := Gateway("127.0.0.1")).start()
     try:

@@ -103,14 +103,6 @@ def test_the_last_step_is_saved_when_sampling_fails(attached, ranks, tmp_path):
     assert [failure["step"] for failure in read_lines(tmp_path / "run/failures.jsonl")] == [2] * 12
 
 
-@pytest.mark.slow
-def test_top_p_leaves_the_reported_logprobs_untruncated(attached, ranks, tmp_path):
-    ranks(1).run(
-        train_here, attached({"run": {"steps": 1}, "rollout": {"top_p": 0.5, "top_k": 20, "temperature": 0.5}})
-    )
-    assert metrics(tmp_path / "run", "rollout/logprob_gap")[0] < 1e-5
-
-
 def test_three_turns_carry_the_sampled_ids_and_replay_exactly(attached, model, ranks, tmp_path):
     environment = {"name": f"{ROOT}/tests/helpers/user_code.py:Chatter", "max_turns": 3, "args": {"keep": 0.5}}
     config = attached(

@@ -154,6 +154,10 @@ def low_tokens(args, sample):
     return fmean(token < 86 for token in sample.tokens[-sample.response_length :])
 
 
+def high_tokens(args, sample):
+    return fmean(170 <= token < 256 for token in sample.tokens[-sample.response_length :])
+
+
 def parts(response, answer, response_tokens, truncated):
     return {
         "score": letters(response),

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +17,9 @@ from megatron_rl import InputError
 from megatron_rl.algorithms.advantages import generalised_advantages
 from megatron_rl.benchmarks.synthetic import random_episode
 from megatron_rl.cli import main
-from megatron_rl.episodes.teacher import Teacher
+from megatron_rl.data.columns.token_sets import TEACHER_TOP
+from megatron_rl.data.rollout_format import read_line
+from megatron_rl.episodes.teacher import Teachers
 from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import read_architecture, read_config
 from megatron_rl.runtime.errors import RunError
@@ -34,8 +38,10 @@ from tests.helpers.support import (
     read_lines,
     running_sglang,
     weights,
+    write_lines,
     writer_of,
 )
+from tests.helpers.token_sets import distribution
 
 LORA = {"model": {"lora": {"rank": 4, "alpha": 8}}}
 CRITIC = {"algorithm": {"advantage": "gae", "lam": 0.9}, "critic": {"lr": 0.05, "warmup_steps": 1}}
@@ -148,7 +154,7 @@ def test_a_teacher_at_a_url_gets_no_admin_call_and_is_checked_again_when_it_come
         stand_in = Faulty()
         stand_in.info, url = {"model_path": str(model())}, await stand_in.start()
         config = live_config(DISTILLATION, {"algorithm": {"distillation": {"teacher": url}}})
-        teacher = Teacher(preflight(config, [], 1).config, [url], "the policy's key", read_architecture(model()))
+        (teacher,) = Teachers(preflight(config, [], 1).config, {}, "the policy's key", read_architecture(model())).all
         try:
             await teacher.start()
             assert set(stand_in.paths) == {"/ready", "/server_info"} and not teacher.fleet.servers[0].client.admin_key
@@ -222,12 +228,43 @@ def test_merged_weights_a_teacher_at_a_url_and_a_critic_with_one_sample(live_con
     assert_taught_by(model("qwen3"), tmp_path / "run")
 
 
+def train_as_a_node(config):
+    with mock.patch.dict(os.environ, LOCAL_RANK="0", LOCAL_WORLD_SIZE="1"):
+        return train_here(config)
+
+
+@pytest.mark.slow
+def test_each_source_gets_the_top_tokens_of_its_own_teacher_on_its_own_node(
+    live_config, model, sglang, ranks, tmp_path
+):
+    rows = [{"prompt": f"Say {i}", "data_source": "odd" if i % 2 else "even"} for i in range(8)]
+    folders = {"even": model("qwen3"), "odd": model("llama", seed=2)}
+    odd = {"teacher": folders["odd"], "node": 1, "args": ["--chunked-prefill-size", 8]}
+    changes = {
+        "data": {"train": write_lines(tmp_path / "mixed.jsonl", rows)},
+        "reward": {"fn": None, "workers": None},
+        "rollout": {"servers": [sglang], "top_p": 0.8, "max_new_tokens": 20},
+        "algorithm": {"distillation": {"teacher": folders["even"], "top_tokens": 7, "by_source": {"odd": odd}}},
+    }
+    assert ranks(2).run(train_as_a_node, live_config(DISTILLATION, changes, quick_servers())) == [None] * 2
+    run, teachers = tmp_path / "run", {source: reference.load(folder) for source, folder in folders.items()}
+    lines = read_lines(run / "rollouts.jsonl")
+    for line in lines:
+        (turn,) = read_line(line, read_architecture(model()), TEACHER_TOP[:2])[1].turns
+        expected = distribution(teachers[line["source"]], line["turns"][0], 1.0).detach().topk(7)
+        assert turn.columns[TEACHER_TOP.tokens].tolist() == expected.indices.tolist()
+        assert turn.columns[TEACHER_TOP.logprobs].values == pytest.approx(expected.values.flatten(), abs=1e-4)
+    assert {line["source"] for line in lines} == set(folders) and min(metrics(run, "train/grad_norm")) > 0
+    logs = [(run / f"logs/{name}.log").read_text() for name in ("teacher", "teacher-odd")]
+    assert [bool(re.search(r"chunked_prefill_size\W+8\b", log)) for log in logs] == [False, True]
+
+
 def test_scores_are_checked_against_their_tokens_as_sglang_names_them():
     def reply(*ids):
         rows = [[-1.5, token, None] for token in ids]
         return json.dumps({"meta_info": {"finish_reason": {"type": "length"}, "input_token_logprobs": rows}}).encode()
 
-    assert read_scores(reply(3, 7, 0), [7, 258], 259).tolist() == [-1.5, -1.5]
+    assert read_scores(reply(3, 7, 0), [7, 258], 259).logprobs.tolist() == [-1.5, -1.5]
     with pytest.raises(BadReply, match="other tokens"):
         read_scores(reply(3, 7, 0), [7, 257], 259)
 

@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_rl.data.columns.routes import ROUTES
+from megatron_rl.data.columns.token_sets import KEPT
 from megatron_rl.data.rollout_format import read_line
-from megatron_rl.data.routes import ROUTES
 from megatron_rl.data.sequence import merge_turns
 from megatron_rl.models.families import read_architecture
 from tests.helpers import reference
 from tests.helpers.ranks import train_here
 from tests.helpers.support import ROOT, assert_same_weights, extended, metrics, quick_servers, read_lines
+from tests.helpers.token_sets import truncated
 
 STEPS = 10
 TOOLS = {"name": f"{ROOT}/tests/helpers/user_code.py:Lookup", "max_turns": 3}
@@ -25,6 +27,7 @@ CASES = {
         {"reward": {"fn": None, "workers": None}, "environment": TOOLS, "algorithm": {"replay_routes": True}},
     ),
     "an adapter": ("llama", {"model": {"lora": {"rank": 4}}, "rollout": {"max_new_tokens": 300}}),
+    "token sets": ("llama", {"rollout": {"top_p": 0.8}, "algorithm": {"loss_fn": "score_centering"}}),
 }
 
 
@@ -43,7 +46,9 @@ def train_and_keep_each_version(config, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["tools and routes", extended("one turn"), extended("an adapter")])
+@pytest.mark.parametrize(
+    "case", ["tools and routes", extended("one turn"), extended("an adapter"), extended("token sets")]
+)
 def test_each_token_has_the_logprob_and_the_routes_of_the_weights_that_sampled_it(
     case, live_config, model, ranks, tmp_path
 ):
@@ -61,7 +66,7 @@ def test_each_token_has_the_logprob_and_the_routes_of_the_weights_that_sampled_i
     most_versions = 0
     error_of_other_weights = 0
     for line in lines:
-        step, trajectory = read_line(line, architecture, has_routes)
+        step, trajectory = read_line(line, architecture, ["routes"] * has_routes)
         (sequence,) = merge_turns(trajectory)  # though the weights changed between its turns
         versions = np.concatenate([turn.versions for turn in trajectory.turns])
         assert step - 6 <= versions.min() and versions.max() < step and (np.diff(versions) >= 0).all()
@@ -71,7 +76,9 @@ def test_each_token_has_the_logprob_and_the_routes_of_the_weights_that_sampled_i
             with torch.no_grad():
                 asked = {"output_router_logits": True} if has_routes else {}
                 output = weights(version)(torch.tensor([sequence.inputs.tolist()]), **asked)
-            logprobs = (output.logits[0] / 0.8).log_softmax(-1).numpy()[places, sequence.targets]
+            kept = sequence.rows(KEPT).tolist() if KEPT in sequence else None
+            logprobs = truncated((output.logits[0, places] / 0.8).log_softmax(-1), kept)
+            logprobs = logprobs.numpy()[range(len(places)), sequence.targets]
             errors = np.abs(logprobs - sequence["sampler_logprobs"])
             assert errors[versions == version].max() < 1e-3
             error_of_other_weights = max(error_of_other_weights, errors.max())

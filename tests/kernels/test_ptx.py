@@ -83,13 +83,20 @@ def run_placement(model):
 def run_head(model):
     import torch
 
+    from megatron_rl.kernels.checks.layers import overlapping_sets
     from megatron_rl.kernels.head import HeadSettings, fused_head
+
+    def loss(_, scores):
+        total = (scores.logprobs + 2 * scores.entropy).sum()
+        return total if scores.further is None else total + scores.further.sin().sum()
 
     targets = torch.tensor([0, 4096, model.vocab_size - 1]).cuda()
     hidden, weight = random(len(targets), 8), random(model.vocab_size, 8)  # the kernels see only the logits
     for float32_logits in (False, True):
         settings = HeadSettings(model.vocab_size, float32_logits=float32_logits)
-        fused_head(hidden, weight, targets, settings, lambda _, p, h: (p + 2 * h).sum(), entropy_grad=True)
+        fused_head(hidden, weight, targets, settings, loss, entropy_grad=True)
+        sets = overlapping_sets(targets.cpu(), model.vocab_size, targets.device)
+        fused_head(hidden, weight, targets, settings, loss, entropy_grad=True, sets=sets)
 
 
 def complaint(launch, ptx):

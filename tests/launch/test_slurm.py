@@ -106,6 +106,23 @@ def test_a_server_spans_two_server_nodes(sbatch, live_config, tmp_path, monkeypa
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("script", ["train", "doctor"])
+def test_a_teacher_has_a_node_of_its_own(script, sbatch, live_config, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEACHER_NODES", "1")
+    teacher = {"coef": 1.0, "top_tokens": 4, "teacher": model("qwen3"), "args": ["--chunked-prefill-size", 8]}
+    config = live_config(quick_servers(), {"algorithm": {"distillation": teacher}})
+    job = sbatch("--wait", f"launch/slurm/{script}.sbatch", config, nodes=3)
+    output = (tmp_path / "job.out").read_text()
+    assert "1 trainer node and 1 server node, and 1 teacher node" in output
+    if script == "doctor":
+        assert "teachers: 1 teacher scored" in output and "ok: every step" in output
+    else:
+        assert len(metrics(tmp_path / "run", "train/teacher_kl")) == 3
+        assert "starting 1 teacher" in (tmp_path / "run/logs/serve-n3.log").read_text()
+    wait_until(lambda: not processes_of(job), 30)
+
+
+@pytest.mark.extended
 def test_two_nodes_train_one_pipeline(sbatch, replay_config, tmp_path):
     sbatch("--wait", "launch/slurm/train.sbatch", replay_config(), "parallel.pipeline=2")
     assert logged_steps(tmp_path / "run") == 3 and (tmp_path / "run/logs/trainer-n2.log").exists()

@@ -15,7 +15,8 @@ import numpy as np
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron_rl.data.routes import ROUTES
+from megatron_rl.benchmarks.synthetic import optional_columns_for
+from megatron_rl.data.columns.routes import ROUTES
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.hf.hub import model_folder
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
@@ -94,6 +95,12 @@ def add_even_routes(sequences, model):
     for sequence in sequences:
         first = np.add.outer(np.arange(len(sequence.inputs)), np.arange(layers)) % step
         sequence.input_columns[ROUTES] = (first[..., None] + step * np.arange(kind.per_token)).astype(np.int16)
+
+
+def add_optional_columns(sequences, config, model):
+    """A teacher's scores and token sets. Kept sets are as large as the config allows."""
+    for sequence in sequences:
+        sequence.token_columns |= optional_columns_for(config, sequence.targets, model.vocab_size)
 
 
 def accumulate(trainer, config, sequences):

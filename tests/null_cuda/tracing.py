@@ -97,6 +97,7 @@ def trace(cards, config, ranks, rank, prompt_tokens, response_tokens, groups):
         sequences = one_rank.even_groups(groups, config.rollout.samples_per_prompt, prompt_tokens, response_tokens)
         if config.algorithm.replay_routes:
             one_rank.add_even_routes(sequences, architecture)
+        one_rank.add_optional_columns(sequences, config, architecture)
         critic = one_rank.lone_critic(trainer, config) if config.algorithm.advantage == "gae" else None
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()

@@ -9,6 +9,7 @@ from megatron_rl.kernels import rows_torch
 from megatron_rl.kernels.attention import passes
 from megatron_rl.kernels.attention.blocks import Attended
 from megatron_rl.kernels.layers import rotary
+from megatron_rl.kernels.token_sets import ChunkSets, SetGradient
 
 
 def head_statistics(logits, columns, out, **_):
@@ -17,7 +18,24 @@ def head_statistics(logits, columns, out, **_):
 
 def head_gradient(logits, out, columns, row_state, **_):
     peak = row_state[0, :, None]
-    rows_torch.gradient(logits.float() - peak, out, columns, row_state, entropy_grad=True)
+    rows_torch.gradient(logits.float() - peak, out, columns, row_state, entropy_grad=True, of_sets=None)
+
+
+def gather_sets(logits, scored, kept, kept_bounds, kept_logits, out, **_):
+    out.copy_(rows_torch.gather(logits.float(), ChunkSets(scored, kept, kept_bounds, kept_logits)))
+
+
+def rewrite_set_gradient(out, scored, kept, kept_bounds, kept_logits, row_state, logprobs, **by_name):
+    sets = ChunkSets(scored, kept, kept_bounds, kept_logits)
+    terms = torch.zeros(out.shape)
+    values = (by_name[name] for name in ("by_logprobs", "kept_mass", "by_kept_mass"))
+    rows_torch.add_set_terms(terms, row_state, SetGradient(sets, logprobs, *values))
+    for row, (peak, offset, entropy, by_all, by_entropy) in enumerate(row_state.T):
+        of_the_row = slice(*kept_bounds[row : row + 2].tolist())
+        for ids, logprob in ((scored[row], logprobs[row]), (kept[of_the_row], kept_logits[of_the_row] - peak + offset)):
+            here = (ids >= 0) & (ids < out.shape[1])
+            dense = -logprob.exp() * (by_all + by_entropy * (logprob + entropy))
+            out[row, ids[here]] = (dense[here] + terms[row, ids[here]]).to(out.dtype)
 
 
 def swiglu(x_ptr, w_ptr, out_ptr, CLAMP, WEIGHTED, **_):
@@ -107,6 +125,8 @@ SWIGLU = "megatron.core.fusions.fused_swiglu_triton"
 TRITON_TWINS = {
     f"{OURS}.rows_triton.statistics_kernel": head_statistics,
     f"{OURS}.rows_triton.gradient_kernel": head_gradient,
+    f"{OURS}.sets_triton.gather_kernel": gather_sets,
+    f"{OURS}.sets_triton.gradient_kernel": rewrite_set_gradient,
     f"{OURS}.layers.norm_triton.norm_kernel": norm,
     f"{OURS}.layers.norm_triton.norm_backward_kernel": norm_backward,
     f"{OURS}.layers.qkv_triton.rotate_kernel": rotate,

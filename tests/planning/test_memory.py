@@ -27,6 +27,7 @@ AS_SHIPPED = [
     "qwen3-8b-lora 3 0 1024 896 1",
     CRITIC,
     "qwen3-8b-distillation 6 0 1024 1792 1",
+    *(f"qwen3-8b-{loss} 8 0 1024 1792 1" for loss in ("dppo", "scalerl", "score-centering")),
     "qwen3-32b 16 0 1024 7680 1",
     "dapo-32b 128 0 2048 20480 1 rollout.samples_per_prompt=2",
     "qwen3-30b-a3b 16 0 1024 1920 3",
@@ -46,6 +47,7 @@ VARIANTS = [
     DENSE,
     "qwen3-8b 8 0 1024 3968 1 parallel.context=4 train.recompute=full",
     LORA,
+    "qwen3-8b-distillation 6 0 1024 1792 1 rollout.top_p=0.9 algorithm.distillation.top_tokens=32",
     "qwen3-8b-ppo 8 7 1024 3968 3",  # the stage with the critic's head
     RESIDENT_CRITIC,
     "qwen3-32b 16 15 1024 128 24 parallel.tensor=8 train.recompute_layers=null",

@@ -195,7 +195,8 @@ def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
 RECIPES = {  # their clusters, and the choices that were made by hand
     **dict.fromkeys(["qwen3-8b", "qwen3-8b-ppo", "qwen3.5-4b"], "--nodes 1"),
     "qwen3-8b-lora": "--nodes 1 rollout.colocate=false",  # so that generation overlaps training
-    "qwen3-8b-distillation": "--nodes 1",
+    **{f"qwen3-8b-{variant}": "--nodes 1" for variant in ("distillation", "dppo")},
+    **{f"qwen3-8b-{loss}": "--nodes 1 rollout.colocate=true" for loss in ("scalerl", "score-centering")},
     **dict.fromkeys(["qwen3-32b", "qwen3-30b-a3b"], "--nodes 4 parallel.pipeline=2"),
     "glm-4.7-flash": "--nodes 4",
     # Their rollouts wait for an evaluator, which the plan cannot see, so their servers are chosen by hand.
@@ -222,6 +223,11 @@ def test_each_recipe_still_has_the_layout_that_the_plan_gives_it(recipe, command
     assert (
         inspection.inspect_config(recipe, overrides, True).config == inspection.inspect_config(recipe, [], True).config
     )
+
+
+def test_on_several_nodes_a_teacher_gets_one_of_its_own(command):
+    status, output = command("plan qwen3-8b-distillation --nodes 3 --top 1")
+    assert status == 0 and "SERVER_NODES=1 TEACHER_NODES=1 sbatch --nodes 3 " in output, output
 
 
 def by_the_trace(recipe, search, plan):

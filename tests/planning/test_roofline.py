@@ -44,7 +44,7 @@ def print_charges():
             "compiled": lambda: compiled(x, branch),
             "past torch and Triton": lambda: ctypes.CDLL(None).cuLaunchKernel(None, 1, 1, 1),
         }
-        cases |= product_cases(empty) | waiting_cases(x) | copying_cases(x)
+        cases |= head_cases(empty) | product_cases(empty) | waiting_cases(x) | copying_cases(x)
         charges = {}
         for name, case in cases.items():
             mode.reset()
@@ -60,6 +60,30 @@ def print_charges():
                 cards.waits,
             )
     print(json.dumps(charges))
+
+
+def head_cases(empty):
+    """At the size of Qwen3-8B's head."""
+    import numpy as np
+    import torch
+
+    from megatron_rl.data.columns.ragged import Ragged
+    from megatron_rl.kernels.head import HeadSettings, fused_head
+    from megatron_rl.kernels.token_sets import TokenSets
+
+    hidden, weight, targets = empty(ROWS, 4096), empty(151936, 4096), empty(ROWS, dtype=torch.long)
+    grad = empty(*weight.shape, dtype=torch.float32)
+
+    def loss(_, scores):
+        return scores.logprobs.sum() + (0 if scores.further is None else scores.further.sum())
+
+    def head(scored, kept):
+        rows = Ragged.of_matrix(np.zeros((ROWS, kept), np.int32))
+        further = [empty(ROWS, scored, dtype=torch.int32)]
+        sets = TokenSets(targets, further, 0, rows.values, rows.bounds) if scored or kept else None
+        fused_head(hidden, weight, targets, HeadSettings(len(weight)), loss, grad, sets=sets)
+
+    return {"head": lambda: head(0, 0), "head that scores": lambda: head(32, 0), "head that keeps": lambda: head(0, 32)}
 
 
 def product_cases(empty):
@@ -197,3 +221,8 @@ def test_a_copy_to_or_from_the_host_goes_at_the_speed_of_pcie(name, across, with
     moved = across * CARD.bytes_a_second / hardware.PCIE_BYTES_A_SECOND + within
     assert charges[name][0] == pytest.approx(moved, rel=1e-9)
     assert charges[name][3] == waits
+
+
+@pytest.mark.parametrize("name", ["head that scores", "head that keeps"])
+def test_32_further_tokens_add_under_a_tenth_to_the_heads_modelled_time_and_no_wait(name, charges):
+    assert 1 < charges[name][0] / charges["head"][0] < 1.1 and charges[name][3] == 0

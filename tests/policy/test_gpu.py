@@ -19,7 +19,7 @@ from megatron_rl.policy.startup import start_trainer
 from megatron_rl.tools.doctor.machine import examine
 from tests.helpers import reference
 from tests.helpers.gradients import REVEALING, drifted, gradient_errors, gradient_pairs, held_copies, samples
-from tests.helpers.head_errors import head_errors
+from tests.helpers.head_errors import head_errors, set_errors
 from tests.helpers.ranks import train_here, world
 from tests.helpers.support import TIERS, first_then_extended, metrics
 
@@ -156,7 +156,8 @@ def test_gradients_match_transformers(size, family, settings, model, cuda_ranks,
 
 
 def head_on_cuda(entropy_grad, dtype, float32_logits):
-    return head_errors(5000, 5056, entropy_grad, dtype=dtype, device="cuda", float32_logits=float32_logits)
+    plain = head_errors(5000, 5056, entropy_grad, dtype=dtype, device="cuda", float32_logits=float32_logits)
+    return max(plain, set_errors(5000, 5056, entropy_grad, dtype=dtype, device="cuda", float32_logits=float32_logits))
 
 
 @pytest.mark.slow

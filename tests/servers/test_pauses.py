@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_rl.config.schema import Config
 from megatron_rl.config.server_flags import flag_value
-from megatron_rl.data.routes import ROUTES
+from megatron_rl.data.columns.routes import ROUTES
 from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import read_architecture
 from megatron_rl.rollout.service import NeedsWeights, RolloutService

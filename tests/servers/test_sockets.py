@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from megatron_rl.config.schema import Config
-from megatron_rl.episodes.teacher import Teacher
+from megatron_rl.episodes.teacher import Teachers
 from megatron_rl.job.preflight import preflight
 from megatron_rl.models.families import read_architecture
 from megatron_rl.runtime.errors import InputError, RunError
@@ -250,7 +250,7 @@ def test_a_teacher_at_a_url_is_sent_its_own_key_and_no_other(live_config, model,
         stand_in = Guarded()
         stand_in.info, url = {"model_path": str(model())}, await stand_in.start()
         config = live_config({"algorithm": {"distillation": {"coef": 1.0, "teacher": url}}})
-        teacher = Teacher(preflight(config, [], 1).config, [url], KEY, read_architecture(model()))
+        (teacher,) = Teachers(preflight(config, [], 1).config, {}, KEY, read_architecture(model())).all
         try:
             await teacher.start()
         finally:

@@ -171,12 +171,12 @@ def test_a_sync_that_misses_one_tensor_fails(method, live_config, ranks):
 
 @pytest.mark.extended
 def test_a_server_with_other_frozen_weights_gets_ours_before_an_adapter(live_config, model, ranks):
-    teacher = {"algorithm": {"distillation": {"coef": 1.0, "teacher": model("qwen3")}}}
+    teacher = {"algorithm": {"distillation": {"coef": 1.0, "teacher": model("qwen3"), "top_tokens": 4}}}
     config = live_config(
         {"model": {"lora": {"rank": 4, "sync": "adapter"}}}, teacher, quick_servers(), family="qwen3-wide"
     )
-    (output,) = ranks(1).run(rehearse, config, "rollout.max_logprob_gap=1e-3")
-    assert "the logprob gap after it" in output and "ok, but the teacher was not started" in output, output
+    (output,) = ranks(1).run(rehearse, config, "rollout.max_logprob_gap=1e-3", "rollout.top_p=0.9")
+    assert "the logprob gap after it" in output and "teachers: 1 teacher scored" in output, output
 
 
 def no_compiler():

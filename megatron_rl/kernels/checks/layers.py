@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.data.head_scores import Scores
 from megatron_rl.kernels import rows_torch
 from megatron_rl.kernels.checks.comparison import LIMITS, check_against_cpu, poison_free_memory, require_agreement
 from megatron_rl.kernels.head import HeadSettings, fused_head
@@ -17,11 +18,13 @@ from megatron_rl.kernels.layers.placement import TokenPlacement
 from megatron_rl.kernels.layers.qkv import split_heads
 from megatron_rl.kernels.layers.rotary import rotary_table
 from megatron_rl.kernels.products import grouped_linear
+from megatron_rl.kernels.token_sets import TokenSets
 from megatron_rl.models.attention_kinds import Attention, DeltaNet
 
 TOKENS = 37  # a multiple of no tile
 HEAD_ROWS = 9  # neither this nor the next changes the compiled form of the head's kernels
 HEAD_HIDDEN = 32
+SET_TOKENS = 75
 
 
 def _repeating_rows(width: int) -> int:
@@ -116,14 +119,32 @@ def check_head(device: torch.device, dtype: torch.dtype, width: int, float32_log
     targets = torch.linspace(0, width - 1, HEAD_ROWS, dtype=torch.float64).long()
     settings = HeadSettings(width, temperature=4.0, float32_logits=float32_logits, chunk_rows=5)
 
-    def run(where: torch.device, precision: torch.dtype, settings: HeadSettings) -> list[Tensor]:
+    def loss(_: slice, scores: Scores) -> Tensor:
+        total = (scores.logprobs + scores.entropy).sum()
+        return total if scores.further is None else total + 0.1 * scores.further.sum()
+
+    def run(where: torch.device, precision: torch.dtype, settings: HeadSettings, with_sets: bool) -> list[Tensor]:
         inputs = (hidden.to(where, precision), weight.to(where, precision), targets.to(where))
         weight_grad = torch.zeros(weight.shape, device=where)
         poison_free_memory(where, HEAD_ROWS * width)
-        out = fused_head(*inputs, settings, lambda _, p, h: (p + h).sum(), weight_grad, entropy_grad=True)
+        sets = overlapping_sets(targets, width, where) if with_sets else None
+        out = fused_head(*inputs, settings, loss, weight_grad, entropy_grad=True, sets=sets)
         assert out.hidden_grad is not None
-        return [out.logprobs, out.entropy, out.hidden_grad, weight_grad]
+        further = [] if out.further is None else [out.further.exp()]
+        return [out.logprobs, out.entropy, *further, out.hidden_grad, weight_grad]
 
-    actual = run(device, dtype, replace(settings, row_kernels=rows_triton))
-    expected = run(torch.device("cpu"), torch.float32, replace(settings, row_kernels=rows_torch))
-    require_agreement(actual, expected, LIMITS[dtype])
+    for with_sets in (False, True):
+        actual = run(device, dtype, replace(settings, row_kernels=rows_triton), with_sets)
+        expected = run(torch.device("cpu"), torch.float32, replace(settings, row_kernels=rows_torch), with_sets)
+        require_agreement(actual, expected, LIMITS[dtype])
+
+
+def overlapping_sets(targets: Tensor, width: int, device: torch.device) -> TokenSets:
+    """Sets of up to several tiles that share ids with each other and the target. The first row keeps all tokens."""
+    following = (targets[:, None] + torch.arange(min(width, SET_TOKENS))) % width
+    sizes = torch.linspace(0, following.shape[1], len(targets), dtype=torch.float64).ceil().long()
+    is_kept = torch.arange(following.shape[1]) < sizes[:, None]
+    scored = [following[:, :3].where(is_kept[:, :3], -1), following[:, 1::2]]
+    bounds = F.pad(sizes.cumsum(0), (1, 0)).numpy()
+    on_the_device = [ids.to(device) for ids in scored]
+    return TokenSets(targets.to(device), on_the_device, scored[0].shape[1], following[is_kept].int().numpy(), bounds)

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.data.columns.routes import ROUTES
 from megatron_rl.data.microbatch import Microbatch
-from megatron_rl.data.routes import ROUTES
 from megatron_rl.kernels.transfers import on_device
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.policy.process_groups import ProcessGroups

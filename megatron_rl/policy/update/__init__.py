@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from megatron_rl.algorithms.loss_config import bind_loss
+from megatron_rl.algorithms.loss_config import bind_loss, top_widths
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.algorithms.skipping import Needs, mark_always_scored, without_idle_turns
 from megatron_rl.config.schema import AlgorithmConfig
@@ -33,7 +33,15 @@ class Update:
         has_sampler: bool = True,
     ) -> "Update":
         loss = bind_loss(algorithm.loss_fn, algorithm.loss_fn_config)
-        objective = Objective(loss, algorithm.entropy_coef, algorithm.correction.max_weight, has_sampler)
+        distillation = algorithm.distillation
+        objective = Objective(
+            loss,
+            algorithm.entropy_coef,
+            algorithm.correction.max_weight,
+            has_sampler,
+            top_widths(algorithm),
+            teacher_coef=distillation.coef if distillation.top_tokens else 0.0,
+        )
         return cls(trainer, objective, stages_for(algorithm, trainer, critic), skips_idle_turns, algorithm.passes)
 
     def train(self, sequences: list[Sequence] | None, lr: float, step: int = 1) -> dict[str, float]:

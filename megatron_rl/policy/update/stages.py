@@ -49,7 +49,7 @@ def stages_for(algorithm: AlgorithmConfig, trainer: Trainer, critic: Stage | Non
         stages.append(ReferenceLogprobs(trainer, reference_for(trainer, algorithm.reference)))
     if algorithm.kl_penalty_coef:
         stages.append(KLPenalty(trainer, algorithm.kl_penalty_coef))
-    if algorithm.distillation.coef:
+    if algorithm.distillation.changes_advantages:
         stages.append(Distillation(trainer, algorithm.distillation.coef))
     if algorithm.correction.rejects:
         stages.append(Rejection(trainer, algorithm.correction))
@@ -57,9 +57,9 @@ def stages_for(algorithm: AlgorithmConfig, trainer: Trainer, critic: Stage | Non
     read_by_a_stage = any(stage.reads_old_logprobs for stage in stages)
     if algorithm.old_logprobs == "rollout":
         stages.insert(0, OldLogprobsFromSampler(trainer))
-    elif read_by_a_stage or algorithm.passes > 1:
+    elif read_by_a_stage or (algorithm.passes > 1 and algorithm.updates_read_old_logprobs):
         stages.insert(0, OldLogprobsFromTrainer(trainer, first_minibatch=0))
-    elif algorithm.minibatches > 1:
+    elif algorithm.minibatches > 1 and algorithm.updates_read_old_logprobs:
         # The first minibatch's own forward pass runs on the step's starting weights, so its loss needs no extra pass.
         stages.insert(0, OldLogprobsFromTrainer(trainer, first_minibatch=1))
     return stages

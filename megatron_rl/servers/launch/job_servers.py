@@ -1,5 +1,6 @@
 """Decides which servers a job has, and readies each node to run its own."""
 
+import functools
 import itertools
 import os
 import secrets
@@ -11,14 +12,20 @@ import torch
 from megatron_rl.checks.conflicts import colocation_conflicts
 from megatron_rl.config.schema import Config
 from megatron_rl.layout.servers import ServerPlacement, place_servers, teacher_devices
-from megatron_rl.models.hf.hub import download_model
 from megatron_rl.runtime.errors import InputError
 from megatron_rl.runtime.world import World
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.launch.interpreter import require_same_nccl
-from megatron_rl.servers.launch.keeper import Keeper, KeptLaunch, Launch, Target
+from megatron_rl.servers.launch.keeper import Keeper, KeptLaunch, Target
 from megatron_rl.servers.launch.process import ServerLaunch
-from megatron_rl.servers.launch.served_model import served_model, served_teacher
+from megatron_rl.servers.launch.served_model import served_model
+from megatron_rl.servers.launch.teachers import teacher_folder, teacher_launch
+
+
+class _NodeLaunches(NamedTuple):
+    keeper_url: str
+    servers: list[ServerLaunch]
+    teachers: dict[str, ServerLaunch]  # which follow those in the keeper's list
 
 
 class JobServers(NamedTuple):
@@ -26,27 +33,32 @@ class JobServers(NamedTuple):
     colocated: bool
     admin_key: str
     keeper: Keeper | None = None  # on each node's first rank, where there are several nodes
-    teachers: tuple[Launch, ...] = ()  # on rank 0, if the job serves its teacher
+    teachers: dict[str, Target] = {}  # on rank 0: those that the job serves, by their key in the config
 
 
-def prepare_servers(world: World, config: Config, folder: Path, starts_teacher: bool = True) -> JobServers:
-    """Every rank calls this. A teacher's GPUs stay free even if it is not started."""
+def prepare_servers(world: World, config: Config, folder: Path, with_teachers_weights: bool = True) -> JobServers:
+    """Every rank calls this."""
     restrict_nccl(world, config)
-    servers = _policy_servers(world, config, folder)
-    distillation = config.algorithm.distillation
-    teacher = distillation.model
-    if not teacher or not starts_teacher:
-        return servers
-    on_gpu = world.device.type == "cuda"
-    run_folder = Path(config.run.dir)
-    devices = teacher_devices(distillation.tensor, torch.cuda.device_count() if on_gpu else 0, len(world.nodes()[0]))
-    teacher_folder = world.on_leader(lambda: download_model(teacher))
-    if not teacher_folder:
-        return servers
-    for_teacher = config.changed({"model.lora": None, "algorithm.replay_routes": False, "server.args": []})
-    model = served_teacher(teacher_folder, run_folder, on_gpu)
-    launch = ServerLaunch(for_teacher, model, on_gpu, devices, run_folder / "logs/teacher.log")
-    return servers._replace(teachers=(launch,), admin_key=servers.admin_key or secrets.token_hex(32))
+    admin_key = os.environ.get(ADMIN_KEY_VARIABLE, "")
+    if config.rollout.servers and not config.algorithm.distillation.served:
+        return JobServers(list(config.rollout.servers), False, admin_key)
+    admin_key = world.broadcast(admin_key or secrets.token_hex(32))
+    nodes = world.nodes()
+    addresses = world.all_gather(world.node_address())
+    leads_node = any(world.rank == ranks[0] for ranks in nodes)
+    gpus = min(world.all_gather(torch.cuda.device_count() if world.device.type == "cuda" else 0))
+    placement = ServerPlacement(False, []) if config.rollout.servers else _agreed_placement(config, gpus, nodes)
+    launches = _launches(world, config, folder, placement, nodes, addresses) if leads_node and placement.devices else []
+    teachers = _teacher_launches(world, config, gpus, nodes, addresses[world.rank], with_teachers_weights)
+    attached: list[Target] = list(config.rollout.servers)
+    if len(nodes) == 1:
+        return JobServers([*attached, *launches], placement.colocated, admin_key, None, dict(teachers))
+
+    everything = [*launches, *teachers.values()]
+    keeper = Keeper(everything, addresses[world.rank], admin_key) if everything else None
+    kept = list(filter(None, world.all_gather(_NodeLaunches(keeper.url, launches, teachers) if keeper else None)))
+    targets = attached or _kept_servers(config, placement, kept)
+    return JobServers(targets, placement.colocated, admin_key, keeper, _kept_teachers(kept))
 
 
 def restrict_nccl(world: World, config: Config) -> None:
@@ -55,33 +67,38 @@ def restrict_nccl(world: World, config: Config) -> None:
         world.keep_nccl_on_loopback()
 
 
-def _policy_servers(world: World, config: Config, folder: Path) -> JobServers:
-    admin_key = os.environ.get(ADMIN_KEY_VARIABLE, "")
-    if config.rollout.servers:
-        return JobServers(list(config.rollout.servers), False, admin_key)
-    admin_key = world.broadcast(admin_key or secrets.token_hex(32))
-    nodes = world.nodes()
-    address = world.node_address()
-    placement = _agreed_placement(world, config, nodes)
-    addresses = world.all_gather(address)
-    leads_node = any(world.rank == ranks[0] for ranks in nodes)
-    launches = _launches(world, config, folder, placement, nodes, addresses) if leads_node else []
-    if len(nodes) == 1:
-        return JobServers(list(launches), placement.colocated, admin_key)
-
-    keeper = Keeper(launches, address, admin_key) if launches else None
-    kept = list(filter(None, world.all_gather((keeper.url, launches) if keeper else None)))
+def _kept_servers(config: Config, placement: ServerPlacement, kept: list[_NodeLaunches]) -> list[Target]:
     targets: list[Target] = []
     for spanned in itertools.batched(kept, placement.nodes):
-        urls, launches_by_node = zip(*spanned)
-        for index, parts in enumerate(zip(*launches_by_node)):
+        urls = [node.keeper_url for node in spanned]
+        for index, parts in enumerate(zip(*(node.servers for node in spanned))):
             logs = [part.log_file for part in parts]
-            targets.append(KeptLaunch(config, list(urls), index, logs, placement.colocated, parts[0].ranks))
-    return JobServers(targets, placement.colocated, admin_key, keeper)
+            targets.append(KeptLaunch(config, urls, index, logs, placement.colocated, parts[0].ranks))
+    return targets
 
 
-def _agreed_placement(world: World, config: Config, nodes: list[range]) -> ServerPlacement:
-    gpus = min(world.all_gather(torch.cuda.device_count() if world.device.type == "cuda" else 0))
+def _kept_teachers(kept: list[_NodeLaunches]) -> dict[str, Target]:
+    return {
+        key: KeptLaunch(launch.config, [node.keeper_url], index, [launch.log_file], colocated=False, ranks=())
+        for node in kept
+        for index, (key, launch) in enumerate(node.teachers.items(), len(node.servers))
+    }
+
+
+def _teacher_launches(
+    world: World, config: Config, gpus: int, nodes: list[range], host: str, with_weights: bool
+) -> dict[str, ServerLaunch]:
+    """Those that this rank is to keep, which is the first of their node."""
+    launches = {}
+    for key, devices in teacher_devices(config, gpus, max(map(len, nodes)), len(nodes)).items():
+        teacher = config.algorithm.distillation.served[key]
+        world.on_leader(functools.partial(teacher_folder, teacher, with_weights))  # so that only one rank downloads
+        if world.rank == nodes[teacher.node][0]:
+            launches[key] = teacher_launch(config, key, devices, world.device.type == "cuda", host, with_weights)
+    return launches
+
+
+def _agreed_placement(config: Config, gpus: int, nodes: list[range]) -> ServerPlacement:
     sizes = {len(ranks) for ranks in nodes}
     if len(sizes) > 1 and gpus:
         raise InputError(

@@ -11,7 +11,7 @@ from megatron_rl.models.lora import Lora, lora_for
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
 
-_NO_WEIGHTS = "--load-format=dummy"
+NO_WEIGHTS = "--load-format=dummy"
 _DELTA_NET_ON_CPU = (
     "--mamba-radix-cache-strategy=no_buffer",  # the other ways of caching states need kernels that only GPUs have
     "--disable-overlap-schedule",  # which that way requires
@@ -26,7 +26,7 @@ class ServedModel(NamedTuple):
     def adapter_flags(self, config: Config, on_gpu: bool, tensor: int, colocated: bool) -> list[str]:
         """There are none if the server is to get merged weights."""
         settings = config.model.lora
-        if not settings or settings.sync == "merged" or _NO_WEIGHTS in self.flags:
+        if not settings or settings.sync == "merged" or NO_WEIGHTS in self.flags:
             return []
         lora = lora_for(settings, read_architecture(self.folder))
         if lora.why_not_served or not (on_gpu or _fits_the_cpu_engine(lora, tensor)):
@@ -75,7 +75,7 @@ def served_model(folder: Path, run_folder: Path, on_gpu: bool, in_fp8: bool = Fa
     # their headers alone can turn FP8 on. No request reaches it before its first sync.
     lacks_weights = bool(config.pop("quantization_config", None)) or in_fp8
     if lacks_weights:
-        flags.append(_NO_WEIGHTS)
+        flags.append(NO_WEIGHTS)
     if in_fp8:
         config["quantization_config"] = FolderForm(read_architecture(folder), False, []).quantization_config()
     if config != given or lacks_weights:

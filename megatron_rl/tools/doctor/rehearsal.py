@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_rl.algorithms.minibatches import training_sequences
-from megatron_rl.benchmarks.synthetic import random_trajectories
+from megatron_rl.benchmarks.synthetic import optional_columns_for, random_trajectories
 from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.cuda_settings import order_kernel_launches
 from megatron_rl.feeds.feed import FeedSetup
@@ -27,6 +27,7 @@ from megatron_rl.models.hf.overrides import overridden_architecture
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.planning.memory import GIB
 from megatron_rl.policy.startup import start_trainer
+from megatron_rl.rollout.service import RolloutService
 from megatron_rl.runtime import log, watchdog
 from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.runtime.threads import in_thread
@@ -76,6 +77,7 @@ def rehearse(world: World, checked: Preflight) -> None:
         "weights": rehearsal.find_weights,
         "run folder": rehearsal.write_models,
         "servers": rehearsal.start_servers,
+        "teachers": rehearsal.ask_teachers,
         "update": rehearsal.update,
         "sync": rehearsal.sync,
         "memory release": rehearsal.release_memory,
@@ -92,8 +94,6 @@ def rehearse(world: World, checked: Preflight) -> None:
     rehearsal.close()
     if checked.config.needs_servers and not rehearsal.servers:
         log.info("ok, but the sync was not rehearsed")
-    elif checked.config.needs_servers and checked.config.algorithm.distillation.model:
-        log.info("ok, but the teacher was not started")
     else:
         log.info("ok: every step of the launch works")
     if checked.doubts:
@@ -201,10 +201,24 @@ class Rehearsal:
                 f"the attached servers answer. Their model is not the one in {self.folder.resolve()}, so they are left "
                 "as they are. To sync too, start them with `megatron-rl serve CONFIG --rehearsal` and this run.dir"
             )
-        self.servers = LiveFeed(FeedSetup(self.world, config, self.server_model), starts_teacher=False)
+        self.servers = LiveFeed(FeedSetup(self.world, config, self.server_model), with_teachers_weights=False)
         if missing := self.servers.process.wait_until_started():  # a job would begin without them
             raise RunError("\n".join(missing.values()))
         return "SGLang is up with a shrunken model"
+
+    def ask_teachers(self) -> str:
+        distillation = self.config.algorithm.distillation
+        if not distillation.teachers:
+            return "none"
+        if not self.servers:
+            return "skipped"
+        self.servers.process.service.ask(RolloutService.probe_teachers)
+        scored = f"{counted(len(distillation.teachers), 'teacher')} scored a few tokens"
+        return (
+            f"{scored}; those that the job serves ran at full size, on random weights"
+            if distillation.served
+            else scored
+        )
 
     def update(self) -> str:
         config = self.config
@@ -213,7 +227,7 @@ class Rehearsal:
         groups = config.algorithm.minibatches * self.trainer.groups.replicas
         batch = random_trajectories(VOCABULARY, groups, samples=2, prompt=32, response=16)
         for turn in (turn for trajectory in batch for turn in trajectory.turns):
-            turn.columns["teacher_logprobs"] = turn.columns["sampler_logprobs"]  # for a step that wants them
+            turn.columns |= optional_columns_for(config, turn.response, VOCABULARY)
         sequences = training_sequences(batch, config.algorithm) if self.world.is_leader else None
         update = TrainingStep(self.trainer, config).update
         metrics = update.train(sequences, config.optimizer.lr, config.critic.warmup_steps + 1)
