@@ -37,7 +37,7 @@ from megatron_rl.servers.launch.job_servers import restrict_nccl
 from megatron_rl.servers.launch.process import reported_nccl
 from megatron_rl.tools.doctor import server_nodes
 from megatron_rl.tools.doctor.nodes import Node, inspect_trainer_node, node_name, own_allocation, version_differences
-from megatron_rl.tools.doctor.small_model import SERVER_SEED, TRAINER_SEED, VOCABULARY, rehearsal_config, small_model
+from megatron_rl.tools.doctor.small_model import SERVER_SEED, TRAINER_SEED, rehearsal_config, small_model
 
 LARGEST_SHARE_AFTER_RELEASE = 0.15  # of a card: two CUDA contexts and their NCCL buffers stay
 
@@ -225,9 +225,10 @@ class Rehearsal:
         sections = (config.model, config.parallel, config.train, config.optimizer)
         self.trainer = start_trainer(self.world, self.trainer_model, *sections, config.rollout.temperature)
         groups = config.algorithm.minibatches * self.trainer.groups.replicas
-        batch = random_trajectories(VOCABULARY, groups, samples=2, prompt=32, response=16)
+        vocab_size = self.trainer.model.architecture.vocab_size
+        batch = random_trajectories(vocab_size, groups, samples=2, prompt=32, response=16)
         for turn in (turn for trajectory in batch for turn in trajectory.turns):
-            turn.columns |= optional_columns_for(config, turn.response, VOCABULARY)
+            turn.columns |= optional_columns_for(config, turn.response, vocab_size)
         sequences = training_sequences(batch, config.algorithm) if self.world.is_leader else None
         update = TrainingStep(self.trainer, config).update
         metrics = update.train(sequences, config.optimizer.lr, config.critic.warmup_steps + 1)

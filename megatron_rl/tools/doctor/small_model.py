@@ -61,7 +61,12 @@ def shrunken_shape(config: Config) -> dict[str, Any]:
     server_sizes = config.server.tensor if isinstance(config.server.tensor, list) else [config.server.tensor]
     widest = 128 * math.lcm(parallel.tensor, *server_sizes)
     changes = _fewer_layers(model, parallel.pipeline * parallel.virtual_pipeline)
-    changes |= {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    changes |= {
+        "vocab_size": min(model.vocab_size, VOCABULARY),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+    }
     for kind in model.kinds:
         if isinstance(kind, DenseMLP):
             changes["intermediate_size"] = min(kind.width, widest)
