@@ -84,6 +84,7 @@ class Search:
     workload: Workload
     lengths: Lengths
     fixed: Settings  # what the user has chosen, and the search must keep
+    teacher_nodes: int = 0  # beside those of `machines`
     least_gib: float = float("inf")  # of any layout that was tried
     least_host_gib: float = float("inf")
     servers_fit: bool = False

@@ -64,7 +64,9 @@ def prepare_search(
     model = inspection.architecture
     assert model is not None
     fixed = {key: values[key] for key in given}
-    config, machines = _beside_the_teachers(config, machines)
+    if teacher_nodes := _teacher_nodes(config, machines):
+        config = with_teachers_elsewhere(config)
+        machines = replace(machines, nodes=machines.nodes - teacher_nodes)
     _require_plannable(config, model, machines, fixed)
     if prompt_tokens and not config.data.max_prompt_tokens:  # or the memory would be that of a short prompt
         config = config.changed({"data.max_prompt_tokens": prompt_tokens})
@@ -72,23 +74,20 @@ def prepare_search(
     _require_within_limits(workload, config, model)
     if spread and spread > MOST_SPREAD:
         raise InputError(f"--length-spread is {spread:g}, but is that of a logarithm; give one from 0 to {MOST_SPREAD}")
-    return Search(config, model, machines, workload, Lengths.of(config, model, workload, spread), fixed)
+    return Search(config, model, machines, workload, Lengths.of(config, model, workload, spread), fixed, teacher_nodes)
 
 
-def _beside_the_teachers(config: Config, machines: Allocation) -> tuple[Config, Allocation]:
-    """On several nodes, teachers get some of their own. `nodes` then counts only the others, which the plan divides."""
+def _teacher_nodes(config: Config, machines: Allocation) -> int:
+    """On several nodes, teachers get some of their own, and the plan divides the others."""
     teachers = config.algorithm.distillation.served.values()
-    if not teachers:
-        return config, machines
-    if machines.nodes == 1:
+    if not teachers or machines.nodes == 1:
         teacher_devices(config, machines.gpus_per_node, trainer_gpus=1, nodes=1)
-        return config, machines
+        return 0
     teacher_nodes = min(1 + max(teacher.node for teacher in teachers), machines.nodes - 1)
     teacher_devices(config, machines.gpus_per_node, trainer_gpus=0, nodes=teacher_nodes)
     if empty := set(range(teacher_nodes)) - {teacher.node for teacher in teachers}:
         raise InputError(f"algorithm.distillation: no teacher has node: {min(empty)}; number their nodes from 0")
-    others = replace(machines, nodes=machines.nodes - teacher_nodes, teacher_nodes=teacher_nodes)
-    return with_teachers_elsewhere(config), others
+    return teacher_nodes
 
 
 def _require_within_limits(workload: Workload, config: Config, model: Architecture) -> None:
@@ -207,7 +206,7 @@ def as_text(search: Search, plans: list[LayoutPlan], path: Path, overrides: Sequ
         lines += ["", "What staleness would gain in the first layout; plan again with a row's settings to keep it:"]
         lines += _aligned(_staleness_rows(plans[0]))
     arguments = shlex.join([str(path), *dict.fromkeys([*overrides, *overrides_of(plans[0])])])
-    return "\n".join([*lines, "", "The first one:", f"  {_launcher(search.machines, plans[0])} {arguments}"])
+    return "\n".join([*lines, "", "The first one:", f"  {_launcher(search, plans[0])} {arguments}"])
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
@@ -251,13 +250,14 @@ def _recompute(settings: Settings) -> str:
     return text if settings["train.keep_attention"] else f"{text}, attention too"
 
 
-def _launcher(machines: Allocation, plan: LayoutPlan) -> str:
-    nodes = machines.nodes + machines.teacher_nodes
+def _launcher(search: Search, plan: LayoutPlan) -> str:
+    machines = search.machines
+    nodes = machines.nodes + search.teacher_nodes
     if nodes == 1:
         return f"launch/run torchrun --nproc-per-node {plan.split.ranks} launch/train.py"
     variables = f"SERVER_NODES={plan.split.server_nodes}"
-    if machines.teacher_nodes:
-        variables += f" TEACHER_NODES={machines.teacher_nodes}"
+    if search.teacher_nodes:
+        variables += f" TEACHER_NODES={search.teacher_nodes}"
     if plan.split.ranks < machines.gpus_per_node:
         variables += f" RANKS_PER_NODE={plan.split.ranks}"
     return f"{variables} sbatch --nodes {nodes} --gpus-per-node {machines.gpus_per_node} launch/slurm/train.sbatch"

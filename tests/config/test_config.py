@@ -206,7 +206,7 @@ def test_servers_take_free_gpus_or_share_the_trainers(live_config):
 def test_a_served_teacher_takes_the_last_gpus_and_the_servers_keep_off_them(live_config, model):
     teacher = {"algorithm": {"distillation": {"coef": 1.0, "teacher": model("qwen3"), "tensor": 2}}}
     config = preflight(live_config(teacher), [], 1, read_data=False).config
-    assert teacher_devices(2, 8, 4) == range(6, 8)
+    assert teacher_devices(config, 8, 4) == {"algorithm.distillation": range(6, 8)}
     assert place_servers(config, 8, 4) == (False, [range(4, 5), range(5, 6)], 1, 1)
     assert place_servers(config, 4, 2) == (True, [range(1), range(1, 2)], 1, 1)
     with pytest.raises(InputError, match="needs 2 GPUs beside the 7 ranks"):
