@@ -101,6 +101,8 @@ def add_optional_columns(sequences, config, model):
     """A teacher's scores and token sets. Kept sets are as large as the config allows."""
     for sequence in sequences:
         sequence.token_columns |= optional_columns_for(config, sequence.targets, model.vocab_size)
+        if config.algorithm.loss_divides_by_sampler:
+            sequence["sampler_logprobs"] = sequence["teacher_logprobs"]
 
 
 def accumulate(trainer, config, sequences):
