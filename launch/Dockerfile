@@ -4,7 +4,7 @@ FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
 # Triton compiles against Python's headers at run time. The verbs packages let NCCL use InfiniBand.
 RUN apt-get update && apt-get install -y --no-install-recommends \
-      python3.12-venv python3.12-dev g++ libnuma1 libibverbs1 ibverbs-providers \
+      python3.12-venv python3.12-dev g++ libnuma1 libibverbs1 ibverbs-providers bubblewrap \
     && rm -rf /var/lib/apt/lists/*
 
 # Trainer and servers share one environment, so that both have the same NCCL.

@@ -59,13 +59,22 @@ def _is_number(value: Any) -> bool:
     return hasattr(value, "__float__") and math.isfinite(value)
 
 
+def _require_inputs(loss: Loss, sequence: Sequence) -> None:
+    fields = {name: name for name in FOR_A_LOSS}
+    fields |= {name: f"{top.tokens} and {top.logprobs}" for top in TOPS for name in top}
+    columns = {top.scored: top.tokens for top in TOPS}
+    for name in loss.inputs:
+        if name in fields and columns.get(name, name) not in sequence and not loss.can_do_without(name):
+            raise InputError(f"the loss takes {name}, so give every sample {fields[name]}, or use another loss")
+
+
 def _top_widths(loss: Loss, sequences: list[Sequence]) -> dict[TopTokens, int]:
     """A loss takes all the top tokens that the samples have, unless its `top_tokens` limits the sampler's."""
     widths = {}
     for top in TOPS:
         if loss.takes(top) and top.tokens in sequences[0]:
             widths[top] = max(1, *(sequence.rows(top.tokens).width for sequence in sequences))
-    if SAMPLER_TOP in widths and "top_tokens" in loss.settings:
+    if SAMPLER_TOP in widths and loss.settings.get("top_tokens"):
         widths[SAMPLER_TOP] = loss.sampler_top_tokens
     return widths
 
@@ -145,6 +154,7 @@ class Policy:
         for name in ("old_logprobs", *FOR_A_LOSS, *(top.tokens for top in TOPS)):
             if len({name in sequence for sequence in sequences}) != 1:
                 raise InputError(f"a batch needs at least one sample, and {name} on all of them or on none")
+        _require_inputs(loss, sequences[0])
         widths = _top_widths(loss, sequences)
         if not any(loss.function is probed.function for probed in self._probed):  # a user's `==` may mean anything
             require_tokens_apart(loss, trainer.world.device, widths)

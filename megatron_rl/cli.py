@@ -199,7 +199,9 @@ def serve(arguments: Namespace) -> None:
         print(shlex.join(["--model-path", str(folder), *flags]))
         return
     place_in_a_server = (arguments.node_rank, arguments.first_host)
-    serve_forever(config, gpus, arguments.host, arguments.port, arguments.name, *place_in_a_server)
+    serve_forever(
+        config, gpus, arguments.host, arguments.port, arguments.name, *place_in_a_server, arguments.workers_port
+    )
 
 
 def get(arguments: Namespace) -> None:
@@ -210,8 +212,7 @@ def get(arguments: Namespace) -> None:
     if "run.steps" in keys and config.run.epochs:
         config = _config_alone(arguments, read_data=True)
     dumped = config.model_dump()
-    values = flatten(dumped)
-    values |= {f"data.{key}": dumped["data"][key] for key in ("train", "eval")}  # either may be a mapping
+    values = flatten(dumped, with_mappings=True)
     values["needs_servers"] = config.needs_servers
     if unknown := [key for key in keys if key not in values]:
         raise InputError(f"there is no config key {unknown[0]}; see docs/config.md")
@@ -370,6 +371,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
     add("--port", type=_at_least(1), default=30000, help="of the first server; the others follow it")
     add("--name", default=socket.gethostname().split(".")[0], help="for the log files (default: the host's)")
+    add("--workers-port", type=_at_least(1), metavar="PORT", help="also run workers for a job's rollout.worker_hosts")
     add("--teachers", action="store_true", help="run the teachers whose node is --node-rank, in place of servers")
     hosts = "the address of each teacher node; only print the overrides that attach a job to their teachers"
     add("--teacher-hosts", metavar="A,B", help=hosts)

@@ -156,7 +156,7 @@ def with_service(live_config):
     from megatron_rl.rollout.service import RolloutService
     from tests.helpers.stand_ins import Faulty, sync
 
-    def run(scenario, changes=None, servers=2, used=None, kind=Faulty):
+    def run(scenario, changes=None, servers=2, used=None, kind=Faulty, seconds=60):
         async def whole():
             stand_ins, service = [kind() for _ in range(servers)], RolloutService()
             urls = [await stand_in.start() for stand_in in stand_ins]
@@ -165,7 +165,7 @@ def with_service(live_config):
                 await service.start_servers(checked.config, Path(checked.config.model.path), urls)
                 await service.start_sampling(checked.task, used or UsedPrompts())
                 await sync(service, 0)
-                return await asyncio.wait_for(scenario(service, stand_ins), 60)
+                return await asyncio.wait_for(scenario(service, stand_ins), seconds)
             finally:
                 await service.close()
                 for stand_in in stand_ins:

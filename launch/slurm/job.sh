@@ -20,14 +20,14 @@ resolved_address_of() {
 
 new_key() { od -An -N24 -tx1 /dev/urandom | tr -d ' \n'; }
 
-# Sets run_dir, SERVER_NODES, trainers and ranks. Any teacher nodes are the last, and leave `nodes` for `teacher_nodes`.
+# Sets run_dir, spread_workers, SERVER_NODES, trainers and ranks. The last TEACHER_NODES leave `nodes` for `teacher_nodes`.
 plan_nodes() {
   local settings needs_servers servers command colocate others=$((${#nodes[@]} - ${TEACHER_NODES:=0}))
   [ "$others" -ge 1 ] || fail "TEACHER_NODES=$TEACHER_NODES leaves none of the ${#nodes[@]} nodes to train on"
   teacher_nodes=("${nodes[@]:others}")
   nodes=("${nodes[@]:0:others}")
-  settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,needs_servers,rollout.servers,server.command,rollout.colocate "${job[@]}")
-  { IFS= read -r run_dir; read -r needs_servers; read -r servers; read -r command; read -r colocate; } <<<"$settings"
+  settings=$(on_node "${nodes[0]}" "${tool[@]}" get run.dir,needs_servers,rollout.servers,server.command,rollout.colocate,rollout.spread_workers "${job[@]}")
+  { IFS= read -r run_dir; read -r needs_servers; read -r servers; read -r command; read -r colocate; read -r spread_workers; } <<<"$settings"
   if [ "${SERVER_NODES:-0}" -gt 0 ]; then job+=("rollout.servers=[]") servers="[]"; fi  # ours take their place
   if [ "$needs_servers" = true ] && [ "$servers" = "[]" ]; then
     if [ "$colocate" != true ]; then SERVER_NODES=${SERVER_NODES:-$((${#nodes[@]} / 2))}; fi
@@ -63,7 +63,7 @@ check_job() {
 # start_servers LOG_FOLDER [FLAG ...] runs `serve` on the last nodes, and sets `attach` to the override that names them.
 start_servers() {
   [ "$SERVER_NODES" -gt 0 ] || return 0
-  local logs=$1 placement count span stride urls= index node node_rank first first_host address server
+  local logs=$1 placement count span stride urls= index node node_rank first first_host address server workers hosts=
   export SGLANG_ADMIN_API_KEY=${SGLANG_ADMIN_API_KEY:-$(new_key)}
   placement=$(on_node "${nodes[-1]}" "${tool[@]}" serve "${job[@]}" --count --span)
   { read -r count; read -r span; } <<<"$placement"
@@ -75,12 +75,17 @@ start_servers() {
       first=$((port + 1 + index / span * stride % 2000)) first_host=$address
       for ((server = 0; server < count; server++)); do urls+="\"http://$address:$((first + server))\","; done
     fi
+    workers=()
+    if [ "$spread_workers" = true ]; then
+      workers=(--workers-port $((port + 2400 + index % 300)))
+      hosts+="\"$address:${workers[1]}\","
+    fi
     "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$node" --output="${logs//%/%%}/serve-$node.log" \
       "${environment[@]}" "${tool[@]}" serve "${job[@]}" --host "$address" --port "$first" --name "$node" \
-      --node-rank "$node_rank" --first-host "$first_host" "${@:2}" &
+      --node-rank "$node_rank" --first-host "$first_host" "${workers[@]}" "${@:2}" &
     children+=($!)
   done
-  attach=("rollout.servers=[${urls%,}]")
+  attach=("rollout.servers=[${urls%,}]" "rollout.worker_hosts=[${hosts%,}]")
 }
 
 # start_teachers LOG_FOLDER [FLAG ...] runs `serve --teachers` on their nodes, and adds their URLs to `attach`.

@@ -69,7 +69,7 @@ class Loss:
     @property
     def sampler_top_tokens(self) -> int:
         """How many of the sampler's likeliest tokens it takes at each position."""
-        return self.settings.get("top_tokens", SAMPLER_TOP_TOKENS) if self.takes(SAMPLER_TOP) else 0
+        return (self.settings.get("top_tokens") or SAMPLER_TOP_TOKENS) if self.takes(SAMPLER_TOP) else 0
 
     def can_do_without(self, name: str) -> bool:
         return inspect.signature(self.function).parameters[name].default is not inspect.Parameter.empty

@@ -41,6 +41,7 @@ def run(bench: Bench) -> Iterator[Table]:
         config = write_task(bench.scratch, {}, urls, prompts_per_step=size // 8, max_new_tokens=RESPONSE_TOKENS)
         worker = Worker(RolloutService, "the rollout process")
         asyncio.run(start_service(worker, preflight(config, [], 1)))
+        assert worker.child
         peak = watch_memory(process=worker.child.process.pid)
         seconds: list[float] = []
         for step in range(1, bench.repeats + 1):

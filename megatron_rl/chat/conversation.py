@@ -69,6 +69,11 @@ class Conversation:
         self.tokens = self._continued(response, inserted)
         self.continues = True
 
+    def with_addition(self, response: Response, text: str) -> Response:
+        """A response that a stop string has left open, with text that someone else has written after it."""
+        protected = self.protected({"role": "user", "content": text})["content"]
+        return Response(response.text + text, response.tokens + self.encode(protected, self._last_token(response)))
+
     def advance(self, response: Response, feedback: str | Messages, parsed: Message | None = None) -> None:
         """`parsed` is the response as a message with tool calls or reasoning, for the template to write its own way."""
         asked = [self.protected(message) for message in as_messages(feedback)]

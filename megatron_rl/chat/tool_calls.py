@@ -74,6 +74,18 @@ class ResponseParser:
         ends = None if isinstance(self._format, InputError) else self._format[1].ends
         return re.sub(r"\\(.)", r"\1", ends) if ends and re.fullmatch(ends, re.sub(r"\\(.)", r"\1", ends)) else None
 
+    def call_opening(self, name: str | None, is_in_reasoning: bool) -> list[int]:
+        """The ids with which every call of that tool begins, or of any tool. They first close any reasoning."""
+        closing = self.chat.reasoning.end if is_in_reasoning else ""
+        calls = [
+            ToolCall("a1b2c3d4e", name or "alpha", {"a": 1}),
+            ToolCall("z9y8x7w6v", name or "Zulu", {"Z": "z"}),
+            ToolCall("m5n5o5p5q", name or "_", {}),
+        ]
+        # Compared as ids, so that it ends where a token does, as it would if the model had written it.
+        spellings = [self.chat.encode(closing + self._as_written(call).lstrip()) for call in calls]
+        return list(os.path.commonprefix(spellings))  # noqa: RUF071
+
     def up_to_first_call(self, text: str, is_complete: bool) -> str | None:
         """A response's text after its reasoning, up to the end of its first call, once it is known where that is."""
         assert not isinstance(self._format, InputError)
@@ -190,13 +202,9 @@ class ResponseParser:
                 return InputError(f"the chat template does not show tools to the model; {mend}")
             if "probe_result" not in chat.render([*messages, call.result("probe_result")], tools):
                 return InputError(f"the chat template does not show the results of tools; {mend}")
-            prompt = chat.render(messages[:-1], tools)
-            whole = chat.apply_template(messages, tools, opens_a_turn=False)
+            written = self._as_written(call)
         except InputError as error:
             return InputError(f"with tools, {error}; {mend}")
-        last_mark = rf"(?:{'|'.join(map(re.escape, chat.reasoning.marks))})[\s\S]{{0,16}}$"
-        header = os.path.commonprefix([re.sub(last_mark, "", prompt), whole])  # noqa: RUF071
-        written = chat.split_at_stop(whole[len(header) :].rpartition(chat.reasoning.closing)[2])[0]
         for name, form in self._candidates().items():
             try:
                 found = self._take_calls(written, form, tools, 0)[1]
@@ -208,6 +216,16 @@ class ResponseParser:
             f"the chat template writes a tool call as {excerpt(written, 200)}, which no known format reads; "
             "describe it in environment.tool_call_format"
         )
+
+    def _as_written(self, call: ToolCall) -> str:
+        """By the chat template, without the turn's header, reasoning and ending."""
+        chat = self.chat
+        tools = [{"type": "function", "function": _PROBE_TOOL}]
+        prompt = chat.render(chat.messages("x"), tools)
+        whole = chat.apply_template([*chat.messages("x"), Parsed("", "", [call]).as_message()], tools, False)
+        last_mark = rf"(?:{'|'.join(map(re.escape, chat.reasoning.marks))})[\s\S]{{0,16}}$"
+        header = os.path.commonprefix([re.sub(last_mark, "", prompt), whole])  # noqa: RUF071
+        return chat.split_at_stop(whole[len(header) :].rpartition(chat.reasoning.closing)[2])[0]
 
     def _candidates(self) -> dict[str, CallFormat]:
         if self.own_format:

@@ -7,7 +7,6 @@ default. The kind of job is known here only by its facts in config/kinds.py.
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from megatron_rl.algorithms.advantages import advantage_problems
 from megatron_rl.algorithms.loss_config import bind_loss, loss_problems, takes_reference
@@ -35,6 +34,7 @@ from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.lora import lora_for
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.runtime.errors import InputError, counted
+from megatron_rl.runtime.network import is_server_url
 
 
 def conflicts(config: Config, architecture: Architecture | None) -> Iterator[Finding]:
@@ -254,16 +254,15 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
         yield from colocation_conflicts(config)
     elif rollout.keep_cache and not rollout.max_staleness:
         yield Finding("rollout.keep_cache rollout.max_staleness", "needs rollout.max_staleness above 0")
+    if not rollout.spread_workers:
+        yield from unused(config, "rollout", "worker_hosts", "rollout.spread_workers")
     if rollout.steps_started_early > rollout.max_staleness:
         why = "groups that start so early would be too old to train"
         mend = "lower it, or raise that"
         yield Finding("rollout.steps_ahead rollout.max_staleness", f"exceeds rollout.max_staleness, and {why}; {mend}")
     for index, url in enumerate(rollout.servers):
-        if not _is_server_url(url):
+        if not is_server_url(url):
             yield Finding("rollout.servers", f"entry {index + 1} must look like http://host:port, with no password")
-    if not all(map(_is_server_url, config.algorithm.distillation.urls)):
-        key = "algorithm.distillation.teacher"
-        yield Finding(key, "must be one model, or URLs like http://host:port with no password")
     if len({url.rstrip("/") for url in rollout.servers}) < len(rollout.servers):
         yield Finding("rollout.servers", "names a server twice; list each once")
     if server.in_fp8 and model and not FAMILIES[model.family].sglang_loads_fp8_blocks:
@@ -312,15 +311,6 @@ def _server_groups(kind: Kind, attention_replicas: int, expert_ranks: int) -> in
     if isinstance(kind, Experts):
         return expert_ranks
     return 1 if isinstance(kind, DenseMLP) else attention_replicas
-
-
-def _is_server_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        has_address = bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return has_address and parts.scheme in ("http", "https") and "@" not in url and not parts.query
 
 
 def lora_conflicts(settings: ModelConfig, parallel: ParallelConfig, model: Architecture) -> Iterator[Finding]:

@@ -31,6 +31,7 @@ OF_SAMPLED_STEPS = {
     "perf": "cache_hit_rate sync_bytes",
 }
 OF_EPISODES = {"rollout": "rerendered_fraction tool_calls_mean bad_tool_call_fraction"}
+OF_CODE = "tests_passed no_code syntax_error wrong_answer error exited timeout limit"
 OF_A_CRITIC = {"critic": "loss grad_norm lr skipped_updates explained_variance value_mean"}
 OF_AN_EVALUATION = (
     "reward reward_stderr prompts episodes failed_episodes skipped_episodes overlong_episodes maj_prompts "
@@ -105,6 +106,8 @@ def _step_metrics(config: Config, sources: set[str]) -> Iterator[tuple[str, str 
         ({"time": "eval"}, config.data.eval, "data.eval"),
         ({"perf": "mfu"}, config.run.device != "cpu", "run.device: cuda"),
     ]
+    if kind.samples and _has_code_reward(config, "train"):
+        groups.append(({"reward": OF_CODE}, True, ""))
     if has_penalty:
         groups.append(({"reward": "score length_penalty"}, True, ""))
     if len(sources) > 1 and kind.reads_data_train:
@@ -128,7 +131,13 @@ def _evaluation_metrics(config: Config, sources: set[str], samples: dict[str, in
         else:
             count = samples.get(source) or min(samples.values(), default=1)
             figures = [*OF_AN_EVALUATION.split(), *_rates(count, config.eval.samples_per_prompt)]
+        if config.kind.has_sampler and _has_code_reward(config, "eval"):
+            figures += OF_CODE.split()
         yield from (f"eval/{source}/{figure}" if source else f"eval/{figure}" for figure in figures)
+
+
+def _has_code_reward(config: Config, split: str) -> bool:
+    return any((source.reward or config.reward.fn) == "code" for source in as_sources(getattr(config.data, split)))
 
 
 def _rates(samples: int, configured: int) -> list[str]:
@@ -161,7 +170,7 @@ def _may_be_a_users_part(section: str, config: Config) -> bool:
         return True
     environment = config.environment.name or config.environment.agent
     sources = as_sources(config.data.eval if section == "eval" else config.data.train)
-    return any((source.reward or config.reward.fn or environment) not in (None, "math") for source in sources)
+    return any((source.reward or config.reward.fn or environment) not in (None, "math", "code") for source in sources)
 
 
 def _listed(names: set[str]) -> str:

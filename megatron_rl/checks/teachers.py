@@ -8,6 +8,7 @@ from megatron_rl.config.schema import Config, TeacherConfig
 from megatron_rl.config.server_flags import teacher_flag_problems
 from megatron_rl.data.columns.token_sets import TEACHER_TOP
 from megatron_rl.runtime.errors import suggestion
+from megatron_rl.runtime.network import is_server_url
 
 NAME = "algorithm.distillation"
 MOST_NAMED = 20
@@ -60,6 +61,8 @@ def _teacher_conflicts(config: Config, key: str, entry: TeacherConfig) -> Iterat
     if key != NAME and not entry.teacher:
         yield Finding(f"{key}.teacher", "is required; give a model, or an SGLang server's URL")
         return
+    if not all(map(is_server_url, entry.urls)):
+        yield Finding(f"{key}.teacher", "must be one model, or URLs like http://host:port with no password")
     idle: dict[str, str] = {}
     if not entry.model:
         idle |= dict.fromkeys(("tensor", "node", "args"), "a teacher that the job serves")

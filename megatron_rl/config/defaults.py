@@ -11,6 +11,7 @@ KEYS_IN_USE = {
     "eval": ("every", "before_training", "max_prompts"),
     "environment": ("history",),
     "reward": (),
+    "sandbox": (),
     "server": (),
     "critic": (),
     "sync": ("bucket_mib",),

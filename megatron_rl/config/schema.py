@@ -226,7 +226,7 @@ class RewardConfig(Section):
     }
 
     fn: Text | None = None
-    """`math`, `path/to/file.py:function` or `package.module:function`."""
+    """`math`, [`code`](code.md), `path/to/file.py:function` or `package.module:function`."""
     args: dict[str, Any] = {}
     """Extra keyword arguments. A slime reward finds them on its `args`."""
     group_fn: Text | None = None
@@ -239,19 +239,24 @@ class RewardConfig(Section):
     right_from: float = 1.0
     """An episode is right when that value is at least this. pass@k and majority vote count right episodes. Set it,
     even to 1, to get them from a shaped score."""
-    timeout_seconds: Seconds = 60.0
-    """For one call. A worker that passes it is killed and replaced. Importing may take five times as long, or 30 s."""
+    timeout_seconds: Seconds | None = None
+    """For one call: by default 60, and 1,800 for `code`, whose tests have limits of their own. A worker that passes it
+    is killed and replaced. Importing may take five times as long, or 30 s."""
     workers: Count | None = None
-    """Worker processes. By default one for every 8 episodes of a step, from 2 up to a quarter of the cores, and 2 for
-    an `async` function."""
+    """Worker processes. By default one for every 8 episodes of a step, from 2 up to a quarter of each node's cores, and
+    2 for an `async` function."""
     async_calls_per_worker: Count = 32
     """Concurrent calls in one worker when the function is `async`."""
     max_failure_rate: Share = 0.1
     """The run stops when a larger share of the episodes started for a step fail in their reward or environment."""
 
     @property
+    def call_seconds(self) -> float:
+        return self.timeout_seconds or (1800.0 if self.fn == "code" else 60.0)
+
+    @property
     def import_seconds(self) -> float:
-        return max(5 * self.timeout_seconds, 30)
+        return max(5 * (self.timeout_seconds or 60), 30)
 
 
 class EnvironmentConfig(Section):
@@ -271,7 +276,8 @@ class EnvironmentConfig(Section):
     workers: Count | None = None
     """Processes that run agents. By default as many as for a plain reward."""
     host: Text = "127.0.0.1"
-    """The address of rank 0's node at which agents' endpoints listen. Change it only for agents in containers."""
+    """The address of rank 0's node at which agents' endpoints listen. Change it only for agents in containers.
+    With workers on other nodes, it is by default the address by which those reach it."""
     tool_call_format: dict[str, Any] | None = None
     """How the model writes a tool call, as the `tool_calls` field of a transformers `response_template`. By default it
     is found from the chat template."""
@@ -279,12 +285,39 @@ class EnvironmentConfig(Section):
     """When a chat template rewrites earlier turns: follow it, or `keep` every sampled token in the context."""
 
 
+class SandboxConfig(Section):
+    on_resume = {
+        "free": "backend",
+        "best": "image read_only network seconds memory_mib processes disk_mib output_mib",
+    }
+
+    backend: Literal["auto", "bubblewrap", "apptainer", "unconfined"] = "auto"
+    """What confines [the model's code](sandbox.md). `auto` takes the first of the two that works, and never
+    `unconfined`, under which the code can do all that you can."""
+    image: Text | None = None
+    """An Apptainer image with `python3`, as a file or a folder. By default a sandbox has the node's own programs."""
+    read_only: list[Text] = []
+    """Further files and folders that it sees, at the same paths."""
+    network: bool = False
+    """Share the node's network, and so every service on it."""
+    seconds: Seconds = 10.0
+    """For one command, or one test of the `code` reward. It counts computing and sleeping, but no wait for a core."""
+    memory_mib: Count = 1024
+    """Of all a command's processes together."""
+    processes: Annotated[int, Field(ge=2, le=10**6)] = 64
+    """Processes and threads at once."""
+    disk_mib: Count = 256
+    """Of its files, which are kept in memory."""
+    output_mib: Annotated[int, Field(ge=1, le=1024)] = 16
+    """What one command may print."""
+
+
 class RolloutConfig(Section):
     on_resume = {
         "free": "prompts_per_step samples_per_prompt temperature top_p top_k servers colocate max_staleness "
         "steps_ahead keep_cache drop_tied_groups tie_key max_sampling_rounds retire_pass_rate oversample "
-        "max_episodes_in_flight workers truncated truncation_penalty overlong_buffer_tokens overlong_penalty "
-        "max_logprob_gap dump",
+        "max_episodes_in_flight workers spread_workers worker_hosts truncated truncation_penalty "
+        "overlong_buffer_tokens overlong_penalty max_logprob_gap dump",
         "data": "replay",
         "best": "max_new_tokens max_context_tokens stop_tokens stop_strings",
     }
@@ -338,6 +371,12 @@ class RolloutConfig(Section):
     workers: Annotated[int, Field(ge=0, le=1024)] | None = None
     """Processes that parse replies, and as many again for `dump`. By default one for each million tokens that a step
     may have, up to a quarter of the cores, and none in place of one."""
+    spread_workers: bool = True
+    """Run rewards, agents and sandboxes [on all the job's nodes](clusters.md#rewards-on-every-node), and not only on
+    rank 0's."""
+    worker_hosts: list[Annotated[str, Field(pattern=r"^\S+:\d{1,5}$")]] = []
+    """Further nodes for them, each as the `host:port` of a `megatron-rl serve --workers-port`. Slurm's scripts
+    set it."""
     truncated: Literal["keep", "mask", "penalize"] = "keep"
     """What happens to a response cut off at the length limit."""
     truncation_penalty: Positive = 1.0
@@ -607,7 +646,8 @@ class AlgorithmConfig(Section):
 
     @property
     def learns_from_ties(self) -> bool:
-        return self.has_critic or self.distillation.coef > 0 or self.loss_fn == "cross_entropy"
+        is_taught = self.distillation.coef > 0 or bool(self.distillation.teachers)  # a user's loss needs no coef
+        return self.has_critic or is_taught or self.loss_fn == "cross_entropy"
 
 
 class TrainConfig(Section):
@@ -713,6 +753,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     reward: RewardConfig = RewardConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     eval: EvalConfig = EvalConfig()
     server: ServerConfig = ServerConfig()

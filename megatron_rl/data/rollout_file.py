@@ -11,7 +11,7 @@ from pathlib import Path
 from megatron_rl.data import rollout_format
 from megatron_rl.data.columns.ragged import Ragged
 from megatron_rl.data.columns.routes import ROUTES
-from megatron_rl.data.columns.token_sets import KEPT, SET_COLUMNS, with_kept_everywhere
+from megatron_rl.data.columns.token_sets import KEPT, SAMPLER_TOP, SET_COLUMNS, with_kept_everywhere
 from megatron_rl.data.rollout_format import COLUMN_KEYS, LINE_KEYS, ON_REQUEST, TURN_KEYS, optional_columns
 from megatron_rl.data.trajectory import Trajectory
 from megatron_rl.models.architecture import Architecture
@@ -81,7 +81,8 @@ class RolloutFile:
                 raise InputError(f"algorithm.loss_fn takes {name}, but {self.path} lacks it; add {key} to every turn")
 
     def require_width(self, name: str, width: int, setting: str) -> None:
-        if self.widths.get(name, width) < min(width, self.model.vocab_size):
+        kept = self.widths.get(KEPT) if name == SAMPLER_TOP.tokens else None  # the sampler has no other tokens
+        if self.widths.get(name, width) < min(width, kept or self.model.vocab_size):
             raise InputError(
                 f"{setting} is {width}, but no list in {ON_REQUEST[name]} of {self.path} has more than "
                 f"{self.widths[name]} ids; lower it"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_rl.data.columns.token_sets import SET_COLUMNS, read_token_sets, require_one_sampler, with_kept_everywhere
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.data.values import token_ids
+from megatron_rl.data.values import LOGPROB_ROUNDING, token_ids
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.runtime.errors import InputError, excerpt
 
@@ -72,6 +72,9 @@ def _as_sequence(sample: Sample, where: str, model: Architecture) -> Sequence:
             if values.shape not in ((), response.shape):
                 raise InputError(f"{where}.{field} needs {len(response)} values, one a response token")
             sequence[column] = np.broadcast_to(values, response.shape)
+    for name in FOR_A_LOSS:
+        if name in sequence and (sequence[name][sequence["weights"] > 0] > LOGPROB_ROUNDING).any():
+            raise InputError(f"{where}.{name} holds a positive number; give each probability's log")
     places = {name: f"{where}.{name}" for name in (*SET_COLUMNS, *FOR_A_LOSS)}
     sets = {name: _plain(rows) for name in SET_COLUMNS if (rows := getattr(sample, name, None)) is not None}
     sequence.token_columns |= read_token_sets(sets, places, response, model.vocab_size)

@@ -19,13 +19,14 @@ class Stops:
     anywhere: Sequence[str] = ()
     one_call: ResponseParser | None = None  # if the response ends with the first call that this parser finds
     begins_in_reasoning: bool = False
+    forced: str = ""  # text of the response that stands in the prompt
 
     def first_in(self, chat: Chat, tokens: list[int], is_complete: bool) -> tuple[int, str] | None:
         """How many of the tokens stay, and the text that ends them."""
         text = chat.decode(tokens, special=True)
         found = [(text.find(stop) + len(stop), stop) for stop in self.anywhere if stop in text]
         if self.one_call and self.one_call.call_ending:
-            answer = chat.reasoning.split(text, self.begins_in_reasoning)[1]
+            answer = chat.reasoning.split(self.forced + text, self.begins_in_reasoning)[1]
             if call := self.one_call.up_to_first_call(answer, is_complete):
                 found.append((len(text) - len(answer) + len(call), self.one_call.call_ending))
         if not found:

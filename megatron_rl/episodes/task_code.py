@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from collections.abc import Sequence
 
 from megatron_rl.config.schema import Config
 from megatron_rl.episodes.agents.play import Agents
@@ -11,19 +12,26 @@ from megatron_rl.layout.workers import episodes_per_step
 from megatron_rl.prompts.mixture import Part
 from megatron_rl.rewards.environments import environment_class
 from megatron_rl.rewards.pool import RewardEnvironment, RewardPool
+from megatron_rl.runtime.hosts import Host
 from megatron_rl.runtime.threads import RunningTasks
+from megatron_rl.sandbox.sandbox import closing_its_sandboxes, configure
 
 
 class TaskCode:
-    def __init__(self, config: Config, parts: list[Part]) -> None:
+    def __init__(self, config: Config, parts: list[Part], hosts: Sequence[Host] = ()) -> None:
+        configure(config.sandbox, hosts)  # for environments, which run in this process
         rewards = {repr(part.reward): part.reward for part in parts if part.reward}
-        self.pools = {key: RewardPool(reward, episodes_per_step(config)) for key, reward in rewards.items()}
+        episodes = episodes_per_step(config)
+        self.pools = {key: RewardPool(reward, config.sandbox, episodes, hosts) for key, reward in rewards.items()}
         self.group_pool = None
         if config.reward.group_fn:
-            self.group_pool = RewardPool(config.reward, config.rollout.prompts_per_step, for_groups=True)
+            groups = config.rollout.prompts_per_step
+            self.group_pool = RewardPool(
+                config.reward.changed({"fn": None}), config.sandbox, groups, hosts, for_groups=True
+            )
         self.all_pools = [pool for pool in (*self.pools.values(), self.group_pool) if pool]
         self.environment = environment_class(config.environment) if config.environment.name else None
-        self.agents = Agents(config) if config.environment.agent else None
+        self.agents = Agents(config, hosts) if config.environment.agent else None
         self.in_progress = RunningTasks()  # groups may outlast their step, and `close` must close their environments
 
     async def start(self) -> None:
@@ -43,7 +51,8 @@ class TaskCode:
         else:  # a reward keeps its own time limit, which leaves out the wait for a free worker
             pool = self.pools.get(repr(spec.reward))
             environment = GuardedEnvironment(lambda: RewardEnvironment(spec.problem, pool, spec.answer_key), None)
-        await environment.run(play_environment(environment, recorder))
+        with closing_its_sandboxes():
+            await environment.run(play_environment(environment, recorder))
 
     async def close(self) -> None:
         for task in self.in_progress:

@@ -38,7 +38,7 @@ class ReplayFeed(Feed):
                 raise InputError(f"algorithm.distillation needs teacher_logprobs, which {file.path} lacks in its turns")
             if TEACHER_TOP in widths:
                 file.require_width(TEACHER_TOP.tokens, widths[TEACHER_TOP], "algorithm.distillation.top_tokens")
-            if SAMPLER_TOP in widths and KEPT not in file.widths:  # a kept set may rightly have fewer tokens
+            if SAMPLER_TOP in widths:
                 file.require_width(SAMPLER_TOP.tokens, widths[SAMPLER_TOP], "algorithm.loss_fn_config.top_tokens")
             if config.rollout.kept_at_most and KEPT not in file.widths:
                 inspection.cautions.append(

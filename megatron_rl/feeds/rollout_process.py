@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from megatron_rl.feeds.feed import FeedSetup
+from megatron_rl.feeds.worker_nodes import open_worker_nodes
 from megatron_rl.rollout.service import NeedsWeights, RolloutService
 from megatron_rl.runtime.errors import while_the_trainer_is_sound
 from megatron_rl.runtime.leaders_worker import LeadersWorker
@@ -26,6 +27,7 @@ class RolloutProcess:
         self.world = setup.world
         self.servers = servers
         self.worker: Worker[RolloutService] | None = None
+        self.nodes = open_worker_nodes(self.world, config, servers.admin_key)
         client = None
         if self.world.is_leader:
             file = Path(config.run.dir, "logs/rollout.log")
@@ -33,7 +35,9 @@ class RolloutProcess:
             arguments = (config, setup.model_folder, servers.targets, servers.admin_key, servers.teachers)
             self.starts: list[Future[Any]] = [worker.call(RolloutService.start_servers, *arguments)]
             if setup.task:
-                self.starts.append(worker.call(RolloutService.start_sampling, setup.task, setup.used_prompts))
+                self.starts.append(
+                    worker.call(RolloutService.start_sampling, setup.task, setup.used_prompts, self.nodes.hosts)
+                )
             worker.call(RolloutService.watch_event_loop, config.run.timeout_seconds + 60)
             client = Remote.here(WeightClient(config, servers.admin_key, worker.part(RolloutService.get_pauses)))
         self.service = LeadersWorker(self.world, self.worker)
@@ -69,5 +73,7 @@ class RolloutProcess:
         """Unlike `close`, this waits for no other rank."""
         if self.worker:
             self.worker.kill()
+        if self.nodes.listener:
+            self.nodes.listener.close()
         if self.servers.keeper:
             self.servers.keeper.close()

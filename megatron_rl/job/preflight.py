@@ -120,6 +120,8 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
         with inspection.checking("model.lora"):
             require_trainable(Path(config.model.lora.init), list(lora_for(config.model.lora, model).shapes))
     _inspect_teachers(inspection)
+    if teachers := config.algorithm.distillation.teachers.values():
+        result.facts.append(("teachers", ", ".join(entry.model or " and ".join(entry.urls) for entry in teachers)))
     if config.algorithm.reference and model:
         with inspection.checking("algorithm.reference"):
             result.facts.append(("reference", inspect_reference(config, model)))

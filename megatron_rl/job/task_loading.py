@@ -67,7 +67,8 @@ def inspect_task(inspection: Inspection, try_reward: bool = False) -> tuple[Task
             with inspection.checking(key):
                 for part in mixture.parts:
                     refuse_solved_prefills(part.prompts, chat, rewards.function(part.reward))
-    facts += rewards.check_calls(task.parts) + (rewards.check_tools(chat) if chat else [])
+    task.uses_a_sandbox = rewards.uses_a_sandbox
+    facts += rewards.check_calls(task.parts) + rewards.check_sandbox() + (rewards.check_tools(chat) if chat else [])
     if chat and task.parts and not config.kind.has_sampler:
         facts += _first_conversation(config, chat, task.parts[0])
     elif chat and task.parts:
@@ -119,7 +120,7 @@ def _try_first_row(inspection: Inspection, chat: Chat, part: Part, rewards: Rewa
     prompts = part.prompts
     problem = prompts.first_usable
     conversation = Conversation(chat, problem.prompt, tools=prompts.tools(problem.row))
-    facts = [("first answer", excerpt(problem.answer, 200))]
+    facts = [] if problem.answer is None else [("first answer", excerpt(problem.answer, 200))]
     reward = rewards.function(part.reward) if rewards else None
     if reward:
         answer_key = prompts.answer_key(problem.row)

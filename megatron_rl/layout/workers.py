@@ -31,9 +31,9 @@ def rollout_workers(config: Config) -> int:
     return workers if workers > 1 else 0  # a single one only moves the work
 
 
-def plain_reward_workers(episodes: int) -> int:
+def plain_reward_workers(episodes: int, nodes: int = 1) -> int:
     """For a reward that is not async. A worker that gets only a few calls in a step is not worth its imports."""
-    return max(min(_share_of_the_cores(), episodes // 8), 2)
+    return max(min(nodes * max(_share_of_the_cores(), 1), episodes // 8), 2)
 
 
 def _share_of_the_cores() -> int:

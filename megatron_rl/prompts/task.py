@@ -14,6 +14,7 @@ class Task:
     template_date: datetime.date
     template_digest: str
     held_out: list[HeldOutProblem] = field(default_factory=list)  # the problems of `eval` that an evaluation takes
+    uses_a_sandbox: bool = False
 
     @property
     def parts(self) -> list[Part]:

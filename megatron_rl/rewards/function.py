@@ -14,11 +14,13 @@ from megatron_rl.data.environment import Messages, Outcome, Problem, Response, S
 from megatron_rl.data.values import is_number
 from megatron_rl.prompts.answers import AnswerUse, as_answer
 from megatron_rl.prompts.columns import MISSING, lookup
+from megatron_rl.rewards.code.extraction import opens_a_block
 from megatron_rl.runtime.errors import InputError, excerpt, suggestion
 from megatron_rl.runtime.imports import import_object
 
 # A new one needs only its module and its entry here. It is called and checked as a user's function is.
-BUILT_IN = {"math": "megatron_rl.rewards.math.grading:graded"}
+BUILT_IN = {"math": "megatron_rl.rewards.math.grading:graded", "code": "megatron_rl.rewards.code.grading:graded"}
+BUILT_IN_ARGUMENTS = {"math": ["wrong"], "code": ["total_seconds", "reward_key"]}
 ANSWER_PARAMETERS = ("answer", "label", "ground_truth", "ground_truths")
 SLIME_ARGUMENTS = {"custom_rm_path": None, "rm_type": None, "rm_url": None, "group_rm": False}
 
@@ -86,11 +88,14 @@ class RewardFunction:
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
         self.is_async = inspect.iscoroutinefunction(self.function)
         self.convention = self._convention(list(self.parameters))
-        known = ["wrong"] if name == "math" else [*self.parameters, "reward_key"]
+        known = BUILT_IN_ARGUMENTS.get(name) or [*self.parameters, "reward_key"]
         unused = [key for key in config.args if key not in known]
         wrong = self.settings.get("wrong", 0)
         if name == "math" and not (is_number(wrong) and wrong < 1):
             raise InputError(f"`wrong` is the reward for a wrong answer, and must be below 1, not {excerpt(wrong)}")
+        total_seconds = self.settings.get("total_seconds", 1)
+        if name == "code" and not (is_number(total_seconds) and total_seconds > 0):
+            raise InputError(f"total_seconds must be a number above 0, not {excerpt(total_seconds)}")
         if unused and not self.takes_any and self.convention != "slime":
             raise InputError(f"{name} does not take {', '.join(unused)}; remove that from reward.args")
 
@@ -161,7 +166,11 @@ class RewardFunction:
         problem = call.problem
         response = call.response
         if self.name == "math":
-            return [call.conclusion, problem.answer, min(self.config.timeout_seconds / 2, 10)], self.settings
+            return [call.conclusion, problem.answer, min(self.config.call_seconds / 2, 10)], self.settings
+        if self.name == "code":  # a base model's prompt may open the block. A prefill is part of the conclusion
+            is_opened = isinstance(response, SampledResponse) and opens_a_block(response.prompt_text)
+            opening = "```python\n" if is_opened and call.conclusion == response.text else ""
+            return [opening + call.conclusion, problem.row], self.settings
         if self.convention == "slime":
             arguments = SimpleNamespace(**SLIME_ARGUMENTS | self.settings, reward_key=self.reward_key)
             return [arguments, [_slime_sample(call)] if "samples" in self.parameters else _slime_sample(call)], {}

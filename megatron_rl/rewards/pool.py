@@ -1,35 +1,50 @@
 """Runs a reward function in worker processes that can be killed."""
 
 import asyncio
+import contextvars
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
-from megatron_rl.config.schema import RewardConfig
+from megatron_rl.config.schema import RewardConfig, SandboxConfig
 from megatron_rl.data.environment import Messages, Outcome, Problem, Response
 from megatron_rl.layout.workers import plain_reward_workers
 from megatron_rl.rewards.function import GroupCall, GroupRewardFunction, MissingRewardKey, RewardCall, RewardFunction
 from megatron_rl.runtime.errors import RunError, last_frames
+from megatron_rl.runtime.hosts import Host
 from megatron_rl.runtime.pool import Limit, WorkerPool
 from megatron_rl.runtime.workers import outside_the_loop
+from megatron_rl.sandbox.sandbox import closing_its_sandboxes, configure
 
 KILL_GRACE_SECONDS = 2  # in which a worker reports its own timeout, unless it is stuck where no signal reaches it
 START_SECONDS = 30  # for a worker's own imports
 
 
 class RewardPool:
-    def __init__(self, settings: RewardConfig, episodes_per_step: int = 0, for_groups: bool = False) -> None:
+    def __init__(
+        self,
+        settings: RewardConfig,
+        sandbox: SandboxConfig,
+        episodes_per_step: int = 0,
+        hosts: Sequence[Host] = (),
+        for_groups: bool = False,
+    ) -> None:
         """With `for_groups` it runs `reward.group_fn`."""
+        self.nodes = 1 + len(hosts)
         self.settings = settings
         self.episodes_per_step = episodes_per_step
         load_seconds = settings.import_seconds + KILL_GRACE_SECONDS + START_SECONDS
-        overdue = f"the reward passed reward.timeout_seconds ({settings.timeout_seconds:g}); its worker was killed"
+        overdue = f"the reward passed reward.timeout_seconds ({settings.call_seconds:g}); its worker was killed"
         self.pool = WorkerPool(
             RewardService,
             "the reward's worker",
-            load=lambda worker: worker.call(RewardService.load, settings, for_groups),
-            load_limit=Limit(load_seconds, f"importing {settings.fn} has not ended after {load_seconds:g} s"),
-            call_limit=Limit(settings.timeout_seconds + KILL_GRACE_SECONDS, overdue),
+            load=lambda worker: worker.call(RewardService.load, settings, sandbox, for_groups),
+            load_limit=Limit(
+                load_seconds, f"importing {settings.fn or settings.group_fn} has not ended after {load_seconds:g} s"
+            ),
+            call_limit=Limit(settings.call_seconds + KILL_GRACE_SECONDS, overdue),
             spares=1,
+            hosts=hosts,
         )
 
     async def start(self) -> None:
@@ -38,7 +53,7 @@ class RewardPool:
         if is_async:  # it waits for a service, so it needs more calls at once and no more workers
             await self.pool.start(size, self.settings.async_calls_per_worker)
         elif self.settings.workers is None:
-            await self.pool.start(plain_reward_workers(self.episodes_per_step))
+            await self.pool.start(plain_reward_workers(self.episodes_per_step, self.nodes))
 
     async def score(self, call: RewardCall) -> Outcome:
         return (await self.score_each(call))[0]
@@ -67,20 +82,23 @@ class RewardEnvironment:
 
 
 class RewardService:
-    async def load(self, settings: RewardConfig, for_groups: bool) -> bool:
+    async def load(self, settings: RewardConfig, sandbox: SandboxConfig, for_groups: bool) -> bool:
+        configure(sandbox)
         kind = GroupRewardFunction if for_groups else RewardFunction
         self.function = await outside_the_loop(lambda: kind(settings))
-        self.limit = settings.timeout_seconds
+        self.limit = settings.call_seconds
         return self.function.is_async
 
     async def score(self, call: Any) -> list[Outcome]:
         timeout = asyncio.timeout(self.limit)
         overdue = RunError(f"the reward passed reward.timeout_seconds ({self.limit:g})")
         try:
-            result = await outside_the_loop(lambda: self.function.invoke(call))
-            if inspect.isawaitable(result):
-                async with timeout:
-                    result = await result
+            with closing_its_sandboxes():
+                context = contextvars.copy_context()
+                result = await outside_the_loop(lambda: context.run(self.function.invoke, call))
+                if inspect.isawaitable(result):
+                    async with timeout:
+                        result = await result
             outcomes = self.function.outcomes(result, call)
         except MissingRewardKey:
             raise

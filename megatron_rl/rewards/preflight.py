@@ -8,21 +8,26 @@ from megatron_rl.chat.conversation import Conversation
 from megatron_rl.chat.template import Chat
 from megatron_rl.chat.tool_calls import ResponseParser, tool_definitions
 from megatron_rl.checks.inspection import Inspection
-from megatron_rl.config.schema import RewardConfig, SourceConfig, as_sources
+from megatron_rl.config.schema import RewardConfig, SandboxConfig, SourceConfig, as_sources
 from megatron_rl.data.environment import Outcome, Problem, Response
 from megatron_rl.prompts.answers import AnswerUse, is_answer
 from megatron_rl.prompts.held_out import RowUse
 from megatron_rl.prompts.mixture import Part
 from megatron_rl.prompts.prompt_set import PromptSet
+from megatron_rl.rewards.code.extraction import opens_a_block
+from megatron_rl.rewards.code.grading import KINDS, score_code
+from megatron_rl.rewards.code.suites import has_tests, read_suite
 from megatron_rl.rewards.environments import BUILT_IN_ENVIRONMENTS, agent_function, environment_class
 from megatron_rl.rewards.function import GroupCall, GroupRewardFunction, MissingRewardKey, RewardCall, RewardFunction
 from megatron_rl.rewards.math.extraction import marked_answer
 from megatron_rl.rewards.math.normal_form import ENDING_CHARACTERS, given_answer, stored_answer
 from megatron_rl.rewards.pool import RewardPool
 from megatron_rl.runtime.errors import InputError, RunError, excerpt
+from megatron_rl.sandbox.sandbox import Sandbox, require_a_working_sandbox
 
 LONGEST_TRIAL_SECONDS = 30.0
 FIRST_ROWS_GRADED = 1000  # of a file's prefills. Later ones are graded only if they end on the answer as it is written
+FIRST_SUITES_READ = 50  # of a file. LiveCodeBench has megabytes of tests in a row
 EMPTY_RESPONSE = "\nNo idea."
 
 type Facts = list[tuple[str, str]]
@@ -35,6 +40,7 @@ class RewardChecks:
         self.rewards: dict[str, RewardFunction] = {}
         self.group_reward: GroupRewardFunction | None = None
         self.environment: Any = None
+        self.agent: Any = None
         if not config.kind.has_sampler:
             return
         if config.reward.fn:
@@ -52,7 +58,7 @@ class RewardChecks:
                 self.environment = environment_class(config.environment)
         if config.environment.agent:
             with inspection.checking("environment.agent"):
-                agent_function(config.environment)
+                self.agent = agent_function(config.environment)
 
     def function(self, settings: RewardConfig | None) -> RewardFunction | None:
         return self.rewards.get(repr(settings))
@@ -76,12 +82,38 @@ class RewardChecks:
             for part in parts:
                 if reward := self.function(part.reward):
                     reward.check(_blank_call(part))
+                    if reward.name == "code":
+                        require_tests(part)
         if self.group_reward:
             with self.inspection.checking("reward.group_fn"):
                 for part in parts:
                     self.group_reward.check(GroupCall([_blank_call(part)], [0.0], [[]]))
         functions = [*self.rewards.values(), *filter(None, [self.group_reward])]
         return [("reward", f"{function.name}, called as {function.convention} does") for function in functions]
+
+    @property
+    def uses_a_sandbox(self) -> bool:
+        """As far as can be told: the config has that section, or the task's own file imports what needs one."""
+        functions = [reward.function for reward in (*self.rewards.values(), self.group_reward) if reward]
+        codes = [*functions, self.agent, getattr(self.environment, "step", None)]
+        names = [getattr(code, "__globals__", {}) for code in codes]
+        is_imported = any(value is Sandbox or value is score_code for each in names for value in each.values())
+        return is_imported or self.config.sandbox != SandboxConfig()
+
+    def check_sandbox(self) -> Facts:
+        if not self.uses_a_sandbox or not self.inspection.sound("sandbox"):
+            return []
+        with self.inspection.checking("sandbox"):
+            program = require_a_working_sandbox(self.config.sandbox)
+            if self.config.sandbox.backend == "unconfined":
+                self.inspection.cautions.append(
+                    "sandbox.backend is unconfined: the model's code can do all that you can"
+                )
+                return []
+            return [
+                ("sandbox", f"confined by {program}, {'with' if self.config.sandbox.network else 'without'} a network")
+            ]
+        return []
 
     def check_tools(self, chat: Chat) -> Facts:
         """An agent's tools show only in its requests, so for an agent a template without tools is no error yet."""
@@ -116,6 +148,18 @@ def _declares_tools(cls: Any) -> bool:
     return bool(getattr(cls, "tool_schemas", None)) or any("tool_schemas" in code.co_names for code in codes)
 
 
+def require_tests(part: Part) -> None:
+    """Every row of a source that is small enough to be read whole must have some, and the first rows' must be sound."""
+    prompts = part.prompts
+    for index in range(len(prompts) if part.is_measured else min(len(prompts), FIRST_SUITES_READ)):
+        problem = prompts[index]
+        try:
+            if index < FIRST_SUITES_READ or not has_tests(problem.row):
+                read_suite(problem.row)
+        except InputError as error:
+            raise InputError(f"{prompts.path}: in the row with the prompt {excerpt(problem.prompt)}, {error}") from None
+
+
 def _blank_call(part: Part) -> RewardCall:
     return RewardCall(part.prompts[0], Response(""), part.prompts.answer_key(part.prompts[0].row))
 
@@ -127,15 +171,25 @@ def try_reward_once(
     settings = reward.config
     answer = problem.answer
     text = "" if answer is None else str(answer)
-    if isinstance(answer, list):
+    meaning = "a response that is just that answer"
+    reference = read_suite(problem.row).reference if reward.name == "code" else None
+    if reward.name == "code":
+        opening = "" if opens_a_block(conversation.text) else "```python\n"
+        text = f"{opening}{reference or 'pass'}\n```"
+        meaning = "the row's own solution" if reference else "code that does nothing, since the row has no solution"
+    elif isinstance(answer, list):
         text = ", ".join(map(str, answer))
-    if reward.name == "math" and conversation.is_in_reasoning:
+    if reward.is_built_in and conversation.is_in_reasoning:
         text = conversation.chat.reasoning.closing + text
     tokens = conversation.chat.encode(text.encode(errors="replace").decode())
     call = RewardCall(problem, conversation.response(tokens, truncated=False), answer_key)
     try:
         # The math reward needs no worker: it keeps its own time limit.
-        outcome = reward.outcome(reward.invoke(call)) if reward.name == "math" else asyncio.run(_score(settings, call))
+        outcome = (
+            reward.outcome(reward.invoke(call))
+            if reward.name == "math"
+            else asyncio.run(_score(settings, inspection.config.sandbox, call))
+        )
     except MissingRewardKey as error:
         inspection.report("reward.args", str(error))
         return "none"
@@ -144,17 +198,20 @@ def try_reward_once(
         return "it fails; see the warning below"
     if reward.name == "math" and outcome.reward != 1:
         inspection.cautions.append("the math reward does not accept the first row's own answer; check data.answer_key")
+    if reward.name == "code" and (outcome.reward == 1) != bool(reference):
+        why = outcome.texts.get("failure", "they check nothing")
+        inspection.cautions.append(f"the first row's tests give {outcome.reward:g} to {meaning}: {why}")
     config = inspection.config
     for key, name in (("rollout.tie_key", config.rollout.tie_key), ("reward.right_key", config.reward.right_key)):
         if name not in (None, "reward", "score", *outcome.metrics) and not config.reward.group_fn:
             parts = ", ".join(["score", *outcome.metrics])
             inspection.cautions.append(f"{key}: {reward.name} gave no {name} for the first row, only {parts}")
-    metrics = "".join(f", {name} {value:g}" for name, value in outcome.metrics.items())
-    return f"{outcome.reward}{metrics}, for a response that is just that answer"
+    metrics = "".join(f", {name} {value:g}" for name, value in outcome.metrics.items() if value or name not in KINDS)
+    return f"{outcome.reward}{metrics}, for {meaning}"
 
 
-async def _score(settings: RewardConfig, call: RewardCall) -> Outcome:
-    pool = RewardPool(settings.changed({"workers": 1}))
+async def _score(settings: RewardConfig, sandbox: SandboxConfig, call: RewardCall) -> Outcome:
+    pool = RewardPool(settings.changed({"workers": 1}), sandbox)
     try:
         await pool.start()
         return await asyncio.wait_for(pool.score(call), LONGEST_TRIAL_SECONDS)

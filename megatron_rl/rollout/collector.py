@@ -173,7 +173,7 @@ class Collector:
         algorithm = self.config.algorithm
         # A tie_key asks for a filter whatever else a group may teach, but it needs a score to filter by.
         is_filtered = self.config.rollout.tie_key is not None and self._gets_scores(group.reward)
-        if (algorithm.learns_from_ties or algorithm.distillation.teachers) and not is_filtered:
+        if algorithm.learns_from_ties and not is_filtered:
             return True
         if algorithm.advantage != "trloo" or self.config.tie_key != "reward":
             return not group.ties_in(self.config.tie_key)

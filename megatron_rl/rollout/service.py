@@ -5,7 +5,7 @@ import faulthandler
 import functools
 import gc
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,9 @@ from megatron_rl.rollout.evaluation import Evaluator
 from megatron_rl.rollout.reply_pool import ReplyPool
 from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import InputError
+from megatron_rl.runtime.hosts import Host
 from megatron_rl.runtime.redaction import remember_secrets
+from megatron_rl.sandbox.sandbox import require_a_working_sandbox
 from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.keeper import Target
@@ -77,10 +79,12 @@ class RolloutService:
         self.starting = asyncio.gather(self.fleet.started(), *starts)
         return (await self.starting)[0] or {}
 
-    async def start_sampling(self, task: Task, used: UsedPrompts) -> None:
+    async def start_sampling(self, task: Task, used: UsedPrompts, hosts: Sequence[Host] = ()) -> None:
         """May be called while the servers are still starting."""
         config = self.config
-        self.task_code = TaskCode(config, task.parts)
+        if task.uses_a_sandbox:  # nodes may differ, and no episode should find that out
+            await asyncio.to_thread(require_a_working_sandbox, config.sandbox, hosts)
+        self.task_code = TaskCode(config, task.parts, hosts)
         load_chat = functools.partial(Chat, self.folder, config.data, config.rollout.stop_tokens, task.template_date)
         if workers := rollout_workers(config):
             self.replies = ReplyPool(workers, self.model, load_chat)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -39,8 +40,12 @@ class ChildProcess:
         pass_fds: Sequence[int] = (),
         grace_seconds: int = 0,
         scratch_files: Sequence[Path] = (),
+        channel: socket.socket | None = None,
     ) -> None:
-        """With `grace_seconds`, the group gets SIGTERM that long before SIGKILL. `scratch_files` end with it."""
+        """With `grace_seconds`, the group gets SIGTERM that long before SIGKILL. `scratch_files` end with it.
+
+        A `channel` becomes its standard input and output, and leaves only its errors to `output`.
+        """
         self.scratch_files = scratch_files
         self.grace_seconds = grace_seconds
         self.stopping = threading.Lock()
@@ -55,8 +60,8 @@ class ChildProcess:
         try:
             self.process = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
+                stdin=channel.fileno() if channel else subprocess.DEVNULL,
+                stdout=channel.fileno() if channel else output,
                 stderr=output,
                 env=environment,
                 pass_fds=pass_fds,

@@ -10,6 +10,7 @@ import resource
 import secrets
 import socket
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 LOOPBACK = "127.0.0.1"
 # A server binds its port long after we chose it. Meanwhile Linux may give any port from 32768 up to an outgoing
@@ -40,13 +41,22 @@ def free_port(host: str = LOOPBACK, count: int = 1) -> int:
 
 
 def listen(address: str, port: int = 0) -> socket.socket:
-    return socket.create_server((address, port), family=_family(address))
+    return socket.create_server((address, port), family=_family(address), backlog=4096)
 
 
 def allow_many_sockets() -> None:
     """Every request in flight is one, and the usual soft limit is 1,024."""
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def is_server_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return has_address and parts.scheme in ("http", "https") and "@" not in url and not parts.query
 
 
 def host_and_port(host: str, port: int) -> str:

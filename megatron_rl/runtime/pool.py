@@ -3,7 +3,9 @@
 - A dead worker is replaced and loaded again when a call needs it. A replacement that fails to load counts as dead.
 - A worker that leaves a call waiting past its `Limit`, and answers no other call in that time, is killed.
 - A call whose worker dies or is killed fails with `WorkerDied`. Where workers take several calls at once, another may
-  have been the cause, so a pool with `spares` first tries it once more on a worker to itself.
+  have been the cause, so a pool with `spares` first tries it once more on a worker to itself. So it does when
+  workers run on other nodes, whose loss is no call's fault.
+- A new worker goes to the node that has the fewest, and to this one if another cannot be reached.
 
 A pool belongs to one event loop, but any thread may close it. Synchronous code uses `threads.on_background_loop`.
 """
@@ -11,12 +13,13 @@ A pool belongs to one event loop, but any thread may close it. Synchronous code 
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.runtime.hosts import Host
 from megatron_rl.runtime.workers import Method, Worker, WorkerDied
 
 type Job[Service, T] = Callable[[PoolWorker[Service]], Awaitable[T]]
@@ -64,6 +67,7 @@ class WorkerPool[Service]:
     call_limit: Limit | None = None
     spares: int = 0  # how many second tries may run at once
     keeps_idle_workers: bool = True
+    hosts: Sequence[Host] = ()  # the other nodes that take workers
 
     def __post_init__(self) -> None:
         self.workers: list[PoolWorker[Service]] = []
@@ -101,15 +105,16 @@ class WorkerPool[Service]:
     def _make_room(self, size: int, calls_per_worker: int) -> None:
         self.size = size
         self.room = asyncio.Semaphore(size * calls_per_worker)
-        if self.spares and calls_per_worker > 1:
-            self.spare_pool = replace(self, spares=0, keeps_idle_workers=False)
+        self.shares_workers = calls_per_worker > 1
+        if self.spares and (self.shares_workers or self.hosts):
+            self.spare_pool = replace(self, spares=0, keeps_idle_workers=False, hosts=())
             self.spare_pool._make_room(self.spares, 1)
 
     async def _tries[T](self, job: Job[Service, T], before_second_try: Callable[[WorkerDied], None] | None = None) -> T:
         try:
             return await self._try(job)
         except WorkerDied as error:
-            if not self.spare_pool:
+            if not self.spare_pool or (isinstance(error, WorkerStuck) and not self.shares_workers):
                 raise
             if before_second_try:
                 before_second_try(error)
@@ -141,11 +146,14 @@ class WorkerPool[Service]:
             if self.is_closed:
                 raise WorkerDied(f"{self.name} has been stopped")
             try:
-                worker = PoolWorker(self.service, self.name)
+                worker = PoolWorker(self.service, self.name, host=min([None, *self.hosts], key=self._workers_on))
             except OSError as error:  # as when memory has run out, which may be why the last one died
                 raise WorkerDied(f"{self.name} cannot be started: {error}") from None
             worker.loading = _in_background(self._load(worker))
             self.workers.append(worker)
+
+    def _workers_on(self, host: Host | None) -> int:
+        return sum(worker.host is host for worker in self.workers)
 
     async def _load(self, worker: PoolWorker[Service]) -> Any:
         try:

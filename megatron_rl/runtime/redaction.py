@@ -165,6 +165,7 @@ def _secret_values(value: Any, cleaned: Any, name: str = "") -> list[str]:
 
 _PLACE_KEYS = (
     "rollout.servers",
+    "rollout.worker_hosts",
     "sync.address",
     "algorithm.distillation.teacher",
     "environment.host",

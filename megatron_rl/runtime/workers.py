@@ -6,13 +6,13 @@ import itertools
 import logging
 import os
 import pkgutil
+import socket
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple
@@ -20,11 +20,21 @@ from typing import Any, Concatenate, NamedTuple
 from megatron_rl.runtime import log
 from megatron_rl.runtime.child_process import ChildProcess, child_environment
 from megatron_rl.runtime.errors import InputError, RunError
+from megatron_rl.runtime.hosts import Host
 from megatron_rl.runtime.network import allow_many_sockets
 from megatron_rl.runtime.struck_log import StruckLog
 from megatron_rl.runtime.threads import background_loop
 
 MAX_THREADS = 4096
+# The channel arrives as the standard input and output, which are freed before anything can print or read.
+_MAIN = f"""
+import os
+channel = os.dup(0)
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+os.dup2(2, 1)
+from {__name__} import serve
+serve(channel)
+"""
 _between_loops: list[Callable[[], None]] = []
 _is_a_worker = False
 
@@ -73,16 +83,25 @@ class Remote[Service]:
 class Worker[Service](Remote[Service]):
     """A process that makes an instance of `service`, without arguments, and serves it."""
 
-    def __init__(self, service: type[Service], name: str, log_file: Path | None = None) -> None:
+    def __init__(
+        self, service: type[Service], name: str, log_file: Path | None = None, host: Host | None = None
+    ) -> None:
+        """It runs on this node if there is no `host`, or if that cannot be reached."""
         super().__init__(self._send)
         self.name = name
-        self.connection, theirs = Pipe()
-        main = f"from {__name__} import serve; serve()"
-        command = [sys.executable, "-uP", "-c", main, f"{service.__module__}:{service.__name__}", str(theirs.fileno())]
-        # What a worker's own workers print passes through its log.
-        self.log = None if _is_a_worker else StruckLog(log_file)
-        with theirs, self.log.inlet if self.log else contextlib.nullcontext() as output:
-            self.child = ChildProcess(command, child_environment(), output, pass_fds=[theirs.fileno()])
+        self.child = None
+        self.log = None
+        service_name = f"{service.__module__}:{service.__name__}"
+        link = host.start(worker_command, service_name) if host else None
+        self.host = host if link else None
+        if not link:
+            link, theirs = socket.socketpair()
+            # What a worker's own workers print passes through its log.
+            self.log = None if _is_a_worker else StruckLog(log_file)
+            with theirs, self.log.inlet if self.log else contextlib.nullcontext() as output:
+                self.child = ChildProcess(*worker_command(service_name), output, channel=theirs)
+        self.link = link
+        self.connection = Connection(os.dup(link.fileno()))
         self.alive = True
         self.waiting: dict[int, Future[Any]] = {}
         self.numbers = itertools.count()
@@ -91,7 +110,10 @@ class Worker[Service](Remote[Service]):
 
     def kill(self) -> None:
         """Also ends any process that the worker has started."""
-        self.child.stop()
+        if self.child:
+            self.child.stop()
+        with contextlib.suppress(OSError):  # at which its host stops it
+            self.link.shutdown(socket.SHUT_RDWR)
         if self.log:
             self.log.wait()
         self.alive = False
@@ -109,7 +131,9 @@ class Worker[Service](Remote[Service]):
         return future
 
     def _death(self) -> WorkerDied:
-        return WorkerDied(f"{self.name} ended with exit code {self.child.process.returncode}")
+        if self.child:
+            return WorkerDied(f"{self.name} ended with exit code {self.child.process.returncode}")
+        return WorkerDied(f"{self.name} on the node at {self.host.address if self.host else ''} ended")
 
     def _read(self) -> None:
         try:
@@ -125,8 +149,13 @@ class Worker[Service](Remote[Service]):
         self.kill()
         with self.sending:
             self.connection.close()
+            self.link.close()
             while self.waiting:
                 _settle(self.waiting.popitem()[1], self._death(), None)
+
+
+def worker_command(service_name: str) -> tuple[list[str], dict[str, str]]:
+    return [sys.executable, "-uP", "-c", _MAIN, service_name], child_environment()
 
 
 def _settle(future: Future[Any], error: Exception | None, value: Any) -> None:
@@ -137,14 +166,13 @@ def _settle(future: Future[Any], error: Exception | None, value: Any) -> None:
             future.set_result(value)
 
 
-def serve() -> None:
+def serve(channel: int) -> None:
     """The child's side, as its main program. Calls run concurrently on the main thread's event loop."""
     global _is_a_worker
     _is_a_worker = True
     service = pkgutil.resolve_name(sys.argv[1])()
-    connection = Connection(int(sys.argv[2]))
+    connection = Connection(channel)
     sending = threading.Lock()
-    os.set_inheritable(connection.fileno(), False)
     allow_many_sockets()
     loop = asyncio.new_event_loop()
     # Threads start only when needed. With asyncio's few, `to_thread` calls would queue while their timeouts run.

@@ -10,6 +10,7 @@ from megatron_rl.runtime.errors import RunError, excerpt
 
 ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 TEACHER_KEY_VARIABLE = "MEGATRON_RL_TEACHER_KEY"
+KEY_VARIABLES = (ADMIN_KEY_VARIABLE, TEACHER_KEY_VARIABLE)  # which no reward or agent gets
 POLL_SECONDS = 0.25
 
 

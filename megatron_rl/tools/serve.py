@@ -11,7 +11,8 @@ from megatron_rl.models.hf.hub import download_model
 from megatron_rl.models.hf.overrides import folder_with_overrides
 from megatron_rl.runtime import log, network
 from megatron_rl.runtime.errors import InputError, RunError, counted
-from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
+from megatron_rl.runtime.hosts import Listener
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE, KEY_VARIABLES
 from megatron_rl.servers.launch.failure_log import explain_log
 from megatron_rl.servers.launch.interpreter import require_server_program
 from megatron_rl.servers.launch.process import MEETING_PORTS, ServerLaunch
@@ -28,7 +29,14 @@ def model_to_serve(config: Config, on_gpu: bool) -> ServedModel:
 
 
 def serve_forever(
-    config: Config, gpus: int, host: str, first_port: int, name: str, node_rank: int = 0, first_host: str | None = None
+    config: Config,
+    gpus: int,
+    host: str,
+    first_port: int,
+    name: str,
+    node_rank: int = 0,
+    first_host: str | None = None,
+    workers_port: int | None = None,
 ) -> None:
     """The servers end with this process, however it ends.
 
@@ -46,6 +54,11 @@ def serve_forever(
     if host not in ("localhost", address) and network.is_loopback(address):
         log.warning(f"--host {host} is {address} on this node, which no other node can reach; give the node's address")
     require_server_program(config.server.command)
+    if workers_port:
+        try:
+            Listener(host, admin_key, KEY_VARIABLES, workers_port)
+        except OSError as error:
+            raise InputError(f"--workers-port: cannot listen at {host}:{workers_port}: {error.strerror}") from None
     logs = Path(config.run.dir, "logs")
     logs.mkdir(parents=True, exist_ok=True)
     on_gpu = gpus > 0 and config.run.device != "cpu"

@@ -49,8 +49,13 @@ def serve_forever(config: Config, gpus: int, host: str, first_port: int, node: i
 def overrides_to_attach(config: Config, hosts: list[str], first_port: int) -> list[str]:
     """They put each served teacher's URL in the place of its model and of the keys that say how to serve it."""
     distillation = config.algorithm.distillation
-    teacher_devices(config, gpus=0, trainer_gpus=0, nodes=len(hosts))
     served = list(distillation.served.values())
+    if not served:
+        raise InputError("--teacher-hosts: algorithm.distillation names no model to serve")
+    for host in hosts:
+        if not network.is_server_url(_url(host, first_port + len(served) - 1)) or "/" in host or " " in host:
+            raise InputError(f"--teacher-hosts: {host!r} with --port {first_port} is no address; give hosts as A,B")
+    teacher_devices(config, gpus=0, trainer_gpus=0, nodes=len(hosts))
 
     def attached(teacher: TeacherConfig) -> dict[str, Any]:
         url = _url(hosts[teacher.node], first_port + served.index(teacher))
@@ -61,7 +66,8 @@ def overrides_to_attach(config: Config, hosts: list[str], first_port: int) -> li
     teachers = {source: distillation.teacher_of(source) for source in distillation.by_source}
     if by_source := {source: attached(teacher) for source, teacher in teachers.items() if teacher.model}:
         values["by_source"] = by_source
-    return [f"algorithm.distillation.{name}={json.dumps(value, ensure_ascii=False)}" for name, value in values.items()]
+    as_one_word = functools.partial(json.dumps, ensure_ascii=False, separators=(",", ":"))  # for a shell's $(...)
+    return [f"algorithm.distillation.{name}={as_one_word(value)}" for name, value in values.items()]
 
 
 async def _keep_all_running(launches: list[ServerLaunch], key: str) -> None:

@@ -73,7 +73,7 @@ def idle_filter(history: MetricRows, config: Config) -> Iterator[str]:
     dropped = _series(history, "rollout/dropped_groups")
     if config.rollout.tie_key is None and len(dropped) >= WINDOW and max(dropped) <= 0:
         cause = "A reward with a length term or another fine grade never ties; name the part that should"
-        if config.algorithm.learns_from_ties or config.algorithm.distillation.teachers:
+        if config.algorithm.learns_from_ties:
             cause = "This algorithm learns from tied groups too; to drop them all the same, name what must tie"
         yield (
             f"rollout.drop_tied_groups has dropped no group in {len(dropped)} steps. {cause}, such as acc, in "

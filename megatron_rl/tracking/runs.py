@@ -59,10 +59,13 @@ def _recorded_status(folder: Path) -> str | None:
     return status if isinstance(status, str) else None
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: dict[str, Any], prefix: str = "", with_mappings: bool = False) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if with_mappings or not isinstance(value, dict):
+            flat[f"{prefix}{key}"] = value
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.", with_mappings)
     return flat
 
 

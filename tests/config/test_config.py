@@ -26,7 +26,7 @@ RANKS = {"qwen3-8b-ppo": 8, "qwen3-8b-distillation": 6, "qwen3-8b-lora": 3} | {
     "dr-kernel-14b": 16,
 }
 RANKS |= {"qwen3.5-4b": 8, "qwen3.5-35b-a3b": 16, "glm-4.7-flash": 16, "deepseek-v3": 256, "qwen3-235b-a22b": 64}
-RANKS |= {"dapo-32b": 128} | {f"qwen3-8b-{loss}": 8 for loss in ("dppo", "scalerl", "score-centering")}
+RANKS |= {"dapo-32b": 128} | {f"qwen3-8b-{loss}": 8 for loss in ("dppo", "scalerl", "score-centering", "code")}
 
 
 def refusal(config, *overrides, ranks=1):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import json
 import random
 import re
@@ -23,24 +22,22 @@ from megatron_rl.chat.demonstrations import demonstrated
 from megatron_rl.chat.marked_text import marked_text
 from megatron_rl.chat.template import Chat
 from megatron_rl.config.schema import AlgorithmConfig, Config, DataConfig
-from megatron_rl.data.environment import Problem
 from megatron_rl.data.sequence import merge_turns
 from megatron_rl.episodes import stop_strings
-from megatron_rl.episodes.agents.chat_completions import Refusal, read_request
-from megatron_rl.episodes.agents.gateway import Gateway
 from megatron_rl.episodes.agents.play import Agents
+from megatron_rl.episodes.agents.protocols.base import Refusal
+from megatron_rl.episodes.agents.protocols.chat_completions import ChatCompletions
 from megatron_rl.episodes.agents.session import Session
-from megatron_rl.episodes.spec import EpisodeSpec
 from megatron_rl.runtime.errors import printable
 from megatron_rl.runtime.network import allow_many_sockets, free_port
-from megatron_rl.servers.routing import Affinity
 from tests.helpers import reference
 from tests.helpers.agents import ADD, client_of, user
 from tests.helpers.call_templates import CALLS, template_with
+from tests.helpers.endpoints import endpoint_of, shown
 from tests.helpers.ranks import train_here
 from tests.helpers.stand_ins import answered, task
 from tests.helpers.support import merged, metrics, read_lines, write_lines
-from tests.helpers.templates import REASONING_AND_TOOLS, with_template
+from tests.helpers.templates import REASONING_AND_TOOLS
 
 AGENTS = "tests/helpers/agents.py"
 CALL = '<tool_call>{"name":"add",  "arguments":{"a":1}}</tool_call>'  # not spelt as the template would
@@ -54,54 +51,6 @@ ALTERNATES = (  # as Mistral-Nemo's
     "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('alternate') }}{% endif %}{% endfor %}"
     + template_with(CALLS["Mistral"])
 )
-
-
-@pytest.fixture
-def changes(model, tmp_path):
-    def with_environment(template=REASONING_AND_TOOLS, **environment):
-        return {
-            "model": {"path": with_template(model(), template, tmp_path / "model")},
-            "reward": {"fn": None, "workers": None, "max_failure_rate": 1.0},
-            "rollout": {"max_new_tokens": 160, "samples_per_prompt": 2},
-            "environment": {"max_turns": 4} | environment,
-        }
-
-    return with_environment
-
-
-@contextlib.asynccontextmanager
-async def endpoint_of(service):
-    """An episode that the test plays itself."""
-    spec = EpisodeSpec(
-        Problem("Q"), None, None, None, service.config.environment, "g", 0, service.collector.sampling, ""
-    )
-    recorder = service.player.recorder(spec, Affinity())
-    await (gateway := Gateway("127.0.0.1")).start()
-    try:
-        with gateway.serving(Session(recorder)) as endpoint:
-            recorder.gateway, client = gateway, client_of(endpoint, max_retries=0)
-            yield functools.partial(client.chat.completions.create, model="any"), recorder, endpoint
-    finally:
-        await gateway.close()
-
-
-@pytest.fixture
-def talking(with_service, changes):
-    """Runs `talk(ask, recorder, endpoint)` against servers that answer `reply(prompt, seed)`."""
-
-    def run(reply, talk, **environment):
-        async def scenario(service):
-            async with endpoint_of(service) as parts:
-                await talk(*parts)
-                return parts[1]
-
-        return with_service(answered(reply, scenario), changes(name=f"{AGENTS}:Searches", **environment), servers=1)
-
-    return run
-
-
-def shown(recorder):
-    return marked_text(recorder.chat, recorder.episode.trajectory)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -139,7 +88,7 @@ def test_what_cannot_be_honoured_is_refused_and_spoils_nothing(talking):
     refused = {
         "n": 2,
         "tool_choice": "required",
-        "response_format": {"type": "json_object"},
+        "response_format": {"type": "grammar"},
         "presence_penalty": 0.5,
         "logprobs": True,
         "guided_regex": "a",
@@ -161,7 +110,7 @@ def test_what_cannot_be_honoured_is_refused_and_spoils_nothing(talking):
             assert (error.value.status_code, error.value.code) == (status, code)
         odd = [user("Q\ud800"), {"role": "assistant", "content": "A"}, {"role": "tool", "content": None}]
         body = json.dumps({"messages": odd, "stop": "", "chat_template_kwargs": {"enable_thinking": True}})
-        assert read_request(body.encode(), recorder.chat).stops == []
+        assert ChatCompletions(recorder.chat).read(body.encode()).stops == []
         await ask(messages=[user("Q")], n=1, presence_penalty=0, tool_choice="auto", user="me", seed=3)
         with pytest.raises(openai.BadRequestError, match="environment.max_turns"):
             await ask(messages=[user("Q")])
@@ -182,7 +131,7 @@ def test_what_cannot_be_honoured_is_refused_and_spoils_nothing(talking):
 )
 def test_a_refusal_names_its_field_and_what_that_needs(fields, message):
     with pytest.raises(Refusal) as refusal:
-        read_request(json.dumps({"messages": [user("Q")]} | fields).encode(), chat=None)
+        ChatCompletions(chat=None).read(json.dumps({"messages": [user("Q")]} | fields).encode())
     assert (str(refusal.value), refusal.value.param) == (message, *fields)
 
 
@@ -238,7 +187,7 @@ def test_a_key_opens_only_its_own_episode_and_only_while_that_lasts(talking):
         assert await status(route, other.api_key) == 401
         for base in (endpoint.base_url, recorder.gateway.url):
             assert {
-                await status(f"{base}/{path}") for path in ("generate", "update_weights_from_disk", "responses")
+                await status(f"{base}/{path}") for path in ("generate", "update_weights_from_disk", "embeddings")
             } == {404}
 
     talking(lambda *_: "A", talk)

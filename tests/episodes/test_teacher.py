@@ -118,6 +118,7 @@ def two_sources(live_config, tmp_path):
         ({"teacher": URL, "by_source": {"math": {"tensor": 2}}}, "math.teacher: is required"),
         ({"teacher": URL, "by_source": {"math": {"model": "x"}}}, "by_source: math: model: unknown key"),
         ({"teacher": URL, "by_source": {"math": 3}}, "math: must be a model, URLs, or a mapping"),
+        ({"teacher": URL, "by_source": {"math": "http://me:word@127.0.0.1:1"}}, "math.teacher: .* no password"),
         ({"by_source": ["math"]}, "by_source: must be a valid dict"),
         ({"teacher": URL, "args": ["--quantization", "fp8"]}, "args: has no effect"),
         ({"teacher": "x", "args": ["--tp-size", 2]}, "--tp-size is set by the job; use tensor"),
@@ -155,6 +156,9 @@ def test_teachers_on_nodes_of_their_own_are_checked_there_and_attached_by_url(tw
     attached = preflight(file, overrides_to_attach(config, ["one", "two"], 700), 1, False).config.algorithm.distillation
     urls = [attached.teacher_of(source).urls for source in ("any other", "openai/gsm8k", "math")]
     assert urls == [["http://one:700"], ["http://two:701"], [URL]]
+    for hosts, port in ((["one", ""], 700), (["one", "http://two"], 700), (["one", "two"], 65535)):
+        with pytest.raises(InputError, match="is no address"):
+            overrides_to_attach(config, hosts, port)
 
 
 def test_a_positive_score_is_refused_unless_it_is_rounding():

@@ -50,6 +50,8 @@ def test_the_samplers_sets_are_recorded_and_replayed(rollout, live_config, sglan
     replay = (f"run.dir={tmp_path / 'again'}", f"rollout.replay={run}/rollouts.jsonl")
     assert ranks(1).run(train_here, config, *replay) == [None]
     assert_same_weights(tmp_path / "again/hf", run / "hf")
+    with pytest.raises(InputError, match="has more than 8 ids; lower it"):
+        preflight(config, [*replay, f"run.dir={tmp_path / 'wider'}", "algorithm.loss_fn_config.top_tokens=9"], 1)
 
 
 def train_with_a_tensor_left_out(config):

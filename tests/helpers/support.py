@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -21,6 +22,7 @@ from tests.helpers.head_start import with_head_start
 ROOT = Path(__file__).resolve().parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NULL_CUDA = ROOT / "tests/null_cuda/run.py"
+needs_a_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 TIERS = {"quick": [], "slow": [pytest.mark.slow], "extended": [pytest.mark.extended]}
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 from statistics import fmean
 
 from megatron_rl import Outcome
@@ -55,6 +56,15 @@ def odd_prompts_tie(response, answer):
 def gated(response, gate):
     """Announces itself, then waits in a subprocess for as long as the gate file exists."""
     subprocess.run(["sh", "-c", 'touch "$0.reached"; while [ -e "$0" ]; do sleep 0.5; done', gate])
+    return letters(response)
+
+
+def notes_its_worker(response, folder):
+    """Holds a worker up while a file has its number, so that it can be killed during a call."""
+    Path(folder, f"{os.getpid()}.worked").touch()
+    while Path(folder, f"{os.getpid()}.gate").exists():
+        Path(folder, f"{os.getpid()}.held").touch()
+        time.sleep(0.02)
     return letters(response)
 
 

@@ -8,7 +8,7 @@ import sysconfig
 import pytest
 
 from megatron_rl.cli import main
-from tests.helpers.support import ROOT, Launch, logged_steps, metrics, read_lines, torchrun
+from tests.helpers.support import ROOT, Launch, logged_steps, metrics, needs_a_sandbox, read_lines, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +31,24 @@ def test_the_quickstart_learns(overrides, tmp_path):
     on_policy = [row for row in metrics(tmp_path / "run") if not row["rollout/staleness"]]
     assert len(on_policy) == 10 or overrides
     assert max(row["rollout/logprob_gap"] for row in on_policy) < 1e-3
+
+
+@needs_a_sandbox
+@pytest.mark.extended
+@pytest.mark.alone
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("example", "seed"), [("code", 0), ("code", 1), ("coding-agent", 0)])
+def test_a_code_example_learns(example, seed, tmp_path):
+    (config := tmp_path / "config.yaml").write_text(
+        f"extends: {ROOT}/configs/{example}.yaml\nrun: {{dir: {tmp_path}/run, seed: {seed}}}"
+    )
+    with Launch(config, "checkpoint.every=null", ranks=2) as job:
+        assert job.finish(850) == 0
+        job.assert_nothing_left()
+    before, after = (row["eval/reward"] for row in read_lines(tmp_path / "run/metrics.jsonl") if "eval/reward" in row)
+    print(f"{example}: {before:.2f} to {after:.2f}")
+    assert after - before >= 0.2 and set(metrics(tmp_path / "run", "rollout/failed_episodes")) == {0}
+    assert max(metrics(tmp_path / "run", "rollout/logprob_gap")) < 1e-3
 
 
 def test_the_regression_suite():

@@ -1,5 +1,6 @@
 """Jobs of several nodes that start their own real SGLang servers. The nodes are all on this machine."""
 
+import functools
 import os
 from unittest import mock
 
@@ -8,7 +9,7 @@ import pytest
 
 from megatron_rl.runtime.network import free_port
 from tests.helpers.ranks import train_and_listen
-from tests.helpers.support import Launch, extended, gated, logged_steps, metrics, quick_servers, writer_of
+from tests.helpers.support import ROOT, Launch, extended, gated, logged_steps, metrics, quick_servers, writer_of
 
 pytestmark = pytest.mark.slow
 COLOCATED = {"rollout": {"colocate": True}}
@@ -41,6 +42,34 @@ def test_two_colocated_nodes_lose_a_server_and_no_step_and_leave_nothing(live_co
         second.assert_nothing_left()
     assert metrics(run, "step") == list(range(1, logged_steps(run) + 1))
     assert set(metrics(run, "rollout/trajectories")) == {12} and max(metrics(run, "rollout/logprob_gap")) < 1e-5
+
+
+def test_rewards_run_on_both_nodes_and_killing_ones_workers_loses_no_episode(live_config, sglang, tmp_path):
+    reward = {"fn": f"{ROOT}/tests/helpers/user_code.py:notes_its_worker", "args": {"folder": tmp_path}, "workers": 4}
+    run, port = tmp_path / "run", free_port()
+
+    def workers_of(node, state):
+        return [each for each in node.descendants() if (tmp_path / f"{each.pid}.{state}").exists()]
+
+    config = live_config({"run": {"steps": 1000}, "reward": reward, "rollout": {"servers": [sglang]}})
+    nodes = [Launch(config, options=["--nnodes=2", f"--node-rank={n}", f"--master-port={port}"]) for n in (0, 1)]
+    with nodes[0] as first, nodes[1] as second:
+        until = functools.partial(first.until, seconds=120, poll=0.5)
+        until(lambda: len(workers_of(first, "worked")) == len(workers_of(second, "worked")) == 2)
+        victims = workers_of(second, "worked")
+        for victim in victims:
+            (tmp_path / f"{victim.pid}.gate").touch()
+        until(lambda: workers_of(second, "held"))
+        for victim in victims:
+            victim.kill()
+        steps = logged_steps(run)
+        until(lambda: logged_steps(run) > steps and set(workers_of(second, "worked")) - set(victims))
+        (run / "STOP").touch()
+        assert (first.finish(), second.finish()) == (0, 0)
+        first.assert_nothing_left()
+        second.assert_nothing_left()
+    assert metrics(run, "step") == list(range(1, logged_steps(run) + 1))
+    assert set(metrics(run, "rollout/trajectories")) == {12} and set(metrics(run, "rollout/failed_episodes")) == {0}
 
 
 def train_as_a_node(config, *overrides):

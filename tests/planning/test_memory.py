@@ -27,7 +27,7 @@ AS_SHIPPED = [
     "qwen3-8b-lora 3 0 1024 896 1",
     CRITIC,
     "qwen3-8b-distillation 6 0 1024 1792 1",
-    *(f"qwen3-8b-{loss} 8 0 1024 1792 1" for loss in ("dppo", "scalerl", "score-centering")),
+    *(f"qwen3-8b-{loss} 8 0 1024 1792 1" for loss in ("dppo", "scalerl", "score-centering", "code")),
     "qwen3-32b 16 0 1024 7680 1",
     "dapo-32b 128 0 2048 20480 1 rollout.samples_per_prompt=2",
     "qwen3-30b-a3b 16 0 1024 1920 3",

@@ -195,7 +195,7 @@ def test_overlap_is_on_where_ranks_share_weights(settings, ranks, expected):
 RECIPES = {  # their clusters, and the choices that were made by hand
     **dict.fromkeys(["qwen3-8b", "qwen3-8b-ppo", "qwen3.5-4b"], "--nodes 1"),
     "qwen3-8b-lora": "--nodes 1 rollout.colocate=false",  # so that generation overlaps training
-    **{f"qwen3-8b-{variant}": "--nodes 1" for variant in ("distillation", "dppo")},
+    **{f"qwen3-8b-{variant}": "--nodes 1" for variant in ("distillation", "dppo", "code")},
     **{f"qwen3-8b-{loss}": "--nodes 1 rollout.colocate=true" for loss in ("scalerl", "score-centering")},
     **dict.fromkeys(["qwen3-32b", "qwen3-30b-a3b"], "--nodes 4 parallel.pipeline=2"),
     "glm-4.7-flash": "--nodes 4",

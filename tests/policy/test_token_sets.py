@@ -187,7 +187,9 @@ def test_a_policy_names_the_sets_that_it_cannot_use(model, ranks):
     taught = Sample([1], [2], teacher_top_tokens=[[3]], teacher_top_logprobs=[[-1.0]])
     for sample, loss, words in (
         (Sample([1], [2], kept_tokens=[[3]]), "ppo", "batch[0].kept_tokens[0] lacks the token that was sampled"),
-        (Sample([1], [2], sampler_logprobs=[-1.0]), "score_centering", "_top"),
+        (Sample([1], [2], sampler_logprobs=[-1.0]), "score_centering", "sampler_top_tokens and sampler_top_logprobs"),
+        (Sample([1], [2], 1.0), "dppo", "give every sample sampler_logprobs"),
+        (Sample([1], [2], 1.0, sampler_logprobs=[5.0]), "dppo", "sampler_logprobs holds a positive number"),
         (taught, mixes_tokens, "mixes tokens"),
     ):
         assert words in ranks(1).run(refusal, model(), sample, loss)[0]

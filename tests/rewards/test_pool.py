@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from megatron_rl import Problem, Response
-from megatron_rl.config.schema import RewardConfig
+from megatron_rl.config.schema import RewardConfig, SandboxConfig
 from megatron_rl.rewards.function import RewardCall
 from megatron_rl.rewards.pool import RewardPool
 from megatron_rl.runtime.errors import RunError
@@ -29,7 +29,9 @@ from megatron_rl.runtime.errors import RunError
 )
 def test_a_failing_reward_is_an_error_and_the_pool_goes_on(function, troubles):
     async def scenario():
-        pool = RewardPool(RewardConfig(fn=f"tests/helpers/user_code.py:{function}", workers=1, timeout_seconds=0.5))
+        pool = RewardPool(
+            RewardConfig(fn=f"tests/helpers/user_code.py:{function}", workers=1, timeout_seconds=0.5), SandboxConfig()
+        )
         await pool.start()
         for answer, message in troubles.items():
             with pytest.raises(RunError, match=message):
@@ -42,7 +44,10 @@ def test_a_failing_reward_is_an_error_and_the_pool_goes_on(function, troubles):
 
 def test_an_async_reward_that_blocks_costs_only_the_call_that_hangs():
     async def scenario():
-        pool = RewardPool(RewardConfig(fn="tests/helpers/user_code.py:troubled_async", workers=1, timeout_seconds=0.5))
+        pool = RewardPool(
+            RewardConfig(fn="tests/helpers/user_code.py:troubled_async", workers=1, timeout_seconds=0.5),
+            SandboxConfig(),
+        )
         await pool.start()
 
         def together(answers):

@@ -10,7 +10,7 @@ from megatron_rl import InputError, Problem, Response
 from megatron_rl.benchmarks.synthetic import CHAT_TEMPLATE
 from megatron_rl.chat.conversation import Conversation
 from megatron_rl.chat.template import Chat
-from megatron_rl.config.schema import Config, DataConfig, RewardConfig
+from megatron_rl.config.schema import Config, DataConfig, RewardConfig, SandboxConfig
 from megatron_rl.rewards.function import RewardCall, RewardFunction
 from megatron_rl.rewards.pool import RewardPool
 from megatron_rl.runtime.errors import printable
@@ -70,7 +70,9 @@ def test_reasoning_that_the_template_opened_is_no_answer(marks_are_special, mode
 
 def scores(function, answers, **settings):
     async def scenario():
-        pool = RewardPool(RewardConfig(fn=f"tests/helpers/user_code.py:{function}", **{"workers": 1} | settings))
+        pool = RewardPool(
+            RewardConfig(fn=f"tests/helpers/user_code.py:{function}", **{"workers": 1} | settings), SandboxConfig()
+        )
         await pool.start()
         calls = (pool.score(RewardCall(Problem("p", answer), Response("a"), None)) for answer in answers)
         try:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megatron_rl.benchmarks.stand_in import StandIn
 from megatron_rl.benchmarks.synthetic import random_trajectories
-from megatron_rl.config.schema import Config, RewardConfig
+from megatron_rl.config.schema import Config, RewardConfig, SandboxConfig
 from megatron_rl.data.batch import UsedPrompts
 from megatron_rl.data.rollout_format import write_line
 from megatron_rl.episodes.environments import GuardedEnvironment
@@ -152,7 +152,7 @@ def test_workers_follow_the_cores_and_the_work(cores, prompts, expected, monkeyp
 @pytest.mark.parametrize(("function", "workers"), [("letters", 3), ("troubled_async", 2)])
 def test_only_a_plain_reward_gets_more_workers(function, workers, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
-    pool = RewardPool(RewardConfig(fn=f"{USER_CODE}:{function}"), episodes_per_step=1024)
+    pool = RewardPool(RewardConfig(fn=f"{USER_CODE}:{function}"), SandboxConfig(), episodes_per_step=1024)
     try:
         asyncio.run(pool.start())
         assert sum(worker.alive for worker in pool.pool.workers) == workers

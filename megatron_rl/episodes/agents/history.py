@@ -22,6 +22,7 @@ class Context:
     earlier: "Exchange | None"
     messages: Messages  # after the earlier call's prompt, beginning with its reply as the client sent it back
     digest: bytes  # of the tools and all messages
+    addition: str = ""  # that the client has written after that reply, in the same message
     conversation: Conversation | None = None
 
 
@@ -29,8 +30,12 @@ class Context:
 class Exchange:
     context: Context
     response: Response
-    reasoning: str
-    call_ids: list[str]
+    reply: Message
+    stopped_at: str | None  # its content with the stop string, if one has left its turn open
+
+    @property
+    def reasoning(self) -> str:
+        return str(self.reply.get("reasoning_content", ""))
 
 
 class CallHistory:
@@ -38,6 +43,7 @@ class CallHistory:
         self.chat = chat
         self.follow_template = follow_template
         self.exchanges: dict[tuple[bytes, str], list[Exchange]] = {}  # by the prompt's digest, and the reply
+        self.replies: dict[bytes, list[Exchange]] = {}  # the same, by the prompt's digest alone
         self.parents: list[Context] = []  # the last that were continued
 
     def context_for(self, messages: Messages, tools: Tools | None) -> Context:
@@ -51,6 +57,10 @@ class CallHistory:
             if earlier := _meant(reply, self.exchanges.get((digests[place], _said(reply)), [])):
                 context = Context(earlier, messages[place:], digests[-1])
                 break
+            if reworded := _reworded(reply, self.replies.get(digests[place], [])):
+                earlier, reply, addition = reworded
+                context = Context(earlier, [reply, *messages[place + 1 :]], digests[-1], addition)
+                break
         context.conversation = self._conversation(context, tools)
         if context.earlier:
             self._continued(context.earlier.context)
@@ -61,8 +71,8 @@ class CallHistory:
         if context.messages[-1]["role"] == "assistant":  # a prefill comes back as part of another message
             context.conversation = None
             return
-        reasoning = reply.get("reasoning_content", "")
-        exchange = Exchange(context, Response(response.text, response.tokens), reasoning, _call_ids(reply))
+        exchange = Exchange(context, response, reply, reply["content"] + withheld if withheld else None)
+        self.replies.setdefault(context.digest, []).append(exchange)
         endings = {withheld} if self.follow_template else {withheld, ""}
         for ending in endings:
             said = _said(reply | {"content": reply["content"] + ending})
@@ -85,7 +95,10 @@ class CallHistory:
         for later in reversed(chain):
             assert later.earlier
             feedback = with_calls_that_render(self.chat, later.messages[1:])
-            advance_past_calls(conversation, later.earlier.response, feedback, later.messages[0])
+            response = later.earlier.response
+            if later.addition:
+                response = conversation.with_addition(response, later.addition)
+            advance_past_calls(conversation, response, feedback, later.messages[0])
         return conversation
 
     def _digests(self, messages: Messages, tools: Tools | None) -> list[bytes]:
@@ -106,8 +119,26 @@ def _meant(reply: Message, alike: list[Exchange]) -> Exchange | None:
     """Which of several samples that say the same a client has sent back, if that can be told."""
     reasoning = reply.get("reasoning_content", "").strip()
     alike = [exchange for exchange in alike if reasoning in ("", exchange.reasoning)]
-    alike = [exchange for exchange in alike if exchange.call_ids == _call_ids(reply)] or alike
+    alike = [exchange for exchange in alike if _call_ids(exchange.reply) == _call_ids(reply)] or alike
     return alike[-1] if len({exchange.reasoning for exchange in alike}) == 1 else None
+
+
+def _reworded(message: Message, exchanges: list[Exchange]) -> tuple[Exchange, Message, str] | None:
+    """For a client that keeps its history as text, as smolagents does: the call, its reply, and what was added to it.
+
+    Such a client spells a reply's calls in its own way, ids included, or goes on writing after its stop string.
+    """
+    if "tool_calls" in message:
+        return None
+    text = message["content"].strip()
+    for exchange in reversed(exchanges):
+        ids = _call_ids(exchange.reply)
+        if ids and all(name in text for name in ids) and text.startswith(exchange.reply["content"].strip()):
+            return exchange, exchange.reply, ""
+        opening = (exchange.stopped_at or "").lstrip()
+        if opening and not ids and text.startswith(opening):
+            return exchange, message, message["content"].lstrip().removeprefix(opening)
+    return None
 
 
 def _call_ids(reply: Message) -> list[str]:

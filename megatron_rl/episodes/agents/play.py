@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections.abc import Sequence
 
 from megatron_rl.config.schema import Config
 from megatron_rl.data.environment import Outcome, Problem
@@ -11,7 +12,9 @@ from megatron_rl.episodes.agents.worker import AgentService, run_agent
 from megatron_rl.episodes.episode import EpisodeFailed, checked_outcome
 from megatron_rl.episodes.recorder import EpisodeRecorder
 from megatron_rl.layout.workers import episodes_per_step, plain_reward_workers
+from megatron_rl.runtime import network
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.hosts import Host
 from megatron_rl.runtime.pool import PoolWorker, WorkerPool
 from megatron_rl.runtime.workers import WorkerDied
 
@@ -19,15 +22,18 @@ SPARES = 4  # workers for second tries, for each shared one
 
 
 class Agents:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, hosts: Sequence[Host] = ()) -> None:
         self.settings = config.environment
+        if hosts and self.settings.host == network.LOOPBACK:
+            self.settings = self.settings.changed({"host": network.own_address_towards(hosts[0].address)})
         self.gateway = Gateway(self.settings.host)
-        self.size = self.settings.workers or plain_reward_workers(episodes_per_step(config))
+        self.size = self.settings.workers or plain_reward_workers(episodes_per_step(config), 1 + len(hosts))
         self.pool = WorkerPool(
             AgentService,
             "the agent's worker",
-            load=lambda worker: worker.call(AgentService.load, self.settings),
+            load=lambda worker: worker.call(AgentService.load, self.settings, config.sandbox),
             spares=SPARES * self.size,
+            hosts=hosts,
         )
 
     async def start(self) -> None:
@@ -77,4 +83,4 @@ def _settle(outcome: Outcome, session: Session, recorder: EpisodeRecorder) -> No
 
 
 def _last_refusal(session: Session) -> str:
-    return f"\nIts last request was refused: {session.last_refusal}" if session.last_refusal else ""
+    return f"\n{session.refused}" if session.refused else ""

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from megatron_rl.config.schema import EnvironmentConfig
+from megatron_rl.config.schema import EnvironmentConfig, SandboxConfig
 from megatron_rl.data.environment import Endpoint, Outcome, Problem
 from megatron_rl.rewards.environments import agent_function
 from megatron_rl.rewards.function import as_outcome
@@ -15,6 +15,7 @@ from megatron_rl.runtime import log
 from megatron_rl.runtime.errors import RunError, last_frames
 from megatron_rl.runtime.pool import Limit, PoolWorker, WorkerStuck
 from megatron_rl.runtime.workers import outside_the_loop
+from megatron_rl.sandbox.sandbox import closing_its_sandboxes, configure
 
 ANSWER_SECONDS = 10  # in which a worker that is not blocked confirms a cancellation
 _numbers = itertools.count()
@@ -46,7 +47,8 @@ async def run_agent(
 
 
 class AgentService:
-    async def load(self, settings: EnvironmentConfig) -> None:
+    async def load(self, settings: EnvironmentConfig, sandbox: SandboxConfig) -> None:
+        configure(sandbox)
         for name in ("NO_PROXY", "no_proxy"):  # clients would send even a loopback request through a proxy
             known = os.environ.get(name) or os.environ.get(name.swapcase())
             os.environ[name] = ",".join(filter(None, [known, settings.host])) if known != "*" else known
@@ -58,11 +60,12 @@ class AgentService:
         self.running[number] = asyncio.current_task()
         arguments = self.settings.args
         try:
-            if inspect.iscoroutinefunction(self.function):
-                result = await self.function(problem, endpoint, **arguments)
-            else:
-                result = await asyncio.to_thread(self.function, problem, endpoint, **arguments)
-            result = await result if inspect.isawaitable(result) else result
+            with closing_its_sandboxes():
+                if inspect.iscoroutinefunction(self.function):
+                    result = await self.function(problem, endpoint, **arguments)
+                else:
+                    result = await asyncio.to_thread(self.function, problem, endpoint, **arguments)
+                result = await result if inspect.isawaitable(result) else result
             return as_outcome(result, None)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise RunError(last_frames(error)) from None

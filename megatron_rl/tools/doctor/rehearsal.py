@@ -19,6 +19,7 @@ from megatron_rl.checkpoints import checkpoint_folder
 from megatron_rl.config.cuda_settings import order_kernel_launches
 from megatron_rl.feeds.feed import FeedSetup
 from megatron_rl.feeds.live import LiveFeed
+from megatron_rl.feeds.worker_nodes import named_hosts
 from megatron_rl.job.preflight import Preflight, preflight
 from megatron_rl.job.step import TrainingStep
 from megatron_rl.models.families import read_config
@@ -32,6 +33,8 @@ from megatron_rl.runtime import log, watchdog
 from megatron_rl.runtime.errors import InputError, RunError, counted
 from megatron_rl.runtime.threads import in_thread
 from megatron_rl.runtime.world import World, choose_device
+from megatron_rl.sandbox.sandbox import require_a_working_sandbox
+from megatron_rl.servers.client import ADMIN_KEY_VARIABLE
 from megatron_rl.servers.launch.interpreter import require_same_nccl
 from megatron_rl.servers.launch.job_servers import restrict_nccl
 from megatron_rl.servers.launch.process import reported_nccl
@@ -74,6 +77,7 @@ def rehearse(world: World, checked: Preflight) -> None:
     steps = {
         "nodes": rehearsal.compare_nodes,
         "collective": rehearsal.reduce_over_all_ranks,
+        "sandbox": rehearsal.try_sandboxes,
         "weights": rehearsal.find_weights,
         "run folder": rehearsal.write_models,
         "servers": rehearsal.start_servers,
@@ -122,6 +126,7 @@ class Rehearsal:
         self.world = world
         self.on_gpu = world.device.type == "cuda"
         self.config = rehearsal_config(checked.config)
+        self.uses_a_sandbox = bool(checked.task and checked.task.uses_a_sandbox)  # which only rank 0 knows
         self.host_gib_needed = checked.host_gib
         self.folder = Path(self.config.run.dir)
         self.servers: LiveFeed | None = None
@@ -157,6 +162,19 @@ class Rehearsal:
         mend = f"Set {backend}_SOCKET_IFNAME to an interface that joins the nodes, and check their firewalls"
         self._fail_where(problem, f"{mend}; NCCL_DEBUG=INFO shows what NCCL tried" if self.on_gpu else mend)
         return f"an all-reduce over {backend} is right on every rank"
+
+    def try_sandboxes(self) -> str:
+        if not self.world.broadcast(self.uses_a_sandbox):
+            return "not needed"
+        problem = None
+        if self.config.rollout.spread_workers or self.world.is_leader:
+            try:
+                hosts = named_hosts(self.config, os.environ.get(ADMIN_KEY_VARIABLE, ""))
+                require_a_working_sandbox(self.config.sandbox, hosts if self.world.is_leader else [])
+            except InputError as error:
+                problem = str(error)
+        self._fail_where(problem, "Every node that runs workers needs one; see rollout.spread_workers")
+        return "Python runs in one on every node that needs it"
 
     def find_weights(self) -> str:
         """Reads the headers of the real model's files on every node, and downloads nothing."""

@@ -1,0 +1,199 @@
+"""Reads a row's tests, as MBPP, HumanEval, APPS, TACO and LiveCodeBench store them."""
+
+import ast
+import base64
+import contextlib
+import io
+import json
+import pickle
+import warnings
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from megatron_rl.data.cells import structured
+from megatron_rl.prompts.columns import MISSING, Row, is_filled, lookup
+from megatron_rl.runtime.errors import InputError, excerpt
+
+MOST_TEST_BYTES = 2**30  # of one row, once they are unpacked
+TEST_COLUMNS = ("test_list", "test", "input_output", "public_test_cases", "private_test_cases")
+_IN_AN_ANSWER = "reward_model.ground_truth"  # where verl's data sets keep what APPS has in input_output
+_SOLUTION_COLUMNS = ("canonical_solution", "code", "solutions", "solution")
+FORMS = (
+    "give test_list with asserts, test with a function check and entry_point, input_output with inputs and outputs, "
+    "or LiveCodeBench's public_test_cases, as data.map can"
+)
+
+
+class Case(NamedTuple):
+    given: Any  # the standard input, or a call's arguments
+    accepted: list[Any]  # the output, or the values that the call may return
+
+
+@dataclass
+class Suite:
+    """Has either `scripts` or `cases`."""
+
+    scripts: list[str] = field(default_factory=list)  # each is one test, which passes unless it raises
+    setup: str = ""  # that runs before them
+    cases: list[Case] = field(default_factory=list)
+    function: str = ""  # under test. Cases without one go to the standard input
+    opening: str = ""  # code in the prompt, which ends inside that function
+    reference: str | None = None  # a solution that should pass
+
+    def __len__(self) -> int:
+        return len(self.scripts) + len(self.cases)
+
+
+def has_tests(row: Row) -> bool:
+    """Quick, since it parses nothing."""
+    return any(_column(row, name) not in (None, "[]", "{}") for name in (*TEST_COLUMNS, _IN_AN_ANSWER))
+
+
+def read_suite(row: Row) -> Suite:
+    if _column(row, "test_list") or _column(row, "test"):
+        suite = _scripts(row)
+    elif _column(row, "public_test_cases") or _column(row, "private_test_cases"):
+        suite = _livecodebench(row)
+    elif name := next((name for name in ("input_output", _IN_AN_ANSWER) if _column(row, name)), None):
+        suite = _inputs_and_outputs(structured(_column(row, name)), name)
+    else:
+        raise InputError(f"it has no tests; {FORMS}")
+    if not suite:
+        raise InputError("its list of tests is empty; leave the row out, as data.map can")
+    suite.reference = _reference(row)
+    return suite
+
+
+def defined_names(source: str) -> set[str]:
+    """The functions and classes at its top level."""
+    tree = _parsed(source)
+    return {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)} if tree else set()
+
+
+def _column(row: Row, name: str) -> Any:
+    value = lookup(row, name)
+    return value if value is not MISSING and is_filled(value) else None
+
+
+def _texts(row: Row, name: str) -> list[str]:
+    value = structured(_column(row, name)) or []
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise InputError(f"{name} must be Python, as a text or a list of texts, not {excerpt(value)}")
+    return [text.replace("\r\n", "\n") for text in texts if text.strip()]
+
+
+def _parsed(source: str) -> ast.Module | None:
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+    return None
+
+
+def _scripts(row: Row) -> Suite:
+    function = str(_column(row, "entry_point") or "")
+    setup = "\n".join([*_texts(row, "test_imports"), *_texts(row, "test_setup_code")])
+    if not _parsed(setup):
+        raise InputError(f"test_imports or test_setup_code is not valid Python: {excerpt(setup)}")
+    scripts = [_runnable(text, name, function) for name in ("test_list", "test") for text in _texts(row, name)]
+    prompt = _column(row, "prompt")
+    opening = prompt if isinstance(prompt, str) and function in defined_names(prompt) else ""
+    return Suite(scripts, setup, function=function, opening=opening)
+
+
+def _runnable(source: str, column: str, function: str) -> str:
+    """A test that checks nothing when it is run would pass any code."""
+    source = source.strip()
+    tree = _parsed(source)
+    if not tree:
+        raise InputError(f"{column} is not valid Python: {excerpt(source)}")
+    statements = [node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    defined = defined_names(source)
+    if "check" in defined - called:
+        if not function:
+            raise InputError(f"{column} defines check, and so needs the function's name in a column entry_point")
+        return f"{source}\ncheck({function})"
+    checks = any(isinstance(node, ast.Assert | ast.Raise) for node in nodes) or defined & called
+    if not checks or "__main__" in source or any(name.startswith("test") for name in defined - called):
+        raise InputError(
+            f"running {column} would not run its checks: {excerpt(source)}; write plain asserts or a function "
+            "check(candidate), since pytest's and unittest's forms are not collected"
+        )
+    return source
+
+
+def _inputs_and_outputs(tests: Any, column: str) -> Suite:
+    inputs, outputs = (tests.get(key) if isinstance(tests, dict) else None for key in ("inputs", "outputs"))
+    if not isinstance(inputs, list) or not isinstance(outputs, list) or len(inputs) != len(outputs):
+        raise InputError(f"{column} must have the lists inputs and outputs, of one length, unlike {excerpt(tests)}")
+    function = tests.get("fn_name") or ""
+    if not function:
+        return Suite(cases=[Case(_as_stream(given), [_as_stream(output)]) for given, output in zip(inputs, outputs)])
+    cases = []
+    for given, output in zip(inputs, outputs):
+        if isinstance(given, str):  # as LiveCodeBench's tests are, when they are brought into this form
+            cases.append(_call_in_json(given, output))
+        elif isinstance(given, list):  # APPS puts most results into a list of one, and some not
+            is_wrapped = isinstance(output, list) and len(output) == 1
+            cases.append(Case(given, [output, output[0]] if is_wrapped else [output]))
+        else:
+            raise InputError(f"with fn_name, each input in {column} is a list of arguments, unlike {excerpt(given)}")
+    return Suite(cases=cases, function=str(function))
+
+
+def _as_stream(value: Any) -> str:
+    return "\n".join(map(_as_stream, value)) if isinstance(value, list) else str(value)
+
+
+def _call_in_json(given: str, output: Any) -> Case:
+    try:
+        arguments = [json.loads(line) for line in given.split("\n") if line.strip()]
+        return Case(arguments, [json.loads(output) if isinstance(output, str) else output])
+    except ValueError:
+        raise InputError(
+            f"a call's input must have one JSON value a line, and its output one: {excerpt(given)}"
+        ) from None
+
+
+def _livecodebench(row: Row) -> Suite:
+    tests = []
+    for name in ("public_test_cases", "private_test_cases"):
+        listed = structured(_column(row, name) or [])
+        listed = structured(_unpacked(listed, name)) if isinstance(listed, str) else listed
+        if not isinstance(listed, list) or not all(_is_a_case(test) for test in listed):
+            raise InputError(f"{name} must list tests with the texts input and output, unlike {excerpt(listed)}")
+        tests += listed
+    if not any(test.get("testtype") == "functional" for test in tests):
+        return Suite(cases=[Case(test["input"], [test["output"]]) for test in tests])
+    metadata = structured(_column(row, "metadata"))
+    if not isinstance(metadata, dict) or not metadata.get("func_name"):
+        raise InputError("its tests call a function, whose name must be func_name in the column metadata")
+    return Suite(cases=[_call_in_json(test["input"], test["output"]) for test in tests], function=metadata["func_name"])
+
+
+def _is_a_case(test: Any) -> bool:
+    return isinstance(test, dict) and all(isinstance(test.get(key), str) for key in ("input", "output"))
+
+
+class _TextOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"it would run {module}.{name}")
+
+
+def _unpacked(packed: str, column: str) -> Any:
+    """LiveCodeBench pickles a text of JSON, compresses that, and stores it in base64."""
+    try:
+        return _TextOnly(io.BytesIO(zlib.decompressobj().decompress(base64.b64decode(packed), MOST_TEST_BYTES))).load()
+    except Exception as error:  # a broken pickle may raise anything
+        raise InputError(f"{column} is neither JSON nor LiveCodeBench's packed form of up to 1 GiB: {error}") from None
+
+
+def _reference(row: Row) -> str | None:
+    for name in _SOLUTION_COLUMNS:
+        value = structured(_column(row, name))
+        value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, str):
+            return value.replace("\r\n", "\n")
+    return None

@@ -1,0 +1,1 @@
+"""Runs commands that nobody trusts, confined by bubblewrap or Apptainer."""
