@@ -50,7 +50,12 @@ def run(config_file: Path, overrides: list[str]) -> None:
             log.info(f"{label}: {text}")
     for caution in checked.inspection.cautions:
         log.warning(caution)
-    train(Job(checked, world))
+    if checked.config.tinker.enabled:
+        from megatron_rl.tinker.backend import serve_clients
+
+        serve_clients(checked.config, world)
+    else:
+        train(Job(checked, world))
 
 
 if __name__ == "__main__":

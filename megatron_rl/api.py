@@ -1,5 +1,6 @@
 """The policy for use from Python, without the rest of the training job."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -27,13 +28,16 @@ from megatron_rl.data.samples import FOR_A_LOSS, Sample, as_sequences
 from megatron_rl.data.sequence import Sequence
 from megatron_rl.models.families import read_architecture
 from megatron_rl.models.hf.hub import download_model
+from megatron_rl.models.hf.overrides import folder_with_overrides
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.writer import require_empty
+from megatron_rl.models.lora import untying_overrides
 from megatron_rl.policy.startup import start_trainer
 from megatron_rl.policy.statistics import Statistics
 from megatron_rl.policy.trainer import Trainer
 from megatron_rl.policy.update import Update
 from megatron_rl.runtime.errors import InputError, excerpt
+from megatron_rl.runtime.files import cache_folder
 from megatron_rl.runtime.world import World
 
 DISCARDED = "The gradient since the last optim_step was incomplete, and has been discarded."
@@ -108,6 +112,10 @@ class Policy:
         if not 0 < temperature < math.inf:
             raise InputError(f"temperature must be above 0, not {temperature}")
         folder = download_model(model.path)
+        with contextlib.suppress(InputError):  # which `lora_conflicts` reports
+            folder = folder_with_overrides(
+                folder, untying_overrides(model.lora, read_architecture(folder)), cache_folder()
+            )
         architecture = read_architecture(folder)
         order_kernel_launches(layout)
         world = _join_once(parse_section(RunConfig, "", {"device": device}).device)
@@ -175,11 +183,8 @@ class Policy:
         """Of each sample's response tokens."""
         trainer = self._trainer
         sequences = as_sequences(batch, trainer.model.architecture)
-        share = trainer.packer.deal(sequences)[trainer.groups.replica]
-        by_index = {sequence.trajectory: values for sequence, values in zip(share, trainer.logprobs(share))}
-        for others in trainer.world.all_gather(by_index if trainer.groups.leads_replica else {}):
-            by_index |= others
-        return [by_index[index].tolist() for index in range(len(sequences))]
+        share = trainer.share_of(sequences)
+        return [values.tolist() for values in trainer.of_the_batch(share, trainer.logprobs(share))]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the weights and tokenizer into a new Hugging Face folder."""

@@ -21,7 +21,7 @@ from megatron_rl.runtime.errors import InputError, RunError, printable
 
 USUAL_BENCHMARKS = ("head", "update", "sync")
 ROLLOUT_BENCHMARKS = ("fleet", "overlap", "scale", "refill", "buffer", "agents")
-BENCHMARKS = (*USUAL_BENCHMARKS, "packing", "episodes", "checkpoint", *ROLLOUT_BENCHMARKS)
+BENCHMARKS = (*USUAL_BENCHMARKS, "packing", "episodes", "checkpoint", "tinker", *ROLLOUT_BENCHMARKS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -156,6 +156,16 @@ def doctor(arguments: Namespace) -> int:
     flags = {"run.device": arguments.device, "model.layers": arguments.layers}
     rehearsal.main(arguments.config, [*arguments.overrides, *(f"{key}={v}" for key, v in flags.items() if v)])
     return 0
+
+
+def tinker(arguments: Namespace) -> None:
+    from megatron_rl.__main__ import run
+    from megatron_rl.runtime import watchdog
+
+    flags = {"enabled": True, "host": arguments.host, "port": arguments.port}
+    overrides = [f"tinker.{key}={json.dumps(value)}" for key, value in flags.items() if value]
+    with watchdog.ending_the_process():
+        run(arguments.config, [*arguments.overrides, *overrides])
 
 
 def bench(arguments: Namespace) -> None:
@@ -381,6 +391,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--first-host", help="the --host of that server's first node; give all its nodes the same --port")
     add("--print-model", action="store_true", help="only print the model's flags, for a server that you start by hand")
     add("--rehearsal", action="store_true", help="serve the shrunken model that `doctor CONFIG` syncs to")
+    add = command(tinker, "serve the Tinker API, under torchrun, with the key in TINKER_API_KEY")
+    add_config(add)
+    add("--host", help="the address to listen on (default 127.0.0.1)")
+    add("--port", type=_at_least(1), help="(default 8000)")
     add = command(get, "print resolved config values, one a line, for scripts")
     add("key", metavar="section.key[,...]")
     add_config(add)

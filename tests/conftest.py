@@ -9,6 +9,9 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1"}
 os.environ |= {
     "SGLANG_ADMIN_API_KEY": "key-for-the-tests-only",
+    "TINKER_API_KEY": "tml-for-the-tests-only",
+    "TINKER_BASE_URL": "http://127.0.0.1:9",  # or the SDK would call the hosted service
+    "TINKER_TELEMETRY": "0",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }

@@ -36,7 +36,7 @@ def test_doctor(ranks):
 
 @pytest.mark.extended
 def test_benchmarks_check_their_results_and_write_json(ranks, tmp_path):
-    names = [name for name in BENCHMARKS if name != "sync"]
+    names = [name for name in BENCHMARKS if name not in ("sync", "tinker")]
     assert ranks(1).run(
         in_ranks, "bench", *names, "--small", "--repeats", 1, "--device", "cpu", "--json", tmp_path / "b.json"
     ) == [0]

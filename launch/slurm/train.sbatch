@@ -27,7 +27,7 @@ echo "training on ${nodes[*]:0:trainers}; each node's output is in $run_dir/logs
 start_ranks "$run_dir/logs" launch/train.py
 
 serving=$SERVER_NODES teaching=true started=$(date +%s)
-has_trained() { [ -n "$(find "$run_dir/metrics.jsonl" -newermt "@$started" 2>/dev/null)" ]; }
+has_trained() { [ -n "$(find "$run_dir/metrics.jsonl" "$run_dir/tinker" -maxdepth 0 -newermt "@$started" 2>/dev/null)" ]; }
 while running "$trainer"; do
   sleep 1
   if [ "$serving" -gt 0 ] && ! running "${children[@]:0:SERVER_NODES}"; then
@@ -46,7 +46,7 @@ code=0
 wait "$trainer" || code=$?
 tail -n 25 "$run_dir/logs/trainer-${nodes[0]}.log" || true
 
-if [ "$code" = 0 ] && $signalled && ! grep -q '"finished"' "$run_dir/run.json"; then
+if [ "$code" = 0 ] && $signalled && ! grep -qs '"finished"' "$run_dir/run.json"; then
   scontrol requeue "$SLURM_JOB_ID"
 elif [ "$code" != 0 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MAX_REQUEUES_ON_FAILURE:-0}" ]; then
   scontrol requeue "$SLURM_JOB_ID"

@@ -47,7 +47,8 @@ class Objective:
     def columns(self) -> set[str]:
         """The columns of one value a token that it reads where the sequences have them."""
         logprobs = ("old_logprobs", "sampler_logprobs", "trainer_logprobs")
-        return {"advantages", "loss_mask", "weights", "scales", *logprobs, *self.loss.inputs}.difference(*TOPS)
+        sets = (*TOPS, *self.widths)
+        return {"advantages", "loss_mask", "weights", "scales", *logprobs, *self.loss.inputs}.difference(*sets)
 
     def __call__(
         self,

@@ -46,7 +46,9 @@ class Chat:
         self.special = sorted(special | self._role_tags(tags) | {self.end_of_turn} - {""})
         self._special = re.compile("|".join(map(re.escape, self.special)) or "(?!)")
         self._special_or_tag = re.compile("|".join(map(re.escape, sorted(tags | {*self.special}))) or "(?!)")
-        self.end_ids = {*_end_ids(folder), self.tokenizer.eos_token_id, *self.encode(self.end_of_turn)} - {None}
+        self.end_ids = {*configured_end_ids(folder), self.tokenizer.eos_token_id, *self.encode(self.end_of_turn)} - {
+            None
+        }
         self.stop_ids = sorted(self.end_ids | set(map(self._stop_id, stop_tokens)))
         stops = [self.decode([token], special=True) for token in sorted(self.end_ids)]
         self._stop = re.compile("|".join(re.escape(stop) for stop in stops if stop in self.special) or "(?!)")
@@ -243,7 +245,7 @@ def end_ids_of(folder: Path) -> set[int]:
     for has_template in (True, False):
         with contextlib.suppress(InputError):
             return Chat(folder, DataConfig(chat_template=has_template)).end_ids
-    return {token for token in _end_ids(folder) if token is not None}
+    return {token for token in configured_end_ids(folder) if token is not None}
 
 
 def _load_tokenizer(folder: Path) -> Any:
@@ -267,7 +269,7 @@ def _load_tokenizer(folder: Path) -> Any:
         raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
 
 
-def _end_ids(folder: Path) -> list[int]:
+def configured_end_ids(folder: Path) -> list[int]:
     ids: list[Any] = []
     for file in (folder / "config.json", folder / "generation_config.json"):
         try:

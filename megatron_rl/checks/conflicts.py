@@ -24,6 +24,7 @@ from megatron_rl.config.schema import (
     ModelConfig,
     ParallelConfig,
     ServerConfig,
+    TinkerConfig,
     as_sources,
 )
 from megatron_rl.config.server_flags import attention_replicas, expert_ranks, flag_value
@@ -32,6 +33,7 @@ from megatron_rl.layout.ranks import context_tokens, expert_tensor_size, layers_
 from megatron_rl.models.architecture import Architecture, Kind
 from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.lora import lora_for
+from megatron_rl.models.mapping import HEAD
 from megatron_rl.models.mlp_kinds import DenseMLP, Experts
 from megatron_rl.runtime.errors import InputError, counted
 from megatron_rl.runtime.network import is_server_url
@@ -271,6 +273,10 @@ def _server_conflicts(config: Config, model: Architecture | None) -> Iterator[Fi
     if server.in_fp8 and drafting not in DRAFTLESS_ALGORITHMS:
         why = "FP8 servers start without weights, so their draft model would be random"
         yield Finding("server.weights server.args", f"{why}; use --speculative-algorithm NGRAM, or remove one")
+    if flag_value(server.args, "--lora-backend") == "torch_native" and config.run.device != "cpu" and config.model.lora:
+        why = "--lora-backend torch_native mixes up the output layer's adapters of requests that it runs together"
+        if "lm_head" in (config.model.lora.targets or ()):
+            yield Finding("server.args model.lora.targets", f"{why}; remove the flag")
     if server.in_fp8 and config.model.lora and config.model.lora.sync == "adapter":
         yield Finding("model.lora.sync server.weights", "FP8 servers get merged weights; use auto")
     if isinstance(server.tensor, list) and server.count not in (None, len(server.tensor)):
@@ -323,10 +329,12 @@ def lora_conflicts(settings: ModelConfig, parallel: ParallelConfig, model: Archi
     except InputError as error:
         yield Finding("model.lora", str(error))
         return
+    if model.tied_embeddings and HEAD in lora.shapes:
+        yield Finding("model.overrides model.lora", "an adapter on lm_head unties the embeddings; remove that override")
     if settings.lora.sync == "adapter" and lora.why_not_served:
         yield Finding("model.lora.sync", f"SGLang cannot serve this adapter, since {lora.why_not_served}; use auto")
     if parallel.pipeline * parallel.virtual_pipeline <= len(model.layers):
-        adapted = {int(name.split(".")[2]) for name in lora.shapes}
+        adapted = {len(model.layers) - 1 if name == HEAD else int(name.split(".")[2]) for name in lora.shapes}
         for first, end in pairwise([0, *accumulate(layers_per_chunk(model, parallel))]):
             if not adapted & set(range(first, end)):
                 why = f"leaves layers {first} to {end - 1}, a whole pipeline chunk, with nothing to train"
@@ -348,6 +356,10 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
     kind, *other_kinds = config.chosen_kinds
     for other in other_kinds:
         yield Finding(f"{kind.key} {other.key}", f"reads {kind.reads}, and {other.key} {other.reads}; remove one")
+    if config.tinker.enabled:
+        yield from _tinker_conflicts(config, model)
+        return
+    yield from unused(config, "tinker", " ".join(set(TinkerConfig.model_fields) - {"enabled"}), "tinker.enabled")
     without_train = [each.key for each in config.chosen_kinds if not each.reads_data_train]
     if config.data.eval is None and not without_train:
         yield from unused(config, "eval", " ".join(EvalConfig.model_fields), "data.eval")
@@ -360,7 +372,10 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
             yield Finding("run.epochs", f"counts passes over data.train, which {without_train[0]} lacks; set run.steps")
         return
     if config.data.train is None:
-        yield Finding(f"data.train {KIND_KEYS}", "is required, unless rollout.replay names a rollout file")
+        yield Finding(
+            f"data.train {KIND_KEYS}",
+            "is required, unless rollout.replay names a rollout file or tinker.enabled is true",
+        )
     if config.algorithm.minibatches > rollout.prompts_per_step:
         keys = "algorithm.minibatches rollout.prompts_per_step"
         yield Finding(keys, f"must not exceed rollout.prompts_per_step ({rollout.prompts_per_step}): groups stay whole")
@@ -370,6 +385,16 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
         yield from unused(config, "data", "chat_template_args system_prompt", "data.chat_template", "")
     if kind.samples:
         yield from _group_conflicts(config)
+
+
+def _tinker_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
+    for key in ("overlap_grad_reduce", "overlap_param_gather"):
+        if getattr(config.parallel, key):
+            yield Finding(f"parallel.{key}", "allows one pass for each step, and Tinker's clients make any; remove it")
+    if config.model.lora and config.model.lora.init:
+        yield Finding("model.lora.init", "has no use under Tinker, whose clients start their own adapters; remove it")
+    if model and context_tokens(config, model) > model.max_positions:
+        yield Finding("rollout.max_context_tokens", f"must not exceed the model's {model.max_positions} positions")
 
 
 def _conflicts_without_a_sampler(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:

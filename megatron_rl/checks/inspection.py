@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.checks.conflicts import cautions, conflicts, evaluation_cautions, evaluation_conflicts
-from megatron_rl.config.defaults import with_dependent_defaults, without_a_sampler
+from megatron_rl.config.defaults import for_tinker, with_dependent_defaults, without_a_sampler
 from megatron_rl.config.document import Document, read_document
 from megatron_rl.config.load import Finding, schema_keys, section_findings
 from megatron_rl.config.schema import Config, DistillationConfig
@@ -17,7 +17,7 @@ from megatron_rl.models.families import family_of, parse_architecture, read_arch
 from megatron_rl.models.hf.hub import HubUnavailable, model_folder
 from megatron_rl.models.hf.overrides import overridden, overridden_architecture
 from megatron_rl.models.hf.published import PUBLISHED_CONFIGS
-from megatron_rl.models.lora import with_initial_settings
+from megatron_rl.models.lora import untying_overrides, with_initial_settings
 from megatron_rl.runtime.errors import InputError, counted
 
 
@@ -77,6 +77,10 @@ def inspect_config(
     inspection = Inspection(document, Config.model_validate(values), None, refused, list(document.problems))
     for finding in findings:
         inspection.report(*finding)
+    if inspection.config.tinker.enabled and not only_evaluation:  # first, since its adapters may untie the model
+        inspection.config, ignored = for_tinker(inspection.config)
+        if ignored:
+            inspection.cautions.append(f"Tinker's clients decide these, so they have no effect: {', '.join(ignored)}")
     if inspection.sound("model.path"):
         _inspect_model(inspection, hub_optional)
     config = inspection.config = with_dependent_defaults(_config_in_effect(inspection, only_evaluation))
@@ -131,6 +135,12 @@ def _inspect_model(inspection: Inspection, hub_optional: bool) -> None:
     if overrides and config is not None:
         with inspection.checking("model.overrides"):
             inspection.architecture = overridden_architecture(config, overrides)
+    if inspection.architecture and config is not None:
+        with suppress(InputError):  # which `conflicts` reports
+            if untying := untying_overrides(inspection.config.model.lora, inspection.architecture):
+                overrides = untying | overrides
+                inspection.config = inspection.config.changed({"model.overrides": overrides})
+                inspection.architecture = parse_architecture(overridden(config, overrides))
     if inspection.architecture and config is not None and inspection.config.needs_servers:
         with inspection.checking("model.path"):  # it may be a model that can be trained and not served
             family_of(overridden(config, overrides)).entries_for_sglang()

@@ -170,6 +170,8 @@ def _may_be_a_users_part(section: str, config: Config) -> bool:
         return True
     environment = config.environment.name or config.environment.agent
     sources = as_sources(config.data.eval if section == "eval" else config.data.train)
+    if any("reward_key" in args for args in (config.reward.args, *(source.reward_args for source in sources))):
+        return True  # which trades the names of two parts
     return any((source.reward or config.reward.fn or environment) not in (None, "math", "code") for source in sources)
 
 

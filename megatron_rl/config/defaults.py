@@ -21,6 +21,15 @@ OTHER_IDLE_KEYS = {
     "algorithm": ["advantage", "advantage_config", "gamma", "lam", "whiten"],
 }
 
+# Under the Tinker API the clients decide all else in these sections.
+KEYS_FOR_TINKER = {
+    "run": ("dir", "seed", "device", "timeout_seconds"),
+    "data": ("supervised",),  # which, like rollout.replay, is refused beside it
+    "rollout": ("servers", "colocate", "max_context_tokens", "max_logprob_gap", "replay"),
+    "optimizer": ("offload", "moments_dtype"),
+    **dict.fromkeys(("reward", "environment", "sandbox", "eval", "algorithm", "critic", "checkpoint", "tracking"), ()),
+}
+
 
 def with_dependent_defaults(config: Config) -> Config:
     """A key that the user has set keeps its value."""
@@ -59,6 +68,23 @@ def without_a_sampler(config: Config) -> tuple[Config, list[str]]:
             ignored.append("algorithm.loss_fn_config")
     ignored += [f"the reward of {source.path}" for source in config.sources if source.reward]
     return config.changed(changes), ignored
+
+
+def for_tinker(config: Config) -> tuple[Config, list[str]]:
+    """Also returns the user's settings that have no effect there, as those of a recipe that the config extends."""
+    changes: dict[str, object] = {}
+    ignored = []
+    for name, in_use in KEYS_FOR_TINKER.items():
+        section = getattr(config, name)
+        given = section.model_fields_set
+        ignored += [f"{name}.{key}" for key in sorted(given) if key not in in_use]
+        changes[name] = type(section)(**{key: getattr(section, key) for key in given if key in in_use})
+    config = config.changed(changes).changed({"rollout.spread_workers": False})
+    if config.parallel.overlap_grad_reduce is None:  # it would forbid several passes before a step
+        config = config.changed({"parallel.overlap_grad_reduce": False})
+    if (lora := config.model.lora) and not lora.targets:
+        config = config.changed({"model.lora.targets": ["all-linear", "lm_head"]})
+    return config, ignored
 
 
 def keeps_cache_for_routes(config: Config) -> bool:

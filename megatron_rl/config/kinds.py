@@ -23,8 +23,9 @@ class JobKind:
 LIVE = JobKind("live", "", "data.train", samples=True, has_sampler=True)
 SUPERVISED = JobKind("supervised", "data.supervised", "data.train", samples=False, has_sampler=False)
 REPLAY = JobKind("replay", "rollout.replay", "a file", samples=False, has_sampler=True)
+TINKER = JobKind("tinker", "tinker.enabled", "its clients' requests", samples=True, has_sampler=True)
 
 # A job is live unless it sets the key of one of these.
-OTHER_KINDS = (SUPERVISED, REPLAY)
+OTHER_KINDS = (SUPERVISED, REPLAY, TINKER)
 # Where one of these keys was refused, the kind is unknown, and so is whatever follows from it.
 KIND_KEYS = " ".join(kind.key for kind in OTHER_KINDS)

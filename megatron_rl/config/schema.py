@@ -92,7 +92,8 @@ class LoraConfig(Section):
     alpha: Positive = 32.0
     """A matrix W becomes W + `alpha` / `rank` × BA."""
     targets: Annotated[list[Text], Field(min_length=1)] | None = None
-    """The ends of Hugging Face module names, such as `q_proj`. By default every matrix of attention and the MLPs."""
+    """The ends of Hugging Face module names, such as `q_proj` or `lm_head`. By default `all-linear`, which is every
+    matrix of attention and the MLPs."""
     init: Text | None = None
     """A PEFT folder to start from. It also gives the three keys above, where they are not set."""
     sync: Literal["auto", "adapter", "merged"] = "auto"
@@ -746,6 +747,26 @@ class TrackingConfig(Section):
     """The run's name there. By default that of `run.dir`."""
 
 
+class TinkerConfig(Section):
+    on_resume = {"free": "enabled host port model_name max_models adapters_per_batch records_mib"}
+
+    enabled: bool = False
+    """Serve [the Tinker API](tinker.md) in place of training on data. `megatron-rl tinker` sets it."""
+    host: Text = "127.0.0.1"
+    """The address of rank 0's node at which it listens."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """Its port."""
+    model_name: Text | None = None
+    """The name by which clients ask for the model and load its tokenizer. By default `model.path`."""
+    max_models: Count = 32
+    """LoRA models at once. On each rank, an idle one takes up to 18 bytes of host memory for each parameter of
+    the largest, which `check` does not count."""
+    adapters_per_batch: Annotated[int, Field(ge=2, le=256)] = 8
+    """Samplers that a server runs at once. It keeps twice as many in host memory."""
+    records_mib: Count = 2048
+    """For what samplers record for `stable_reinforce`, about 80 bytes a token. The oldest records are dropped first."""
+
+
 class Config(Section):
     run: RunConfig = RunConfig()
     model: ModelConfig
@@ -764,6 +785,7 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: TrackingConfig = TrackingConfig()
+    tinker: TinkerConfig = TinkerConfig()
 
     @property
     def logprob_gap_limit(self) -> float:

@@ -30,6 +30,7 @@ class Sequence:
     group: int = 0
     trajectory: int = 0
     minibatch: int = 0
+    labels: np.ndarray | None = None  # to predict in place of the trained tokens themselves
 
     @classmethod
     def of_one_turn(cls, prompt: np.ndarray, response: np.ndarray, **columns: Column) -> "Sequence":
@@ -44,7 +45,7 @@ class Sequence:
 
     @property
     def targets(self) -> np.ndarray:
-        return self.tokens[self.mask]
+        return self.tokens[self.mask] if self.labels is None else self.labels
 
     @property
     def target_count(self) -> int:
@@ -106,6 +107,7 @@ class Sequence:
             self,
             tokens=self.tokens[:end],
             mask=mask[:end],
+            labels=None if self.labels is None else self.labels[stays],
             turn_lengths=list(compress(self.turn_lengths, turns)),
             token_columns={name: values[stays] for name, values in self.token_columns.items()},
             turn_columns={name: values[turns] for name, values in self.turn_columns.items()},

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 class LiveFeed(Feed):
     gpu_turns: GpuTurns | None = None  # where the servers are colocated
+    service = RolloutService
 
     def __init__(self, setup: FeedSetup, with_teachers_weights: bool = True) -> None:
         config = self.config = setup.config
@@ -48,7 +49,7 @@ class LiveFeed(Feed):
             action = "attaching to" if config.rollout.servers else starting
             logs = Path(config.run.dir, "logs")
             log.info(f"{action} SGLang: {counted(len(servers.targets), 'server')}; logs are in {logs}")
-        self.process = RolloutProcess(setup, servers)
+        self.process = RolloutProcess(setup, servers, self.service)
         if servers.colocated:  # servers size their cache from the memory that is free, so they go first
             self.process.wait_until_started()
             self.process.pauses.ask(Pauses.release_memory)

@@ -21,7 +21,7 @@ from megatron_rl.sync.weight_sync import WeightSync
 
 
 class RolloutProcess:
-    def __init__(self, setup: FeedSetup, servers: JobServers) -> None:
+    def __init__(self, setup: FeedSetup, servers: JobServers, service: type[RolloutService] = RolloutService) -> None:
         """Returns while the servers load. Without a task they can be synced and probed, but sample no steps."""
         config = setup.config
         self.world = setup.world
@@ -31,7 +31,7 @@ class RolloutProcess:
         client = None
         if self.world.is_leader:
             file = Path(config.run.dir, "logs/rollout.log")
-            worker = self.worker = Worker(RolloutService, f"the rollout process (see {file})", file)
+            worker = self.worker = Worker(service, f"the rollout process (see {file})", file)
             arguments = (config, setup.model_folder, servers.targets, servers.admin_key, servers.teachers)
             self.starts: list[Future[Any]] = [worker.call(RolloutService.start_servers, *arguments)]
             if setup.task:

@@ -125,7 +125,7 @@ def _inspect_files(result: Preflight, try_reward: bool) -> None:
     if config.algorithm.reference and model:
         with inspection.checking("algorithm.reference"):
             result.facts.append(("reference", inspect_reference(config, model)))
-    if (config.needs_servers or config.kind.reads_data_train) and inspection.sound(KIND_KEYS):
+    if (config.kind.reads_data_train or (config.needs_servers and config.data.eval)) and inspection.sound(KIND_KEYS):
         from megatron_rl.job.task_loading import inspect_prompt_room, inspect_task
 
         result.task, facts = inspect_task(inspection, try_reward)

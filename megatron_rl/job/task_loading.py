@@ -111,7 +111,8 @@ def _first_problem(inspection: Inspection, chat: Chat, parts: list[Part], reward
     """Each further reward is tried on a row of its own too, though only its warnings are shown."""
     first_of_each_reward: dict[str, Part] = {}
     for part in parts:
-        first_of_each_reward.setdefault(repr(part.reward), part)
+        has_own_tests = part.reward and part.reward.fn == "code"
+        first_of_each_reward.setdefault(f"{part.reward!r} {part.source.path if has_own_tests else ''}", part)
     trials = [_try_first_row(inspection, chat, part, rewards) for part in first_of_each_reward.values()]
     return trials[0]
 

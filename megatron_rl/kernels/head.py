@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,13 @@ class HeadSettings:
         return HEAD_CHUNK_ROWS if weight.is_cuda else 512
 
 
+class LowRank(NamedTuple):
+    """An adapter on the head, which adds `narrow @ b.T` to the logits. Its gradient has the same form."""
+
+    narrow: Tensor  # [rows, rank]
+    b: Tensor  # [V, rank]
+
+
 @dataclass
 class HeadResult:
     logprobs: Tensor
@@ -46,6 +54,7 @@ class HeadResult:
     further: Tensor | None
     loss: Tensor
     hidden_grad: Tensor | None  # this shard's part, still to be summed over the group
+    adapter_grad: LowRank | None = None
 
     @property
     def scores(self) -> Scores:
@@ -75,6 +84,7 @@ def fused_head(
     entropy_grad: bool = False,
     bounds: Sequence[int] | None = None,
     sets: TokenSets | None = None,
+    adapter: LowRank | None = None,
 ) -> HeadResult:
     """Scores `targets` [rows] from `hidden` [rows, H] and this rank's vocabulary shard `weight` [V, H].
 
@@ -96,6 +106,8 @@ def fused_head(
         loss=hidden.new_zeros((), dtype=exact),
         hidden_grad=hidden.new_empty(hidden.shape) if loss_fn else None,
     )
+    if adapter and loss_fn:
+        result.adapter_grad = LowRank(torch.empty_like(adapter.narrow), torch.zeros_like(adapter.b, dtype=exact))
     largest = max(end - start for start, end in pairwise(bounds))
     # torch's row passes work in place, and so need the wider type too.
     wide_logits = settings.float32_logits or not hidden.is_cuda or kernels is rows_torch
@@ -108,7 +120,9 @@ def fused_head(
         x = hidden[rows]
         logits = logits_buffer[: len(x), :width]
         logits_grad = grad_buffer[: len(x), :width]
-        product_into(logits, x, weight.T, scale)
+        if adapter:  # first, so that the sum is rounded only once
+            product_into(logits, adapter.narrow[rows], adapter.b[:width].T, scale)
+        product_into(logits, x, weight.T, scale, accumulate=adapter is not None)
         chunk_sets = sets.of_chunk(rows, first, exact) if sets else None
         local = _shard_statistics(kernels, logits, columns[rows], chunk_sets, entropy_grad)
         offset, entropy, logprobs = _combine(local, settings.group, has_sets=sets is not None)
@@ -129,6 +143,9 @@ def fused_head(
         if width and weight_grad is not None:
             product_into(weight_grad[:width], logits_grad.T, x, scale, accumulate=True)
         product_into(result.hidden_grad[rows], logits_grad, weight, scale)
+        if adapter and result.adapter_grad:
+            product_into(result.adapter_grad.narrow[rows], logits_grad, adapter.b[:width], scale)
+            product_into(result.adapter_grad.b[:width], logits_grad.T, adapter.narrow[rows], scale, accumulate=True)
     return result
 
 

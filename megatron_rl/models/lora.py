@@ -15,6 +15,8 @@ NO_LINEAR_LAYERS = ("mlp.router.weight", "mlp.shared_experts.gate_weight")
 SERVED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm4_moe")
 ATTENTION_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP_MODULES = ("gate_proj", "up_proj", "down_proj")
+HEAD_MODULE = "lm_head"
+ALL_LINEAR = "all-linear"  # PEFT's name for every matrix of the layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,8 @@ class Lora:
     @property
     def served_modules(self) -> tuple[str, ...]:
         """Those that a server keeps room for. Only SGLang's GPU kernels adapt experts, and no test could run them."""
-        return ATTENTION_MODULES if self.model.experts else ATTENTION_MODULES + MLP_MODULES
+        of_the_layers = ATTENTION_MODULES if self.model.experts else ATTENTION_MODULES + MLP_MODULES
+        return (*of_the_layers, HEAD_MODULE) if mapping.HEAD in self.shapes else of_the_layers
 
     @property
     def why_not_served(self) -> str | None:
@@ -78,6 +81,12 @@ def with_initial_settings(settings: LoraConfig) -> LoraConfig:
     return settings.changed(stored)
 
 
+def untying_overrides(settings: LoraConfig | None, model: Architecture) -> dict[str, bool]:
+    """An adapter on the output layer must leave the embedding alone, also once it is merged."""
+    must_untie = settings and model.tied_embeddings and mapping.HEAD in lora_for(settings, model).shapes
+    return {"tie_word_embeddings": False} if must_untie else {}
+
+
 def lora_for(settings: LoraConfig, model: Architecture) -> Lora:
     settings = with_initial_settings(settings)
     return _lora(model, settings.rank, settings.alpha, tuple(settings.targets or ()), settings.init)
@@ -92,7 +101,7 @@ def _lora(model: Architecture, rank: int, alpha: float, targets: tuple[str, ...]
                 f"targets: {target} matches no matrix that can be adapted{suggestion(target, endings)}; "
                 f"this model has {', '.join(endings)}"
             )
-    shapes = _matching(model, targets) if targets else _adaptable(model)
+    shapes = _matching(model, targets or (ALL_LINEAR,))
     if init:
         stored = peft_folder.adapted_matrices(Path(init), rank, _adaptable(model))
         odd = sorted(stored.keys() ^ shapes.keys())
@@ -111,12 +120,17 @@ def _lora(model: Architecture, rank: int, alpha: float, targets: tuple[str, ...]
 def _adaptable(model: Architecture) -> dict[str, Shape]:
     in_layers = (weight for weight in mapping.weights(model) if weight.layer is not None)
     linear = (weight for weight in in_layers if weight.rule.name not in NO_LINEAR_LAYERS)
-    return {name: shape for weight in linear for name, shape in weight.tensors.items() if len(shape) == 2}
+    shapes = {name: shape for weight in linear for name, shape in weight.tensors.items() if len(shape) == 2}
+    return shapes | {mapping.HEAD: (model.vocab_size, model.hidden_size)}
 
 
 def _matching(model: Architecture, targets: tuple[str, ...]) -> dict[str, Shape]:
     endings = tuple(f".{target}" for target in targets)
-    return {name: shape for name, shape in _adaptable(model).items() if f".{_module(name)}".endswith(endings)}
+    return {
+        name: shape
+        for name, shape in _adaptable(model).items()
+        if f".{_module(name)}".endswith(endings) or (ALL_LINEAR in targets and name != mapping.HEAD)
+    }
 
 
 def _module(tensor: str) -> str:

@@ -19,7 +19,7 @@ from megatron_rl.data.columns.ragged import ABSENT_LOGPROB, Ragged
 from megatron_rl.data.columns.token_sets import KEPT, SAMPLER_TOP, TopTokens
 from megatron_rl.data.head_scores import Scores
 from megatron_rl.data.microbatch import Microbatch
-from megatron_rl.kernels.head import HeadResult, HeadSettings, fused_head
+from megatron_rl.kernels.head import HeadResult, HeadSettings, LowRank, fused_head
 from megatron_rl.kernels.token_sets import TokenSets
 from megatron_rl.kernels.transfers import on_device
 from megatron_rl.policy.layers.common import ready_signal
@@ -33,6 +33,7 @@ class HeadInputs:
     weight: Any
     targets: Tensor
     kept: Ragged | None  # the ids that the sampler kept at each row, if it truncated
+    adapter: LowRank | None = None
 
     @classmethod
     def select(
@@ -51,7 +52,17 @@ class HeadInputs:
         else:
             hidden = copy_to_tensor_model_parallel_region(hidden, group=group)
         kept = microbatch.ragged_column(KEPT) if microbatch.sequences and microbatch.has_column(KEPT) else None
-        return cls(hidden.index_select(0, rows), weight, on_device(microbatch.targets, hidden.device), kept)
+        inputs = cls(hidden.index_select(0, rows), weight, on_device(microbatch.targets, hidden.device), kept)
+        if (adapter := getattr(output_layer, "adapter", None)) and adapter.is_on:
+            inputs.adapter = adapter(inputs.hidden)
+        return inputs
+
+    def only(self, places: np.ndarray) -> "HeadInputs":
+        """With kept sets, `places` must be in rising order."""
+        rows = on_device(places, self.hidden.device)
+        kept = None if self.kept is None else self.kept[places]
+        adapter = self.adapter and LowRank(self.adapter.narrow[rows], self.adapter.b)
+        return HeadInputs(self.hidden[rows], self.weight, self.targets[rows], kept, adapter)
 
     def columns(self, microbatch: Microbatch, names: Iterable[str]) -> Columns:
         """All in one copy to the device."""
@@ -84,10 +95,18 @@ class LogprobHead:
         self.settings = HeadSettings(vocab_size, temperature, groups.tensor, float32_logits, train.head_chunk_tokens)
 
     def logprobs(self, inputs: HeadInputs) -> Tensor:
-        sets = inputs.token_sets({})
-        return fused_head(inputs.hidden, inputs.weight, inputs.targets, self.settings, sets=sets).logprobs
+        return self.scores(inputs, {}).logprobs
+
+    def scores(self, inputs: HeadInputs, scored: dict[TopTokens, Tensor]) -> Scores:
+        operands = (inputs.hidden, inputs.weight, inputs.targets, self.settings)
+        return fused_head(*operands, sets=inputs.token_sets(scored), adapter=inputs.adapter).scores
 
     def loss(self, microbatch: Microbatch, inputs: HeadInputs, objective: Objective, statistics: Statistics) -> Tensor:
+        return self.loss_and_scores(microbatch, inputs, objective, statistics)[0]
+
+    def loss_and_scores(
+        self, microbatch: Microbatch, inputs: HeadInputs, objective: Objective, statistics: Statistics
+    ) -> tuple[Tensor, Scores]:
         """The microbatch's loss. The gradient of the head's weight goes straight into its `main_grad`."""
         columns = inputs.columns(microbatch, filter(microbatch.has_column, objective.columns))
         if microbatch.sequences:
@@ -99,7 +118,8 @@ class LogprobHead:
                 *objective.statistics(columns, result.loss, result.scores, turn_log_ratio, starting_logprobs)
             )
         signal_ready = bool(self.groups.parallel.overlap_grad_reduce)
-        return _AttachGradient.apply(inputs.hidden, inputs.weight, result, signal_ready)
+        loss = _AttachGradient.apply(inputs.hidden, inputs.weight, result, signal_ready, *(inputs.adapter or ()))
+        return loss, result.scores
 
     def _loss_and_gradients(
         self, microbatch: Microbatch, inputs: HeadInputs, columns: Columns, objective: Objective, statistics: Statistics
@@ -132,6 +152,7 @@ class LogprobHead:
             entropy_grad=objective.differentiates_entropy,
             bounds=whole_turn_chunks,
             sets=inputs.token_sets({top: columns[top.tokens] for top in objective.widths if top.tokens in columns}),
+            adapter=inputs.adapter,
         )
         return result, turn_log_ratio
 
@@ -169,15 +190,18 @@ class _AttachGradient(torch.autograd.Function):
     """Gives autograd the gradient that the head has already computed. The schedule never rescales the loss."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, result: HeadResult, signal_ready: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, result: HeadResult, signal_ready: bool, *adapter: Tensor
+    ) -> Tensor:
         ctx.hidden_grad = result.hidden_grad
+        ctx.adapter_grad = result.adapter_grad or ()
         ctx.weight = weight
         ctx.signal_ready = signal_ready
         return result.loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         # On CPU, a weight that this chunk also embeds with gets a real gradient.
         signals = ctx.signal_ready and ctx.weight.requires_grad and not getattr(ctx.weight, "zero_out_wgrad", False)
         placeholder = ready_signal(ctx.weight) if signals else None
-        return ctx.__dict__.pop("hidden_grad"), placeholder, None, None
+        return ctx.__dict__.pop("hidden_grad"), placeholder, None, None, *ctx.__dict__.pop("adapter_grad")

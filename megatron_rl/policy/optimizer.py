@@ -60,7 +60,6 @@ class Optimizer:
         """Call after the weights are loaded: the float32 master copy is taken here."""
         megatron_norm.install()
         megatron_offload.install()
-        self.adam = adam
         self.updates = 0
         self.offloaded = adam.offload and next(chunks[0].parameters()).device.type == "cuda"
         config = OptimizerConfig(
@@ -80,12 +79,20 @@ class Optimizer:
         chained = getattr(self.megatron, "chained_optimizers", [self.megatron])
         self.parts = [part for part in chained if not part.is_stub_optimizer]  # dense weights, then experts
         self.offload_wrappers = [part.optimizer for part in self.parts if self.offloaded]
+        self.configure(adam)
         for group in self.megatron.param_groups:
-            group["weight_decay"] = adam.weight_decay * group["wd_mult"]  # otherwise only Megatron's scheduler does
             if "fused" in group:  # torch's AdamW
                 group["fused"] = True
         if self.offloaded:
             self.set_update_count(0)  # so that a host without room for the moments fails before the first rollout
+
+    def configure(self, adam: AdamConfig) -> None:
+        """For the steps from now on. Where the state is kept, and in what type, cannot change."""
+        self.adam = adam
+        for group in self.megatron.param_groups:
+            group["betas"] = tuple(adam.betas)
+            group["eps"] = adam.eps
+            group["weight_decay"] = adam.weight_decay * group["wd_mult"]  # otherwise only Megatron's scheduler does
 
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping, which is the same on all ranks."""

@@ -58,16 +58,18 @@ def _bytes(storage: torch.UntypedStorage) -> Tensor:
 
 class Residency:
     def __init__(self, trainer: Learner) -> None:
+        self.trainer = trainer
         self.model = trainer.model
         self.optimizer = trainer.optimizer
         self.parked_state = Parking()
         self.parked_weights = Parking()
 
     def offload(self, keep_weights: bool = False) -> None:
-        """Call between optimizer steps. With `keep_weights` the weights stay on the device, or come back to it."""
+        """With `keep_weights` the weights stay on the device, or come back to it."""
         self.model.settle_weights()
         weights = self.model.weight_tensors
-        self.parked_state.park((buffer.grad_data for buffer in self.model.flat_buffers), keep_values=False)
+        gradients = (buffer.grad_data for buffer in self.model.flat_buffers)
+        self.parked_state.park(gradients, keep_values=self.trainer.has_gradient)
         # float32 weights are their own masters, so they are among the optimizer's tensors too.
         weight_storages = {values.untyped_storage()._cdata for values in weights}
         state = [] if self.optimizer.offloaded else self.optimizer.state_tensors()

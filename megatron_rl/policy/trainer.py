@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.data.microbatch import Microbatch
 from megatron_rl.data.sequence import Sequence
-from megatron_rl.kernels.transfers import on_device
 from megatron_rl.policy.packer import Packer
+from megatron_rl.policy.score_table import ScoreTable
 from megatron_rl.policy.statistics import Statistics
 from megatron_rl.runtime.errors import InputError
 
@@ -42,20 +41,25 @@ class Scorer:
     def score(self, sequences: list[Sequence], head: Callable[[HeadInputs], Tensor]) -> list[np.ndarray]:
         """What `head` gives for each sequence's trained tokens, on every rank of the replica."""
         microbatches = self.packer.microbatches(sequences, passes=1)
-        values = torch.zeros(sum(sequence.target_count for sequence in sequences), device=self.world.device)
-        parts = dict(zip(microbatches, values.split([microbatch.turn_bounds[-1] for microbatch in microbatches])))
+        table = ScoreTable(self.groups)
 
         def fill_in(microbatch: Microbatch, inputs: HeadInputs) -> Tensor:
-            parts[microbatch][on_device(microbatch.held, values.device)] = head(inputs)
-            return values.new_zeros(())
+            table.fill(microbatch, head(inputs))
+            return torch.zeros((), device=self.world.device)
 
         self.model.run(microbatches, fill_in, forward_only=True)
-        for group in (self.groups.context, self.groups.pipeline):  # one rank of each has filled in a value
-            if group.size() > 1:
-                dist.all_reduce(values, group=group)
-        packed = [sequence for microbatch in microbatches for sequence in microbatch.sequences]
-        by_sequence = dict(zip(packed, values.cpu().split([sequence.target_count for sequence in packed])))
-        return [by_sequence[sequence].numpy() for sequence in sequences]
+        return table.by_sequence(microbatches, sequences)
+
+    def share_of(self, sequences: list[Sequence]) -> list[Sequence]:
+        """For a batch that every rank has whole."""
+        return self.packer.deal(sequences)[self.groups.replica]
+
+    def of_the_batch[T](self, share: list[Sequence], results: list[T]) -> list[T]:
+        """Every replica's results, in the order of their sequences' `trajectory`."""
+        by_index = {sequence.trajectory: result for sequence, result in zip(share, results)}
+        for others in self.world.all_gather(by_index if self.groups.leads_replica else {}):
+            by_index |= others
+        return [by_index[index] for index in sorted(by_index)]
 
 
 class Learner(Scorer):
@@ -64,14 +68,15 @@ class Learner(Scorer):
         self.optimizer = optimizer
         self.has_gradient = False
 
-    def add_gradient(self, sequences: list[Sequence], loss: HeadFunction) -> None:
-        """Ranks combine their gradients in `optim_step`."""
+    def add_gradient(self, sequences: list[Sequence], loss: HeadFunction) -> list[Microbatch]:
+        """Returns the microbatches that it has run. Ranks combine their gradients in `optim_step`."""
         if self.has_gradient and self.groups.parallel.overlap_grad_reduce:
             raise InputError("parallel.overlap_grad_reduce allows one forward_backward before each optim_step")
         with torch.enable_grad():  # a backward pass costs two forward passes, or one through frozen weights
             microbatches = self.packer.microbatches(sequences, passes=2 if self.model.adapters else 3)
             self.model.run(microbatches, loss, forward_only=False)
         self.has_gradient = True
+        return microbatches
 
     def optim_step(self, lr: float) -> float:
         """Returns the gradient's norm. If that is not finite, no rank has changed anything."""

@@ -16,7 +16,7 @@ from megatron_rl.prompts.mixture import Part
 from megatron_rl.prompts.prompt_set import PromptSet
 from megatron_rl.rewards.code.extraction import opens_a_block
 from megatron_rl.rewards.code.grading import KINDS, score_code
-from megatron_rl.rewards.code.suites import has_tests, read_suite
+from megatron_rl.rewards.code.suites import has_large_tests, read_suite
 from megatron_rl.rewards.environments import BUILT_IN_ENVIRONMENTS, agent_function, environment_class
 from megatron_rl.rewards.function import GroupCall, GroupRewardFunction, MissingRewardKey, RewardCall, RewardFunction
 from megatron_rl.rewards.math.extraction import marked_answer
@@ -83,7 +83,7 @@ class RewardChecks:
                 if reward := self.function(part.reward):
                     reward.check(_blank_call(part))
                     if reward.name == "code":
-                        require_tests(part)
+                        self.inspection.cautions += require_tests(part)
         if self.group_reward:
             with self.inspection.checking("reward.group_fn"):
                 for part in parts:
@@ -148,16 +148,28 @@ def _declares_tools(cls: Any) -> bool:
     return bool(getattr(cls, "tool_schemas", None)) or any("tool_schemas" in code.co_names for code in codes)
 
 
-def require_tests(part: Part) -> None:
-    """Every row of a source that is small enough to be read whole must have some, and the first rows' must be sound."""
+def require_tests(part: Part) -> list[str]:
+    """Of every row of a source that is small enough to be read whole, and otherwise of the first. Returns cautions."""
     prompts = part.prompts
+    cautions: dict[str, str] = {}
     for index in range(len(prompts) if part.is_measured else min(len(prompts), FIRST_SUITES_READ)):
         problem = prompts[index]
+        if index >= FIRST_SUITES_READ and has_large_tests(problem.row):
+            continue
+        where = f"{prompts.path}: in the row with the prompt {excerpt(problem.prompt)}"
         try:
-            if index < FIRST_SUITES_READ or not has_tests(problem.row):
-                read_suite(problem.row)
+            suite = read_suite(problem.row)
         except InputError as error:
-            raise InputError(f"{prompts.path}: in the row with the prompt {excerpt(problem.prompt)}, {error}") from None
+            raise InputError(f"{where}, {error}") from None
+        shown = problem.prompt if isinstance(problem.prompt, str) else " ".join(m["content"] for m in problem.prompt)
+        if suite.names_to_show and not any(name in shown for name in suite.names_to_show):
+            mend = "show a test or the starter_code with data.prompt_template"
+            cautions.setdefault(
+                "name", f"{where}, the tests call {min(suite.names_to_show)}, which it never names; {mend}"
+            )
+        if suite.reference and len(suite.reference.split()) > 3 and suite.reference.strip() in shown:
+            cautions.setdefault("solution", f"{where}, the model is shown the row's own solution")
+    return list(cautions.values())
 
 
 def _blank_call(part: Part) -> RewardCall:
@@ -200,7 +212,9 @@ def try_reward_once(
         inspection.cautions.append("the math reward does not accept the first row's own answer; check data.answer_key")
     if reward.name == "code" and (outcome.reward == 1) != bool(reference):
         why = outcome.texts.get("failure", "they check nothing")
-        inspection.cautions.append(f"the first row's tests give {outcome.reward:g} to {meaning}: {why}")
+        inspection.cautions.append(
+            f"the tests of {excerpt(problem.prompt)} give {outcome.reward:g} to {meaning}: {why}"
+        )
     config = inspection.config
     for key, name in (("rollout.tie_key", config.rollout.tie_key), ("reward.right_key", config.reward.right_key)):
         if name not in (None, "reward", "score", *outcome.metrics) and not config.reward.group_fn:

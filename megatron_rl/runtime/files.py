@@ -9,6 +9,7 @@ import fcntl
 import itertools
 import json
 import math
+import os
 import shutil
 import sys
 import tempfile
@@ -93,6 +94,10 @@ def replace_folder(folder: Path) -> None:
 
 def _previous(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.previous")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron-rl")
 
 
 def folder_made_once(folder: Path, write: Callable[[Path], None]) -> Path:

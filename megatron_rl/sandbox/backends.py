@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from megatron_rl.config.schema import SandboxConfig
 from megatron_rl.runtime.errors import InputError
-from megatron_rl.runtime.files import folder_made_once
+from megatron_rl.runtime.files import cache_folder, folder_made_once
 
 SCRATCH = "/tmp/work"
 SHARED_MEMORY_MIB = 16
@@ -122,8 +122,7 @@ def _empty_image(paths: tuple[str, ...]) -> Path:
             place.parent.mkdir(parents=True, exist_ok=True)
             place.touch() if os.path.isfile(path) else place.mkdir(exist_ok=True)
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron-rl")
-    return folder_made_once(cache / f"empty-image-{zlib.crc32(repr(paths).encode()):08x}", make)
+    return folder_made_once(cache_folder() / f"empty-image-{zlib.crc32(repr(paths).encode()):08x}", make)
 
 
 def _unconfined(settings: SandboxConfig) -> Start:

@@ -86,7 +86,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
     ) -> CommandResult:
         """A text is run by `sh`, and a list as it is. Every process that the command starts ends with it."""
-        reply = self._ask(["sh", "-c", command] if isinstance(command, str) else command, stdin, seconds, env)
+        reply = self._ask(["/bin/sh", "-c", command] if isinstance(command, str) else command, stdin, seconds, env)
         stdout, stderr = (base64.b64decode(reply[name]).decode(errors="replace") for name in ("stdout", "stderr"))
         return CommandResult(reply["exit_code"], stdout, stderr, reply["limit"], reply["seconds"])
 
@@ -98,12 +98,12 @@ class Sandbox:
             self.close()
             raise
 
-    def write(self, path: str, content: str | bytes) -> None:
+    def write(self, path: str | os.PathLike[str], content: str | bytes) -> None:
         """Relative paths start at the scratch folder."""
-        self._file_command(["sh", "-c", _WRITE, "sh", path], content, f"write {path}")
+        self._file_command(["sh", "-c", _WRITE, "sh", os.fspath(path)], content, f"write {path}")
 
-    def read(self, path: str) -> bytes:
-        return self._file_command(["cat", "--", path], b"", f"read {path}")
+    def read(self, path: str | os.PathLike[str]) -> bytes:
+        return self._file_command(["cat", "--", os.fspath(path)], b"", f"read {path}")
 
     def close(self) -> None:
         """Any thread may call this, also during a command."""
@@ -117,6 +117,12 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
     def _file_command(self, command: list[str], stdin: str | bytes, action: str) -> bytes:
         reply = self._ask(command, stdin, None, None)
         if reply["exit_code"] or reply["limit"]:
@@ -128,12 +134,16 @@ class Sandbox:
     def _ask(
         self, command: Sequence[str], stdin: str | bytes, seconds: float | None, env: Mapping[str, str] | None
     ) -> dict[str, Any]:
-        if not command or not all(isinstance(word, str) for word in (*command, *(env or {}).values())):
-            raise InputError(f"a command is a text or a list of texts, and so are its variables: {excerpt(command)}")
+        if not command or not all(isinstance(word, str) for word in command):
+            raise InputError(f"a command is a text or a list of texts, not {excerpt(command)}")
+        if not all(isinstance(word, str) for pair in (env or {}).items() for word in pair):
+            raise InputError("the names and values in env must be texts")
         if seconds is not None and not seconds > 0:
             raise InputError(f"seconds must be above 0, not {excerpt(seconds)}")
-        limits = {name: getattr(self.settings, name) for name in _LIMITS} | ({"seconds": seconds} if seconds else {})
-        data = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
+        limits = {name: getattr(self.settings, name) for name in _LIMITS} | (
+            {"seconds": float(seconds)} if seconds else {}
+        )
+        data = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin or b""
         request = {"command": list(command), "stdin": base64.b64encode(data).decode(), "variables": dict(env or {})}
         with self._busy:
             if not self._channel and not self._is_closed:

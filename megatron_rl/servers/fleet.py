@@ -35,6 +35,9 @@ MAX_ATTEMPTS = 8
 PROBE_TOKENS = 32
 CANCELLED_REPLY_SECONDS = 10
 
+# Readies a server for the weights that a request wants, and gives the name of their adapter, if they have one.
+type ChosenWeights = Callable[[Server], Awaitable[str | None]]
+
 
 @dataclass
 class TokenCounts:
@@ -167,26 +170,32 @@ class Fleet:
         await asyncio.gather(*(ask(server, prompts[server.name]) for server in asked))
         return samples
 
-    async def generate(self, request: GenerationRequest, affinity: Affinity) -> Generation:
+    async def generate(
+        self, request: GenerationRequest, affinity: Affinity, weights: ChosenWeights | None = None
+    ) -> Generation:
+        """Without `weights`, from those of the latest sync."""
         token_ids(request.prompt, "the prompt", self.model.vocab_size)  # one bad id would kill the server
         try:
-            return await self._until_answered(affinity, lambda server: self._generate_on(server, request, affinity))
+            return await self._until_answered(
+                affinity, lambda server: self._generate_on(server, request, affinity, weights)
+            )
         except asyncio.CancelledError:
             if request.so_far and request.for_training:
                 self.token_counts.cancelled += len(request.so_far.tokens)
             raise
 
-    async def score(self, tokens: list[int], first: int, affinity: Affinity, top_tokens: int = 0) -> TeacherScores:
+    async def score(
+        self,
+        tokens: list[int],
+        first: int,
+        affinity: Affinity,
+        top_tokens: int = 0,
+        weights: ChosenWeights | None = None,
+    ) -> TeacherScores:
         """Of the tokens from `first` on, at temperature 1."""
-        # The server gives no logprob for the position that it starts from.
-        body = {"input_ids": tokens, "return_logprob": True, "logprob_start_len": first - 1}
-        if top_tokens:
-            body |= prompt_top_fields(top_tokens)
 
         async def ask(server: Server) -> TeacherScores:
-            with self._judging_the_reply(server):
-                data = await self._request(server, body | {"sampling_params": {"max_new_tokens": 0}}, counts=False)
-                return read_scores(data, tokens[first:], self.model.vocab_size, with_top=top_tokens > 0)
+            return await self.score_on(server, tokens, first, top_tokens, await weights(server) if weights else None)
 
         work = asyncio.create_task(self._until_answered(affinity, ask))
         try:
@@ -194,6 +203,20 @@ class Fleet:
             return await work
         finally:
             work.cancel()
+
+    async def score_on(
+        self, server: Server, tokens: list[int], first: int, top_tokens: int, adapter: str | None
+    ) -> TeacherScores:
+        # The server gives no logprob for the position that it starts from.
+        body = {"input_ids": tokens, "return_logprob": True, "logprob_start_len": first - 1}
+        if top_tokens:
+            body |= prompt_top_fields(top_tokens)
+        if adapter:
+            body["lora_path"] = adapter
+        await server.wait_while_paused()
+        with self._judging_the_reply(server):
+            data = await self._request(server, body | {"sampling_params": {"max_new_tokens": 0}}, counts=False)
+            return read_scores(data, tokens[first:], self.model.vocab_size, with_top=top_tokens > 0)
 
     async def _until_answered[T](self, affinity: Affinity, ask: Callable[[Server], Awaitable[T | None]]) -> T:
         """`ask` returns None if the trainer's turn has interrupted it. It keeps its place, and goes on afterwards."""
@@ -225,15 +248,19 @@ class Fleet:
             task.cancel()
         await self.session.close()
 
-    async def _generate_on(self, server: Server, request: GenerationRequest, affinity: Affinity) -> Generation | None:
+    async def _generate_on(
+        self, server: Server, request: GenerationRequest, affinity: Affinity, weights: ChosenWeights | None = None
+    ) -> Generation | None:
         """None if the server was interrupted. The request then holds the tokens so far."""
+        adapter = await weights(server) if weights else next(reversed(server.adapters), None)
+        if server.paused:  # it was not when the wait for those weights began
+            return None
         expected = server.version
-        adapters = server.adapters[-1:]
         prompt, sampling = request.rest()
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         if self.config.rollout.keep_cache:  # new requests must not match prefixes cached under older weights
             body["extra_key"] = self.version_name(expected)
-        sets = self.sets_for_training if request.for_training else WantedSets()
+        sets = self.sets_for_training if request.for_training else request.sets
         body |= sets.request_fields()
         routed = None
         if request.for_training and self.config.algorithm.replay_routes:
@@ -241,11 +268,12 @@ class Fleet:
             body |= {"return_routed_experts": True, "routed_experts_start_len": routed.start}
         if server.attention_replicas > 1:
             body["routed_dp_rank"] = affinity.number % server.attention_replicas
-        if adapters:  # without it the server would sample the frozen model
-            body["lora_path"] = adapters[0]
+        if adapter:  # without it the server would sample the frozen model
+            body["lora_path"] = adapter
+        names_its_weights = bool(adapter or weights)
         with self._judging_the_reply(server):
             data = await self._request(server, body, counts=request.for_training)
-            reply = Reply(data, server.name, self.claim.label, expected, routed, bool(adapters), server.paused, sets)
+            reply = Reply(data, server.name, self.claim.label, expected, routed, names_its_weights, server.paused, sets)
             try:
                 piece = await self.read(reply)
             except Aborted:

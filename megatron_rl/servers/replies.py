@@ -31,7 +31,7 @@ class Reply(NamedTuple):
     label: str  # which begins the name of every weight version of this launch
     oldest_version: int  # that the server may have answered from
     routed: range | None  # the positions of the prompt whose routes were asked for, with those of the response
-    is_of_an_adapter: bool = False  # whose name in the request fixes the version, while the server's own never changes
+    names_its_weights: bool = False  # as the request of an adapter does, for which the server's version never changes
     may_be_interrupted: bool = False  # by the job, in which case the tokens before the abort are sound
     sets: WantedSets = WantedSets()
 
@@ -80,7 +80,7 @@ def _piece(meta: dict[str, Any], reply: Reply, vocab_size: int) -> Piece:
 
 def _versions(meta: dict[str, Any], reply: Reply, tokens: int) -> np.ndarray:
     versions = np.full(tokens, reply.oldest_version, np.int32)
-    if reply.is_of_an_adapter:
+    if reply.names_its_weights:
         return versions
     for span in meta.get("weight_versions") or [{"version": meta.get("weight_version"), "start": 0}]:
         version = _version_named(str(span["version"]), reply.label)

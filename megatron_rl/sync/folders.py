@@ -46,23 +46,34 @@ class ModelFolder(StoredFolder):
         return super().send(pause)
 
 
-class AdapterFolder(ModelFolder):
-    """The servers keep the frozen weights, and load each new adapter beside them."""
+class FrozenFolder(ModelFolder):
+    """Sees to it that the servers hold the weights without any adapter."""
 
-    description = "an adapter"
+    description = "the frozen weights"
     given_frozen_weights: frozenset[Member] = frozenset()
 
     def send(self, pause: Pause) -> int:
         # An attached server holds whatever an earlier job or an evaluation has left there.
         foreign = {member for member in pause.members if member.started_from != str(self.model.folder)}
-        if self.world.broadcast(bool(foreign - self.given_frozen_weights)):
-            assert self.model.adapters
-            with self.model.adapters.switched_off():
-                super().send(pause)
-            self.given_frozen_weights |= foreign
-        export_adapter(self.model, self.folder)
-        self.client.ask(WeightClient.load_adapter, str(self.folder))
-        return self._bytes_read(pause)
+        if not self.world.broadcast(bool(foreign - self.given_frozen_weights)):
+            return 0
+        assert self.model.adapters
+        with self.model.adapters.switched_off():
+            sent = super().send(pause)
+        self.given_frozen_weights |= foreign
+        return sent
 
     def advice(self, members: list[Member]) -> str:
         return ". The servers must see run.dir at the same path; if they cannot, set model.lora.sync=merged"
+
+
+class AdapterFolder(FrozenFolder):
+    """The servers keep the frozen weights, and load each new adapter beside them."""
+
+    description = "an adapter"
+
+    def send(self, pause: Pause) -> int:
+        super().send(pause)
+        export_adapter(self.model, self.folder)
+        self.client.ask(WeightClient.load_adapter, str(self.folder))
+        return self._bytes_read(pause)

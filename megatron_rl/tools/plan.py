@@ -49,6 +49,10 @@ def prepare_search(
     """The file's layout is what the plan replaces, so it may be wrong. An override of such a key is kept."""
     defaults = flatten(Config.model_validate({"model": {"path": "any"}}).model_dump())
     inspection = inspect_config(path, overrides, hub_optional=True)
+    if inspection.config.tinker.enabled:
+        raise InputError(
+            "tinker.enabled: its clients choose the batches; plan a job's config with the sizes that they will use"
+        )
     flags = inspection.config.server.args
     defaults["server.tensor"] = math.lcm(attention_replicas(flags), expert_ranks(flags))  # the least that they allow
     neutral = [f"{key}={_spelled(defaults[key])}" for key in CHOSEN_KEYS if key.startswith(("parallel", "server"))]

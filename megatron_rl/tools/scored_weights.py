@@ -16,7 +16,7 @@ from megatron_rl.models.hf.overrides import folder_with_config, folder_with_over
 from megatron_rl.models.hf.peft_folder import read_factors
 from megatron_rl.models.hf.reader import WeightFiles
 from megatron_rl.models.hf.writer import EXPORT_BYTES, write_folder
-from megatron_rl.models.lora import lora_for
+from megatron_rl.models.lora import lora_for, untying_overrides
 from megatron_rl.servers.launch.served_model import serves_adapter
 
 
@@ -37,6 +37,9 @@ class ScoredWeights:
         else:
             folder = download_model(config.model.path)
         folder = folder_with_overrides(folder, config.model.overrides, scratch)
+        if adapter:
+            untying = untying_overrides(LoraConfig(init=str(adapter)), read_architecture(folder))
+            folder = folder_with_overrides(folder, untying, scratch)
         files = WeightFiles(folder, read_architecture(folder))  # SGLang would start without the missing tensors
         if not adapter:
             return cls(folder, None, scratch)
@@ -75,6 +78,8 @@ def _frozen_model(checkpoint: Path, scratch: Path) -> Path:
     checkpoint_folder.verify(checkpoint, manifest)
     model = read_architecture(checkpoint / "model")
     base = base_model(checkpoint / checkpoint_folder.ADAPTER, model, manifest.model, None).folder
+    if not model.tied_embeddings and read_architecture(base).tied_embeddings:
+        base = folder_with_overrides(base, {"tie_word_embeddings": False}, scratch)
     if read_architecture(base) == model:
         return base
     return folder_with_config(base, read_config(base) | read_config(checkpoint / "model"), scratch)

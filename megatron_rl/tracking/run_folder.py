@@ -12,7 +12,7 @@ import secrets
 import socket
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
@@ -37,6 +37,20 @@ def package_versions(packages: Iterable[str] = PACKAGES) -> dict[str, str]:
     return versions
 
 
+def lock_run_folder(path: Path) -> IO[str]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        held = lock(path / "lock")
+    except BlockingIOError:
+        holder = (path / "lock").read_text().strip()
+        raise InputError(f"run.dir: another job ({holder}) is using {path}; stop it or choose another") from None
+    except OSError as error:
+        raise InputError(f"run.dir: cannot create and lock {path}: {error.strerror}") from None
+    held.truncate(0)
+    print(f"process {os.getpid()} on {socket.gethostname()}", file=held, flush=True)
+    return held
+
+
 class RunFolder:
     """Rank 0's alone."""
 
@@ -46,18 +60,7 @@ class RunFolder:
         self.config = config
         self.fingerprint = model_fingerprint
         self.replayed = Path(config.rollout.replay).resolve() if config.rollout.replay else None
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self.lock = lock(self.path / "lock")
-        except BlockingIOError:
-            holder = (self.path / "lock").read_text().strip()
-            raise InputError(
-                f"run.dir: another job ({holder}) is using {self.path}; stop it or choose another"
-            ) from None
-        except OSError as error:
-            raise InputError(f"run.dir: cannot create and lock {self.path}: {error.strerror}") from None
-        self.lock.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", file=self.lock, flush=True)
+        self.lock = lock_run_folder(self.path)
         self.earlier = read_mapping(self.path / "run.json")
         self.template_date = str(template_date) if template_date else self.earlier.get("template_date")
         self.run_id = self.earlier.get("id") or secrets.token_hex(8)  # under which Weights & Biases knows the run

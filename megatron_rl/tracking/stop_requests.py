@@ -14,6 +14,10 @@ class StopRequests:
         self.signalled = False
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
+    def also_on_interrupt(self) -> None:
+        """Ctrl-C, which otherwise ends the process at once."""
+        signal.signal(signal.SIGINT, self._on_sigterm)
+
     def reason(self, from_tracking: str | None) -> str | None:
         """Every rank calls this, and all get the same answer."""
         signalled = self.world.any(self.signalled)

@@ -4,6 +4,7 @@ The workers are forked, and so inherit the adaptations. Never import this into a
 """
 
 import contextlib
+import dataclasses
 import gc
 import importlib.util
 import multiprocessing
@@ -174,6 +175,43 @@ def adapters_unpinned() -> None:
     torch.Tensor.pin_memory = lambda self, *args: self  # type: ignore[method-assign, assignment]
 
 
+def head_adapters_by_row() -> None:
+    """A prefill gives the output layer only some rows, to which torch_native gives the first rows' adapters."""
+    import torch
+    from sglang.srt.lora.backend.torch_backend import TorchNativeLoRABackend as Backend
+    from sglang.srt.lora.utils import get_lm_head_pruned_lens
+
+    prepare_lora_batch = Backend.prepare_lora_batch
+
+    def prepare(self: Any, forward_batch: Any, weight_indices: list[int], *args: Any, **kwargs: Any) -> None:
+        def segments(adapters: list[int], rows: list[int]) -> Any:
+            adapter_tensor, row_tensor = (torch.tensor(values, dtype=torch.int32) for values in (adapters, rows))
+            changes = {"weight_indices_cpu": adapter_tensor, "seg_lens_cpu": row_tensor, "expected_tokens": sum(rows)}
+            return dataclasses.replace(self.batch_info, **changes)
+
+        prepare_lora_batch(self, forward_batch, weight_indices, *args, **kwargs)
+        self.lm_head_batch_info = self.lm_head_pass_batch_infos = None
+        if (rows := get_lm_head_pruned_lens(forward_batch)) is not None:
+            self.lm_head_batch_info = segments(weight_indices, rows)
+            if passes := self._get_lm_head_pass_segments(weight_indices, rows):
+                self.lm_head_pass_batch_infos = [segments(*each) for each in passes]
+
+    def on_those_rows(product: Any) -> Any:
+        def run(self: Any, *args: Any, pruned_batch_info: Any = None, **kwargs: Any) -> Any:
+            of_the_layers = self.batch_info
+            self.batch_info = pruned_batch_info or of_the_layers
+            try:
+                return product(self, *args, **kwargs)
+            finally:
+                self.batch_info = of_the_layers
+
+        return run
+
+    Backend.prepare_lora_batch = prepare
+    Backend.run_lora_a_sgemm = on_those_rows(Backend.run_lora_a_sgemm)
+    Backend.run_lora_b_sgemm = on_those_rows(Backend.run_lora_b_sgemm)
+
+
 def main() -> None:
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
@@ -198,6 +236,7 @@ def install() -> None:
     sleep_while_paused()
     capture_routes_unpinned()
     adapters_unpinned()
+    head_adapters_by_row()
     data_parallel_attention()
     gc.freeze()
     gc.enable()

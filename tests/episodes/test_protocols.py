@@ -236,6 +236,17 @@ def test_a_format_is_shown_and_may_be_failed_and_harmless_fields_pass(talking):
     assert text.count('"required": ["total"]') == 2 and "⟦no JSON" in text
 
 
+def test_results_are_shown_in_the_order_of_their_calls(talking):
+    async def talk(ask, recorder, endpoint):
+        message = (await ask(messages=[user("Q")], tools=[ADD])).choices[0].message
+        calls = zip(message.tool_calls, ("first", "second"))
+        results = [{"role": "tool", "tool_call_id": call.id, "content": text} for call, text in calls]
+        await ask(messages=[user("Q"), message, *reversed(results)], tools=[ADD])
+
+    text = shown(talking(lambda prompt, _: "Done" if "first" in prompt else CALL * 2, talk))
+    assert text.index("first") < text.index("second") and text.count("Q") == 1
+
+
 def test_a_history_that_is_kept_as_text_goes_on_from_the_sampled_ids(talking):
     """As smolagents keeps it: calls in its own spelling, or its own words after the stop string."""
 

@@ -89,6 +89,7 @@ FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": None, "head_dim": 16},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "qwen3-wide-tied": {"model_type": "qwen3", "head_dim": 16, "intermediate_size": 64, "tie_word_embeddings": True},
     "qwen3-wide": {"model_type": "qwen3", "head_dim": 16, "intermediate_size": 64},  # FP8 needs shards of 16 columns
     "qwen3-one-key-head": {"model_type": "qwen3", "head_dim": 16, "num_key_value_heads": 1},
     "qwen3-yarn": {"model_type": "qwen3", "head_dim": 16, "rope_parameters": YARN},

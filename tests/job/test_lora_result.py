@@ -5,6 +5,7 @@ import fcntl
 import json
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 
@@ -18,9 +19,18 @@ from megatron_rl.runtime.errors import RunError
 from megatron_rl.servers.fleet import Fleet
 from megatron_rl.servers.launch.process import ServerLaunch
 from megatron_rl.servers.launch.served_model import ServedModel
+from tests.helpers import reference
 from tests.helpers.ranks import train_and_listen, train_here
 from tests.helpers.stand_ins import standing_in
-from tests.helpers.support import assert_same_weights, extended, metrics, quick_servers, read_lines, weights
+from tests.helpers.support import (
+    assert_same_weights,
+    extended,
+    first_then_extended,
+    metrics,
+    quick_servers,
+    read_lines,
+    weights,
+)
 
 
 @pytest.mark.parametrize(("family", "layout"), [("qwen3", "tensor=2"), ("qwen3-moe", "expert=2")])
@@ -96,6 +106,27 @@ def test_colocated_servers_and_eval_take_the_adapter_itself(family, targets, liv
         assert main(["eval", str(config), "--model", str(scored), "-o", str(tmp_path / str(number))]) == 0
         assert "servers get only the adapter" in capsys.readouterr().err
         assert [row["response"] for row in read_lines(tmp_path / f"{number}/responses.jsonl")] == after != before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sync", first_then_extended(["merged", "adapter"]))
+def test_an_adapter_on_a_tied_output_layer_leaves_the_embedding_alone(sync, live_config, model, ranks, tmp_path):
+    lora = {"rank": 4, "targets": ["o_proj", "lm_head"], "sync": sync}
+    changes = {"model": {"lora": lora}, "data": {"eval": tmp_path / "prompts.jsonl"}, "checkpoint": {"every": 3}}
+    base, run = model("qwen3-wide-tied"), tmp_path / "run"
+    config = live_config(changes, quick_servers(), family="qwen3-wide-tied")
+    assert ranks(1).run(train_here, config) == [None] and max(metrics(run, "rollout/logprob_gap")) < 1e-4
+    assert main(["export", str(run), str(tmp_path / "exported")]) == 0
+    tokens = torch.arange(9)[None]
+    logits = peft.PeftModel.from_pretrained(reference.load(base), run / "adapter")(tokens).logits
+    assert (logits - reference.load(base)(tokens).logits).abs().max() > 0.05
+    for folder in (run / "hf", tmp_path / "exported"):
+        torch.testing.assert_close(reference.load(folder)(tokens).logits, logits, atol=1e-4, rtol=0)
+    assert main(["eval", str(config), "--model", str(run), "-o", str(tmp_path / "scores")]) == 0
+    scored, after = (
+        read_lines(file) for file in (tmp_path / "scores/responses.jsonl", run / "evaluations/step-3.jsonl")
+    )
+    assert [row["response"] for row in scored] == [row["response"] for row in after]
 
 
 def test_eval_leaves_alone_the_servers_of_the_job_in_its_run_folder(live_config, tmp_path, capsys):

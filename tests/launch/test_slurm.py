@@ -8,7 +8,10 @@ import sys
 
 import psutil
 import pytest
+from tinker import ServiceClient
 
+from megatron_rl.runtime.network import free_port
+from tests.helpers import tinker
 from tests.helpers.support import (
     alive,
     gated,
@@ -16,6 +19,7 @@ from tests.helpers.support import (
     metrics,
     quick_servers,
     wait_until,
+    write_config,
     write_script,
     writer_of,
 )
@@ -120,6 +124,23 @@ def test_a_teacher_has_a_node_of_its_own(script, sbatch, live_config, model, tmp
         assert len(metrics(tmp_path / "run", "train/teacher_kl")) == 3
         assert "starting 1 teacher" in (tmp_path / "run/logs/serve-n3.log").read_text()
     wait_until(lambda: not processes_of(job), 30)
+
+
+@pytest.mark.extended
+def test_tinker_is_served_with_a_server_on_the_other_node_and_stops_with_a_save(sbatch, model, tmp_path):
+    port, base = free_port(), model("qwen3-wide")
+    config = write_config(tmp_path, {"model": {"path": base, "lora": {"rank": 4}}})
+    job = sbatch("launch/slurm/train.sbatch", config, "tinker.enabled=true", f"tinker.port={port}")
+    log = tmp_path / "run/logs/trainer-n1.log"
+    wait_until(lambda: log.exists() and "clients set TINKER_BASE_URL" in log.read_text(), 240, poll=0.5)
+    client = ServiceClient(base_url=f"http://127.0.0.1:{port}").create_lora_training_client(str(base), 4).result()
+    tinker.train(client, tinker.rows())
+    sampler = client.save_weights_and_get_sampling_client().result()
+    (adapter,) = (tmp_path / "run/tinker/.scratch").iterdir()
+    assert tinker.sampling_gap(sampler, tinker.with_adapter(base, adapter)) < 1e-3
+    (tmp_path / "run/STOP").touch()
+    wait_until(lambda: not processes_of(job), 60)
+    assert (tmp_path / "run/tinker" / client.model_id / "weights/unsaved/tinker.json").exists()
 
 
 @pytest.mark.extended

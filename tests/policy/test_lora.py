@@ -28,7 +28,7 @@ SEQUENCE, FULL = {"tensor": 2, "sequence": True}, {"recompute": "full"}
 
 
 def case(family, ranks, parallel, train=None, layers=None, dtype="float32", tier="slow"):
-    """Naming the `layers` runs it on CUDA."""
+    """Naming the `layers` runs it on CUDA. A model with an output layer of its own gets an adapter there too."""
     settings = {"parallel": parallel, "train": train or {}, "dtype": dtype, "layers": layers or "local"}
     marks = [*TIERS[tier], pytest.mark.cuda_path] if layers else TIERS[tier]
     name = " ".join([family, str(ranks), *parallel, *settings["train"], layers or "cpu", dtype])
@@ -48,6 +48,7 @@ CASES = [
     case("deepseek-v3-dense", 2, {"tensor": 2}),
     case("glm4-moe", 2, {"context": 2, "expert": 2}),
     case("qwen3", 2, SEQUENCE, layers="local", dtype="bfloat16"),
+    case("qwen2", 2, SEQUENCE | OVERLAP, layers="local", dtype="bfloat16"),
     case("qwen3-moe-all-experts", 2, {"expert": 2}, layers="local", dtype="bfloat16", tier="extended"),
     case("qwen2", 2, {"tensor": 2}, layers="transformer_engine", tier="extended"),
     case("qwen3", 2, SEQUENCE, FULL, layers="transformer_engine"),
@@ -108,7 +109,8 @@ def one_step(base, scratch, settings):
 def test_the_adapters_gradients_follow_from_the_merged_models(
     family, size, settings, model, ranks, cuda_ranks, tmp_path
 ):
-    write_random_adapter(model(family), tmp_path / "before")
+    targets = None if read_architecture(model(family)).tied_embeddings else ["all-linear", "lm_head"]
+    write_random_adapter(model(family), tmp_path / "before", targets)
     pool = ranks(size) if settings["device"] == "cpu" else cuda_ranks(size, te=settings["layers"] != "local")
     norms = pool.run(one_step, model(family), tmp_path, settings)
     merged = merged_by_hand(model(family), tmp_path / "before", tmp_path / "merged")
@@ -146,7 +148,8 @@ def train_a_little(base, scratch):
 
 
 @pytest.mark.parametrize(
-    ("family", "targets"), [("qwen3", ["q_proj", "v_proj", "down_proj"]), ("qwen3-moe", ["o_proj", "down_proj"])]
+    ("family", "targets"),
+    [("qwen3", ["q_proj", "v_proj", "down_proj"]), ("qwen3-moe", ["o_proj", "down_proj"]), ("llama", ["lm_head"])],
 )
 def test_adapters_go_from_peft_and_back_to_it(family, targets, model, ranks, tmp_path):
     def logprobs(adapter):
@@ -154,7 +157,9 @@ def test_adapters_go_from_peft_and_back_to_it(family, targets, model, ranks, tmp
         return reference.score(with_adapter, *reference.gradient_batch()[0][:2], 1.0)[0].tolist()
 
     theirs = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False)
-    peft.get_peft_model(reference.load(model(family)), theirs).save_pretrained(tmp_path / "theirs")
+    peft.get_peft_model(reference.load(model(family)), theirs).save_pretrained(
+        tmp_path / "theirs", save_embedding_layers=False
+    )
     at_first, trained = ranks(2).run(train_a_little, model(family), tmp_path)[0]
     assert at_first == pytest.approx(logprobs("theirs"), abs=1e-4) and at_first != pytest.approx(trained, abs=1e-3)
     assert trained == pytest.approx(logprobs("ours"), abs=1e-4)

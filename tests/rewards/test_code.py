@@ -52,6 +52,7 @@ FORMS = {  # a row, and code that is right for it
     "APPS": ({"input_output": json.dumps(STREAMS)}, PROGRAM),
     "TACO's calls": ({"input_output": json.dumps(CALLS)}, FUNCTION),
     "verl": ({"reward_model": {"ground_truth": json.dumps(STREAMS)}}, PROGRAM),
+    "verl's LiveCodeBench": ({"reward_model": {"ground_truth": packed(json.dumps(STREAMS))}}, PROGRAM),
     "LiveCodeBench": (livecodebench("stdin", " "), PROGRAM),
     "LeetCode": (livecodebench("functional", "\n") | {"metadata": '{"func_name": "add"}'}, METHOD),
 }
@@ -169,6 +170,27 @@ def test_tests_can_use_classes_callbacks_generators_errors_and_changes_in_place(
 
 
 @needs_a_sandbox
+@pytest.mark.parametrize(
+    ("code", "given", "expected", "score"),
+    [
+        ("import functools\n@functools.cache\ndef f(n): return f(n - 1) if n else 3\nprint(f(20000))", "", "3", 1),
+        ("import sys; print(sys.stdin.readline()[:-1])", ["ab"], "ab", 1),
+        ("print('Yes', -0.0, 0.1 * 3 * 10)", "", "YES 0 3", 1),
+        ("print('ab')", "", "AB", 0),
+        ("print('10000000000000001.0')", "", "10000000000000000", 0),
+    ],
+)
+def test_output_is_judged_as_contests_judge_it(code, given, expected, score):
+    assert grade(code, {"input_output": {"inputs": [given], "outputs": [expected]}})["score"] == score
+
+
+@needs_a_sandbox
+def test_a_function_with_the_name_of_a_built_in_is_the_codes_to_write():
+    row = {"test_list": ["assert pow(2, 3) == 8"]}
+    assert [grade(code, row)["score"] for code in ("x = 1", "def pow(a, b): return a**b")] == [0, 1]
+
+
+@needs_a_sandbox
 def test_waiting_for_a_core_is_no_time_of_the_codes():
     """The code takes its turn with six busy processes, and has the least priority."""
     code = f"import os, time\nos.sched_setaffinity(0, [0])\nwhile time.process_time() < 0.25: pass\n{FUNCTION}"
@@ -197,6 +219,7 @@ def test_a_fault_of_the_sandbox_is_no_score():
         ("````python\nx = '''\n```\n'''\n````", "x = '''\n```\n'''\n"),
         ("Here: ```python\ncode```", "code\n"),
         ("```python\ncut off", "cut off\n"),
+        ("I'll put it in a ```python block.\n~~~^^^\n```python\ncode\n``` Hope this helps.", "code\n"),
         ("Use `print`.", None),
     ],
 )
@@ -235,8 +258,10 @@ def test_check_runs_the_rows_solution_and_names_a_row_without_tests(live_config,
     assert "1.0, tests_passed 1, for the row's own solution" in str(check(*[MBPP] * 4).facts)
     broken = MBPP | {"code": "def add(a, b): return a"}
     assert "give 0 to the row's own solution: test 1" in str(check(*[broken] * 4).inspection.cautions)
-    with pytest.raises(InputError, match="code.jsonl: in the row with the prompt 'Add 70', it has no tests"):
-        check(*[MBPP] * 70, {"test_list": []})
+    assert "the tests call add, which it never names" in str(check(*[MBPP] * 4).inspection.cautions)
+    assert "shown the row's own solution" in str(check(*[MBPP | {"prompt": FUNCTION}] * 4).inspection.cautions)
+    with pytest.raises(InputError, match="code.jsonl: in the row with the prompt 'Add 70', its list of tests is empty"):
+        check(*[MBPP] * 70, {"input_output": '{"inputs": [], "outputs": []}'})
 
 
 @needs_a_sandbox

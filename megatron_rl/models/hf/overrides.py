@@ -1,12 +1,19 @@
 """Applies `model.overrides` to a model's config.json, without touching the model's own folder."""
 
+import functools
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from megatron_rl.models.architecture import Architecture
 from megatron_rl.models.families import parse_architecture, read_config
+from megatron_rl.models.hf.folder_form import folder_name
+from megatron_rl.models.hf.reader import WeightFiles
+from megatron_rl.models.hf.stored_tensors import stored_tensors
+from megatron_rl.models.hf.writer import write_tensors
 from megatron_rl.models.rope import UNSCALED_KEYS
 from megatron_rl.runtime.errors import InputError, suggestion
 from megatron_rl.runtime.files import folder_made_once
@@ -79,7 +86,32 @@ def folder_with_overrides(source: Path, overrides: dict[str, Any], run_folder: P
     """
     if not overrides:
         return source
-    return folder_with_config(source, overridden(read_config(source), overrides), run_folder)
+    config = overridden(read_config(source), overrides)
+    if overrides.get("tie_word_embeddings") is False and any(source.glob("*.safetensors")):
+        files = WeightFiles(source, parse_architecture(config))
+        if files.untied:
+            target = run_folder.resolve() / "models" / f"untied-{files.stamp()}"
+            source = folder_made_once(target, functools.partial(_write_with_both_tables, files))
+    return folder_with_config(source, config, run_folder)
+
+
+def _write_with_both_tables(files: WeightFiles, folder: Path) -> None:
+    """A server reads the embedding and the output layer of an untied model by their own names, so one is copied."""
+    assert files.untied
+    folder.mkdir()
+    holders = sorted({stored.file for stored in stored_tensors(files.folder)})
+    for file in files.folder.iterdir():
+        if ".safetensors" not in file.name:
+            (folder / file.name).symlink_to(file.absolute())
+    for number, file in enumerate(holders):  # renamed, since a model.safetensors would hide the index
+        (folder / f"part-{number}.safetensors").symlink_to(file.absolute())
+    table = files.places[files.untied].stored.read()
+    write_tensors(folder / "untied.safetensors", {folder_name(files.untied, files.model.multimodal): table})
+    weight_map: dict[str, str] = {}
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "pt") as opened:
+            weight_map |= dict.fromkeys(opened.keys(), file.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def folder_with_config(source: Path, config: dict[str, Any], run_folder: Path, with_weights: bool = True) -> Path:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.models.architecture import Architecture
+from megatron_rl.models.families import read_architecture
 from megatron_rl.models.fingerprint import shape_description
 from megatron_rl.models.hf.folder_form import FUSED_PARTS, FolderForm, plain_name
 from megatron_rl.models.hf.stored_tensors import StoredTensor, stored_tensors
@@ -33,6 +34,10 @@ class TensorPlace(NamedTuple):
     first_row: int = 0
 
 
+def _is_tied(folder: Path) -> bool:
+    return read_architecture(folder).tied_embeddings
+
+
 class WeightFiles:
     """The safetensors files of a folder, checked against the architecture before they are read."""
 
@@ -47,6 +52,10 @@ class WeightFiles:
         if model.tied_embeddings and HEAD in self.places:
             self.places.setdefault(EMBEDDING, self.places[HEAD])  # some writers keep the other of the two names
             self._require_tied(range(min(model.vocab_size, 64)))
+        self.untied: str | None = None  # the one of the two that the files hold only under the other's name
+        if not model.tied_embeddings and len(self.places.keys() & {EMBEDDING, HEAD}) == 1 and _is_tied(folder):
+            stored_name, self.untied = (EMBEDDING, HEAD) if EMBEDDING in self.places else (HEAD, EMBEDDING)
+            self.places[self.untied] = self.places[stored_name]
         if missing := [name for name in self.shapes if name not in self.places]:
             hint = "; if it shares the embedding, set tie_word_embeddings to true" if missing == [HEAD] else ""
             raise InputError(

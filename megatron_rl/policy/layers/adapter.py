@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
+from megatron_rl.kernels.head import LowRank
 from megatron_rl.kernels.layers.norm import add_and_norm
 from megatron_rl.kernels.layers.operands import Norm
 from megatron_rl.kernels.products import grouped_linear
@@ -63,10 +64,10 @@ class Adapter(torch.nn.Module):
         self.register_buffer("rows", rows.to(shard.device), persistent=False)
         self.register_buffer("owners", owners.to(shard), persistent=False)
 
-    def factors_of(self, name: str) -> tuple[Tensor, Tensor]:
-        """Views of the A and B of one Hugging Face matrix."""
+    def factors_of(self, name: str, stacked: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """Views of the A and B of one Hugging Face matrix, or of their places in other tensors of the same shapes."""
         expert, rows_in_a, rows_in_b = self.places[name]
-        a, b = (factor.detach() if expert is None else factor.detach()[expert] for factor in (self.a, self.b))
+        a, b = (each.detach() if expert is None else each.detach()[expert] for each in stacked or (self.a, self.b))
         return a[rows_in_a], b[rows_in_b]
 
     def added(self, output: Tensor, change: Tensor) -> Tensor:
@@ -128,6 +129,19 @@ class LinearAdapter(Adapter):
         if isinstance(output, tuple):
             return self.added(output[0], self(x)), *output[1:]
         return self.added(output, self(x))
+
+
+class HeadAdapter(Adapter):
+    """The fused head adds its product to each chunk of logits."""
+
+    def attach_to(self, output_layer: Any) -> None:
+        for factor in (self.a, self.b):  # a tensor rank sees only its own part of the vocabulary
+            factor.sum_gradients_across_tp_domain = True  # type: ignore[attr-defined]
+        output_layer.adapter = self
+
+    def forward(self, hidden: Tensor) -> LowRank:
+        a, b = self._own_factors()
+        return LowRank(F.linear(hidden, a) * self.scale, b)
 
 
 class ExpertsAdapter(Adapter):

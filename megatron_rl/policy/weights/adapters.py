@@ -16,8 +16,16 @@ from megatron_rl.models.hf.peft_folder import Factors, read_factors
 from megatron_rl.models.lora import Lora
 from megatron_rl.models.mapping import Piece
 from megatron_rl.models.merging import merged
-from megatron_rl.policy.layers.adapter import Adapter, ExpertsAdapter, LinearAdapter
+from megatron_rl.policy.layers.adapter import Adapter, ExpertsAdapter, HeadAdapter, LinearAdapter
 from megatron_rl.runtime.world import World
+
+
+def starting_a(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """As PEFT draws it. Each matrix has a seed of its own, and so gets the same in every layout."""
+    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+    generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+    bound = shape[1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
 class Adapters:
@@ -34,9 +42,12 @@ class Adapters:
             if not weight.tensors.keys() & self.lora.shapes.keys():
                 continue
             path, _, attribute = name.rpartition(".")
-            layer: LinearAdapter | ExpertsAdapter
-            if weight.expert is None:
-                group = parallel_state.get_tensor_model_parallel_group()
+            group = parallel_state.get_tensor_model_parallel_group()
+            layer: LinearAdapter | ExpertsAdapter | HeadAdapter
+            if mapping.HEAD in weight.tensors:
+                layer = HeadAdapter(weight, shard, weight.pieces(tuple(shard.shape), group.rank()), self.lora)
+                layer.attach_to(gpt.get_submodule(path))
+            elif weight.expert is None:
                 layer = LinearAdapter(weight, shard, weight.pieces(tuple(shard.shape), group.rank()), self.lora)
                 layer.attach_to(gpt.get_submodule(path), gpt.config, group)
             else:
@@ -59,35 +70,31 @@ class Adapters:
         return {name: layer.factors_of(name) for name, layer in self.layer_of.items()}
 
     def initialise(self, folder: str | None, seed: int) -> None:
-        """As PEFT does. Each A has a seed of its own, and so is the same in every layout."""
         factors = self.factors()
         stored = read_factors(Path(folder), list(factors)) if folder else {}
         for name, (a, b) in factors.items():
             if folder:
                 a.copy_(stored[name][0])
                 b.copy_(stored[name][1])
-                continue
-            digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-            generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
-            bound = a.shape[1] ** -0.5
-            a.copy_(torch.empty(a.shape).uniform_(-bound, bound, generator=generator))
+            else:
+                a.copy_(starting_a(name, a.shape, seed))
 
     def merged(self, piece: Piece, values: Tensor) -> Tensor:
         """A piece of a weight with its adapter added."""
         if piece.tensor not in self.layer_of or not self.layer_of[piece.tensor].is_on:
             return values
-        a, b = self.layer_of[piece.tensor].factors_of(piece.tensor)
-        return merged(piece.tensor, values, a, b, self.lora.scale, *piece.origin)
+        layer = self.layer_of[piece.tensor]
+        return merged(piece.tensor, values, *layer.factors_of(piece.tensor), layer.scale, *piece.origin)
 
-    def gather(self, world: World) -> Factors:
-        """Every rank calls this, and rank 0 gets all factors, on the CPU."""
+    def gather(self, world: World, held: Factors | None = None) -> Factors:
+        """Every rank calls this, and rank 0 gets all factors, on the CPU. `held` takes the place of this rank's own."""
         leads_dense = not parallel_state.get_data_parallel_rank(with_context_parallel=True)
         leads_dense &= not parallel_state.get_tensor_model_parallel_rank()
         leads_experts = not parallel_state.get_expert_data_parallel_rank()
         leads_experts &= not parallel_state.get_expert_tensor_parallel_rank()
         factors = {
             name: (a.to("cpu", copy=True), b.to("cpu", copy=True))
-            for name, (a, b) in self.factors().items()
+            for name, (a, b) in (self.factors() if held is None else held).items()
             if (leads_experts if isinstance(self.layer_of[name], ExpertsAdapter) else leads_dense)
         }
         if not world.is_leader:

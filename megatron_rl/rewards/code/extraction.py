@@ -4,7 +4,7 @@ import re
 import textwrap
 
 PYTHON = ("", "python", "python3", "py", "py3")
-_FENCE = re.compile(r"^(?P<before>.*?)(?P<fence>`{3,}|~{3,})[ \t]*(?P<language>[\w+#-]*)[^`]*$")
+_FENCE = re.compile(r"^(?P<before>.*?)(?P<fence>`{3,}|~{3,})[ \t]*(?P<language>[\w+#-]*)(?P<after>[^`]*)$")
 
 
 def last_code_block(text: str) -> str | None:
@@ -14,11 +14,13 @@ def last_code_block(text: str) -> str | None:
     indent = ""
     for line in text.replace("\r\n", "\n").split("\n"):
         if not fence:
-            if opening := _FENCE.match(line[:1000]):
+            opening = _FENCE.match(line[:1000])
+            # Words may follow only backticks that begin their line, or prose and tracebacks would open blocks.
+            if opening and not (opening["after"].strip() and (opening["before"].strip() or "~" in opening["fence"])):
                 fence = opening["fence"]
                 indent = "" if opening["before"].strip() else opening["before"]  # as in a list's item
                 blocks.append((opening["language"].lower(), []))
-        elif line.strip().startswith(fence) and not line.strip().strip(fence[0]):
+        elif line.strip().startswith(fence) and not line.strip().lstrip(fence[0])[:1].strip():
             fence = ""
         elif line.rstrip().endswith(fence) and fence not in line.rstrip()[: -len(fence)] and "#" not in line:
             blocks[-1][1].append(line.rstrip()[: -len(fence)].removeprefix(indent))

@@ -6,11 +6,12 @@ import math
 import re
 import sys
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from megatron_rl.rewards.code.extraction import as_program, last_code_block
-from megatron_rl.rewards.code.suites import Case, Suite, defined_names, read_suite
+from megatron_rl.rewards.code.suites import Case, Suite, read_suite
 from megatron_rl.runtime.errors import InputError, RunError, excerpt
 from megatron_rl.sandbox.sandbox import CommandResult, Sandbox, SandboxError
 
@@ -42,12 +43,13 @@ def graded(conclusion: str, row: dict[str, Any], total_seconds: float = TOTAL_SE
     return score_code(last_code_block(conclusion) or "", row, total_seconds)
 
 
-def score_code(code: str, row: dict[str, Any], total_seconds: float = TOTAL_SECONDS) -> dict[str, Any]:
+def score_code(code: str | bytes, row: dict[str, Any], total_seconds: float = TOTAL_SECONDS) -> dict[str, Any]:
     """The score, the share of tests that passed, and 1 under the kind of the first failure."""
     try:
         suite = read_suite(row)
     except InputError as error:
         raise RunError(f"the row cannot be graded: {error}") from None
+    code = code.decode(errors="replace") if isinstance(code, bytes) else code
     if code.strip():
         results = _results(as_program(code, suite.opening, suite.function), suite, total_seconds)
     else:
@@ -75,10 +77,9 @@ def _results(program: str, suite: Suite, total_seconds: float) -> list[Failure |
 
 def _run_scripts(sandbox: Sandbox, suite: Suite, total_seconds: float) -> list[Failure | None]:
     sandbox.write("link.py", _source("link.py"))
-    under_test = {suite.function} if suite.function else defined_names(suite.reference or "")
     words = set(re.findall(r"(\w+)\.", "\n".join([suite.setup, *suite.scripts])))
     job = {"opening": suite.opening, "setup": suite.setup, "scripts": suite.scripts}
-    job |= {"under_test": list(under_test), "modules": list(words & MODULES)}
+    job |= {"under_test": list(suite.under_test), "modules": list(words & MODULES)}
     done = sandbox.run(
         _harness(sandbox, "scripts"), json.dumps(job), seconds=min(sandbox.settings.seconds, total_seconds)
     )
@@ -140,14 +141,14 @@ def _check_output(printed: str, case: Case) -> Failure | None:
 
 
 def _same_word(word: str, expected: str) -> bool:
-    """A whole number must be exact, though it may be written as 5.0."""
-    if word == expected:
+    """A whole number gets no relative tolerance, though it may be written as 5.0."""
+    if word == expected or (word.lower() == expected.lower() and word.lower() in ("yes", "no")):
         return True
-    if not _FRACTION.fullmatch(expected):
-        return re.fullmatch(r"-?\d+\.0*", word) is not None and word.partition(".")[0] == expected
     try:
-        return _same_value(float(word), float(expected))
-    except ValueError:
+        if _FRACTION.fullmatch(expected):
+            return _same_value(float(word), float(expected))
+        return bool(_FRACTION.fullmatch(word)) and abs(Decimal(word) - int(expected)) <= TOLERANCE
+    except (ValueError, ArithmeticError):
         return False
 
 

@@ -25,9 +25,10 @@ RECURSION_LIMIT = 100_000
 STACK_BYTES = 2**28
 # What LeetCode gives a solution without an import.
 PRELUDE = """
-import bisect, collections, functools, heapq, itertools, math, operator, random, re, string, sys
+import bisect, collections, copy, functools, heapq, itertools, math, operator, random, re, string, sys
 from bisect import *; from collections import *; from functools import *; from heapq import *; from itertools import *
-from math import *; from string import *; from typing import *; from collections import *; from builtins import pow
+from copy import *; from math import *; from operator import *; from string import *; from typing import *
+from collections import *; from builtins import abs, pow
 """
 
 
@@ -36,6 +37,9 @@ def loaded(path: str, name: str, prelude: str = "") -> dict[str, Any]:
     hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
     resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES if hard < 0 else min(STACK_BYTES, hard), hard))
     sys.setrecursionlimit(RECURSION_LIMIT)
+    if (3, 12) <= sys.version_info < (3, 14):  # whose `lru_cache` in C stops at a depth of a few hundred
+        sys.modules["_functools"] = None  # type: ignore[assignment]
+        sys.modules.pop("functools", None)
     getattr(sys, "set_int_max_str_digits", int)(0)
     with open(path, "rb") as file:
         code = compile(file.read(), path, "exec", dont_inherit=True)
@@ -69,6 +73,10 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def missing(*_: Any, **__: Any) -> None:
+    raise NameError("the code does not define what is tested")
+
+
 def tests_namespace(peer: Peer, suite: dict[str, Any], scripts: list[CodeType]) -> dict[str, Any]:
     """A helper from the prompt, a built-in or a module is the tests' own, unless it is what they test."""
     namespace: dict[str, Any] = {"__name__": "tests"}
@@ -76,7 +84,7 @@ def tests_namespace(peer: Peer, suite: dict[str, Any], scripts: list[CodeType]) 
     defined = peer.ask("load")
     for name in set().union(*map(names_in, scripts)):
         if name in suite["under_test"]:
-            namespace.pop(name, None)
+            namespace[name] = missing
         elif name in namespace or hasattr(builtins, name):
             continue
         elif name in suite["modules"]:

@@ -2,10 +2,13 @@
 
 import ast
 import base64
+import builtins
 import contextlib
+import functools
 import io
 import json
 import pickle
+import re
 import warnings
 import zlib
 from dataclasses import dataclass, field
@@ -16,6 +19,7 @@ from megatron_rl.prompts.columns import MISSING, Row, is_filled, lookup
 from megatron_rl.runtime.errors import InputError, excerpt
 
 MOST_TEST_BYTES = 2**30  # of one row, once they are unpacked
+LARGE_CHARACTERS = 20_000
 TEST_COLUMNS = ("test_list", "test", "input_output", "public_test_cases", "private_test_cases")
 _IN_AN_ANSWER = "reward_model.ground_truth"  # where verl's data sets keep what APPS has in input_output
 _SOLUTION_COLUMNS = ("canonical_solution", "code", "solutions", "solution")
@@ -41,13 +45,32 @@ class Suite:
     opening: str = ""  # code in the prompt, which ends inside that function
     reference: str | None = None  # a solution that should pass
 
+    @functools.cached_property
+    def under_test(self) -> set[str]:
+        """The names that the code must define, as far as the row shows."""
+        if self.function or not self.scripts:
+            return {self.function} - {""}
+        nodes = [node for script in self.scripts for node in ast.walk(_parsed(script) or ast.Pass())]
+        used = {node.id for node in nodes if isinstance(node, ast.Name)}
+        if len(used) == 1:  # even if Python has a built-in of that name
+            return used
+        return defined_names(self.reference or "") & used
+
+    @property
+    def names_to_show(self) -> set[str]:
+        """Without which no response can pass."""
+        first_call = re.search(r"^assert\W+(\w+)\(", "".join(self.scripts[:1]))
+        guessed = {first_call[1]} if first_call and not hasattr(builtins, first_call[1]) else set()
+        return self.under_test or guessed
+
     def __len__(self) -> int:
         return len(self.scripts) + len(self.cases)
 
 
-def has_tests(row: Row) -> bool:
-    """Quick, since it parses nothing."""
-    return any(_column(row, name) not in (None, "[]", "{}") for name in (*TEST_COLUMNS, _IN_AN_ANSWER))
+def has_large_tests(row: Row) -> bool:
+    """Such as LiveCodeBench's, which take long to read, and are surely not empty."""
+    cells = (_column(row, name) for name in (*TEST_COLUMNS, _IN_AN_ANSWER))
+    return any(isinstance(cell, str) and len(cell) > LARGE_CHARACTERS for cell in cells)
 
 
 def read_suite(row: Row) -> Suite:
@@ -56,7 +79,10 @@ def read_suite(row: Row) -> Suite:
     elif _column(row, "public_test_cases") or _column(row, "private_test_cases"):
         suite = _livecodebench(row)
     elif name := next((name for name in ("input_output", _IN_AN_ANSWER) if _column(row, name)), None):
-        suite = _inputs_and_outputs(structured(_column(row, name)), name)
+        tests = structured(_column(row, name))
+        if isinstance(tests, str) and tests.startswith("eJ"):  # as zlib begins, in base64
+            tests = structured(_unpacked(tests, name))
+        suite = _inputs_and_outputs(tests, name)
     else:
         raise InputError(f"it has no tests; {FORMS}")
     if not suite:
@@ -127,16 +153,22 @@ def _runnable(source: str, column: str, function: str) -> str:
 def _inputs_and_outputs(tests: Any, column: str) -> Suite:
     inputs, outputs = (tests.get(key) if isinstance(tests, dict) else None for key in ("inputs", "outputs"))
     if not isinstance(inputs, list) or not isinstance(outputs, list) or len(inputs) != len(outputs):
-        raise InputError(f"{column} must have the lists inputs and outputs, of one length, unlike {excerpt(tests)}")
+        lists = "the lists inputs and outputs, of one length"
+        raise InputError(f"{column} must have {lists}, unlike {excerpt(tests)}; {FORMS}")
     function = tests.get("fn_name") or ""
     if not function:
-        return Suite(cases=[Case(_as_stream(given), [_as_stream(output)]) for given, output in zip(inputs, outputs)])
+        return Suite(
+            cases=[
+                Case(_as_stream(given) + "\n" * isinstance(given, list), [_as_stream(output)])
+                for given, output in zip(inputs, outputs)
+            ]
+        )
     cases = []
+    is_wrapped = all(isinstance(output, list) and len(output) == 1 for output in outputs)  # as APPS mostly has them
     for given, output in zip(inputs, outputs):
         if isinstance(given, str):  # as LiveCodeBench's tests are, when they are brought into this form
             cases.append(_call_in_json(given, output))
-        elif isinstance(given, list):  # APPS puts most results into a list of one, and some not
-            is_wrapped = isinstance(output, list) and len(output) == 1
+        elif isinstance(given, list):
             cases.append(Case(given, [output, output[0]] if is_wrapped else [output]))
         else:
             raise InputError(f"with fn_name, each input in {column} is a list of arguments, unlike {excerpt(given)}")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_rl.config.schema import Config, RolloutConfig
+from megatron_rl.config.schema import Config
 from megatron_rl.models.families import family_of, read_architecture, read_config
 from megatron_rl.models.hf.folder_form import FolderForm
 from megatron_rl.models.hf.overrides import folder_with_config, overridden
@@ -31,7 +31,7 @@ class ServedModel(NamedTuple):
         lora = lora_for(settings, read_architecture(self.folder))
         if lora.why_not_served or not (on_gpu or _fits_the_cpu_engine(lora, tensor)):
             return []
-        flags = lora_flags(lora, config.rollout)
+        flags = lora_flags(lora, config)
         if not on_gpu:
             flags.append("--lora-backend=torch_native")
         elif colocated:  # no sync brings the frozen weights back after the trainer's turn
@@ -39,10 +39,13 @@ class ServedModel(NamedTuple):
         return flags
 
 
-def lora_flags(lora: Lora, rollout: RolloutConfig) -> list[str]:
-    places = rollout.max_staleness + 2  # generations in flight keep older adapters, and the frozen model has one
-    modules = ["--lora-target-modules", *lora.served_modules]
-    return [*modules, "--enable-lora", f"--max-lora-rank={lora.rank}", f"--max-loras-per-batch={places}"]
+def lora_flags(lora: Lora, config: Config) -> list[str]:
+    flags = ["--lora-target-modules", *lora.served_modules, "--enable-lora", f"--max-lora-rank={lora.rank}"]
+    if config.tinker.enabled:  # SGLang drops the adapter that it has used least recently, and reloads it on demand
+        places = config.tinker.adapters_per_batch
+        return [*flags, f"--max-loras-per-batch={places}", f"--max-loaded-loras={2 * places}"]
+    places = config.rollout.max_staleness + 2  # generations in flight keep older adapters, and the frozen model has one
+    return [*flags, f"--max-loras-per-batch={places}"]
 
 
 def serves_adapter(lora: Lora, config: Config, served_rank: int) -> bool:
@@ -50,7 +53,7 @@ def serves_adapter(lora: Lora, config: Config, served_rank: int) -> bool:
     why_not = lora.why_not_served
     if not why_not and served_rank < lora.rank:
         why_not = (
-            f"a server runs with data-parallel attention, or without {' '.join(lora_flags(lora, config.rollout))}"
+            f"a server runs with data-parallel attention, or without {' '.join(lora_flags(lora, config))}"
             if config.rollout.servers
             else "SGLang takes no adapter with data-parallel attention, FP8 weights or an MLP that it pads on CPU"
         )

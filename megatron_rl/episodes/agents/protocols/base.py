@@ -6,6 +6,7 @@ Every parameter of a request is honoured, is known to be harmless, or is refused
 import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
@@ -171,7 +172,7 @@ def tools_of(given: Any) -> Tools | None:
 
 def messages_of(given: Messages, name: str, answer_format: Any = None) -> Messages:
     """A format is only shown to the model. Constrained sampling would not be the distribution that is trained."""
-    entries = [repaired(message) for message in given]
+    entries = _with_results_in_order([repaired(message) for message in given])
     for entry in entries:
         if entry.get("role") in ("assistant", "tool") and entry.get("content") is None:
             entry["content"] = ""
@@ -190,6 +191,19 @@ def messages_of(given: Messages, name: str, answer_format: Any = None) -> Messag
         first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] += f"\n\n{instruction}"
     return messages
+
+
+def _with_results_in_order(messages: Messages) -> Messages:
+    """Tools may finish in any order, and most templates show no ids, so the model pairs results with calls by place."""
+    ordered: Messages = []
+    for are_results, run in groupby(messages, lambda message: message.get("role") == "tool"):
+        part = list(run)
+        calls = ordered[-1].get("tool_calls") if are_results and ordered else None
+        ids = [call.get("id") for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+        if all(message.get("tool_call_id") in ids for message in part) and ids.count(None) == 0:
+            part.sort(key=lambda message: ids.index(message["tool_call_id"]))
+        ordered += part
+    return ordered
 
 
 def _format_instruction(given: Any) -> str | None:
