@@ -53,7 +53,7 @@ class Packer:
             self.token_multiple *= FP8_TOKEN_MULTIPLE
         # The interleaved schedule takes its microbatches in multiples of the pipeline's size.
         self.count_multiple = parallel.pipeline if parallel.virtual_pipeline > 1 else 1
-        self.in_rounds = packs_in_rounds(parallel, train)
+        self.may_keep_prefixes = True  # across microbatches
         self.remembered: _Memory | None = None
         self.work = Work()  # of the latest update
 
@@ -104,8 +104,9 @@ class Packer:
                 whole.others += part.others
             return whole
 
-        packing = packed(self.in_rounds)
-        if not self.in_rounds or self.groups.parallel.expert == 1:
+        in_rounds = self.may_keep_prefixes and packs_in_rounds(self.groups.parallel, self.train)
+        packing = packed(in_rounds)
+        if not in_rounds or self.groups.parallel.expert == 1:
             return packing
         world = self.groups.world
         everyones_sizes = world.all_gather(rounds.round_sizes(packing))

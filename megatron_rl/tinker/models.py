@@ -38,7 +38,7 @@ class Models:
         self.active: str | None = None  # whose state the trainer holds
         self.shown: str | None = BASE  # the snapshot that the trainer's weights equal, if any
         self.displaced: WeightsCopy | None = None  # the active model's weights, while a snapshot has their place
-        trainer.packer.in_rounds = False
+        trainer.packer.may_keep_prefixes = False
 
     def carry_out(self, command: commands.ModelCommand) -> object:
         match command:

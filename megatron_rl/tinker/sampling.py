@@ -105,10 +105,7 @@ class Sampling:
             await asyncio.sleep(0.1)
         self.readied.pop(snapshot, None)
         for server in self.fleet.servers:
-            if snapshot in server.adapters:
-                server.adapters.remove(snapshot)
-                with contextlib.suppress(RunError):  # it may have dropped the adapter itself, or be down
-                    await server.client.request("unload_lora_adapter", {"lora_name": snapshot}, 60)
+            await _unload(server, snapshot)
 
     @contextlib.contextmanager
     def _using(self, snapshot: Snapshot) -> Iterator[None]:
@@ -216,9 +213,10 @@ class Sampling:
 
     async def _load_and_compare(self, snapshot: Snapshot, adapter: str | None, server: Server) -> None:
         """SGLang ignores a weight whose name it does not know, so each server must score the probe alike."""
-        if adapter and adapter not in server.adapters:
+        if adapter:
             try:
                 with server.idleness:  # so that the trainer's turn waits for it
+                    await _unload(server, adapter)  # one that is back may have restarted, or only been out of reach
                     await server.call("load_lora_adapter", {"lora_name": adapter, "lora_path": str(snapshot.folder)})
             except ServerRefused as error:
                 raise RunError(f"{error}. Servers must see run.dir at the same path as the trainer") from None
@@ -236,6 +234,13 @@ class Sampling:
                 f"the trainer and {server.name} hold different models: the logprob gap is {gap:.3g}, over the limit "
                 f"of {limit:g}. If the gap is expected, raise rollout.max_logprob_gap"
             )
+
+
+async def _unload(server: Server, adapter: str) -> None:
+    if adapter in server.adapters:
+        server.adapters.remove(adapter)
+        with contextlib.suppress(RunError):  # it may have dropped the adapter itself, or be down
+            await server.client.request("unload_lora_adapter", {"lora_name": adapter}, 60)
 
 
 def _top(tokens: Ragged, logprobs: Ragged, count: int) -> Any:

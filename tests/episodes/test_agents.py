@@ -286,7 +286,7 @@ def test_two_calls_go_on_under_a_template_that_takes_one(talking):
         assert f"⟦{calls}<|end|>⟧<|start|>tool\nGot 0<|end|><|start|>tool\nGot 1" in shown(recorder)
         await ask(messages=[user("Edited"), message, *reversed(results)], tools=[ADD])
         assert re.findall(r'"a": \d|Got \d', shown(recorder).rpartition("Edited")[2]) == [
-            *('"a": 2', "Got 1", '"a": 1', "Got 0")
+            *('"a": 1', "Got 0", '"a": 2', "Got 1")
         ]
 
     recorder = talking(lambda text, _: "Done" if "Got" in text else calls, talk, template=ONE_CALL)

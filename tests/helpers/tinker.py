@@ -23,9 +23,12 @@ def serving(folder, model, *changes, ranks=1):
     with Launch(write_config(folder, base, quick_servers(), *changes), ranks=ranks) as job:
         job.until(lambda: "clients set TINKER_BASE_URL" in job.output, 200, poll=0.2)
         job.url = f"http://127.0.0.1:{port}"
-        job.client = lambda: tinker.ServiceClient(base_url=job.url, api_key=KEY)
+        clients = []
+        job.client = lambda: clients.append(tinker.ServiceClient(base_url=job.url, api_key=KEY)) or clients[-1]
         job.folder_of = lambda path: folder / "run/tinker" / path.removeprefix("tinker://")
         yield job
+    for holder in filter(None, (client._session_holder for client in clients)):
+        holder.close()  # or it would send heartbeats to a port that a later test may take
 
 
 def rows(seed=0, lengths=(1, 9, 30, 14)):

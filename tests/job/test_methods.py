@@ -118,7 +118,7 @@ def test_generalised_advantages_are_discounted_sums_of_errors():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model": {"lora": {"targets": ["lm_head"]}}}, "lm_head matches no matrix"),
+        ({"model": {"lora": {"targets": ["embed_tokens"]}}}, "embed_tokens matches no matrix"),
         (DISTILLATION, "teacher.*is required for distillation"),
         (merged(CRITIC, {"algorithm": {"loss_fn": "cross_entropy"}}), "takes no advantages"),
         (merged(CRITIC, {"critic": {"warmup_steps": 3}}), "the policy is never trained"),

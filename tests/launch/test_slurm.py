@@ -141,6 +141,7 @@ def test_tinker_is_served_with_a_server_on_the_other_node_and_stops_with_a_save(
     (tmp_path / "run/STOP").touch()
     wait_until(lambda: not processes_of(job), 60)
     assert (tmp_path / "run/tinker" / client.model_id / "weights/unsaved/tinker.json").exists()
+    client.holder.close()
 
 
 @pytest.mark.extended

@@ -27,7 +27,7 @@ def score_every_position(
     trainer: Trainer, share: list[Sequence], objective: Objective, trains: bool
 ) -> list[np.ndarray]:
     """Collective. A row has a target's logprob, and then those of the objective's sets."""
-    assert not trainer.packer.in_rounds, "no head runs on a prefix that is kept for other microbatches"
+    assert not trainer.packer.may_keep_prefixes, "no head runs on a prefix that is kept for other microbatches"
     device = trainer.world.device
     width = 1 + sum(objective.widths.values())
     table = ScoreTable(trainer.groups, (width,))
