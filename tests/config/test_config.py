@@ -166,6 +166,8 @@ def test_extending_and_overriding(live_config, tmp_path):
 
 @pytest.mark.parametrize("file", sorted(Path(ROOT, "configs").rglob("*.yaml")), ids=lambda file: file.stem)
 def test_every_shipped_config_passes(file, capsys, monkeypatch):
+    if file.stem in ("code", "coding-agent", "qwen3-8b-code") and not shutil.which("bwrap"):
+        pytest.skip("needs bubblewrap")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**50))
     card = "H200" if "H200s train" in file.read_text() else "H100"
     # That config's own teacher is the result of the quickstart.
