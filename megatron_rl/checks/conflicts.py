@@ -13,6 +13,7 @@ from megatron_rl.algorithms.loss_config import bind_loss, loss_problems, takes_r
 from megatron_rl.checks.fp8_servers import split_block
 from megatron_rl.checks.server_flags import DRAFTLESS_ALGORITHMS, flag_conflicts
 from megatron_rl.checks.teachers import distillation_conflicts
+from megatron_rl.checks.tinker import tinker_conflicts
 from megatron_rl.checks.unused import unused
 from megatron_rl.config.defaults import keeps_cache_for_routes, leaves_mismatch_uncorrected
 from megatron_rl.config.kinds import KIND_KEYS
@@ -357,7 +358,7 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
     for other in other_kinds:
         yield Finding(f"{kind.key} {other.key}", f"reads {kind.reads}, and {other.key} {other.reads}; remove one")
     if config.tinker.enabled:
-        yield from _tinker_conflicts(config, model)
+        yield from tinker_conflicts(config, model)
         return
     yield from unused(config, "tinker", " ".join(set(TinkerConfig.model_fields) - {"enabled"}), "tinker.enabled")
     without_train = [each.key for each in config.chosen_kinds if not each.reads_data_train]
@@ -385,16 +386,6 @@ def _task_conflicts(config: Config, model: Architecture | None, loss_inputs: tup
         yield from unused(config, "data", "chat_template_args system_prompt", "data.chat_template", "")
     if kind.samples:
         yield from _group_conflicts(config)
-
-
-def _tinker_conflicts(config: Config, model: Architecture | None) -> Iterator[Finding]:
-    for key in ("overlap_grad_reduce", "overlap_param_gather"):
-        if getattr(config.parallel, key):
-            yield Finding(f"parallel.{key}", "allows one pass for each step, and Tinker's clients make any; remove it")
-    if config.model.lora and config.model.lora.init:
-        yield Finding("model.lora.init", "has no use under Tinker, whose clients start their own adapters; remove it")
-    if model and context_tokens(config, model) > model.max_positions:
-        yield Finding("rollout.max_context_tokens", f"must not exceed the model's {model.max_positions} positions")
 
 
 def _conflicts_without_a_sampler(config: Config, loss_inputs: tuple[str, ...]) -> Iterator[Finding]:

@@ -120,7 +120,10 @@ def _empty_image(paths: tuple[str, ...]) -> Path:
         for path in (*paths, "/dev", "/proc", "/tmp", "/var/tmp"):
             place = root / path.lstrip("/")
             place.parent.mkdir(parents=True, exist_ok=True)
-            place.touch() if os.path.isfile(path) else place.mkdir(exist_ok=True)
+            if os.path.isfile(path):
+                place.touch()
+            else:
+                place.mkdir(exist_ok=True)
 
     return folder_made_once(cache_folder() / f"empty-image-{zlib.crc32(repr(paths).encode()):08x}", make)
 

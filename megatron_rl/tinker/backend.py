@@ -91,7 +91,7 @@ class Backend:
             if isinstance(command, commands.Stop):
                 break
             try:
-                outcome = command and self._carry_out(command)
+                outcome = self._carry_out(command) if command else None
             except InputError as error:
                 outcome = error
             except RolloutFailed as error:
@@ -123,7 +123,8 @@ class Backend:
             self.servers.free_devices()
         if needs_other_weights:
             self.models.show(command.snapshot)
-        self.version += not command.only_stale
+        if not command.only_stale:
+            self.version += 1
         self.servers.weights.sync(self.version, command.only_stale)
 
 

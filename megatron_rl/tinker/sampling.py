@@ -147,7 +147,8 @@ class Sampling:
         # SGLang's logprobs are over the whole vocabulary, which is what was sampled only if nothing was cut off.
         is_whole = settings.temperature >= 1e-5 and settings.top_p == 1 and top_k == -1
         is_recorded = bool(request.record_stability_info) and is_whole
-        top_tokens = max(request.topk_sample_logprobs, min(SAMPLER_TOP_TOKENS, vocab_size) * is_recorded)
+        recorded_top_tokens = min(SAMPLER_TOP_TOKENS, vocab_size) if is_recorded else 0
+        top_tokens = max(request.topk_sample_logprobs, recorded_top_tokens)
         seed = secrets.randbits(63) if settings.seed is None else settings.seed
         return Plan(prompt, most_tokens, parameters, stop_strings, seed, top_tokens, is_recorded)
 

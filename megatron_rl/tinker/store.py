@@ -76,7 +76,10 @@ class Store:
         self.scratch.mkdir(parents=True)
         for previous in self.root.glob("*/*/.*.previous"):  # a replacement may have been cut off between its renames
             folder = previous.with_name(previous.name[1:].removesuffix(".previous"))
-            shutil.rmtree(previous) if folder.exists() else previous.rename(folder)
+            if folder.exists():
+                shutil.rmtree(previous)
+            else:
+                previous.rename(folder)
 
     def folder(self, address: Address) -> Path:
         return self.root.joinpath(*address)

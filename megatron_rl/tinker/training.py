@@ -60,7 +60,8 @@ class TrainingModel:
                         self.failure_told_at = time.monotonic() + FAILURE_DELAY_SECONDS
                     raise
         except Exception:
-            await asyncio.sleep(FAILURE_DELAY_SECONDS * trains)
+            if trains:
+                await asyncio.sleep(FAILURE_DELAY_SECONDS)
             raise
         return await asyncio.to_thread(encoded_output, batch, scores)
 

@@ -81,7 +81,10 @@ class Turns:
         if isinstance(command, Serve):
             self._finish_serving(command, outcome)
         elif future and not future.done():
-            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
 
     async def next(self, seconds: float, with_sampling: bool) -> Command | None:
         """None if there is nothing to do for so long."""

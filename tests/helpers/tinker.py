@@ -24,7 +24,12 @@ def serving(folder, model, *changes, ranks=1):
         job.until(lambda: "clients set TINKER_BASE_URL" in job.output, 200, poll=0.2)
         job.url = f"http://127.0.0.1:{port}"
         clients = []
-        job.client = lambda: clients.append(tinker.ServiceClient(base_url=job.url, api_key=KEY)) or clients[-1]
+
+        def new_client():
+            clients.append(tinker.ServiceClient(base_url=job.url, api_key=KEY))
+            return clients[-1]
+
+        job.client = new_client
         job.folder_of = lambda path: folder / "run/tinker" / path.removeprefix("tinker://")
         yield job
     for holder in filter(None, (client._session_holder for client in clients)):

@@ -157,12 +157,7 @@ def _inputs_and_outputs(tests: Any, column: str) -> Suite:
         raise InputError(f"{column} must have {lists}, unlike {excerpt(tests)}; {FORMS}")
     function = tests.get("fn_name") or ""
     if not function:
-        return Suite(
-            cases=[
-                Case(_as_stream(given) + "\n" * isinstance(given, list), [_as_stream(output)])
-                for given, output in zip(inputs, outputs)
-            ]
-        )
+        return Suite(cases=[Case(_as_input(given), [_as_stream(output)]) for given, output in zip(inputs, outputs)])
     cases = []
     is_wrapped = all(isinstance(output, list) and len(output) == 1 for output in outputs)  # as APPS mostly has them
     for given, output in zip(inputs, outputs):
@@ -173,6 +168,11 @@ def _inputs_and_outputs(tests: Any, column: str) -> Suite:
         else:
             raise InputError(f"with fn_name, each input in {column} is a list of arguments, unlike {excerpt(given)}")
     return Suite(cases=cases, function=str(function))
+
+
+def _as_input(given: Any) -> str:
+    """In a list of lines, the last one ends as the others do."""
+    return f"{_as_stream(given)}\n" if isinstance(given, list) else _as_stream(given)
 
 
 def _as_stream(value: Any) -> str:
