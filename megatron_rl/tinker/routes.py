@@ -96,8 +96,10 @@ class Routes:
         return {}
 
     async def finish_session(self, request: web.Request) -> Reply:
+        reason = (await _read(request, _FinishRequest)).reason
         if session := self.clients.sessions.get(request.match_info["session"]):
-            self.clients.end(session, saves=False)
+            # A client that has failed or was interrupted had no chance to save.
+            self.clients.end(session, saves=reason.get("type") != "success")
         return {}
 
     async def capabilities(self, _: web.Request) -> Reply:
@@ -302,6 +304,10 @@ class Routes:
             last_sampler_checkpoint=last.get("sampler_weights"),
             user_metadata={key: str(value) for key, value in (facts.model_metadata or {}).items()},
         )
+
+
+class _FinishRequest(BaseModel):
+    reason: dict[str, Any] = {}
 
 
 class _WeightsInfoRequest(BaseModel):

@@ -317,6 +317,17 @@ def test_what_is_saved_is_listed_and_stays_until_it_is_deleted(server):
                 service.create_training_client_from_state(path).result()
 
 
+def test_a_client_that_fails_loses_no_step(server):
+    with pytest.raises(ZeroDivisionError), server.client() as service:
+        client = service.create_lora_training_client(str(server.base), 4).result()
+        train(client, ROWS)
+        trained = scored(client, ROWS)
+        raise ZeroDivisionError
+    saved = server.folder_of(f"{client.model_id}/weights/unsaved")
+    wait_until(saved.exists, 30)
+    torch.testing.assert_close(expected(with_adapter(server.base, saved), ROWS), trained, atol=1e-4, rtol=0)
+
+
 def test_a_model_that_cannot_be_had_is_refused(service, server):
     base = str(server.base)
     for arguments, words in (
